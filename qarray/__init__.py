@@ -1,0 +1,37 @@
+"""Quantized arrays that drop into NumPy code."""
+
+from . import _numpy  # noqa: F401
+from ._array import QArray
+from ._base.qtype import QType
+from ._base.tracing import trace
+from ._devices import devices, synchronize
+from ._ops.creation import dequantize, empty, quantize, requantize, zeros
+from ._ops.elementwise import add, divide, maximum, minimum, multiply, prelu, squared_difference, subtract
+from ._ops.matmul import matmul
+from ._options import options, set_options
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "QArray",
+    "QType",
+    "add",
+    "dequantize",
+    "devices",
+    "divide",
+    "empty",
+    "matmul",
+    "maximum",
+    "minimum",
+    "multiply",
+    "options",
+    "prelu",
+    "quantize",
+    "requantize",
+    "set_options",
+    "squared_difference",
+    "subtract",
+    "synchronize",
+    "trace",
+    "zeros",
+]

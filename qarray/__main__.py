@@ -1,0 +1,44 @@
+"""`python -m qarray`."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterator
+
+import numpy as np
+
+from . import __version__, _devices
+from ._base import settings
+from .cl import discovery
+from .cl.variants import VARIANTS
+
+
+def _info() -> Iterator[str]:
+    survey = discovery.survey()
+    yield f"qarray {__version__}, NumPy {np.__version__}"
+    yield f"default device: {settings.get('device')} ('auto' means {_devices.devices()[0]})"
+    for hardware in survey.usable:
+        backend = _devices.named(hardware.device)
+        chosen = backend.variant_for(np.dtype("uint8"), np.dtype("int8"))  # type: ignore[attr-defined]
+        supported = [name for name, variant in VARIANTS.items() if variant.supports(hardware.features)]
+        yield f"\n{hardware.device}: {hardware.device.name}"
+        yield f"  driver:  {hardware.device.driver}"
+        yield f"  product: {chosen.name} (of {', '.join(supported)})"
+    yield "\nnumpy: the reference, on the host"
+    for reason in survey.passed_over:
+        yield f"\npassed over: {reason}"
+    if not survey.usable:
+        yield f"\n{_devices.GET_A_DRIVER}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m qarray", description="Quantized arrays on OpenCL.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="list the devices, their kernels, and why any driver was passed over")
+    parser.parse_args()
+    for line in _info():
+        print(line)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,281 @@
+"""QArray: the public handle on a tensor. Operations reach it through NumPy's protocols."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import ArrayLike
+
+from . import _devices
+from ._base import checks
+from ._base.backend import Device
+from ._base.checks import Array, Shape
+from ._base.expr import F32, DType
+from ._base.qtype import PICKLE_VERSION, QType, as_qtype, describe, either_offset, pickled_fields
+from ._base.rounding import RULES
+from ._base.storage import INT32, STORAGES, storage_of
+from ._base.view import View
+from ._engine import exact, indexing, results
+from ._engine.grid import Grid, resolve
+from ._engine.job import Job, Operand, values
+from ._engine.tensor import Tensor
+
+
+class QArray(NDArrayOperatorsMixin):
+    """An array of integer codes, each standing for the float32 value ``scale * (code - offset)``.
+
+    The constructor wraps a copy of ``codes``; ``qarray.quantize`` makes one from real values. The storage is the
+    codes' own type unless ``storage`` names another; Python integers and int64 become int32.
+    """
+
+    __module__ = "qarray"
+    __slots__ = ("__weakref__", "_tensor")
+    __hash__ = None  # type: ignore[assignment]
+
+    _tensor: Tensor
+    # Installed by `qarray._numpy`, the layer above.
+    _ufunc: ClassVar[Callable[..., Any]]
+    _function: ClassVar[Callable[..., Any]]
+
+    def __init__(
+        self,
+        codes: ArrayLike,
+        scale: ArrayLike,
+        offset: ArrayLike | None = None,
+        *,
+        axis: int | None = None,
+        block_size: int | None = None,
+        storage: Any = None,
+        zero_point: ArrayLike | None = None,
+    ) -> None:
+        if scale is None:
+            raise TypeError("scale is needed to give the codes their values")
+        kind = STORAGES.get(np.asarray(codes).dtype.name, INT32) if storage is None else storage_of(storage)
+        array = checks.integer_array("codes", codes, kind.low, kind.high, kind.name)
+        qtype = QType(kind.name, scale, either_offset(offset, zero_point), axis=axis, block_size=block_size)
+        grid = resolve(qtype, array.shape)
+        assert isinstance(grid, Grid)
+        self._tensor = Tensor(View.of(array, kind.dtype), grid)
+
+    @property
+    def shape(self) -> Shape:
+        return self._tensor.codes.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def dtype(self) -> DType:
+        """float32, the type of the values. The codes' type is ``qtype.storage``."""
+        return F32
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the codes, and of per-axis or per-block parameters."""
+        return self._tensor.codes.nbytes + self._tensor.grid.nbytes
+
+    @property
+    def codes(self) -> Array:
+        """A read-only copy of the codes."""
+        codes = self._tensor.codes.read().copy()
+        codes.flags.writeable = False
+        return codes
+
+    @property
+    def qtype(self) -> QType:
+        return self._tensor.grid.qtype(self.shape)
+
+    @property
+    def scale(self) -> Any:
+        return self.qtype.scale
+
+    @property
+    def offset(self) -> Any:
+        return self.qtype.offset
+
+    zero_point = offset
+
+    @property
+    def device(self) -> Device:
+        """Where the codes are. Those that no OpenCL device has touched are on ``"numpy"``."""
+        return _devices.device_of(self._tensor.codes)
+
+    def to_device(self, device: str) -> QArray:
+        """A copy on that device. Under ``device="auto"``, operations on it run there."""
+        backend = _devices.named(_devices.checked_name(device))
+        return wrap(exact.copied(Job("to_device", backend), self._tensor))
+
+    def dequantize(self) -> Array:
+        """The values, as a new float32 ndarray."""
+        return Job.on("dequantize", [self._tensor]).compute(values(self._tensor)).read()
+
+    def requantize(self, qtype: Any, *, rounding: str = "half_even") -> QArray:
+        """The values rounded once onto ``qtype``'s grid, or onto a fitted one if it has no scale."""
+        rule, target = checks.one_of("rounding", rounding, RULES), resolve(as_qtype(qtype), self.shape)
+        return wrap(results.requantize(Job.on("requantize", [self._tensor]), self._tensor, target, rule))
+
+    def copy(self, order: str = "C") -> QArray:
+        return wrap(exact.copied(Job.on("copy", [self._tensor]), self._tensor))
+
+    def astype(self, dtype: Any, *args: Any, **kwargs: Any) -> Array:
+        """The values as an ndarray of that type. To change the storage, use ``requantize``."""
+        return self.dequantize().astype(dtype, *args, **kwargs)
+
+    def item(self, *index: Any) -> float:
+        return self.dequantize().item(*index)
+
+    def tolist(self) -> Any:
+        return self.dequantize().tolist()
+
+    @property
+    def T(self) -> QArray:
+        return self.transpose()
+
+    @property
+    def mT(self) -> QArray:
+        return self.swapaxes(-2, -1)
+
+    def transpose(self, *axes: Any) -> QArray:
+        return np.transpose(self, axes[0] if len(axes) == 1 else axes or None)  # type: ignore[return-value]
+
+    def swapaxes(self, axis1: int, axis2: int) -> QArray:
+        return np.swapaxes(self, axis1, axis2)  # type: ignore[return-value]
+
+    def reshape(self, *shape: Any, **kwargs: Any) -> QArray:
+        if not shape:
+            raise TypeError("reshape needs a shape")
+        return QArray._function(np.reshape, (self, shape[0] if len(shape) == 1 else shape), kwargs)
+
+    def ravel(self, order: Any = "C") -> QArray:
+        return np.ravel(self, order)  # type: ignore[return-value]
+
+    def flatten(self, order: Any = "C") -> QArray:
+        return self.ravel(order).copy()
+
+    def squeeze(self, axis: Any = None) -> QArray:
+        return np.squeeze(self, axis)  # type: ignore[return-value]
+
+    def __getitem__(self, key: Any) -> Any:
+        index = indexing.parse(key, self.shape)
+        if index.arrays:
+            return wrap(indexing.gather(self._tensor, index))
+        view = wrap(self._tensor.indexed(index.basic))
+        return view.dequantize()[()] if index.is_element else view
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        """Rounds the values onto this array's own grid."""
+        index, source = indexing.parse(key, self.shape), operand("value", value, F32)
+        target = writable("the array", self._tensor).indexed(index.basic)
+        chosen = indexing.gather(self._tensor, index) if index.arrays else target
+        while len(source.shape) > len(chosen.shape) and source.shape[0] == 1:
+            source = source.indexed([0, *map(range, source.shape[1:])])
+        checks.broadcasts_to("value", source.shape, "the indexed array", chosen.shape)
+        results.requantize(Job.on("assign", [chosen, source]), source, chosen)
+        if index.arrays:
+            indexing.scatter(target.codes, index, chosen.codes)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of a 0-d array")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.dequantize()) if self.ndim == 1 else (self[i] for i in range(len(self)))
+
+    def __bool__(self) -> bool:
+        return bool(self.dequantize())
+
+    def __float__(self) -> float:
+        return float(self.dequantize())
+
+    def __int__(self) -> int:
+        return int(self.dequantize())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("a QArray holds codes, so its values cannot be had without a copy")
+        return self.dequantize().astype(F32 if dtype is None else dtype, copy=False)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        return QArray._ufunc(ufunc, method, inputs, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if not all(issubclass(kind, (QArray, np.ndarray)) for kind in types):
+            return NotImplemented
+        return QArray._function(function, args, kwargs)
+
+    def __copy__(self) -> QArray:
+        return self.copy()
+
+    def __deepcopy__(self, memo: Any) -> QArray:
+        return self.copy()
+
+    def __getstate__(self) -> dict[str, Any]:
+        qtype = self.qtype
+        fields = {name: getattr(qtype, name) for name in ("storage", "scale", "axis", "block_size")}
+        offset = self._tensor.grid.offset and qtype.offset.astype(self._tensor.codes.dtype)
+        return {"version": PICKLE_VERSION, "codes": self.codes, "offset": offset, **fields}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        QArray.__init__(self, **pickled_fields(state))
+
+    def __repr__(self) -> str:
+        qtype, summarised = self.qtype, self.size > np.get_printoptions()["threshold"]
+        parts = [f"shape={self.shape}"] if summarised or (self.size == 0 and self.ndim > 1) else []
+        details = ", ".join([*parts, f"storage={qtype.storage!r}", *describe(qtype)])
+        text = self._text(summarised, separator=", ", prefix="QArray(")
+        gap = "\n       " if "\n" in text or len(text) + len(details) > 90 else " "
+        return f"QArray({text},{gap}{details})"
+
+    def __str__(self) -> str:
+        return self._text(self.size > np.get_printoptions()["threshold"])
+
+    def __format__(self, spec: str) -> str:
+        return format(self.dequantize(), spec) if spec else str(self)
+
+    def _text(self, summarised: bool, **style: Any) -> str:
+        """Of a large array, only the corners that NumPy shows are dequantized."""
+        if not summarised:
+            return np.array2string(self.dequantize(), threshold=sys.maxsize, **style)
+        edge = np.get_printoptions()["edgeitems"]
+        corners = [np.r_[: edge + 1, n - edge : n] if n > 2 * edge else np.arange(n) for n in self.shape]
+        return np.array2string(self[np.ix_(*corners)].dequantize(), threshold=0, **style)
+
+
+def wrap(tensor: Tensor) -> QArray:
+    array = object.__new__(QArray)
+    array._tensor = tensor
+    return array
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, (int, float, np.integer, np.floating, np.bool_))
+
+
+def operand(name: str, value: Any, dtype: DType | None = None) -> Operand:
+    """An argument as the engine takes it. Plain values become `dtype`, or what NumPy makes of them and float32."""
+    if isinstance(value, QArray):
+        return value._tensor
+    with np.errstate(over="ignore"):
+        if is_number(value):
+            return View.of(float(value), F32 if dtype is None else dtype)
+        array = checks.real_array(name, value)
+        if dtype is None:
+            dtype = F32 if np.promote_types(array.dtype, F32) == F32 else np.dtype(np.float64)
+        return View.borrow(array.astype(dtype, copy=False))
+
+
+def writable(name: str, tensor: Tensor) -> Tensor:
+    if 0 not in tensor.shape and any(stride == 0 and n > 1 for n, stride in zip(tensor.shape, tensor.codes.strides)):
+        raise ValueError(f"{name} is read-only: it is a broadcast view")
+    return tensor

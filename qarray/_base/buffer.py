@@ -1,0 +1,99 @@
+"""Buffer: bytes that live on the host, on a device, or on both."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, Protocol, TypeVar
+
+from .checks import Array
+
+T = TypeVar("T")
+
+# Parameters are read again and again, so a download this small is kept.
+_KEEP_BYTES = 1 << 18
+_MOST_DERIVED = 64
+_moving = threading.RLock()
+
+
+class Memory(Protocol):
+    """A device's memory, as far as moving bytes in and out of it goes."""
+
+    shares_host: bool
+
+    def upload(self, host: Array, borrowed: bool) -> Any: ...
+    def download(self, handle: Any, start: int, stop: int) -> Array: ...
+    def finish(self) -> None: ...
+
+
+class Buffer:
+    """`host` and `handle` are both current whenever both exist.
+
+    `home` is the backend that the bytes belong to, or None while none has claimed them. `borrowed` bytes are a
+    user's array, which may change as soon as the call returns.
+    """
+
+    __slots__ = ("borrowed", "derived", "handle", "home", "host", "memory", "nbytes")
+
+    def __init__(
+        self, nbytes: int, host: Array | None, memory: Memory | None = None, handle: Any = None, home: Any = None
+    ) -> None:
+        self.nbytes = nbytes
+        self.host = host
+        self.memory = memory
+        self.handle = handle
+        self.home = home
+        self.borrowed = False
+        self.derived: dict[Hashable, tuple[Any, int]] = {}
+
+    def read(self, start: int, stop: int) -> Array:
+        """Those bytes on the host, once the device has written them. They may be the buffer's own."""
+        with _moving:
+            memory = self.memory
+            if self.host is None:
+                assert memory is not None
+                if self.nbytes > _KEEP_BYTES:
+                    return memory.download(self.handle, start, stop)
+                self.host = memory.download(self.handle, 0, self.nbytes)
+            elif memory is not None and memory.shares_host:
+                memory.finish()
+            return self.host[start:stop]
+
+    def writable(self) -> Array:
+        """All the bytes on the host, to be changed there."""
+        with _moving:
+            self.host = self.read(0, self.nbytes)
+            if self.memory is not None and not self.memory.shares_host:
+                self.memory.finish()
+                self.memory = self.handle = None
+            self.derived.clear()
+            return self.host
+
+    def on(self, memory: Memory, write: bool = False) -> Any:
+        """The handle of the bytes in a device's memory, moving them there if need be."""
+        with _moving:
+            if self.memory is not memory:
+                self.host = self.read(0, self.nbytes)
+                if self.memory is not None:
+                    self.memory.finish()
+                self.handle, self.memory = memory.upload(self.host, self.borrowed), memory
+            if write:
+                self.derived.clear()
+                if not memory.shares_host:
+                    self.host = None
+            return self.handle
+
+    def remember(self, key: Hashable, make: Callable[[], T], nbytes: int = 0) -> T:
+        """Something computed from the bytes, such as packed weights, kept until they are written.
+
+        The oldest entries go once the rest take over twice the buffer's size.
+        """
+        entry = self.derived.get(key)
+        if entry is None:
+            entry = (make(), nbytes)
+            with _moving:
+                kept = self.derived
+                while len(kept) >= _MOST_DERIVED or sum(n for _, n in kept.values()) > 2 * self.nbytes + _KEEP_BYTES:
+                    del kept[next(iter(kept))]
+                kept[key] = entry
+        return entry[0]

@@ -1,0 +1,89 @@
+"""Argument checks that many operations share. Each error names the argument."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+
+
+def one_of(name: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+    return value
+
+
+def integer(name: str, value: Any, low: int | None = None, high: int | None = None) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or np.ndim(value):
+        raise TypeError(f"{name} must be an integer; got {value!r}")
+    number = operator.index(value)
+    if low is not None and number < low:
+        raise ValueError(f"{name} must be at least {low}; got {number}")
+    if high is not None and number > high:
+        raise ValueError(f"{name} must be at most {high}; got {number}")
+    return number
+
+
+def axis_of(value: Any, ndim: int, name: str = "axis") -> int:
+    axis = integer(name, value)
+    if not -ndim <= axis < ndim:
+        raise np.exceptions.AxisError(axis, ndim, None if name == "axis" else name)
+    return axis % ndim
+
+
+def shape_of(value: Any) -> Shape:
+    return tuple(integer("shape", extent, 0) for extent in (value if np.iterable(value) else (value,)))
+
+
+def real_array(name: str, value: Any) -> Array:
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is not an array: {error}") from None
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise TypeError(f"{name} has masked elements, which qarray cannot hold; fill them first")
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold real numbers; got {array.dtype}")
+    return array
+
+
+def integer_array(name: str, value: Any, low: int, high: int, owner: str) -> Array:
+    """`value` as an integer array, every element in the range of `owner`."""
+    array = np.asarray(value)
+    if array.size == 0 and not isinstance(value, np.ndarray):
+        return array.astype(np.int32)
+    huge = array.dtype == object and all(isinstance(item, int) for item in array.flat)
+    if array.dtype.kind not in "iu" and not huge:
+        raise TypeError(f"{name} must hold integers; got {array.dtype}")
+    for extreme in (array.min(), array.max()) if array.size else ():
+        if not low <= int(extreme) <= high:
+            raise ValueError(f"{name} must lie in {low}..{high} for {owner}; got {extreme}")
+    return array
+
+
+def first_index(mask: Array) -> int | Shape:
+    """Where `mask` is first true, written as a user would index it."""
+    index = tuple(int(i) for i in np.unravel_index(np.argmax(mask), mask.shape))
+    return index[0] if len(index) == 1 else index
+
+
+def broadcast(**shapes: Shape) -> Shape:
+    distinct = set(shapes.values()) - {()}
+    if len(distinct) <= 1:
+        return distinct.pop() if distinct else ()
+    try:
+        return np.broadcast_shapes(*distinct)
+    except ValueError:
+        listed = " and ".join(f"{name} of shape {shape}" for name, shape in shapes.items())
+        raise ValueError(f"cannot broadcast {listed} together") from None
+
+
+def broadcasts_to(name: str, shape: Shape, target_name: str, target: Shape) -> None:
+    if len(shape) > len(target) or any(n not in (1, m) for n, m in zip(shape[::-1], target[::-1])):
+        raise ValueError(f"cannot broadcast {name} of shape {shape} to {target_name} of shape {target}")

@@ -1,0 +1,117 @@
+"""From codes to values and back: the formulas of docs/results.md, as expressions.
+
+A grid called `g` brings the variables `g_scale` and, unless every offset is zero, `g_offset`.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from . import expr as e
+from .expr import F32, I32, I64, Expr
+from .storage import Storage
+
+FLOAT_RULES = ("half_even", "acl", "half_away")
+INTEGER_RULES = ("gemmlowp", "single")
+RULES = FLOAT_RULES + INTEGER_RULES
+OVERFLOWS = ("saturate", "wrap")
+
+TINY = float(np.finfo(np.float32).tiny)
+# Adding this, not 0.5, carries exactly the ties and what lies above them.
+_ALMOST_HALF = float(np.nextafter(np.float32(0.5), np.float32(0)))
+
+
+class GridForm(NamedTuple):
+    """What an expression must know of a grid: everything but the numbers."""
+
+    name: str
+    storage: Storage
+    has_offset: bool
+
+    @property
+    def scale(self) -> Expr:
+        return e.variable(f"{self.name}_scale", F32)
+
+    @property
+    def offset(self) -> Expr:
+        return e.variable(f"{self.name}_offset", I32) if self.has_offset else e.constant(0, I32)
+
+
+@functools.cache
+def steps(grid: GridForm) -> Expr:
+    """`code - offset` of the variable named as the grid is, in a type that holds it."""
+    codes = e.variable(grid.name, I32)
+    if not grid.has_offset:
+        return codes
+    return codes.to(I64) - grid.offset.to(I64) if grid.storage.bits == 32 else codes - grid.offset
+
+
+@functools.cache
+def decode(grid: GridForm) -> Expr:
+    return steps(grid).to(F32) * grid.scale
+
+
+@functools.cache
+def encode(value: Expr, grid: GridForm, rule: str, overflow: str = "saturate") -> Expr:
+    return round_steps(value.to(F32) / grid.scale, grid, rule, overflow)
+
+
+@functools.cache
+def round_steps(t: Expr, grid: GridForm, rule: str, overflow: str = "saturate") -> Expr:
+    """The code for a real number of steps `t`. NaN counts as no steps; infinities always saturate."""
+    storage, offset = grid.storage, grid.offset
+    t = e.select(e.equal(t, t), t, 0)
+    if rule == "acl" and grid.has_offset:
+        codes = round_steps(t + offset.to(F32), grid._replace(has_offset=False), "half_even", overflow)
+        # float32 cannot hold every int32 offset, and zero must stay exact.
+        return e.select(e.equal(t, 0), offset, codes) if storage.bits == 32 else codes
+    if overflow == "wrap":
+        # From 2**62 up a float32 is a multiple of 2**32, which wraps to 0.
+        total = _to_int64(e.select(abs(t) < 2.0**62, t, 0), rule) + offset.to(I64)
+        wrapped = ((total - storage.low) & (2**storage.bits - 1)) + storage.low
+        saturated = e.select(t < 0, e.constant(storage.low, I32), storage.high)
+        return e.select(abs(t) < np.inf, wrapped.to(I32), saturated)
+    if storage.bits < 32:
+        whole = _to_int32(e.clamp(t, (storage.low - offset).to(F32), (storage.high - offset).to(F32)), rule)
+        return whole + offset if grid.has_offset else whole
+    if grid.has_offset:
+        return saturate(_to_int64(e.clamp(t, -(2.0**33), 2.0**33), rule), grid)
+    return e.select(t < 2.0**31, _to_int32(e.clamp(t, -(2.0**31), 2.0**31 - 128), rule), storage.high)
+
+
+def saturate(whole: Expr, grid: GridForm) -> Expr:
+    """The code for an int64 number of steps."""
+    return e.clamp(whole + grid.offset.to(I64), grid.storage.low, grid.storage.high).to(I32)
+
+
+def _to_int32(t: Expr, rule: str) -> Expr:
+    if rule == "half_away":
+        return (t + e.select(t < 0, e.constant(-_ALMOST_HALF, F32), _ALMOST_HALF)).to(I32)
+    return e.nearest(t)
+
+
+def _to_int64(t: Expr, rule: str) -> Expr:
+    has_fraction = abs(t) < 2.0**23
+    return e.select(has_fraction, _to_int32(e.select(has_fraction, t, 0), rule).to(I64), t.to(I64))
+
+
+@functools.cache
+def fitted(low: Expr, high: Expr, storage: Storage, symmetric: bool) -> tuple[Expr, Expr]:
+    """The scale and offset for values in `low..high`, a range that includes 0."""
+    reach = e.at_least(high, -low)
+    middle = (storage.low + storage.high + 1) // 2
+    if storage.bits == 32:
+        # A power of two makes both conversions exact; this one puts the largest code in 2**22..2**23.
+        scale = e.from_bits(e.bits_of(reach) & 0x7F800000) * 2.0**-22
+    elif symmetric:
+        scale = reach / (storage.high - middle)
+    else:
+        count = storage.high - storage.low
+        scale = e.select(high - low < np.inf, (high - low) / count, high / count - low / count)
+    scale = e.select(reach > 0, e.at_least(scale, TINY), 1)
+    if symmetric:
+        return scale, e.constant(middle, I32)
+    return scale, e.nearest(e.clamp(-low / scale, 0, storage.high - storage.low)) + storage.low

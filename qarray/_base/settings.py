@@ -1,0 +1,20 @@
+"""The options in force. `qarray._options` checks them and is their public face."""
+
+from __future__ import annotations
+
+import os
+from contextvars import ContextVar
+from typing import Any
+
+defaults: dict[str, Any] = {
+    "device": os.environ.get("QARRAY_DEVICE") or "auto",
+    "result": None,
+    "fallback": "allow",
+    "variant": None,
+}
+overrides: ContextVar[dict[str, Any] | None] = ContextVar("qarray options", default=None)
+
+
+def get(name: str) -> Any:
+    local = overrides.get()
+    return local[name] if local and name in local else defaults[name]

@@ -1,0 +1,39 @@
+"""The integer types that hold codes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .checks import one_of
+
+
+@dataclass(frozen=True, eq=False)
+class Storage:
+    name: str
+    dtype: np.dtype[Any]
+    bits: int
+    low: int
+    high: int
+
+    @property
+    def signed(self) -> bool:
+        return self.low < 0
+
+
+def _whole(name: str) -> Storage:
+    info = np.iinfo(name)
+    return Storage(name, np.dtype(name), info.bits, info.min, info.max)
+
+
+STORAGES = {name: _whole(name) for name in ("uint8", "int8", "uint16", "int16", "int32")}
+UINT8, INT8, INT32 = STORAGES["uint8"], STORAGES["int8"], STORAGES["int32"]
+
+
+def storage_of(value: Any, name: str = "storage") -> Storage:
+    """The storage that a name or a NumPy integer type stands for."""
+    if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.number)):
+        value = np.dtype(value).name
+    return STORAGES[one_of(name, value, STORAGES)]

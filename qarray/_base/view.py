@@ -1,0 +1,210 @@
+"""View: a strided window on a buffer. Codes, scales and offsets are all views."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .buffer import Buffer
+from .checks import Array, Shape
+from .expr import DType
+
+# Copying this little costs less than waiting for a device to finish with a user's memory.
+_COPY_BYTES = 1 << 16
+
+# A basic index, spelled out: per axis an int or a range, with None for each new axis.
+Key = Sequence[int | range | None]
+
+
+class View(NamedTuple):
+    """Element `i` lies at `start + sum(i // blocks * strides)`, counted in elements.
+
+    `blocks` is None except where parameters are spread over the codes of their blocks. Such a view is only read,
+    transposed and broadcast.
+    """
+
+    buffer: Buffer
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    start: int = 0
+    blocks: Shape | None = None
+
+    @staticmethod
+    def of(value: Any, dtype: DType | None = None) -> View:
+        """A view of a private copy."""
+        array = np.array(value, dtype, order="C")
+        return _over(array)
+
+    @staticmethod
+    def borrow(array: Array) -> View:
+        """A view of a user's array for the length of one call, copied only if it must be."""
+        shape = array.shape
+        if 0 in array.strides and array.size:
+            array = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
+        order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+        dense = array.transpose(order)
+        if dense.nbytes > _COPY_BYTES and dense.flags.c_contiguous and dense.flags.aligned and dense.dtype.isnative:
+            view = _over(dense)
+            view.buffer.borrowed = True
+        else:
+            view = View.of(dense, dense.dtype.newbyteorder("="))
+        return view.transposed(inverse(order)).broadcast_to(shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def layout(self) -> tuple[Any, ...]:
+        """Everything but the buffer."""
+        return self[1:]
+
+    def read(self) -> Array:
+        """The elements on the host. They may be the buffer's own memory: do not change them."""
+        if 0 in self.shape:
+            return np.empty(self.shape, self.dtype)
+        if self.blocks is not None:
+            array = self.stored().read()
+            for axis, block in enumerate(self.blocks):
+                if block > 1:
+                    array = array.take(np.arange(self.shape[axis]) // block, axis)
+            return array
+        low = high = self.start
+        for extent, stride in zip(self.shape, self.strides):
+            if stride < 0:
+                low += (extent - 1) * stride
+            else:
+                high += (extent - 1) * stride
+        size = self.dtype.itemsize
+        return self._within(self.buffer.read(low * size, (high + 1) * size), self.start - low)
+
+    def write(self, values: Array, where: Any = ...) -> None:
+        """Sets elements on the host. Integers wrap."""
+        if 0 not in self.shape:
+            self._within(self.buffer.writable(), self.start)[where] = np.asarray(values)
+
+    def _within(self, memory: Array, start: int) -> Array:
+        size = self.dtype.itemsize
+        return np.ndarray(self.shape, self.dtype, memory, start * size, [stride * size for stride in self.strides])
+
+    def whole(self) -> View:
+        """Every element of the buffer."""
+        return View(self.buffer, self.dtype, (self.buffer.nbytes // self.dtype.itemsize,), (1,))
+
+    def spread(self, blocks: Shape, shape: Shape) -> View:
+        """Each element repeated over its block of an array of `shape`."""
+        return self._replace(shape=shape, blocks=blocks)
+
+    def stored(self) -> View:
+        """The opposite of `spread`: one element per block."""
+        if self.blocks is None:
+            return self
+        return self._replace(shape=tuple(-(-n // block) for n, block in zip(self.shape, self.blocks)), blocks=None)
+
+    def transposed(self, order: Sequence[int]) -> View:
+        shape, strides = tuple(self.shape[i] for i in order), tuple(self.strides[i] for i in order)
+        blocks = self.blocks and tuple(self.blocks[i] for i in order)
+        return View(self.buffer, self.dtype, shape, strides, self.start, blocks)
+
+    def broadcast_to(self, shape: Shape) -> View:
+        if shape == self.shape:
+            return self
+        new = len(shape) - len(self.shape)
+        strides = (0,) * new + tuple(0 if n == 1 else stride for n, stride in zip(self.shape, self.strides))
+        return View(self.buffer, self.dtype, shape, strides, self.start, self.blocks and (1,) * new + self.blocks)
+
+    def indexed(self, key: Key) -> View:
+        shape, strides, start = [], [], self.start
+        old = iter(self.strides)
+        for item in key:
+            if item is None:
+                shape.append(1)
+                strides.append(0)
+            elif isinstance(item, range):
+                stride = next(old)
+                start += item.start * stride if item else 0
+                shape.append(len(item))
+                strides.append(stride * item.step if len(item) > 1 else stride)
+            else:
+                start += item * next(old)
+        return View(self.buffer, self.dtype, tuple(shape), tuple(strides), start)
+
+    def sliced(self, axis: int, start: int, stop: int) -> View:
+        return self.indexed([range(start, stop) if i == axis else range(n) for i, n in enumerate(self.shape)])
+
+    def reshaped(self, shape: Shape) -> View | None:
+        """The same elements in C order under another shape, or None where strides cannot describe that."""
+        if 0 in shape:
+            return View(self.buffer, self.dtype, shape, dense_strides(shape), self.start)
+        strides = [0] * len(shape)
+        for old, new in matched_axes(self.shape, shape):
+            if any(self.strides[i] != self.strides[j] * self.shape[j] for i, j in zip(old, old[1:])):
+                return None
+            stride = self.strides[old[-1]]
+            for axis in reversed(new):
+                strides[axis] = stride
+                stride *= shape[axis]
+        return View(self.buffer, self.dtype, shape, tuple(strides), self.start)
+
+    def split(self, shape: Shape) -> View:
+        """`reshaped`, for a caller who knows it can be done: the view is dense, or axes are only split."""
+        view = self.reshaped(shape)
+        assert view is not None
+        return view
+
+
+def _over(array: Array) -> View:
+    host = array.reshape(-1).view(np.uint8)
+    return View(Buffer(array.nbytes, host), array.dtype, array.shape, dense_strides(array.shape))
+
+
+def dense_strides(shape: Shape) -> Shape:
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * shape[axis]
+    return tuple(strides)
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def matched_axes(before: Shape, after: Shape) -> Iterator[tuple[list[int], list[int]]]:
+    """The shortest runs of axes that hold the same elements in two non-empty shapes, axes of length 1 left out."""
+    left, right = (iter([axis for axis, n in enumerate(shape) if n != 1]) for shape in (before, after))
+    for first in left:
+        old, new = [first], [next(right)]
+        while (a := math.prod(before[i] for i in old)) != (b := math.prod(after[i] for i in new)):
+            if a < b:
+                old.append(next(left))
+            else:
+                new.append(next(right))
+        yield old, new
+
+
+def boxes(shape: Shape, most: int) -> Iterator[tuple[range, ...]]:
+    """Cuts `shape` into boxes of at most `most` elements (one at least), each contiguous in C order."""
+    inner = math.prod(shape[1:])
+    if not shape or shape[0] * inner <= most:
+        yield tuple(map(range, shape))
+    elif inner <= most:
+        pieces = -(-shape[0] // (most // inner))
+        step = -(-shape[0] // pieces)
+        for start in range(0, shape[0], step):
+            yield (range(start, min(start + step, shape[0])), *map(range, shape[1:]))
+    else:
+        for index in range(shape[0]):
+            for rest in boxes(shape[1:], most):
+                yield (range(index, index + 1), *rest)

@@ -1,0 +1,123 @@
+"""Which backend does a piece of work."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+from ._base import notices, settings
+from ._base.backend import Backend, Device
+from ._base.view import View
+from ._reference import HOST, NUMPY
+from .cl import discovery
+
+# Under "auto", work on this many elements is done on the host: a launch would cost more, and a first one far more.
+TINY = 1 << 14
+
+GET_A_DRIVER = (
+    "Install your GPU's OpenCL driver, or PoCL for the CPU (`apt install pocl-opencl-icd`, `brew install pocl`, "
+    "`conda install -c conda-forge pocl`). `python -m qarray info` shows what was found."
+)
+_FORKED = (
+    "OpenCL cannot be used in a process forked after its parent used it. "
+    'Start workers with multiprocessing.get_context("spawn").'
+)
+
+_backends: dict[str, Backend] = {}
+_starting = threading.Lock()
+_forked = False
+_warned = False
+
+
+def devices() -> list[Device]:
+    """Every usable device, best first. The last is always ``"numpy"``."""
+    found = () if _forked else discovery.survey().usable
+    return [*(hardware.device for hardware in found), NUMPY.device]
+
+
+def synchronize() -> None:
+    """Waits until every device has done the work given to it."""
+    for backend in list(_backends.values()):
+        backend.synchronize()
+
+
+def named(name: str) -> Backend:
+    if name == "numpy":
+        return NUMPY
+    if name == "auto":
+        return _best()
+    if _forked:
+        raise RuntimeError(f"device {name!r} is not available. {_FORKED}")
+    return _backends.get(name) or _start(checked_name(name))
+
+
+def checked_name(name: Any) -> str:
+    kind, colon, number = name.partition(":") if isinstance(name, str) else ("", "", "")
+    if name not in ("auto", "numpy") and not (kind in ("cpu", "gpu") and (number.isdecimal() or not colon)):
+        raise ValueError(f"device must be 'auto', 'gpu', 'cpu', 'numpy' or an entry of devices(); got {name!r}")
+    return str(name).removesuffix(":0")
+
+
+def choose(size: int, operands: Iterable[View] = (), float64: bool = False) -> Backend:
+    """The backend for work on `size` elements of `operands`."""
+    name = settings.get("device")
+    if name != "auto":
+        backend = named(name)
+        if float64 and not backend.has_float64:
+            raise TypeError(f"{backend.device.name} has no float64; convert the operand to float32")
+        return backend
+    home = None
+    for view in operands:
+        if home is None or (home is NUMPY and view.buffer.home is not None):
+            home = view.buffer.home
+    if home is NUMPY:
+        return NUMPY
+    if _forked:
+        home = None
+    if size <= TINY and (home is None or home.shares_host) and settings.get("variant") is None:
+        return HOST
+    backend = home or _best()
+    return HOST if float64 and not backend.has_float64 else backend
+
+
+def device_of(view: View) -> Device:
+    return (view.buffer.home or HOST).device
+
+
+def _best() -> Backend:
+    global _warned
+    first = devices()[0]
+    if first != "numpy":
+        return named(first)
+    if not _warned:
+        _warned = True
+        notices.warn(f"qarray is computing with NumPy, which is slower. {_FORKED if _forked else _why_none()}")
+    return HOST
+
+
+def _why_none() -> str:
+    return "".join(f"Passed over: {reason}. " for reason in discovery.survey().passed_over) + GET_A_DRIVER
+
+
+def _start(name: str) -> Backend:
+    with _starting:
+        if name not in _backends:
+            hardware = next((found for found in discovery.survey().usable if found.device == name), None)
+            if hardware is None:
+                raise RuntimeError(f"device {name!r} is not available; there is {', '.join(devices())}. {_why_none()}")
+            from .cl.backend import OpenCL
+
+            _backends[name] = OpenCL(hardware)
+        return _backends[name]
+
+
+def _after_fork() -> None:
+    global _forked
+    _forked = _forked or discovery.has_surveyed()
+
+
+if hasattr(os, "register_at_fork"):
+    # Finished work is in host memory on a CPU device, where the child can read it without the driver.
+    os.register_at_fork(before=synchronize, after_in_child=_after_fork)

@@ -1,0 +1,140 @@
+"""NumPy's indexing, basic and advanced, for tensors."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._base import expr as e
+from .._base import tracing
+from .._base.checks import Array, Shape
+from .._base.expr import I64
+from .._base.view import View
+from .job import Formula, Job
+from .tensor import Tensor
+
+
+class Index(NamedTuple):
+    """`basic` is applied first. `arrays` then pick along the axes of that view, and their axes land at `position`."""
+
+    basic: list[int | range | None]
+    arrays: dict[int, Array]
+    position: int
+    is_element: bool
+
+
+def parse(key: Any, shape: Shape) -> Index:
+    items = [_item(item) for item in (key if isinstance(key, tuple) else (key,))]
+    used = sum(_axes_used(item) for item in items)
+    ellipses = sum(item is ... for item in items)
+    if ellipses > 1:
+        raise IndexError("an index can only have a single ellipsis ('...')")
+    if used > len(shape):
+        raise IndexError(f"too many indices for array: array is {len(shape)}-dimensional, but {used} were indexed")
+    advanced = any(isinstance(item, np.ndarray) for item in items)
+    basic: list[int | range | None] = []
+    arrays: dict[int, Array] = {}
+    axis = 0
+    for item in items if ellipses else [*items, ...]:
+        taken = len(shape) - used if item is ... else _axes_used(item)
+        extents = shape[axis : axis + taken]
+        if item is None:
+            basic.append(None)
+        elif item is ...:
+            basic += map(range, extents)
+        elif isinstance(item, slice):
+            basic.append(range(*item.indices(shape[axis])))
+        elif not advanced:
+            basic.append(int(_in_bounds(item, axis, shape[axis])))
+        elif np.asarray(item).dtype == bool:
+            if item.shape != extents:
+                raise IndexError(f"boolean index of shape {item.shape} does not match the axes it indexes, {extents}")
+            arrays |= dict(enumerate(np.atleast_1d(item).nonzero(), len(basic)))
+            basic += list(map(range, extents)) or [None]
+        else:
+            arrays[len(basic)] = _in_bounds(np.asarray(item, np.int64), axis, shape[axis])
+            basic.append(range(shape[axis]))
+        axis += taken
+    places = [i for i, item in enumerate(items) if isinstance(item, (int, np.ndarray))]
+    position = min(arrays) if arrays and places[-1] - places[0] == len(places) - 1 else 0
+    try:
+        arrays = dict(zip(arrays, np.broadcast_arrays(*arrays.values()))) if len(arrays) > 1 else arrays
+    except ValueError:
+        shapes = " ".join(str(array.shape) for array in arrays.values())
+        raise IndexError(f"shape mismatch: indexing arrays could not be broadcast together with shapes {shapes}") from None
+    return Index(basic, arrays, position, not ellipses and all(isinstance(item, int) for item in basic))
+
+
+def _item(item: Any) -> Any:
+    if item is None or item is ... or isinstance(item, slice):
+        return item
+    if isinstance(item, (int, np.integer)) and not isinstance(item, bool):
+        return operator.index(item)
+    array = np.asarray(item)
+    if array.size == 0 and not isinstance(item, np.ndarray):
+        return array.astype(np.int64)
+    if array.dtype.kind not in "biu":
+        raise IndexError(f"an index must be an integer, slice, '...', None, or integer or boolean array; got {item!r}")
+    return int(array) if array.ndim == 0 and array.dtype != bool else array
+
+
+def _axes_used(item: Any) -> int:
+    if item is None or item is ...:
+        return 0
+    return item.ndim if isinstance(item, np.ndarray) and item.dtype == bool else 1
+
+
+def _in_bounds(index: Any, axis: int, extent: int) -> Any:
+    outside = (index < -extent) | (index >= extent)
+    if outside is True or (outside is not False and outside.any()):
+        raise IndexError(f"index {np.asarray(index)[outside].flat[0]} is out of bounds for axis {axis} with size {extent}")
+    return index + extent * (index < 0)
+
+
+def gather(tensor: Tensor, index: Index) -> Tensor:
+    """A copy of the chosen codes. Their parameters are chosen with them, so every value is kept."""
+    tensor = tensor.indexed(index.basic)
+    others = [axis for axis in range(len(tensor.shape)) if axis not in index.arrays]
+    picked = next(iter(index.arrays.values())).shape
+
+    def placed(middle: Shape, rest: list[int]) -> Shape:
+        return (*rest[: index.position], *middle, *rest[index.position :])
+
+    codes, ones = tensor.codes, (1,) * len(picked)
+    shape = placed(picked, [codes.shape[axis] for axis in others])
+    starts = sum(array * codes.strides[axis] for axis, array in index.arrays.items())
+    terms = [np.reshape(starts, placed(picked, [1] * len(others)))]
+    for axis in others:
+        layout = placed(ones, [codes.shape[other] if other == axis else 1 for other in others])
+        terms.append((np.arange(codes.shape[axis]) * codes.strides[axis]).reshape(layout))
+    inputs = {f"term{i}": View.of(term, I64) for i, term in enumerate(terms)}
+    first, *more = (e.variable(name, I64) for name in inputs)
+    inputs["table"] = codes._replace(shape=(), strides=())
+    formula = Formula(e.lookup("table", codes.dtype, sum(more, first)), inputs, shape)
+    job = Job.on("gather", [inputs["table"]], int(np.prod(shape)))
+
+    grid = tensor.grid
+    if grid.blocks:
+        varies = any(axis in tensor.varying for axis in index.arrays)
+        owners = [array // grid.blocks[axis] if axis in tensor.varying else 0 for axis, array in index.arrays.items()]
+
+        def chosen(view: View) -> View:
+            moved = view.read().transpose(*index.arrays, *others)
+            if 0 in moved.shape[: len(owners)]:
+                moved = np.ones([n or 1 for n in moved.shape[: len(owners)]] + [*moved.shape[len(owners) :]], view.dtype)
+            taken = moved[tuple(owners)] if varies else moved[(0,) * len(owners)][(None,) * len(picked)]
+            return View.of(np.moveaxis(taken, range(len(picked)), range(index.position, index.position + len(picked))))
+
+        grid = grid.changed(chosen, placed((int(varies),) * len(picked), [grid.blocks[axis] for axis in others]))
+    return Tensor(job.compute(formula, codes.dtype), grid)
+
+
+def scatter(codes: View, index: Index, chosen: View) -> None:
+    """The opposite of `gather`, for the view after `index.basic`. On the host, where the last of equal indices wins."""
+    picked = next(iter(index.arrays.values())).ndim
+    source = np.moveaxis(chosen.read(), range(index.position, index.position + picked), range(picked))
+    others = [axis for axis in range(codes.ndim) if axis not in index.arrays]
+    target = codes.transposed([*index.arrays, *others])
+    tracing.timed("scatter", "numpy", "reference", lambda: target.write(source, tuple(index.arrays.values())))

@@ -1,0 +1,132 @@
+"""Formulas, and the job that runs them on a backend."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+from .. import _devices
+from .._base import expr as e
+from .._base import rounding
+from .._base.backend import Backend, Fold, Product, Stage
+from .._base.checks import Shape
+from .._base.expr import F64, DType, Expr
+from .._base.view import View
+from .tensor import Tensor
+
+# What operations compute on: quantized values, or plain ones.
+Operand = Tensor | View
+
+
+class Sums(NamedTuple):
+    """A product whose accumulators a formula reads. `arrange` gives a view of the formula's shape the product's."""
+
+    product: Product
+    arrange: Callable[[View], View]
+
+
+class Formula(NamedTuple):
+    """An expression with the views it reads, which broadcast to `shape`."""
+
+    expr: Expr
+    inputs: Mapping[str, View]
+    shape: Shape
+    sums: Sums | None = None
+
+    def then(self, expr: Expr, inputs: Mapping[str, View] | None = None) -> Formula:
+        return Formula(expr, {**self.inputs, **inputs} if inputs else self.inputs, self.shape, self.sums)
+
+
+def plain(view: View, name: str = "x") -> Formula:
+    return Formula(e.variable(name, view.dtype), {name: view}, view.shape)
+
+
+def values(operand: Operand, name: str = "x") -> Formula:
+    if isinstance(operand, View):
+        return plain(operand, name)
+    inputs = operand.grid.inputs(name, operand.shape)
+    inputs[name] = operand.codes
+    return Formula(rounding.decode(operand.grid.form(name)), inputs, operand.shape)
+
+
+def steps(tensor: Tensor, name: str = "x") -> Formula:
+    return values(tensor, name).then(rounding.steps(tensor.grid.form(name)))
+
+
+def elements(operand: Operand) -> View:
+    return operand if isinstance(operand, View) else operand.codes
+
+
+class Job(NamedTuple):
+    """One operation's work: the name it has in a trace, and the backend that does all of it."""
+
+    op: str
+    backend: Backend
+
+    @staticmethod
+    def on(op: str, operands: Iterable[Operand], size: int | None = None) -> Job:
+        """`size` is the number of elements worked on, where that exceeds every operand's."""
+        views = [elements(operand) for operand in operands]
+        size = max([size or 0, *(view.size for view in views)])
+        return Job(op, _devices.choose(size, views, any(view.dtype == F64 for view in views)))
+
+    def part(self, op: str) -> Job:
+        return Job(op, self.backend)
+
+    def compute(self, formula: Formula, dtype: DType | None = None) -> View:
+        out = self.backend.allocate(formula.shape, formula.expr.dtype if dtype is None else dtype)
+        self._launch(formula, out)
+        return out
+
+    def copy(self, view: View) -> View:
+        return self.compute(plain(view), view.dtype)
+
+    def dense(self, formula: Formula) -> View:
+        """The formula's values as a view, computed unless they already are one."""
+        if formula.expr.op is None and formula.sums is None and formula.expr.name:
+            view = formula.inputs[formula.expr.name]
+            if view.dtype == formula.expr.dtype and view.blocks is None:
+                return view.broadcast_to(formula.shape)
+        return self.compute(formula)
+
+    def store(self, formula: Formula, out: View) -> None:
+        """Writes `out` as if every input had been read first."""
+        hazard = any(view.buffer is out.buffer and view != out for view in formula.inputs.values())
+        if formula.sums is not None:
+            product = formula.sums.product
+            hazard |= out.buffer in (product.a.buffer, product.b.buffer) or formula.shape != out.shape
+        self._launch(plain(self.compute(formula, out.dtype)) if hazard else formula, out)
+
+    def fold(
+        self,
+        formula: Formula,
+        axes: Shape,
+        folds: tuple[Fold, ...],
+        exprs: tuple[Expr, ...],
+        outputs: tuple[View, ...],
+        inputs: Mapping[str, View] | None = None,
+    ) -> None:
+        """Stores `exprs` of the folds over `axes` of the formula's inputs. The outputs keep those axes at length 1."""
+        if 0 in outputs[0].shape:
+            return
+        if math.prod(formula.shape[axis] for axis in axes) == 0:
+            empty = {fold.name: View.of(fold.identity, fold.expr.dtype) for fold in folds}
+            self.backend.map(self.op, Stage(exprs, outputs, {**(inputs or {}), **empty}))
+        else:
+            then = Stage(exprs, outputs, inputs or {})
+            self.backend.reduce(self.op, formula.shape, axes, folds, formula.inputs, then)
+
+    def _launch(self, formula: Formula, out: View) -> None:
+        if 0 in out.shape:
+            return
+        exprs = (formula.expr,)
+        if formula.sums is None:
+            self.backend.map(self.op, Stage(exprs, (out,), formula.inputs))
+            return
+        product, arrange = formula.sums
+        inputs = {name: arrange(self._unblocked(view).broadcast_to(out.shape)) for name, view in formula.inputs.items()}
+        self.backend.matmul(self.op, product, Stage(exprs, (arrange(out),), inputs))
+
+    def _unblocked(self, view: View) -> View:
+        return view if view.blocks is None else self.part("spread").copy(view)

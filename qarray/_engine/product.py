@@ -1,0 +1,91 @@
+"""The matrix product: which primitive computes it, for which operands."""
+
+from __future__ import annotations
+
+import math
+from typing import TypeVar
+
+from .._base import expr as e
+from .._base.backend import Product
+from .._base.checks import Shape
+from .._base.expr import F32, F64
+from .._base.storage import INT8, INT32, UINT8, Storage
+from .._base.view import Key, View
+from . import epilogue, results
+from .epilogue import Epilogue
+from .grid import Fit
+from .job import Formula, Job, Operand, Sums, elements, plain, values
+from .tensor import Tensor
+
+T = TypeVar("T", bound=Operand)
+
+# Multiply-adds cost far less than the elements of other work.
+WORK_PER_ELEMENT = 64
+
+
+def multiply(job: Job, a: Tensor, b: Tensor, shape: Shape, how: Epilogue) -> Tensor:
+    """`a @ b`, whose result has `shape`."""
+    left, right = _matrices(a, b)
+    # Dynamic quantization: activations usually lean to one side, and weights do not.
+    left, right = _narrowed(job, left, UINT8), _narrowed(job, right, INT8)
+    last = len(left.shape) - 1
+    if last in left.varying or last in right.varying:
+        real = _float_product(job, left, right).split(shape)
+        return epilogue.rounded(job.part("quantize"), epilogue.activated(plain(real), how), how)
+
+    left, right = left.unblocked(range(last)), right.unblocked(range(last))
+    b_offset = right.grid.offset and _swapped(right.grid.offset)
+    product = Product(left.codes, right.codes, left.grid.offset, b_offset)
+    full = product.shape
+    # The axes that 1-D factors gained are not in the result.
+    gained = [axis for axis, factor in ((last - 1, a), (last, b)) if len(factor.shape) == 1]
+
+    def in_result(scale: View) -> View:
+        if scale.size == 0:
+            return View.of(1, F32)
+        return scale.split(tuple(n for axis, n in enumerate(scale.shape) if axis not in gained))
+
+    acc = epilogue.accumulators(Sums(product, lambda view: view.split(full)), shape)
+    return epilogue.finish(job, acc, in_result(left.grid.scale), in_result(_swapped(right.grid.scale)), how)
+
+
+def multiply_floats(job: Job, a: Operand, b: Operand, shape: Shape, how: Epilogue) -> Formula:
+    """`a @ b` with its bias and activation, where either is plain."""
+    return epilogue.activated(plain(_float_product(job, *_matrices(a, b)).split(shape)), how)
+
+
+def _matrices(a: T, b: T) -> tuple[T, T]:
+    """Both as stacks of matrices of one rank, with the summed axis last."""
+
+    def lifted(factor: T) -> T:
+        key: Key = [*[None] * (max(len(a.shape), len(b.shape), 2) - len(factor.shape)), *map(range, factor.shape)]
+        return factor.indexed(key)  # type: ignore[return-value]
+
+    return lifted(a), lifted(_swapped(b))
+
+
+def _swapped(matrices: T) -> T:
+    last = len(matrices.shape) - 1
+    return matrices.transposed([*range(last - 1), last, last - 1]) if last > 0 else matrices  # type: ignore[return-value]
+
+
+def _narrowed(job: Job, factor: Tensor, storage: Storage) -> Tensor:
+    if factor.grid.storage is not INT32:
+        return factor
+    rows = (*(int(n != 1) for n in factor.shape[:-1]), 0)
+    return results.quantize(job.part("quantize"), values(factor), Fit.usual(storage, rows))
+
+
+def _float_product(job: Job, left: Operand, right: Operand) -> View:
+    """The plain factor, or else the smaller, is held as floats. The other is dequantized as it is read."""
+    if (isinstance(left, Tensor), math.prod(left.shape)) > (isinstance(right, Tensor), math.prod(right.shape)):
+        return _swapped(_float_product(job, right, left))
+    dtype = F64 if F64 in (elements(left).dtype, elements(right).dtype) else F32
+    shape = Product(elements(left), elements(right)).shape
+    if 0 in shape or left.shape[-1] == 0:
+        return job.compute(Formula(e.variable("x", dtype), {"x": View.of(0, dtype)}, shape))
+    floats, weights = values(left), values(_swapped(right), "b")
+    a = job.part("dequantize").dense(floats.then(floats.expr.to(dtype)))
+    out = job.backend.allocate(shape, dtype)
+    job.backend.float_matmul(job.op, a.broadcast_to((*shape[:-1], a.shape[-1])), weights.expr.to(dtype), weights.inputs, out)
+    return out

@@ -1,0 +1,75 @@
+"""Puts values onto grids: quantization, and the output stage."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from .._base import expr as e
+from .._base import fixedpoint, rounding
+from .._base.checks import Shape
+from .._base.expr import F32, I32
+from .._base.storage import INT32
+from .._base.view import View
+from . import fitting
+from .grid import Fit, Grid
+from .job import Formula, Job, Operand, plain, steps, values
+from .tensor import Tensor
+
+# Where a result goes: into an existing tensor, onto a named grid, or onto one fitted to it.
+Target = Tensor | Grid | Fit
+
+
+def destination(job: Job, target: Tensor | Grid, shape: Shape) -> Tensor:
+    return target if isinstance(target, Tensor) else Tensor(job.backend.allocate(shape, target.storage.dtype), target)
+
+
+def quantize(job: Job, real: Formula, target: Target, rule: str = "half_even", overflow: str = "saturate") -> Tensor:
+    if isinstance(target, Fit):
+        if real.sums is not None:  # a product is too dear to run twice
+            real, job = plain(job.compute(real)), job.part("quantize")
+        # Rounding can put the top value one step past a fitted range, and that must not wrap.
+        target, overflow = fitting.fit(job, real, target), "saturate"
+    out = destination(job, target, real.shape)
+    codes = rounding.encode(real.expr, out.grid.form("out"), rule, overflow)
+    job.store(real.then(codes, out.grid.inputs("out", out.shape)), out.codes)
+    return out
+
+
+def requantize(job: Job, source: Operand, target: Target, rule: str = "half_even") -> Tensor:
+    """`source`, which broadcasts to the target, rounded once onto it."""
+    if isinstance(source, View):
+        return quantize(job, values(source), target, rule)
+    if isinstance(target, Fit):
+        target = fitting.fit(job, values(source), target)
+    out = destination(job, target, source.shape)
+    if source.grid is out.grid or (source.grid.storage is INT32 and source.grid.equals(out.grid)):
+        job.store(plain(source.codes), out.codes)
+    elif source.grid.storage is INT32 or rule in rounding.INTEGER_RULES:
+        job.store(output_stage(steps(source), source.grid.spread(source.grid.scale, source.shape), out, rule), out.codes)
+    else:
+        quantize(job, values(source), out, rule)
+    return out
+
+
+def output_stage(acc: Formula, scale: View, out: Tensor, rule: str) -> Formula:
+    """The codes in `out` of accumulators that stand for `acc * scale`."""
+    form, inputs = out.grid.form("out"), out.grid.inputs("out", out.shape)
+    if rule in rounding.FLOAT_RULES:
+        ratio = e.variable("acc_scale", F32) / form.scale
+        return acc.then(rounding.round_steps(acc.expr.to(F32) * ratio, form, rule), inputs | {"acc_scale": scale})
+    multiplier, shift = fixedpoint.split_multiplier(scale.read().astype(np.float64) / inputs["out_scale"].read())
+    whole = fixedpoint.multiply(acc.expr, e.variable("multiplier", I32), e.variable("shift", I32), rule)
+    inputs |= {"multiplier": View.of(multiplier), "shift": View.of(shift)}
+    return acc.then(rounding.saturate(whole, form), inputs)
+
+
+def widened(job: Job, tensor: Tensor) -> Tensor:
+    """Dense and on one fitted int32 grid, for when parameters cannot follow their codes."""
+    return quantize(job, values(tensor), Fit.usual(INT32))
+
+
+def filled(job: Job, out: Tensor) -> Tensor:
+    """`out`, holding zeros."""
+    offset = out.grid.inputs("out", out.shape).get("out_offset") or View.of(0, out.codes.dtype)
+    job.store(plain(offset), out.codes)
+    return out

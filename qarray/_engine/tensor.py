@@ -1,0 +1,130 @@
+"""Tensor: codes with their grid. Views treat both alike, so parameters follow their codes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .._base.checks import Shape
+from .._base.view import Key, View, matched_axes
+from .grid import Grid, parameter_shape
+
+
+class Tensor(NamedTuple):
+    codes: View
+    grid: Grid
+
+    @property
+    def shape(self) -> Shape:
+        return self.codes.shape
+
+    @property
+    def varying(self) -> list[int]:
+        """The axes along which the parameters really differ."""
+        return [axis for axis, n in enumerate(self.grid.scale.shape) if n > 1]
+
+    def transposed(self, order: Sequence[int]) -> Tensor:
+        grid = self.grid
+        if grid.blocks:
+            grid = grid.changed(lambda view: view.transposed(order), tuple(grid.blocks[axis] for axis in order))
+        return Tensor(self.codes.transposed(order), grid)
+
+    def broadcast_to(self, shape: Shape) -> Tensor:
+        grid, new = self.grid, len(shape) - len(self.shape)
+        if grid.blocks:
+            kept = (block if n == m else 0 for block, n, m in zip(grid.blocks, self.shape, shape[new:]))
+            grid = grid.changed(lambda view: view.split((1,) * new + view.shape), (*(0,) * new, *kept))
+        return Tensor(self.codes.broadcast_to(shape), grid)
+
+    def indexed(self, key: Key) -> Tensor:
+        grid = self.grid
+        if not grid.blocks:
+            return Tensor(self.codes.indexed(key), grid)
+        picks: list[int | range | None] = []
+        blocks = []
+        old = iter(enumerate(grid.blocks))
+        for item in key:
+            if item is None:
+                picks.append(None)
+                blocks.append(0)
+                continue
+            axis, block = next(old)
+            if isinstance(item, int):
+                picks.append(item // block if block else 0)
+                continue
+            if block > 1:
+                grid, item, block = _follow_blocks(grid, axis, item, block)
+            picks.append(item if block else range(1))
+            blocks.append(block)
+        return Tensor(self.codes.indexed(key), grid.changed(lambda view: view.indexed(picks), tuple(blocks)))
+
+    def sliced(self, axis: int, start: int, stop: int) -> Tensor:
+        return self.indexed([range(start, stop) if i == axis else range(n) for i, n in enumerate(self.shape)])
+
+    def unblocked(self, axes: Sequence[int]) -> Tensor:
+        """With a scale per index where `axes` had one per block."""
+        grid = self.grid
+        for axis in axes:
+            if grid.blocks and grid.blocks[axis] > 1:
+                grid = _taken(grid, axis, np.arange(self.shape[axis]) // grid.blocks[axis], 1)
+        return Tensor(self.codes, grid)
+
+    def grid_under(self, shape: Shape) -> Grid | None:
+        """The grid after a reshape, or None if that mixes an axis that has parameters with one that has none."""
+        grid = self.grid
+        if not grid.blocks:
+            return grid
+        if 0 in shape:
+            return Grid.of(grid.storage, np.ones(()))
+        blocks = [0] * len(shape)
+        for old, new in matched_axes(self.shape, shape):
+            before = [grid.blocks[axis] for axis in old]
+            if len(old) == len(new) == 1:
+                blocks[new[0]] = before[0]
+            elif not any(axis in self.varying for axis in old):
+                continue
+            elif all(before[:-1]) and max(before[:-1], default=1) == 1 and before[-1]:
+                if (after := _split_block(before[-1], self.shape[old[-1]], len(old), [shape[i] for i in new])) is None:
+                    return None
+                for axis, block in zip(new, after):
+                    blocks[axis] = block
+            else:
+                return None
+        layout = parameter_shape(tuple(blocks), shape)
+        return grid.changed(lambda view: view.reshaped(layout) or View.of(view.read().reshape(layout)), tuple(blocks))
+
+
+def _split_block(block: int, extent: int, merged: int, extents: list[int]) -> list[int] | None:
+    """The blocks of new axes `extents` that hold the same runs of `block` codes, if there are such."""
+    if merged > 1 and extent % block:
+        return None
+    blocks = []
+    for position, n in enumerate(reversed(extents)):
+        if block % n == 0:
+            blocks.append(0)
+            block //= n
+        elif n % block == 0 or position == len(extents) - 1:
+            blocks.append(block)
+            block = 1
+        else:
+            return None
+    return blocks[::-1]
+
+
+def _follow_blocks(grid: Grid, axis: int, item: range, block: int) -> tuple[Grid, range, int]:
+    """A grid, the range of its parameters and the block extent that serve the codes `item` of a blocked axis."""
+    if not item:
+        return grid, range(0), block
+    if item.step == 1 and item.start % block == 0:
+        return grid, range(item.start // block, item[-1] // block + 1), block
+    smaller = math.gcd(item.start, block) if item.step == 1 else 1
+    owners = np.array(item[::smaller]) // block
+    return _taken(grid, axis, owners, smaller), range(len(owners)), smaller
+
+
+def _taken(grid: Grid, axis: int, owners: np.ndarray, block: int) -> Grid:
+    blocks = (*grid.blocks[:axis], block, *grid.blocks[axis + 1 :])
+    return grid.changed(lambda view: View.of(view.read().take(owners, axis)), blocks)

@@ -1,0 +1,1 @@
+"""The public operations: argument checks and result rules."""

@@ -1,0 +1,119 @@
+"""Making QArrays, and getting their values back."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .._array import QArray, operand, wrap
+from .._base import checks
+from .._base.checks import Array
+from .._base.expr import F32
+from .._base.qtype import QType, as_qtype, either_offset
+from .._base.rounding import FLOAT_RULES, INTEGER_RULES, RULES
+from .._base.view import View
+from .._engine import fitting, results
+from .._engine.grid import Fit, Grid, resolve
+from .._engine.job import Job, plain
+from .._engine.tensor import Tensor
+
+
+def quantize(
+    x: ArrayLike,
+    qtype: Any = "int8",
+    *,
+    scale: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    axis: int | None = None,
+    block_size: int | None = None,
+    symmetric: bool | None = None,
+    method: str = "minmax",
+    rounding: str = "half_even",
+    zero_point: ArrayLike | None = None,
+) -> QArray:
+    """Rounds real values to a QArray.
+
+    ``qtype`` is a QType or a storage, and the keywords are those of QType. Without a scale the grid is fitted to
+    ``x``, which must then be finite. With one, infinities saturate and NaN becomes the offset.
+    """
+    given = {"scale": scale, "offset": either_offset(offset, zero_point), "axis": axis, "block_size": block_size}
+    qtype = _completed(qtype, given | {"symmetric": symmetric})
+    checks.one_of("method", method, ("minmax",))
+    checks.one_of("rounding", rounding, RULES)
+    source = operand("x", x, F32)
+    target = resolve(qtype, source.shape)
+    job = Job.on("quantize", [source])
+    if isinstance(source, View):
+        rounding = float_rule(rounding)
+        if isinstance(target, Fit):
+            target = fitting.fit(job, plain(source), target, strict=True)
+            if not np.isfinite(target.scale.read()).all():
+                raise ValueError(not_finite("x", source.read()))
+    return wrap(results.requantize(job, source, target, rounding))
+
+
+def dequantize(q: QArray) -> Array:
+    """The values of a QArray, as a new float32 ndarray."""
+    return _quantized(q).dequantize()
+
+
+def requantize(q: QArray, qtype: Any, *, rounding: str = "half_even") -> QArray:
+    """``q.requantize(qtype, rounding=rounding)``."""
+    return _quantized(q).requantize(qtype, rounding=rounding)
+
+
+def empty(shape: Any, qtype: QType) -> QArray:
+    """A QArray with unset codes on ``qtype``'s grid."""
+    return wrap(_allocated("empty", shape, qtype)[1])
+
+
+def zeros(shape: Any, qtype: QType) -> QArray:
+    """A QArray of zeros on ``qtype``'s grid: every code is the offset."""
+    return wrap(results.filled(*_allocated("zeros", shape, qtype)))
+
+
+def float_rule(rounding: Any) -> str:
+    if isinstance(rounding, str) and rounding in INTEGER_RULES:
+        raise ValueError(
+            f"rounding={rounding!r} scales integer accumulators, as in requantize and matmul; "
+            f"for real values use {', '.join(map(repr, FLOAT_RULES))}"
+        )
+    return checks.one_of("rounding", rounding, FLOAT_RULES)
+
+
+def not_finite(name: str, array: Array) -> str:
+    index = checks.first_index(~np.isfinite(array))
+    return f"cannot fit a scale to {name}: it holds {array[index]} (as float32) at index {index}"
+
+
+def _completed(qtype: Any, keywords: dict[str, Any]) -> QType:
+    """`qtype` with the keywords that it leaves open filled in."""
+    given = {name: value for name, value in keywords.items() if value is not None}
+    base = as_qtype(qtype)
+    if not given:
+        return base
+    fields = {name: getattr(base, name) for name in ("axis", "block_size") if getattr(base, name) is not None}
+    if base.symmetric != QType(base.storage).symmetric:
+        fields["symmetric"] = base.symmetric
+    for name in given:
+        if base.scale is not None or (name in fields and fields[name] != given[name]):
+            raise ValueError(f"{name} cannot be given beside qtype={base}, which already settles it")
+    return QType(base.storage, **(fields | given))
+
+
+def _quantized(q: Any) -> QArray:
+    if not isinstance(q, QArray):
+        raise TypeError(f"q must be a QArray; got {type(q).__name__}")
+    return q
+
+
+def _allocated(op: str, shape: Any, qtype: Any) -> tuple[Job, Tensor]:
+    shape = checks.shape_of(shape)
+    grid = resolve(as_qtype(qtype), shape)
+    if not isinstance(grid, Grid):
+        raise ValueError(f"qtype needs a scale, as in QType({grid.storage.name!r}, 0.1): there is no data to fit one to")
+    job = Job.on(op, [], math.prod(shape))
+    return job, results.destination(job, grid, shape)

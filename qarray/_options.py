@@ -1,0 +1,51 @@
+"""`options` and `set_options`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from . import _devices
+from ._base import settings
+from ._base.checks import one_of
+from ._base.storage import storage_of
+from .cl.variants import VARIANTS
+
+_CHECKS = {
+    "device": _devices.checked_name,
+    "result": lambda value: None if value is None else storage_of(value, "result"),
+    "fallback": lambda value: one_of("fallback", value, ("allow", "warn", "error")),
+    "variant": lambda value: None if value is None else one_of("variant", value, VARIANTS),
+}
+
+
+def options(**changes: Any) -> contextlib.AbstractContextManager[None]:
+    """A context manager that changes options for this thread or task.
+
+    - ``device``: ``"auto"``, ``"gpu"``, ``"cpu"``, ``"numpy"`` or an entry of ``devices()``.
+    - ``result``: the storage of fitted results; None for the widest operand's.
+    - ``fallback``: ``"allow"``, ``"warn"`` or ``"error"`` when NumPy works on dequantized values.
+    - ``variant``: the kernel for integer products; None for the best that the device has.
+    """
+    return _overriding(_checked(changes))
+
+
+def set_options(**changes: Any) -> None:
+    """Sets the process's defaults for the arguments of ``options``."""
+    settings.defaults.update(_checked(changes))
+
+
+def _checked(changes: dict[str, Any]) -> dict[str, Any]:
+    for name in changes.keys() - _CHECKS.keys():
+        raise TypeError(f"there is no option {name!r}; there are {', '.join(_CHECKS)}")
+    return {name: _CHECKS[name](value) for name, value in changes.items()}
+
+
+@contextlib.contextmanager
+def _overriding(changes: dict[str, Any]) -> Iterator[None]:
+    token = settings.overrides.set((settings.overrides.get() or {}) | changes)
+    try:
+        yield
+    finally:
+        settings.overrides.reset(token)

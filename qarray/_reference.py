@@ -1,0 +1,174 @@
+"""The NumPy backend. It defines every answer, and does the work where there is no OpenCL driver."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ._base import expr as e
+from ._base import tracing
+from ._base.backend import Device, Fold, Product, Stage
+from ._base.buffer import Buffer
+from ._base.checks import Array, Shape
+from ._base.expr import DType, Expr
+from ._base.view import View, boxes, dense_strides
+
+DEVICE = Device("numpy", "NumPy reference", f"NumPy {np.__version__}")
+
+# Work goes in boxes of this many elements, so that temporaries stay small.
+_BOX = 1 << 16
+_FACTOR_BOX = 1 << 19
+
+Box = Sequence[range]
+
+
+class Reference:
+    """`claims` says whether results stay with this backend, or only passed through because they were tiny."""
+
+    device = DEVICE
+    has_float64 = True
+
+    def __init__(self, claims: bool) -> None:
+        self._home = self if claims else None
+
+    def allocate(self, shape: Shape, dtype: DType) -> View:
+        nbytes = math.prod(shape) * dtype.itemsize
+        return View(Buffer(nbytes, np.empty(nbytes, np.uint8), home=self._home), dtype, shape, dense_strides(shape))
+
+    def map(self, op: str, stage: Stage) -> None:
+        _run(op, lambda: _finish(stage, {}))
+
+    def reduce(
+        self, op: str, shape: Shape, axes: Shape, folds: tuple[Fold, ...], inputs: Mapping[str, View], then: Stage
+    ) -> None:
+        _run(op, lambda: _finish(then, _folded(shape, axes, folds, inputs)))
+
+    def matmul(self, op: str, product: Product, then: Stage) -> None:
+        _run(op, lambda: _finish(then, {"acc": _accumulators(product)}))
+
+    def float_matmul(self, op: str, a: View, b: Expr, inputs: Mapping[str, View], out: View) -> None:
+        _run(op, lambda: out.write(_float_product(a.read(), b, inputs, out.shape)))
+
+    def synchronize(self) -> None:
+        """Host work is done when its call returns."""
+
+
+NUMPY, HOST = Reference(claims=True), Reference(claims=False)
+
+
+def _run(op: str, work: Callable[[], None]) -> None:
+    with np.errstate(all="ignore"):
+        tracing.timed(op, DEVICE, "reference", work)
+
+
+def _evaluate(exprs: tuple[Expr, ...], values: Mapping[str, Array]) -> list[Array]:
+    known: dict[Expr, Any] = {}
+    for node in e.ordered(exprs):
+        if node.op is e.LOOKUP:
+            table, start = values[node.name or ""]
+            known[node] = table.take(known[node.args[0]] + start).astype(node.dtype)
+        elif node.op is not None:
+            known[node] = node.op.numpy(*[known[arg] for arg in node.args])
+        else:
+            known[node] = node.value if node.name is None else values[node.name].astype(node.dtype, copy=False)
+    return [known[expr] for expr in exprs]
+
+
+def _slices(shape: Shape, box: Box) -> tuple[slice, ...]:
+    """The part of an array of `shape` that broadcasts to `box`."""
+    return tuple(slice(None) if n == 1 else slice(r.start, r.stop) for n, r in zip(shape, box[len(box) - len(shape) :]))
+
+
+def _table(view: View) -> tuple[Array, int]:
+    return view.whole().read(), view.start
+
+
+class _Inputs:
+    """The variables of some expressions, on the host, to be read box by box."""
+
+    def __init__(self, exprs: tuple[Expr, ...], views: Mapping[str, View], given: Mapping[str, Array]) -> None:
+        used = {name: views[name] for name in e.names(exprs) if name not in given}
+        self._tables = {name: _table(used.pop(name)) for name in list(used) if name in e.tables(exprs)}
+        self._views = used
+        self._arrays = {name: view.stored().read() for name, view in self._views.items()} | dict(given)
+
+    def within(self, box: Box) -> dict[str, Any]:
+        return {name: self._part(name, array, box) for name, array in self._arrays.items()} | self._tables
+
+    def _part(self, name: str, array: Array, box: Box) -> Array:
+        if array.size == 1:
+            return array.reshape(())
+        blocks = self._views[name].blocks if name in self._views else None
+        if blocks is None:
+            return array[_slices(array.shape, box)]
+        axes = zip(box[len(box) - array.ndim :], blocks, array.shape)
+        return array[np.ix_(*(np.arange(r.start, r.stop) // block if n > 1 else [0] for r, block, n in axes))]
+
+
+def _finish(stage: Stage, given: Mapping[str, Array]) -> None:
+    inputs = _Inputs(stage.exprs, stage.inputs, given)
+    for box in boxes(stage.outputs[0].shape, _BOX):
+        for output, values in zip(stage.outputs, _evaluate(stage.exprs, inputs.within(box))):
+            output.indexed(box).write(values)
+
+
+def _folded(shape: Shape, axes: Shape, folds: tuple[Fold, ...], views: Mapping[str, View]) -> dict[str, Array]:
+    exprs = tuple(fold.expr for fold in folds)
+    inputs = _Inputs(exprs, views, {})
+    kept = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
+    # Floats are summed in float64, so the order of the boxes hardly shows.
+    types = [np.float64 if fold.op is e.add and fold.expr.dtype.kind == "f" else fold.expr.dtype for fold in folds]
+    totals = [np.full(kept, fold.identity, dtype) for fold, dtype in zip(folds, types)]
+    for box in boxes(shape, _BOX):
+        for fold, total, values in zip(folds, totals, _evaluate(exprs, inputs.within(box))):
+            ufunc: Any = fold.op.numpy
+            part = total[(*_slices(kept, box), ...)]
+            values = np.broadcast_to(values, tuple(map(len, box)))
+            ufunc(part, ufunc.reduce(values, axes, total.dtype, keepdims=True), out=part)
+    return {fold.name: total for fold, total in zip(folds, totals)}
+
+
+def _accumulators(product: Product) -> Array:
+    """BLAS, on stretches of the depth so short that every partial sum is an exact float."""
+    shape, depth = product.shape, product.depth
+    both_8_bit = product.a.dtype.itemsize == product.b.dtype.itemsize == 1
+    real, stretch = (np.float32, 256) if both_8_bit else (np.float64, 1 << 20)
+    a, b = product.a.read(), product.b.read()
+    a_offset, b_offset = (
+        np.zeros((1,) * len(shape), real) if view is None else np.array(view.read(), real, ndmin=len(shape))
+        for view in (product.a_offset, product.b_offset)
+    )
+
+    def steps(codes: Array, offset: Array, box: Box) -> Array:
+        part = codes[_slices(codes.shape[: len(box)], box)]
+        part = part.astype(real, order="C").reshape(*part.shape[: len(box)], depth)
+        return part - offset[_slices(offset.shape[:-1], box)]
+
+    acc = np.zeros(shape, product.acc.dtype)
+    most = max(_FACTOR_BOX // depth, 1)
+    for columns in boxes((*b.shape[: len(shape) - 2], shape[-1]), most):
+        right = steps(b, b_offset.mT, columns).mT
+        batch = [range(n) if m == 1 else r for n, m, r in zip(shape, b.shape, columns[:-1])]
+        for part in boxes((*map(len, batch), shape[-2]), most):
+            rows = [*(outer[r.start : r.stop] for outer, r in zip(batch, part)), part[-1]]
+            left, matching = steps(a, a_offset, rows), right[_slices(right.shape[:-2], part[:-1])]
+            total = acc[_slices(shape, [*rows, columns[-1]])]
+            for k in range(0, depth, stretch):
+                total += (left[..., k : k + stretch] @ matching[..., k : k + stretch, :]).astype(acc.dtype)
+    return acc
+
+
+def _float_product(a: Array, b: Expr, views: Mapping[str, View], shape: Shape) -> Array:
+    inputs = _Inputs((b,), views, {})
+    batch = np.broadcast_shapes((1,) * len(shape), *(view.shape for view in views.values()))[:-2]
+    out = np.empty(shape, a.dtype)
+    depth = range(a.shape[-1])
+    for *matrices, columns in boxes((*batch, shape[-1]), max(2 * _BOX // len(depth), 1)):
+        box = (*matrices, depth, columns)
+        right = np.broadcast_to(_evaluate((b,), inputs.within(box))[0], tuple(map(len, box)))
+        where = _slices(batch, matrices)
+        out[(*where, slice(None), slice(columns.start, columns.stop))] = a[where] @ right
+    return out

@@ -1,0 +1,1 @@
+"""The OpenCL backend. Private: nothing here is part of the public interface."""

@@ -1,0 +1,177 @@
+"""Writes expressions as OpenCL C functions that the kernels in `kernels/` call.
+
+A function `f` evaluates its expressions at `count` (at most LANES) neighbouring columns of one row:
+
+    f(f_ARGUMENTS, row, column, count, given values..., pointers to the results if it stores none...)
+
+and the kernel declares `f_PARAMETERS` for it. Sizes, strides and scales are all arguments, never text.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from .._base.expr import BOOL, LOOKUP, DType, Expr, ordered
+from .runtime import Program, kernel_file
+
+_C_TYPES = {
+    "bool": "uchar",
+    "uint8": "uchar",
+    "int8": "char",
+    "uint16": "ushort",
+    "int16": "short",
+    "int32": "int",
+    "int64": "long",
+    "float16": "half",
+    "float32": "float",
+    "float64": "double",
+}
+
+
+class Operand(NamedTuple):
+    """A view, as far as the source depends on it. `access` says how the lanes of one vector lie:
+
+    value: one number, passed as an argument     splat: all in one place
+    run: side by side                            aligned: side by side, on a vector boundary
+    strided: evenly spaced                       blocks: in parameter blocks that do not line up with vectors
+    table: wherever an expression says
+    """
+
+    variable: Expr | None  # None for an output
+    dtype: DType
+    access: str
+    blocked: tuple[bool, ...]
+
+
+class Function(NamedTuple):
+    name: str
+    exprs: tuple[Expr, ...]
+    operands: tuple[Operand, ...]
+    rank: int
+    given: tuple[Expr, ...]
+
+
+def stored_type(dtype: DType) -> str:
+    return _C_TYPES[dtype.name]
+
+
+def computed_type(dtype: DType) -> str:
+    """Truth values are ints with every bit set or clear, as OpenCL's vector comparisons make them."""
+    return "int" if dtype == BOOL else _C_TYPES[dtype.name]
+
+
+def literal(value: float, dtype: DType) -> str:
+    if dtype.kind != "f":
+        number = -int(value) if dtype == BOOL else int(value)
+        return f"({number + 1}L - 1)" if number < 0 else f"{number}L"  # C has no literal for the lowest long
+    if not math.isfinite(value):
+        return "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
+    return float(value).hex() + ("f" if dtype.itemsize == 4 else "")
+
+
+@functools.lru_cache(maxsize=2048)
+def program(
+    kernel: str,
+    files: tuple[str, ...],
+    functions: tuple[Function, ...] = (),
+    rewrite: Callable[[bytes], bytes] | None = None,
+    **defines: int | str,
+) -> Program:
+    """The `defines`, the vector helpers, the generated functions, then the kernel's files."""
+    types = {stored_type(op.dtype) for function in functions for op in function.operands if op.access != "value"}
+    parts = [f"#define {name} {value}" for name, value in defines.items()]
+    parts.append(kernel_file("portable/vector.cl"))
+    parts += ["DEFINE_HALF_ACCESS" if name == "half" else f"DEFINE_ACCESS({name})" for name in sorted(types)]
+    parts += [line for function in functions for line in _function(function)]
+    parts += [kernel_file(name) for name in files]
+    return Program(kernel, "\n".join(parts), rewrite)
+
+
+def _function(function: Function) -> Iterator[str]:
+    name, operands = function.name, function.operands
+    yield from _interface(function)
+    outputs = [i for i, operand in enumerate(operands) if operand.variable is None]
+    extra = [f", V({computed_type(x.dtype)}) given{i}" for i, x in enumerate(function.given)]
+    if not outputs:
+        extra += [f", V({computed_type(x.dtype)}) *result{i}" for i, x in enumerate(function.exprs)]
+    yield f"INLINE void {name}({name}_PARAMETERS, index row, index column, int count{''.join(extra)}) {{"
+    for axis in range(function.rank - 2, 0, -1):
+        yield f"    const index i{axis} = REMAINDER(row, {name}_at.extent[{axis}]);"
+        yield f"    row = QUOTIENT(row, {name}_at.extent[{axis}]);"
+    yield f"    const index i0 = row, i{function.rank - 1} = column;"
+
+    text = {x: f"given{i}" for i, x in enumerate(function.given)}
+    tables = {op.variable.name: i for i, op in enumerate(operands) if op.variable and op.access == "table"}
+    text |= {op.variable: _load(name, i, op) for i, op in enumerate(operands) if op.variable and op.access != "table"}
+    labels: dict[Expr, str] = {}
+    for node in ordered(function.exprs):
+        ctype = computed_type(node.dtype)
+        if node.op is LOOKUP:
+            i, position = tables[node.name], labels[node.args[0]]
+            table = f"{name}_{i} + {name}_at.start{i}"
+            value = f"CONVERT({ctype}, look_up_{stored_type(operands[i].dtype)}({table}, CONVERT(long, {position})))"
+        elif node.op is not None:
+            value = node.op.c.format(*(labels[arg] for arg in node.args), T=ctype, A=computed_type(node.args[0].dtype))
+        else:
+            value = text[node] if node.name else f"SPLAT({ctype}, {literal(node.value, node.dtype)})"
+        labels[node] = f"v{len(labels)}"
+        yield f"    const V({ctype}) {labels[node]} = {value};" + (f"  // {node.name}" if node.name else "")
+    for i, expr in enumerate(function.exprs):
+        yield f"    {_store(name, outputs[i], operands[outputs[i]], labels[expr])};" if outputs else f"    *result{i} = {labels[expr]};"
+    yield "}"
+
+
+def _interface(function: Function) -> Iterator[str]:
+    """The struct, in the order that `geometry.bind` packs it, and the macros that pass it on."""
+    name, rank = function.name, function.rank
+    values, walks, parameters, arguments = [], [], [f"const {name}_geometry {name}_at"], [f"{name}_at"]
+    for i, operand in enumerate(function.operands):
+        ctype = stored_type(operand.dtype)
+        if operand.access == "value":
+            values.append(f"    {ctype} value{i} __attribute__((aligned(8)));")
+            continue
+        walks.append(f"    index start{i}, stride{i}[{rank}]{f', block{i}[{rank}]' if any(operand.blocked) else ''};")
+        # A splat is never also an output, and saying so lets its load leave the loop.
+        pointer = "*restrict " if operand.access == "splat" else "*"
+        parameters.append(f"global {'const ' if operand.variable else ''}{ctype} {pointer}{name}_{i}")
+        arguments.append(f"{name}_{i}")
+    yield from ["typedef struct {", *values, f"    index extent[{rank}] __attribute__((aligned(8)));", *walks]
+    yield f"}} {name}_geometry;"
+    yield f"#define {name}_PARAMETERS {', '.join(parameters)}"
+    yield f"#define {name}_ARGUMENTS {', '.join(arguments)}"
+
+
+def _address(name: str, i: int, operand: Operand) -> str:
+    last = len(operand.blocked) - 1
+    terms = [f"{name}_at.start{i}"]
+    for axis, blocked in enumerate(operand.blocked):
+        if axis == last and operand.access in ("run", "aligned"):
+            terms.append("column")
+        elif axis < last or operand.access == "strided" or (blocked and operand.access == "splat"):
+            position = f"QUOTIENT(i{axis}, {name}_at.block{i}[{axis}])" if blocked else f"i{axis}"
+            terms.append(f"{position} * {name}_at.stride{i}[{axis}]")
+    return f"{name}_{i} + ({' + '.join(terms)})"
+
+
+def _load(name: str, i: int, operand: Operand) -> str:
+    assert operand.variable is not None
+    ctype, computed, last = stored_type(operand.dtype), computed_type(operand.variable.dtype), len(operand.blocked) - 1
+    address, stride = _address(name, i, operand), f"{name}_at.stride{i}[{last}]"
+    if operand.access == "value":
+        loaded = f"SPLAT({computed}, {name}_at.value{i})"
+    elif operand.access == "splat":
+        loaded = f"SPLAT({computed}, read_{ctype}({address}))"
+    else:
+        more = {"strided": f"{stride}, ", "blocks": f"{stride}, {name}_at.block{i}[{last}], column, "}
+        loaded = f"CONVERT({computed}, load_{operand.access}_{ctype}({address}, {more.get(operand.access, '')}count))"
+    return f"{loaded} != 0" if operand.dtype == BOOL else loaded
+
+
+def _store(name: str, i: int, operand: Operand, value: str) -> str:
+    ctype = stored_type(operand.dtype)
+    value = f"CONVERT({'float' if ctype == 'half' else ctype}, {f'-{value}' if operand.dtype == BOOL else value})"
+    stride = f"{name}_at.stride{i}[{len(operand.blocked) - 1}], " if operand.access == "strided" else ""
+    return f"store_{operand.access}_{ctype}({_address(name, i, operand)}, {stride}count, {value})"

@@ -1,0 +1,69 @@
+"""The floating-point product, whose right factor is dequantized as it is read."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping
+
+from .._base import expr as e
+from .._base.backend import Fold, Stage
+from .._base.checks import Shape
+from .._base.expr import Expr
+from .._base.view import View
+from . import codegen, geometry, reduce
+from . import map as mapping
+from .geometry import Bound, Slot
+from .runtime import Launch, Program, Runtime
+from .tuning import Tile
+
+_FEW_ROWS = 4
+
+
+def run(runtime: Runtime, op: str, a: View, b: Expr, inputs: Mapping[str, View], out: View) -> None:
+    *batch, rows, depth = a.shape
+    columns = out.shape[-1]
+    views = [inputs[name] for name in e.names((b,))]
+    if all(math.prod(view.shape[:-2]) == 1 for view in views):
+        batch, rows = [1] * len(batch), rows * math.prod(batch)
+    codes = max(views, key=lambda view: view.stored().size).broadcast_to((*batch, depth, columns))
+    if rows <= _FEW_ROWS and (abs(codes.strides[-2]) == 1 or columns == 1):
+        _dot_products(runtime, op, a, b, inputs, out)
+        return
+    tile, matrices = runtime.tuning.floating, math.prod(batch)
+    program, bound = _plan(tile, b, (*batch, depth, columns), geometry.slots(views))
+    left = mapping.reshaped(runtime, op, a, (matrices, rows, depth))
+    sizes = geometry.struct_of(left.start, *left.strides, out.start, rows, columns, depth)
+    launch = Launch(program, matrices * -(-rows // tile.rows) * -(-columns // tile.columns), tile.group)
+    runtime.run(op, "portable", launch, [sizes, left.buffer, out.buffer, *bound.arguments(views)], [out])
+
+
+def _dot_products(runtime: Runtime, op: str, a: View, b: Expr, inputs: Mapping[str, View], out: View) -> None:
+    """Few rows, and codes that lie along the depth: a reduction reads them in order."""
+    *batch, rows, depth = a.shape
+    shape = (rows, *batch, depth, out.shape[-1])
+    rows_first = [len(batch), *range(len(batch)), len(batch) + 1]
+    left = a.transposed(rows_first).split((*shape[:-1], 1))
+    fold = Fold("sum", e.add, e.variable("left", a.dtype) * b)
+    then = Stage((fold.result,), (out.transposed(rows_first).split((*shape[:-2], 1, shape[-1])),), {})
+    reduce.run(runtime, op, shape, (len(shape) - 2,), (fold,), {**inputs, "left": left}, then)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(tile: Tile, b: Expr, shape: Shape, operands: tuple[Slot, ...]) -> tuple[Program, Bound]:
+    *rows, column = geometry.axes_of(shape, operands)
+    wide = geometry.is_wide(shape, operands)
+    bound = geometry.bind(
+        "weights", (b,), e.names((b,)), operands, geometry.merged(rows), column, lanes=tile.lanes, wide=wide
+    )
+    program = codegen.program(
+        "float_matmul",
+        ("portable/float_matmul.cl",),
+        (bound.function,),
+        LANES=tile.lanes,
+        WIDE=int(wide),
+        GROUP=tile.group,
+        TILE_ROWS=tile.rows,
+        REAL=codegen.computed_type(b.dtype),
+    )
+    return program, bound

@@ -1,0 +1,26 @@
+// out[row, column] = stage(inputs[row, column])
+//
+// Quantize, dequantize, the output stage, copies and every elementwise operation are this kernel with a
+// different generated `stage`. Columns are the output's nearest axis; rows are all its other axes.
+// With LOOPS a work-item takes `rows_each` rows of `span` columns; without, it takes one vector.
+
+typedef struct { long rows, columns, rows_each, span, spans; } Sizes;
+
+kernel void map(const Sizes sizes, stage_PARAMETERS) {
+    const index id = get_global_id(0), rows = sizes.rows, columns = sizes.columns;
+    const index first_row = QUOTIENT(id, sizes.spans) * (index)sizes.rows_each;
+    const index first_column = REMAINDER(id, sizes.spans) * (index)sizes.span;
+    if (first_row >= rows) return;
+#if LOOPS
+    const index end_row = min(first_row + (index)sizes.rows_each, rows);
+    const index end = min(first_column + (index)sizes.span, columns);
+    for (index row = first_row; row < end_row; row++) {
+        index column = first_column;
+        for (; column + LANES <= end; column += LANES) stage(stage_ARGUMENTS, row, column, LANES);
+        if (column < end) stage(stage_ARGUMENTS, row, column, end - column);
+    }
+#else
+    if (first_column + LANES <= columns) stage(stage_ARGUMENTS, first_row, first_column, LANES);
+    else stage(stage_ARGUMENTS, first_row, first_column, columns - first_column);
+#endif
+}

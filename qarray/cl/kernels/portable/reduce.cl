@@ -1,0 +1,80 @@
+// then(fold of terms(inputs) over the folded axes), for several folds at once.
+//
+// The rows of `terms` are [kept_rows][folded_rows]. Its columns are folded too (ACROSS) or kept.
+// A task folds `rows_each` rows of `span` columns. Where one result takes several tasks, their
+// partial results go to the rows [part][kept_rows] of `then`, for another pass to fold.
+//
+// FOLDS(X) expands to X(number, type, operation, identity) for each fold.
+
+typedef struct { long kept_rows, folded_rows, columns, rows_each, row_parts, span, spans; } Sizes;
+
+#define START(i, T, FOLD, identity) V(T) total##i = SPLAT(T, identity), term##i;
+#define TERM(i, T, FOLD, identity) , &term##i
+#define TOTAL(i, T, FOLD, identity) , total##i
+#define ADD(i, T, FOLD, identity) total##i = FOLD(T, term##i, total##i);
+#define ADD_INSIDE(i, T, FOLD, identity) total##i = SELECT(T, inside, FOLD(T, term##i, total##i), total##i);
+
+#define JOIN_LANES(i, T, FOLD, identity)                                                        \
+    T single##i = identity;                                                                     \
+    UNROLL for (int j = 0; j < LANES; j++) single##i = FOLD(T, LANE(T, total##i, j), single##i);
+#define DECLARE_SHARED(i, T, FOLD, identity) local T shared##i[GROUP];
+#define SHARE(i, T, FOLD, identity) shared##i[me] = single##i;
+#define JOIN_ITEMS(i, T, FOLD, identity) shared##i[me] = single##i = FOLD(T, shared##i[me + step], single##i);
+#define SINGLE(i, T, FOLD, identity) , SPLAT(T, single##i)
+
+constant int lane_numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+
+#if ACROSS
+// A work-group is a task.
+kernel void reduce(const Sizes sizes, terms_PARAMETERS, then_PARAMETERS) {
+    const int me = get_local_id(0);
+    const index parts = sizes.row_parts * sizes.spans;
+    const index kept = QUOTIENT(get_group_id(0), parts), part = REMAINDER(get_group_id(0), parts);
+    const index first_row = QUOTIENT(part, sizes.spans) * sizes.rows_each;
+    const index end_row = min(first_row + sizes.rows_each, sizes.folded_rows);
+    const index first_column = REMAINDER(part, sizes.spans) * sizes.span;
+    const index end = min(first_column + sizes.span, sizes.columns);
+
+    FOLDS(START)
+    for (index r = first_row; r < end_row; r++) {
+        const index row = kept * sizes.folded_rows + r;
+        index column = first_column + me * LANES;
+        for (; column + LANES <= end; column += GROUP * LANES) {
+            terms(terms_ARGUMENTS, row, column, LANES FOLDS(TERM));
+            FOLDS(ADD)
+        }
+        if (column < end) {
+            const V(int) inside = VLOAD(lane_numbers) < (int)(end - column);
+            terms(terms_ARGUMENTS, row, column, end - column FOLDS(TERM));
+            FOLDS(ADD_INSIDE)
+        }
+    }
+    FOLDS(JOIN_LANES)
+#if GROUP > 1
+    FOLDS(DECLARE_SHARED)
+    FOLDS(SHARE)
+    for (int step = GROUP / 2; step > 0; step /= 2) {
+        barrier(CLK_LOCAL_MEM_FENCE);
+        if (me < step) { FOLDS(JOIN_ITEMS) }
+    }
+#endif
+    if (me == 0) then(then_ARGUMENTS, part * sizes.kept_rows + kept, 0, 1 FOLDS(SINGLE));
+}
+#else
+// A work-item is a task, one vector wide.
+kernel void reduce(const Sizes sizes, terms_PARAMETERS, then_PARAMETERS) {
+    const index band = QUOTIENT(get_global_id(0), sizes.spans);
+    const index column = REMAINDER(get_global_id(0), sizes.spans) * LANES;
+    const index kept = QUOTIENT(band, sizes.row_parts), part = REMAINDER(band, sizes.row_parts);
+    if (kept >= sizes.kept_rows) return;
+    const index first_row = part * sizes.rows_each, end_row = min(first_row + sizes.rows_each, sizes.folded_rows);
+    const int count = min((long)LANES, sizes.columns - column);
+
+    FOLDS(START)
+    for (index r = first_row; r < end_row; r++) {
+        terms(terms_ARGUMENTS, kept * sizes.folded_rows + r, column, count FOLDS(TERM));
+        FOLDS(ADD)
+    }
+    then(then_ARGUMENTS, part * sizes.kept_rows + kept, column, count FOLDS(TOTAL));
+}
+#endif

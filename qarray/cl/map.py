@@ -1,0 +1,59 @@
+"""The map primitive: a stage evaluated at every element."""
+
+from __future__ import annotations
+
+import functools
+
+from .._base.backend import Stage
+from .._base.checks import Shape
+from .._base.expr import Expr, names, variable
+from .._base.view import View
+from . import codegen, geometry
+from .geometry import Bound, Slot
+from .runtime import Launch, Runtime
+from .tuning import Tuning
+
+# Where some operand is strided, a work-item takes a tile this wide, whose cache lines its rows share.
+_STRIDED_SPAN = 64
+
+
+def run(runtime: Runtime, op: str, stage: Stage) -> None:
+    inputs = [stage.inputs[name] for name in names(stage.exprs)]
+    launch, bound, sizes = _plan(runtime.tuning, stage.exprs, geometry.slots(inputs, stage.outputs))
+    runtime.run(op, "portable", launch, [sizes, *bound.arguments([*inputs, *stage.outputs])], stage.outputs)
+
+
+def copy(runtime: Runtime, op: str, source: View, target: View) -> None:
+    run(runtime, op, Stage((variable("x", source.dtype),), (target,), {"x": source}))
+
+
+def reshaped(runtime: Runtime, op: str, view: View, shape: Shape) -> View:
+    """`view` under another shape, copied only if strides cannot describe that."""
+    if (same := view.reshaped(shape)) is not None:
+        return same
+    dense = runtime.allocate(view.shape, view.dtype)
+    copy(runtime, op, view, dense)
+    return dense.split(shape)
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(tuning: Tuning, exprs: tuple[Expr, ...], operands: tuple[Slot, ...]) -> tuple[Launch, Bound, bytes]:
+    shape = operands[-1].shape
+    axes = geometry.merged(sorted(geometry.axes_of(shape, operands), key=lambda axis: -abs(axis.strides[-1])))
+    if len(axes) > 1 and axes[-1].extent < 8 and axes[-2].extent >= 16:
+        axes[-2:] = axes[-1], axes[-2]  # too short to fill a vector
+    *rows, column = axes or [geometry.unit_axis(len(operands))]
+    lanes, wide = geometry.lanes_for(tuning.vector_bytes, operands, column), geometry.is_wide(shape, operands)
+    bound = geometry.bind("stage", exprs, names(exprs), operands, rows, column, lanes=lanes, wide=wide)
+
+    row_count = geometry.count(rows)
+    tiled = row_count > 1 and any(abs(stride) > 1 for stride in column.strides)
+    span = max(min(tuning.span, _STRIDED_SPAN) if tiled else tuning.span, lanes)
+    spans = -(-column.extent // span)
+    rows_each = max(tuning.span // max(min(span, column.extent), lanes), 1)
+    items = spans * -(-row_count // rows_each)
+    program = codegen.program(
+        "map", ("portable/map.cl",), (bound.function,), LANES=lanes, WIDE=int(wide), LOOPS=int(tuning.span > 0)
+    )
+    sizes = geometry.struct_of(row_count, column.extent, rows_each, span, spans)
+    return Launch(program, -(-items // tuning.group), tuning.group), bound, sizes

@@ -1,0 +1,157 @@
+"""The matmul primitive. Kernels multiply raw 8-bit codes; everything else is built around them here.
+
+Offsets leave the inner loop through row and column sums:
+
+    sum((a - za) * (b - zb)) = sum(a * b) - za * sum(b) - zb * (sum(a) - depth * za)
+
+and 16-bit codes, or sums too long for int32, become several 8-bit products added up in int64.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+
+import numpy as np
+
+from .._base import expr as e
+from .._base.backend import INT32_DEPTH, Fold, Product, Stage
+from .._base.checks import Shape
+from .._base.expr import I32, I64, DType, Expr
+from .._base.view import View, boxes
+from . import codegen, geometry, packing, reduce
+from . import map as mapping
+from .geometry import Bound, Slot
+from .runtime import Launch, Program, Runtime
+from .tuning import Tile
+from .variants import Variant
+
+_RAW = e.variable("raw", I32)
+_LEAST_PACKED_BYTES = 1 << 18
+
+
+def run(runtime: Runtime, variant: Variant, op: str, product: Product, then: Stage) -> None:
+    dtype = product.acc.dtype
+    inputs = {**then.inputs, **_offset_terms(runtime, product, dtype)}
+    exprs = _corrected(then.exprs, dtype, product.a_offset is not None, product.b_offset is not None)
+    if dtype == I32:
+        _raw_product(runtime, variant, op, product, Stage(exprs, then.outputs, inputs))
+    else:
+        inputs["raw"] = _wide_product(runtime, variant, op, product)
+        mapping.run(runtime, op, Stage(exprs, then.outputs, inputs))
+
+
+@functools.cache
+def _corrected(exprs: tuple[Expr, ...], dtype: DType, a_offset: bool, b_offset: bool) -> tuple[Expr, ...]:
+    """`exprs` in terms of the raw sum. No step overflows: each is itself a sum of products of codes or steps."""
+    acc, a_sums, b_sums = (e.variable(name, dtype) for name in ("raw", "a_sums", "b_sums"))
+    za, zb, depth = (e.variable(name, I32).to(dtype) for name in ("a_zero", "b_zero", "depth"))
+    if a_offset:
+        acc, a_sums = acc - za * b_sums, a_sums - depth * za
+    if b_offset:
+        acc = acc - zb * a_sums
+    return e.substituted(exprs, {e.variable("acc", dtype): acc})
+
+
+def _offset_terms(runtime: Runtime, product: Product, dtype: DType) -> dict[str, View]:
+    def sums(factor: View) -> View:
+        outer = factor.shape[: -product.depth_axes]
+        result = runtime.allocate(outer + (1,) * product.depth_axes, dtype)
+        fold = Fold("sum", e.add, e.variable("x", I32).to(dtype))
+        axes = tuple(range(len(outer), factor.ndim))
+        reduce.run(runtime, "code_sums", factor.shape, axes, (fold,), {"x": factor}, Stage((fold.result,), (result,), {}))
+        return result
+
+    terms, b = {}, product.b
+    if product.a_offset is not None:
+        outer = b.shape[: -product.depth_axes]
+        kept = b.buffer.remember((runtime, product.depth_axes, dtype, b.layout), lambda: sums(b), math.prod(outer))
+        terms |= {"a_zero": product.a_offset, "b_sums": kept.split((*outer[:-1], 1, outer[-1]))}
+    if product.b_offset is not None:
+        a_sums = sums(product.a).split((*product.a.shape[: -product.depth_axes], 1))
+        terms |= {"b_zero": product.b_offset, "a_sums": a_sums, "depth": View.of(product.depth, I32)}
+    return terms
+
+
+def _byte_planes(codes: View) -> list[tuple[View, int]]:
+    """Views of the codes' bytes, each with the shift that gives its weight."""
+    if codes.dtype.itemsize == 1:
+        return [(codes, 0)]
+    low = View(codes.buffer, np.dtype("uint8"), codes.shape, tuple(2 * s for s in codes.strides), 2 * codes.start)
+    return [(low, 0), (low._replace(dtype=np.dtype(f"{codes.dtype.kind}1"), start=low.start + 1), 8)]
+
+
+def _wide_product(runtime: Runtime, variant: Variant, op: str, product: Product) -> View:
+    total = runtime.allocate(product.shape, I64)
+    expr = e.variable("so_far", I64) + _RAW.to(I64) * e.variable("weight", I64)
+    so_far = View.of(0, I64)
+    stretches = boxes(product.a.shape[-product.depth_axes :], INT32_DEPTH)
+    for stretch, *planes in itertools.product(stretches, _byte_planes(product.a), _byte_planes(product.b)):
+        a, b = (view.indexed([*map(range, view.shape[: -len(stretch)]), *stretch]) for view, _ in planes)
+        inputs = {"so_far": so_far, "weight": View.of(1 << sum(shift for _, shift in planes), I64)}
+        _raw_product(runtime, variant, op, product._replace(a=a, b=b), Stage((expr,), (total,), inputs))
+        so_far = total
+    return total
+
+
+def _raw_product(runtime: Runtime, variant: Variant, op: str, product: Product, then: Stage) -> None:
+    """Runs the kernel, with the sum of raw codes as the stage's variable `raw`."""
+    shape, depth, tile = product.shape, product.depth, variant.tile(runtime.tuning)
+    depth_shape = product.a.shape[-product.depth_axes :]
+    # Trailing batch axes that share one right matrix count as more rows.
+    distinct = max((axis + 1 for axis in range(len(shape) - 2) if product.b.shape[axis] > 1), default=0)
+    rows, columns = math.prod(shape[distinct:-1]), shape[-1]
+    b = product.b.broadcast_to(shape[:distinct] + product.b.shape[distinct:])
+    right = packing.right(runtime, variant, b, (math.prod(shape[:distinct]), columns, depth))
+    a = product.a.broadcast_to(shape[:-1] + depth_shape)
+
+    inputs = [then.inputs[name] for name in e.names(then.exprs) if name != "raw"]
+    program, bound = _plan(variant, tile, a.dtype, b.dtype, then.exprs, geometry.slots(inputs, then.outputs))
+    epilogue = bound.arguments([*inputs, *then.outputs])
+
+    lying = packing.left_as_it_lies(variant, a, depth)
+    most = math.prod(shape[:-1])
+    if lying is None:
+        # Packing goes in pieces that are small beside the operands: a convolution's patches never exist at once.
+        room = max((a.buffer.nbytes + then.outputs[0].nbytes) // 2, _LEAST_PACKED_BYTES)
+        most = max(min(room, runtime.tuning.packed_bytes) // (depth * (variant.left_type or a.dtype).itemsize), 1)
+    first = 0
+    for box in boxes(shape[:-1], most):
+        left = lying or packing.left(runtime, variant, a.indexed([*box, *map(range, depth_shape)]), depth)
+        count = math.prod(map(len, box))
+        height = min(count, rows)
+        b_start = right.start + first // rows * right.step
+        sizes = geometry.struct_of(
+            left.start, left.pitch, b_start, right.pitch, right.step, height, columns, depth, first
+        )
+        groups = count // height * -(-height // tile.rows) * -(-columns // tile.columns)
+        arguments = [sizes, left.buffer, right.buffer, *epilogue]
+        runtime.run(op, variant.name, Launch(program, groups, tile.group), arguments, then.outputs)
+        first += count
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(
+    variant: Variant, tile: Tile, a: DType, b: DType, exprs: tuple[Expr, ...], operands: tuple[Slot, ...]
+) -> tuple[Program, Bound]:
+    shape: Shape = operands[-1].shape
+    *rows, column = geometry.axes_of(shape, operands)
+    variables, wide = [name for name in e.names(exprs) if name != "raw"], geometry.is_wide(shape, operands)
+    bound = geometry.bind(
+        "epilogue", exprs, variables, operands, geometry.merged(rows), column, lanes=tile.lanes, wide=wide, given=(_RAW,)
+    )
+    program = codegen.program(
+        "matmul",
+        variant.files,
+        (bound.function,),
+        variant.rewrite,
+        LANES=tile.lanes,
+        WIDE=int(wide),
+        GROUP=tile.group,
+        TILE_ROWS=tile.rows,
+        TILE_COLUMNS=tile.columns,
+        A_SIGNED=int(variant.left_type is None and a.kind == "i"),
+        B_SIGNED=int(b.kind == "i"),
+    )
+    return program, bound

@@ -1,0 +1,73 @@
+"""Brings the factors of a product into the layouts that a variant reads."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from .._base.buffer import Buffer
+from .._base.checks import Shape
+from .._base.view import View
+from . import codegen, geometry
+from . import map as mapping
+from .runtime import Launch, Runtime
+from .variants import Variant
+
+# Kernels keep offsets within a tile in 32 bits.
+_MOST_PITCH = 1 << 22
+
+
+class Packed(NamedTuple):
+    """Rows or panels `pitch` elements apart from `start` on, and matrices `step` apart."""
+
+    buffer: Buffer
+    start: int
+    pitch: int
+    step: int = 0
+
+
+def padded(depth: int, variant: Variant) -> int:
+    return -(-depth // variant.run) * variant.run
+
+
+def left_as_it_lies(variant: Variant, a: View, depth: int) -> Packed | None:
+    rows = a.reshaped((a.size // depth, depth))
+    if variant.left_type is None and rows is not None and _readable(variant, rows):
+        return Packed(rows.buffer, rows.start, rows.strides[0])
+    return None
+
+
+def left(runtime: Runtime, variant: Variant, a: View, depth: int) -> Packed:
+    """The padding stays unwritten: it only ever meets the right factor's zeros."""
+    rows, pitch = a.size // depth, padded(depth, variant)
+    packed = runtime.allocate((rows, pitch), a.dtype if variant.left_type is None else variant.left_type)
+    mapping.copy(runtime, "pack_left", a, packed.sliced(1, 0, depth).split(a.shape))
+    return Packed(packed.buffer, 0, pitch)
+
+
+def right(runtime: Runtime, variant: Variant, b: View, shape: Shape) -> Packed:
+    """`b` as `shape`: matrices, columns, depth. The packing is kept on its buffer, so weights pay for it once."""
+    lying = b.reshaped(shape)
+    if not variant.panels and lying is not None and _readable(variant, lying):
+        return Packed(b.buffer, lying.start, lying.strides[1], lying.strides[0])
+    matrices, columns, depth = shape
+    width = variant.tile(runtime.tuning).lanes if variant.panels else 1
+    panels, pitch = -(-columns // width), padded(depth, variant) * width
+
+    def pack() -> Packed:
+        source = mapping.reshaped(runtime, "pack_right", b, shape)
+        packed = runtime.allocate((matrices, panels, pitch), b.dtype)
+        span, group = runtime.tuning.pack_span, runtime.tuning.group
+        spans = -(-depth // span)
+        program = codegen.program("pack", ("portable/pack.cl",), LANES=4, WIDE=1, WIDTH=width, RUN=variant.run)
+        sizes = geometry.struct_of(source.start, *source.strides, *shape, span)
+        launch = Launch(program, -(-matrices * panels * spans // group), group)
+        runtime.run("pack_right", variant.name, launch, [sizes, source.buffer, packed.buffer], [packed])
+        return Packed(packed.buffer, 0, pitch, panels * pitch)
+
+    return b.buffer.remember((runtime, width, variant.run, shape, b.layout), pack, matrices * panels * pitch)
+
+
+def _readable(variant: Variant, view: View) -> bool:
+    *outer, inner = view.strides
+    aligned = not any(n % variant.run for n in (view.start, view.shape[-1], *outer))
+    return inner == 1 and aligned and 0 <= outer[-1] <= _MOST_PITCH

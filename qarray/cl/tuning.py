@@ -1,0 +1,55 @@
+"""The sizes that kernels work in, as data."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Tile(NamedTuple):
+    """The outputs of one work-group of a product, and the work-items in it."""
+
+    rows: int
+    columns: int
+    group: int
+    lanes: int
+
+
+class Tuning(NamedTuple):
+    group: int  # work-items in a group of map and reduce
+    vector_bytes: int  # of the widest operand, per load
+    span: int  # most elements for one work-item of map
+    fold_span: int  # fewest elements worth a work-item of reduce
+    fold_items: int  # work-items that fill the device
+    pack_span: int  # most codes of one column for one work-item of the packing kernel
+    packed_bytes: int  # most memory for the packed left factor at a time
+    portable: Tile
+    floating: Tile
+
+
+# A CPU driver runs work-groups as tasks, so each is one work-item with plenty to do.
+CPU = Tuning(
+    group=1,
+    vector_bytes=128,
+    span=1 << 15,
+    fold_span=1 << 14,
+    fold_items=1 << 12,
+    pack_span=1 << 10,
+    packed_bytes=1 << 23,
+    portable=Tile(48, 128, 1, 16),
+    floating=Tile(192, 16, 1, 16),
+)
+GPU = Tuning(
+    group=256,
+    vector_bytes=16,
+    span=0,
+    fold_span=64,
+    fold_items=1 << 19,
+    pack_span=16,
+    packed_bytes=1 << 29,
+    portable=Tile(6, 256, 64, 4),
+    floating=Tile(6, 256, 64, 4),
+)
+
+AVX2 = Tile(48, 256, 1, 16)
+MMA = Tile(128, 128, 256, 4)
+WGMMA = Tile(128, 256, 256, 4)

@@ -1,0 +1,59 @@
+"""The kernels that can do an 8-bit product, best first, with the packing that each one reads."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from .._base.expr import DType
+from . import tuning
+from .tuning import Tile, Tuning
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """The left factor is read as rows of `left_type` (None: its own) that start at multiples of `run` codes.
+
+    The right factor is read as `[panel][depth / run][panel's columns][run]`, padded with zeros.
+    """
+
+    name: str
+    files: tuple[str, ...]
+    needs: frozenset[str]
+    tile: Callable[[Tuning], Tile]
+    left_type: DType | None
+    run: int
+    panels: bool  # whether a panel has as many columns as the tile has lanes, or just one
+    rewrite: Callable[[bytes], bytes] | None = None
+
+    def supports(self, features: frozenset[str]) -> bool:
+        return self.needs <= features
+
+
+def _for_sm_90a(binary: bytes) -> bytes:
+    """NVIDIA's OpenCL compiler knows neither sm_90a nor more than 48 KB of local memory, but its loader does.
+
+    So the kernel hides such instructions in comments and declares a small array; this lifts both disguises.
+    """
+    ptx = re.sub(rb"\.target\s+sm_90\b", b".target sm_90a", binary)
+    ptx = re.sub(rb"/\*sm_90a(.*?)\*/", rb"\1", ptx, flags=re.DOTALL)
+    wanted = re.search(rb"/\*local_bytes (\d+) replaces (\d+)\*/", ptx)
+    if wanted is None:
+        raise RuntimeError("the driver's PTX lacks the kernel's request for local memory")
+    return ptx.replace(b"[%s]" % wanted[2], b"[%s]" % wanted[1])
+
+
+_NVIDIA = ("portable/product.cl", "nvidia/staging.cl")
+
+VARIANTS = {
+    variant.name: variant
+    for variant in (
+        Variant("wgmma", (*_NVIDIA, "nvidia/wgmma.cl"), frozenset({"wgmma"}), lambda _: tuning.WGMMA, None, 16, False, _for_sm_90a),
+        Variant("mma", (*_NVIDIA, "nvidia/mma.cl"), frozenset({"mma"}), lambda _: tuning.MMA, None, 16, False),
+        Variant("avx2", ("portable/product.cl", "x86/avx2.cl"), frozenset({"avx2"}), lambda _: tuning.AVX2, np.dtype("int16"), 2, True),
+        Variant("portable", ("portable/product.cl", "portable/matmul.cl"), frozenset(), lambda sizes: sizes.portable, np.dtype("float32"), 1, True),
+    )
+}
