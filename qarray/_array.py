@@ -176,10 +176,11 @@ class QArray(NDArrayOperatorsMixin):
         """Rounds the values onto this array's own grid."""
         index, source = indexing.parse(key, self.shape), operand("value", value, F32)
         target = writable("the array", self._tensor).indexed(index.basic)
-        chosen = indexing.gather(self._tensor, index) if index.arrays else target
-        while len(source.shape) > len(chosen.shape) and source.shape[0] == 1:
+        shape = index.result_shape(target.shape)
+        while len(source.shape) > len(shape) and source.shape[0] == 1:
             source = source.indexed([0, *map(range, source.shape[1:])])
-        checks.broadcasts_to("value", source.shape, "the indexed array", chosen.shape)
+        checks.broadcasts_to("value", source.shape, "the indexed array", shape)
+        chosen = indexing.gather(self._tensor, index) if index.arrays else target
         results.requantize(Job.on("assign", [chosen, source]), source, chosen)
         if index.arrays:
             indexing.scatter(target.codes, index, chosen.codes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from . import _devices
@@ -12,7 +12,7 @@ from ._base.checks import one_of
 from ._base.storage import storage_of
 from .cl.variants import VARIANTS
 
-_CHECKS = {
+_CHECKS: dict[str, Callable[[Any], Any]] = {
     "device": _devices.checked_name,
     "result": lambda value: None if value is None else storage_of(value, "result"),
     "fallback": lambda value: one_of("fallback", value, ("allow", "warn", "error")),

@@ -125,7 +125,7 @@ def _folded(shape: Shape, axes: Shape, folds: tuple[Fold, ...], views: Mapping[s
     for box in boxes(shape, _BOX):
         for fold, total, values in zip(folds, totals, _evaluate(exprs, inputs.within(box))):
             ufunc: Any = fold.op.numpy
-            part = total[(*_slices(kept, box), ...)]
+            part = total[_slices(kept, box) or ...]
             values = np.broadcast_to(values, tuple(map(len, box)))
             ufunc(part, ufunc.reduce(values, axes, total.dtype, keepdims=True), out=part)
     return {fold.name: total for fold, total in zip(folds, totals)}

@@ -125,7 +125,7 @@ def describe(qtype: QType) -> list[str]:
     """The `name=value` parts of a repr that follow the storage."""
     parts = []
     if qtype.scale is not None:
-        offset = qtype.offset if np.any(qtype.offset) else np.int32(0)
+        offset: Any = qtype.offset if np.any(qtype.offset) else np.int32(0)
         for name, value in (("scale", qtype.scale), ("offset", offset)):
             text = np.array2string(value, separator=", ", threshold=6, edgeitems=2) if value.ndim else str(value)
             parts.append(f"{name}={' '.join(text.split())}")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -146,17 +148,10 @@ class View(NamedTuple):
 
     def reshaped(self, shape: Shape) -> View | None:
         """The same elements in C order under another shape, or None where strides cannot describe that."""
-        if 0 in shape:
-            return View(self.buffer, self.dtype, shape, dense_strides(shape), self.start)
-        strides = [0] * len(shape)
-        for old, new in matched_axes(self.shape, shape):
-            if any(self.strides[i] != self.strides[j] * self.shape[j] for i, j in zip(old, old[1:])):
-                return None
-            stride = self.strides[old[-1]]
-            for axis in reversed(new):
-                strides[axis] = stride
-                stride *= shape[axis]
-        return View(self.buffer, self.dtype, shape, tuple(strides), self.start)
+        if shape == self.shape:
+            return self
+        strides = _strides_under(shape, self.shape, self.strides)
+        return None if strides is None else View(self.buffer, self.dtype, shape, strides, self.start)
 
     def split(self, shape: Shape) -> View:
         """`reshaped`, for a caller who knows it can be done: the view is dense, or axes are only split."""
@@ -170,6 +165,22 @@ def _over(array: Array) -> View:
     return View(Buffer(array.nbytes, host), array.dtype, array.shape, dense_strides(array.shape))
 
 
+@functools.lru_cache(maxsize=1024)
+def _strides_under(shape: Shape, old_shape: Shape, old_strides: Shape) -> Shape | None:
+    if 0 in shape:
+        return dense_strides(shape)
+    strides = [0] * len(shape)
+    for old, new in matched_axes(old_shape, shape):
+        if any(old_strides[i] != old_strides[j] * old_shape[j] for i, j in itertools.pairwise(old)):
+            return None
+        stride = old_strides[old[-1]]
+        for axis in reversed(new):
+            strides[axis] = stride
+            stride *= shape[axis]
+    return tuple(strides)
+
+
+@functools.lru_cache(maxsize=1024)
 def dense_strides(shape: Shape) -> Shape:
     strides = [1] * len(shape)
     for axis in range(len(shape) - 1, 0, -1):

@@ -133,7 +133,9 @@ def _from_integers(job: Job, acc: Formula, grid: Grid, how: Epilogue) -> Tensor:
     if how.bounds is not None:
         # Rounding never changes the order of values, so clamping codes is clamping before it.
         rule = how.rule if how.rule in rounding.FLOAT_RULES else "half_away"
-        limits: list[Expr] = [rounding.encode(e.variable(name, F32), out.grid.form("out"), rule) for name in ("low", "high")]
+        limits: list[Expr] = [
+            rounding.encode(e.variable(name, F32), out.grid.form("out"), rule) for name in ("low", "high")
+        ]
         bounds = {name: View.of(bound, F32) for name, bound in zip(("low", "high"), how.bounds)}
         codes = codes.then(e.clamp(codes.expr, *limits), bounds)
     job.store(codes, out.codes)

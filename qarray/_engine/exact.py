@@ -20,7 +20,7 @@ def attempt(job: Job, op: e.Op, a: Operand, b: Operand) -> Tensor | None:
     if isinstance(a, View):
         return None
     if isinstance(b, View) and op in (e.multiply, e.divide):
-        return _scaled(job, a, op, b.read()[()])
+        return _scaled(job, a, op, np.float32(b.read()))
     if op in (e.maximum, e.minimum):
         pick = e.at_least if op is e.maximum else e.at_most
         codes = e.variable("x", I32)

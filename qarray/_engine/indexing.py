@@ -24,6 +24,11 @@ class Index(NamedTuple):
     position: int
     is_element: bool
 
+    def result_shape(self, view: Shape) -> Shape:
+        rest = [n for axis, n in enumerate(view) if axis not in self.arrays]
+        picked = next((array.shape for array in self.arrays.values()), ())
+        return (*rest[: self.position], *picked, *rest[self.position :])
+
 
 def parse(key: Any, shape: Shape) -> Index:
     items = [_item(item) for item in (key if isinstance(key, tuple) else (key,))]
@@ -63,7 +68,9 @@ def parse(key: Any, shape: Shape) -> Index:
         arrays = dict(zip(arrays, np.broadcast_arrays(*arrays.values()))) if len(arrays) > 1 else arrays
     except ValueError:
         shapes = " ".join(str(array.shape) for array in arrays.values())
-        raise IndexError(f"shape mismatch: indexing arrays could not be broadcast together with shapes {shapes}") from None
+        raise IndexError(
+            f"shape mismatch: indexing arrays could not be broadcast together with shapes {shapes}"
+        ) from None
     return Index(basic, arrays, position, not ellipses and all(isinstance(item, int) for item in basic))
 
 
@@ -89,7 +96,9 @@ def _axes_used(item: Any) -> int:
 def _in_bounds(index: Any, axis: int, extent: int) -> Any:
     outside = (index < -extent) | (index >= extent)
     if outside is True or (outside is not False and outside.any()):
-        raise IndexError(f"index {np.asarray(index)[outside].flat[0]} is out of bounds for axis {axis} with size {extent}")
+        raise IndexError(
+            f"index {np.asarray(index)[outside].flat[0]} is out of bounds for axis {axis} with size {extent}"
+        )
     return index + extent * (index < 0)
 
 
@@ -103,7 +112,7 @@ def gather(tensor: Tensor, index: Index) -> Tensor:
         return (*rest[: index.position], *middle, *rest[index.position :])
 
     codes, ones = tensor.codes, (1,) * len(picked)
-    shape = placed(picked, [codes.shape[axis] for axis in others])
+    shape = index.result_shape(codes.shape)
     starts = sum(array * codes.strides[axis] for axis, array in index.arrays.items())
     terms = [np.reshape(starts, placed(picked, [1] * len(others)))]
     for axis in others:
@@ -123,7 +132,9 @@ def gather(tensor: Tensor, index: Index) -> Tensor:
         def chosen(view: View) -> View:
             moved = view.read().transpose(*index.arrays, *others)
             if 0 in moved.shape[: len(owners)]:
-                moved = np.ones([n or 1 for n in moved.shape[: len(owners)]] + [*moved.shape[len(owners) :]], view.dtype)
+                moved = np.ones(
+                    [n or 1 for n in moved.shape[: len(owners)]] + [*moved.shape[len(owners) :]], view.dtype
+                )
             taken = moved[tuple(owners)] if varies else moved[(0,) * len(owners)][(None,) * len(picked)]
             return View.of(np.moveaxis(taken, range(len(picked)), range(index.position, index.position + len(picked))))
 

@@ -87,5 +87,7 @@ def _float_product(job: Job, left: Operand, right: Operand) -> View:
     floats, weights = values(left), values(_swapped(right), "b")
     a = job.part("dequantize").dense(floats.then(floats.expr.to(dtype)))
     out = job.backend.allocate(shape, dtype)
-    job.backend.float_matmul(job.op, a.broadcast_to((*shape[:-1], a.shape[-1])), weights.expr.to(dtype), weights.inputs, out)
+    job.backend.float_matmul(
+        job.op, a.broadcast_to((*shape[:-1], a.shape[-1])), weights.expr.to(dtype), weights.inputs, out
+    )
     return out

@@ -45,7 +45,9 @@ def requantize(job: Job, source: Operand, target: Target, rule: str = "half_even
     if source.grid is out.grid or (source.grid.storage is INT32 and source.grid.equals(out.grid)):
         job.store(plain(source.codes), out.codes)
     elif source.grid.storage is INT32 or rule in rounding.INTEGER_RULES:
-        job.store(output_stage(steps(source), source.grid.spread(source.grid.scale, source.shape), out, rule), out.codes)
+        job.store(
+            output_stage(steps(source), source.grid.spread(source.grid.scale, source.shape), out, rule), out.codes
+        )
     else:
         quantize(job, values(source), out, rule)
     return out

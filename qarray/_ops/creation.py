@@ -114,6 +114,8 @@ def _allocated(op: str, shape: Any, qtype: Any) -> tuple[Job, Tensor]:
     shape = checks.shape_of(shape)
     grid = resolve(as_qtype(qtype), shape)
     if not isinstance(grid, Grid):
-        raise ValueError(f"qtype needs a scale, as in QType({grid.storage.name!r}, 0.1): there is no data to fit one to")
+        raise ValueError(
+            f"qtype needs a scale, as in QType({grid.storage.name!r}, 0.1): there is no data to fit one to"
+        )
     job = Job.on(op, [], math.prod(shape))
     return job, results.destination(job, grid, shape)

@@ -120,7 +120,11 @@ def _function(function: Function) -> Iterator[str]:
         labels[node] = f"v{len(labels)}"
         yield f"    const V({ctype}) {labels[node]} = {value};" + (f"  // {node.name}" if node.name else "")
     for i, expr in enumerate(function.exprs):
-        yield f"    {_store(name, outputs[i], operands[outputs[i]], labels[expr])};" if outputs else f"    *result{i} = {labels[expr]};"
+        yield (
+            f"    {_store(name, outputs[i], operands[outputs[i]], labels[expr])};"
+            if outputs
+            else f"    *result{i} = {labels[expr]};"
+        )
     yield "}"
 
 

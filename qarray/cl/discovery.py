@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
 import platform
 import shutil
 from typing import Any, NamedTuple
@@ -27,6 +29,7 @@ def survey() -> Survey:
         import pyopencl as cl
     except (ImportError, OSError) as error:
         return Survey((), (f"pyopencl cannot be imported ({error})",))
+    before = _threads()
     try:
         platforms = cl.get_platforms()
     except cl.Error as error:
@@ -52,6 +55,8 @@ def survey() -> Survey:
             rank = sum(found.device.kind == kind for found in usable)
             device = Device(f"{kind}:{rank}" if rank else kind, name, version)
             usable.append(Hardware(device, handle, _features(handle, kind)))
+    if all("pocl" in found.features for found in usable):
+        _spread(sorted(_threads() - before), len(usable))
     return Survey(tuple(sorted(usable, key=lambda found: found.device.kind != "gpu")), tuple(passed_over))
 
 
@@ -61,6 +66,25 @@ def has_surveyed() -> bool:
 
 def _is_pocl(driver: Any) -> bool:
     return driver.name == "Portable Computing Language"
+
+
+def _threads() -> set[int]:
+    try:
+        return set(map(int, os.listdir("/proc/self/task")))
+    except OSError:
+        return set()
+
+
+def _spread(workers: list[int], drivers: int) -> None:
+    """Gives each of PoCL's workers a core of its own, if it started one per core and the user has not decided.
+
+    Linux otherwise often wakes them all on one core, and a kernel of a few milliseconds runs on that alone.
+    """
+    if workers and "POCL_AFFINITY" not in os.environ:
+        cores = sorted(os.sched_getaffinity(0)) * drivers
+        for worker, core in zip(workers, cores) if len(workers) == len(cores) else ():
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(worker, {core})
 
 
 def _objection(cl: Any, handle: Any) -> str | None:

@@ -13,7 +13,7 @@ from .._base.expr import Expr
 from .._base.view import View
 from . import codegen, geometry, reduce
 from . import map as mapping
-from .geometry import Bound, Slot
+from .geometry import Bound, Layouts
 from .runtime import Launch, Program, Runtime
 from .tuning import Tile
 
@@ -31,7 +31,7 @@ def run(runtime: Runtime, op: str, a: View, b: Expr, inputs: Mapping[str, View],
         _dot_products(runtime, op, a, b, inputs, out)
         return
     tile, matrices = runtime.tuning.floating, math.prod(batch)
-    program, bound = _plan(tile, b, (*batch, depth, columns), geometry.slots(views))
+    program, bound = _plan(tile, b, (*batch, depth, columns), geometry.layouts(views))
     left = mapping.reshaped(runtime, op, a, (matrices, rows, depth))
     sizes = geometry.struct_of(left.start, *left.strides, out.start, rows, columns, depth)
     launch = Launch(program, matrices * -(-rows // tile.rows) * -(-columns // tile.columns), tile.group)
@@ -50,7 +50,8 @@ def _dot_products(runtime: Runtime, op: str, a: View, b: Expr, inputs: Mapping[s
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(tile: Tile, b: Expr, shape: Shape, operands: tuple[Slot, ...]) -> tuple[Program, Bound]:
+def _plan(tile: Tile, b: Expr, shape: Shape, layouts: Layouts) -> tuple[Program, Bound]:
+    operands = geometry.slots(layouts)
     *rows, column = geometry.axes_of(shape, operands)
     wide = geometry.is_wide(shape, operands)
     bound = geometry.bind(

@@ -27,13 +27,22 @@ class Slot(NamedTuple):
     by_value: bool  # one number on the host, passed as an argument
 
 
-def slots(inputs: Iterable[View], outputs: Iterable[View] = ()) -> tuple[Slot, ...]:
-    found = [Slot(*view.layout, _by_value(view)) for view in inputs]  # type: ignore[call-arg]
-    return (*found, *(Slot(*view.layout, False) for view in outputs))  # type: ignore[call-arg]
+# Slots as plain tuples, which are quicker to make for every launch.
+Layouts = tuple[tuple[Any, ...], ...]
 
 
-def _by_value(view: View) -> bool:
-    return view.buffer.memory is None and not any(view.strides[i] for i, n in enumerate(view.shape) if n > 1) and view.dtype.char != "e"
+def layouts(inputs: Iterable[View], outputs: Iterable[View] = ()) -> Layouts:
+    found = [(*view[1:], view.buffer.memory is None and _is_number(view)) for view in inputs]
+    return (*found, *[(*view[1:], False) for view in outputs])
+
+
+def slots(found: Layouts) -> tuple[Slot, ...]:
+    return tuple(map(Slot._make, found))
+
+
+def _is_number(view: View) -> bool:
+    """A struct cannot hold a half on every device."""
+    return view.dtype.char != "e" and not any(stride for n, stride in zip(view.shape, view.strides) if n > 1)
 
 
 class Axis(NamedTuple):

@@ -9,7 +9,7 @@ from .._base.checks import Shape
 from .._base.expr import Expr, names, variable
 from .._base.view import View
 from . import codegen, geometry
-from .geometry import Bound, Slot
+from .geometry import Bound, Layouts
 from .runtime import Launch, Runtime
 from .tuning import Tuning
 
@@ -19,7 +19,7 @@ _STRIDED_SPAN = 64
 
 def run(runtime: Runtime, op: str, stage: Stage) -> None:
     inputs = [stage.inputs[name] for name in names(stage.exprs)]
-    launch, bound, sizes = _plan(runtime.tuning, stage.exprs, geometry.slots(inputs, stage.outputs))
+    launch, bound, sizes = _plan(runtime.tuning, stage.exprs, geometry.layouts(inputs, stage.outputs))
     runtime.run(op, "portable", launch, [sizes, *bound.arguments([*inputs, *stage.outputs])], stage.outputs)
 
 
@@ -37,7 +37,8 @@ def reshaped(runtime: Runtime, op: str, view: View, shape: Shape) -> View:
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan(tuning: Tuning, exprs: tuple[Expr, ...], operands: tuple[Slot, ...]) -> tuple[Launch, Bound, bytes]:
+def _plan(tuning: Tuning, exprs: tuple[Expr, ...], layouts: Layouts) -> tuple[Launch, Bound, bytes]:
+    operands = geometry.slots(layouts)
     shape = operands[-1].shape
     axes = geometry.merged(sorted(geometry.axes_of(shape, operands), key=lambda axis: -abs(axis.strides[-1])))
     if len(axes) > 1 and axes[-1].extent < 8 and axes[-2].extent >= 16:

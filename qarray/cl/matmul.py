@@ -22,7 +22,7 @@ from .._base.expr import I32, I64, DType, Expr
 from .._base.view import View, boxes
 from . import codegen, geometry, packing, reduce
 from . import map as mapping
-from .geometry import Bound, Slot
+from .geometry import Bound, Layouts
 from .runtime import Launch, Program, Runtime
 from .tuning import Tile
 from .variants import Variant
@@ -60,10 +60,13 @@ def _offset_terms(runtime: Runtime, product: Product, dtype: DType) -> dict[str,
         result = runtime.allocate(outer + (1,) * product.depth_axes, dtype)
         fold = Fold("sum", e.add, e.variable("x", I32).to(dtype))
         axes = tuple(range(len(outer), factor.ndim))
-        reduce.run(runtime, "code_sums", factor.shape, axes, (fold,), {"x": factor}, Stage((fold.result,), (result,), {}))
+        reduce.run(
+            runtime, "code_sums", factor.shape, axes, (fold,), {"x": factor}, Stage((fold.result,), (result,), {})
+        )
         return result
 
-    terms, b = {}, product.b
+    terms: dict[str, View] = {}
+    b = product.b
     if product.a_offset is not None:
         outer = b.shape[: -product.depth_axes]
         kept = b.buffer.remember((runtime, product.depth_axes, dtype, b.layout), lambda: sums(b), math.prod(outer))
@@ -107,7 +110,7 @@ def _raw_product(runtime: Runtime, variant: Variant, op: str, product: Product, 
     a = product.a.broadcast_to(shape[:-1] + depth_shape)
 
     inputs = [then.inputs[name] for name in e.names(then.exprs) if name != "raw"]
-    program, bound = _plan(variant, tile, a.dtype, b.dtype, then.exprs, geometry.slots(inputs, then.outputs))
+    program, bound = _plan(variant, tile, a.dtype, b.dtype, then.exprs, geometry.layouts(inputs, then.outputs))
     epilogue = bound.arguments([*inputs, *then.outputs])
 
     lying = packing.left_as_it_lies(variant, a, depth)
@@ -133,13 +136,22 @@ def _raw_product(runtime: Runtime, variant: Variant, op: str, product: Product, 
 
 @functools.lru_cache(maxsize=4096)
 def _plan(
-    variant: Variant, tile: Tile, a: DType, b: DType, exprs: tuple[Expr, ...], operands: tuple[Slot, ...]
+    variant: Variant, tile: Tile, a: DType, b: DType, exprs: tuple[Expr, ...], layouts: Layouts
 ) -> tuple[Program, Bound]:
+    operands = geometry.slots(layouts)
     shape: Shape = operands[-1].shape
     *rows, column = geometry.axes_of(shape, operands)
     variables, wide = [name for name in e.names(exprs) if name != "raw"], geometry.is_wide(shape, operands)
     bound = geometry.bind(
-        "epilogue", exprs, variables, operands, geometry.merged(rows), column, lanes=tile.lanes, wide=wide, given=(_RAW,)
+        "epilogue",
+        exprs,
+        variables,
+        operands,
+        geometry.merged(rows),
+        column,
+        lanes=tile.lanes,
+        wide=wide,
+        given=(_RAW,),
     )
     program = codegen.program(
         "matmul",

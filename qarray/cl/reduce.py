@@ -12,7 +12,7 @@ from .._base.checks import Shape
 from .._base.expr import Expr, names
 from .._base.view import View, inverse
 from . import codegen, geometry
-from .geometry import Axis, Bound, Slot
+from .geometry import Axis, Bound, Layouts, Slot
 from .runtime import Launch, Runtime
 from .tuning import Tuning
 
@@ -41,7 +41,7 @@ def run(
 ) -> None:
     views = [inputs[name] for name in names(tuple(fold.expr for fold in folds))]
     later = [then.inputs[name] for name in _later_names(folds, then.exprs)]
-    operands = geometry.slots(views), geometry.slots(later, then.outputs)
+    operands = geometry.layouts(views), geometry.layouts(later, then.outputs)
     plan = _plan(runtime.tuning, shape, axes, folds, then.exprs, *operands)
     arguments = [plan.sizes, *plan.terms.arguments(views)]
     if plan.parts == 1:
@@ -75,9 +75,10 @@ def _plan(
     axes: Shape,
     folds: tuple[Fold, ...],
     later_exprs: tuple[Expr, ...],
-    operands: tuple[Slot, ...],
-    later: tuple[Slot, ...],
+    layouts: Layouts,
+    later_layouts: Layouts,
 ) -> _Plan:
+    operands, later = geometry.slots(layouts), geometry.slots(later_layouts)
     mine, theirs = slice(len(operands)), slice(len(operands), None)
     every = geometry.axes_of(shape, operands + later)
     # Walk in the memory order of the largest input, and put the lanes along its nearest axis.

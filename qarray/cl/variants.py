@@ -51,9 +51,34 @@ _NVIDIA = ("portable/product.cl", "nvidia/staging.cl")
 VARIANTS = {
     variant.name: variant
     for variant in (
-        Variant("wgmma", (*_NVIDIA, "nvidia/wgmma.cl"), frozenset({"wgmma"}), lambda _: tuning.WGMMA, None, 16, False, _for_sm_90a),
+        Variant(
+            "wgmma",
+            (*_NVIDIA, "nvidia/wgmma.cl"),
+            frozenset({"wgmma"}),
+            lambda _: tuning.WGMMA,
+            None,
+            16,
+            False,
+            _for_sm_90a,
+        ),
         Variant("mma", (*_NVIDIA, "nvidia/mma.cl"), frozenset({"mma"}), lambda _: tuning.MMA, None, 16, False),
-        Variant("avx2", ("portable/product.cl", "x86/avx2.cl"), frozenset({"avx2"}), lambda _: tuning.AVX2, np.dtype("int16"), 2, True),
-        Variant("portable", ("portable/product.cl", "portable/matmul.cl"), frozenset(), lambda sizes: sizes.portable, np.dtype("float32"), 1, True),
+        Variant(
+            "avx2",
+            ("portable/product.cl", "x86/avx2.cl"),
+            frozenset({"avx2"}),
+            lambda _: tuning.AVX2,
+            np.dtype("int16"),
+            2,
+            True,
+        ),
+        Variant(
+            "portable",
+            ("portable/product.cl", "portable/matmul.cl"),
+            frozenset(),
+            lambda sizes: sizes.portable,
+            np.dtype("float32"),
+            1,
+            True,
+        ),
     )
 }

@@ -18,16 +18,20 @@ INLINE int8 dot_pairs(int pair, short16 columns) {
 INLINE void multiply(const int height, global const int *a, long pitch, global const V(B_CODE) *panel, long pairs,
                      int16 *sums) {
     int8 left[ROWS], right[ROWS];
-    UNROLL for (int r = 0; r < ROWS; r++) left[r] = right[r] = 0;
-    for (long k = 0; k < pairs; k++) {
+    global const int *rows[ROWS];
+    UNROLL for (int r = 0; r < ROWS; r++) {
+        left[r] = right[r] = 0;
+        rows[r] = a + r * pitch;
+        if (r < height) __asm__("" : "+r"(rows[r]));  // a register each, not arithmetic in the loop
+    }
+    _Pragma("unroll 2") for (long k = 0; k < pairs; k++) {
+        __builtin_prefetch((const char *)(size_t)(panel + 2 * k + 64));
         const short16 first = CONVERT(short, panel[2 * k]), second = CONVERT(short, panel[2 * k + 1]);
         UNROLL for (int r = 0; r < ROWS; r++)
             if (r < height) {
-                const int pair = a[r * pitch + k];
+                const int pair = rows[r][k];
                 left[r] += dot_pairs(pair, first);
                 right[r] += dot_pairs(pair, second);
-                // Keeps the compiler from starting every product at once, which spills the sums.
-                __asm__ volatile("" : "+x"(left[r]), "+x"(right[r]));
             }
     }
     UNROLL for (int r = 0; r < ROWS; r++) if (r < height) sums[r] = (int16)(left[r], right[r]);

@@ -1,0 +1,46 @@
+"""Runs a task in this checkout's own environment, `.venv`, setting that up first. Only Python is needed.
+
+python run.py TASK [arguments]
+"""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+HOME = ROOT / ".venv"
+PYTHON = HOME / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+
+# Each task's extra, and its arguments to Python.
+TASKS = {
+    "digits": ("examples", ["examples/digits.py"]),
+    "search": ("models", ["examples/semantic_search.py"]),
+    "benchmark": ("benchmarks", ["benchmarks/matmul.py"]),
+    "test": ("test", ["-m", "pytest", "-n", "auto"]),
+    "ruff": ("lint", ["-m", "ruff"]),
+    "mypy": ("lint", ["-m", "mypy"]),
+}
+
+
+def install(extra: str) -> None:
+    stamp, wanted = HOME / f"installed-{extra}", (ROOT / "pyproject.toml").read_bytes()
+    if PYTHON.exists() and stamp.exists() and stamp.read_bytes() == wanted:
+        return
+    print(f"Installing qarray-cl[{extra}] into {HOME}", file=sys.stderr)
+    if not any(HOME.glob("installed-*")) or not PYTHON.exists():
+        venv.create(HOME, with_pip=True)
+    if subprocess.call([PYTHON, "-m", "pip", "install", "--quiet", "--editable", f".[{extra}]"], cwd=ROOT):
+        sys.exit("The installation failed; pip's reason is above.")
+    stamp.write_bytes(wanted)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 2 or sys.argv[1] not in TASKS:
+        sys.exit(f"{__doc__}\nTASK is one of: {', '.join(TASKS)}")
+    extra, arguments = TASKS[sys.argv[1]]
+    install(extra)
+    sys.exit(subprocess.call([PYTHON, *arguments, *sys.argv[2:]], cwd=ROOT))

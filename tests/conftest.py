@@ -1,0 +1,71 @@
+"""Every kernel test names its device, and checks by the trace that NumPy did not answer in its place.
+
+QARRAY_TEST_DEVICES lists the OpenCL devices to test, such as "gpu" or "cpu,cpu:1". The default is all of them.
+"""
+
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import qarray as qa
+from qarray import _devices
+from qarray.cl import tuning
+from qarray.cl.variants import VARIANTS
+
+settings.register_profile(
+    "quick", derandomize=True, database=None, deadline=None, max_examples=12, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("long", settings.get_profile("quick"), derandomize=False, max_examples=200)
+settings.load_profile(os.environ.get("QARRAY_TEST_PROFILE", "quick"))
+
+chosen = os.environ.get("QARRAY_TEST_DEVICES")
+OPENCL = chosen.split(",") if chosen else qa.devices()[:-1]
+PRODUCTS = [
+    (device, name)
+    for device in OPENCL
+    for name, variant in VARIANTS.items()
+    if variant.supports(_devices.named(device).features)
+]
+
+
+def pytest_report_header():
+    return [f"{device}: {device.name}, {device.driver}" for device in qa.devices() if device in OPENCL]
+
+
+def only_on(device, variant=None):
+    with qa.options(device=device, variant=variant), qa.trace() as ran:
+        yield device
+    kernels = [event for event in ran.events if event.variant != "fallback" and event.op != "scatter"]
+    assert {event.device for event in kernels} <= {device}
+    if variant is not None:
+        assert variant in {event.variant for event in kernels}
+
+
+@pytest.fixture(params=["numpy", *OPENCL])
+def device(request):
+    """The reference and each OpenCL device."""
+    yield from only_on(request.param)
+
+
+@pytest.fixture(params=OPENCL)
+def opencl(request):
+    yield from only_on(request.param)
+
+
+@pytest.fixture(params=[("numpy", None), *PRODUCTS], ids=lambda pair: "-".join(filter(None, pair)))
+def product(request):
+    """The reference and each variant of each OpenCL device."""
+    yield from only_on(*request.param)
+
+
+@pytest.fixture
+def gpu_sizes(opencl, monkeypatch):
+    """Runs the portable kernels as a GPU would, so that machines without one test work-groups too."""
+    monkeypatch.setattr(_devices.named(opencl), "tuning", tuning.GPU)
+
+
+@pytest.fixture
+def host():
+    """For checks that do not depend on the device."""
+    yield from only_on("numpy")

@@ -1,0 +1,188 @@
+import dataclasses
+import pickle
+import platform
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from children import python, script
+from conftest import OPENCL
+from truth import assert_equal, random_qarray, steps, untraced
+
+import qarray as qa
+from qarray import _devices
+from qarray.cl import codegen
+from qarray.cl.variants import VARIANTS
+
+NO_DRIVER = "import sys; sys.modules['pyopencl'] = None"
+PRODUCTS = """
+    import warnings
+    import numpy as np, qarray as qa
+
+    def products():
+        codes = np.random.default_rng(0).integers(-128, 128, (200, 200), np.int8)
+        q = qa.QArray(codes, 1)
+        with warnings.catch_warnings(record=True) as warned, qa.trace() as ran:
+            warnings.simplefilter("always")
+            for _ in range(2):
+                assert float(qa.quantize([1, 2], scale=1) @ qa.quantize([3, 4], scale=1)) == 11
+                assert np.array_equal((q @ q).codes, codes.astype(int) @ codes)
+        return ran.events[-1].device, [str(warning.message) for warning in warned]
+"""
+needs_opencl = pytest.mark.skipif(not OPENCL, reason="no OpenCL device")
+
+
+@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="no driver wheel")
+def test_installing_brings_a_driver():
+    assert len(qa.devices()) > 1 and qa.devices()[-1] == "numpy"
+
+
+@needs_opencl
+def test_auto_keeps_tiny_work_on_the_host_with_the_same_codes():
+    x = np.random.default_rng(0).normal(size=100)
+    with qa.options(device="auto"), qa.trace() as ran:
+        tiny, large = qa.quantize(x), qa.quantize(np.tile(x, 1000))
+    assert (tiny.device, large.device) == ("numpy", qa.devices()[0])
+    assert (ran.events[0].device, ran.events[-1].device) == ("numpy", qa.devices()[0])
+    assert_equal(large.codes[:100], tiny.codes)
+
+
+@pytest.mark.parametrize("name", ["numpy", *OPENCL])
+def test_arrays_stay_on_their_device(name):
+    with qa.options(device="auto"):
+        q = qa.QArray(np.ones((200, 200), np.int8), 1).to_device(name)
+        with qa.trace() as ran:
+            result = q @ q + q
+    assert q.device == result.device == name == ran.events[-1].device
+    assert all(event.seconds > 0 for event in ran.events)
+
+
+def test_views_share_writes_across_devices():
+    q = qa.QArray(np.zeros((8, 70000), np.int8), 1)
+    order = [*OPENCL, "numpy", *OPENCL[::-1]]
+    for i, name in enumerate(order):
+        with qa.options(device=name):
+            q[i:] += 1
+    assert_equal(q.codes.T, np.broadcast_to(np.minimum(np.arange(1, 9), len(order)), (70000, 8)))
+
+
+def test_options_are_local_to_the_thread():
+    seen = []
+    q = qa.quantize([1, 2])
+    with qa.options(result="int16"), qa.options(device="numpy"):
+        thread = threading.Thread(target=lambda: seen.append((q + q).qtype.storage))
+        thread.start()
+        thread.join()
+        seen.append((q + q).qtype.storage)
+    assert [*seen, (q + q).qtype.storage] == ["int8", "int16", "int8"]
+
+
+def test_process_defaults():
+    shown = script(
+        """
+        import numpy as np, qarray as qa, sys
+        qa.set_options(result="int32")
+        q = qa.quantize(np.ones(10**6))
+        print(q.device, (q + q).qtype.storage, "pyopencl" in sys.modules)
+        """,
+        QARRAY_DEVICE="numpy",
+    )
+    assert shown.split() == ["numpy", "int32", "False"]
+
+
+def test_a_named_device_or_variant_that_is_missing_raises(opencl):
+    q = qa.QArray(np.int8([1]), 1)
+    with qa.options(device="gpu:9"), pytest.raises(RuntimeError, match="'gpu:9' is not available"):
+        q + q
+    missing = "avx2" if opencl.startswith("gpu") else "mma"
+    with qa.options(variant=missing), pytest.raises(ValueError, match=f"variant '{missing}' does not run"):
+        q @ q
+
+
+@pytest.mark.parametrize(
+    "sabotage", ["#error broken\n", "#define epilogue(a, r, c, n, x) epilogue(a, r, c, n, x + 1)\n"]
+)
+def test_a_variant_that_fails_its_check_is_passed_over(opencl, monkeypatch, sabotage):
+    portable, read = VARIANTS["portable"], codegen.kernel_file
+    name = f"sabotage{len(sabotage)}"
+    broken = dataclasses.replace(portable, name="broken", files=(name, *portable.files))
+    broken = dataclasses.replace(broken, needs=_devices.named(opencl).features)
+    monkeypatch.setattr(codegen, "kernel_file", lambda file: sabotage if file == name else read(file))
+    monkeypatch.setattr("qarray.cl.backend.VARIANTS", {"broken": broken, "portable": portable})
+    q = qa.QArray(np.int8([[1, 2]]), 1)
+    with pytest.warns(UserWarning, match="could not build" if "error" in sabotage else "wrong product") as warned:
+        assert (q @ q.T).tolist() == (q @ q.T).tolist() == [[5]]
+    assert len(warned) == 1
+
+
+def test_new_sizes_and_scales_compile_nothing(opencl):
+    rng = np.random.default_rng(0)
+
+    def work(n):
+        a, b = random_qarray(rng, "uint8", (n, n + 2)), random_qarray(rng, "int8", (n + 2, n), offset=False)
+        (a @ b + float(n)).dequantize()
+
+    work(21)
+    known = len(_devices.named(opencl)._kernels)
+    for n in (23, 25, 35):
+        work(n)
+    assert len(_devices.named(opencl)._kernels) == known
+
+
+@pytest.mark.parametrize("name", OPENCL)
+def test_threads_share_arrays(name):
+    rng = np.random.default_rng(0)
+    weights = random_qarray(rng, "int8", (90, 70))
+    inputs = [random_qarray(rng, "uint8", (50, 90)) for _ in range(64)]
+    with ThreadPoolExecutor(8) as pool:
+        found = list(pool.map(lambda x: untraced(lambda: (x @ weights).codes, name), inputs))
+    for x, codes in zip(inputs, found):
+        assert_equal(codes, steps(x) @ steps(weights))
+
+
+def test_without_a_driver_numpy_answers_with_one_warning(tmp_path):
+    saved = tmp_path / "saved"
+    saved.write_bytes(pickle.dumps(qa.quantize(np.ones(10**5)) + 1))
+    load = f"import pickle; assert pickle.load(open({str(saved)!r}, 'rb'))[5] == 2"
+    device, warned = eval(script(NO_DRIVER, PRODUCTS, "print(products())", load))
+    assert device == "numpy" and len(warned) == 1 and "apt install pocl-opencl-icd" in warned[0]
+
+
+@pytest.mark.skipif(sys.platform != "linux" or qa.devices()[0] != "cpu", reason="about PoCL on Linux")
+def test_without_a_linker_pocl_is_passed_over():
+    device, warned = eval(script(PRODUCTS, "print(products())", PATH=""))
+    assert device == "numpy" and len(warned) == 1 and "binutils" in warned[0]
+    assert "passed over" in python("-m", "qarray", "info", PATH="")
+
+
+@needs_opencl
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_a_forked_child_does_not_hang():
+    forking = """
+        import multiprocessing
+        products()
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            print(pool.apply_async(products).get(60))
+    """
+    device, warned = eval(script(PRODUCTS, forking))
+    assert device == "numpy" and len(warned) == 1 and "spawn" in warned[0]
+
+
+def test_small_examples_never_wait_for_a_driver():
+    """Loading one and compiling would pass Hypothesis's deadline."""
+    shown = script("""
+        import sys, numpy as np, qarray as qa
+        for n in range(100):
+            q = qa.quantize(np.arange(n * 5.0).reshape(n, 5), "uint8")
+            np.asarray(q @ q.T + 1)
+        print("pyopencl" in sys.modules)
+    """)
+    assert shown.strip() == "False"
+
+
+def test_info():
+    shown = python("-m", "qarray", "info")
+    assert all(f"\n{device}: " in shown for device in qa.devices())
+    assert shown.count("product: ") == len(qa.devices()) - 1

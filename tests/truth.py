@@ -1,0 +1,151 @@
+"""Ground truth that shares no code with qarray, and dense random operands."""
+
+import contextvars
+import math
+from fractions import Fraction
+
+import numpy as np
+from hypothesis import strategies as st
+
+import qarray as qa
+
+STORAGES = ["uint8", "int8", "uint16", "int16", "int32"]
+F32 = np.float32
+
+seeds = st.integers(0, 2**32 - 1).map(np.random.default_rng)
+
+
+def limits(storage):
+    bits = int(storage.lstrip("uint"))
+    return (0, 2**bits - 1) if storage.startswith("u") else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+
+
+def random_codes(rng, storage, shape):
+    """Uniform, with one in eight at an extreme."""
+    low, high = limits(storage)
+    codes = np.where(rng.random(shape) < 1 / 8, rng.choice([low, high], shape), rng.integers(low, high + 1, shape))
+    return codes.astype(storage.replace("4", "8"))
+
+
+def random_qtype(rng, storage, shape=(), axis=None, block_size=None, offset=True):
+    layout = () if axis is None else (shape[axis],)
+    if block_size:
+        layout = tuple(-(-n // block_size) if i == axis % len(shape) else n for i, n in enumerate(shape))
+    low, high = limits(storage)
+    offsets = rng.integers(low, high + 1, layout) if offset else 0
+    scale = rng.uniform(1, 16, layout) / (high - low)
+    return qa.QType(storage, scale, offsets, axis=axis, block_size=block_size)
+
+
+def on_grid(codes, qtype):
+    layout = {"axis": qtype.axis, "block_size": qtype.block_size, "storage": qtype.storage}
+    return qa.QArray(codes, qtype.scale, qtype.offset, **layout)
+
+
+def random_qarray(rng, storage, shape, axis=None, block_size=None, offset=True):
+    return on_grid(random_codes(rng, storage, shape), random_qtype(rng, storage, shape, axis, block_size, offset))
+
+
+def parameters(qtype, shape):
+    """Scale and offset, one of each per element."""
+
+    def spread(array):
+        if qtype.block_size:
+            array = np.repeat(array, qtype.block_size, qtype.axis).take(range(shape[qtype.axis]), qtype.axis)
+        elif qtype.axis is not None:
+            array = array.reshape([-1 if i == qtype.axis % len(shape) else 1 for i in range(len(shape))])
+        return np.broadcast_to(array, shape)
+
+    return spread(qtype.scale), spread(qtype.offset).astype(np.int64)
+
+
+def steps(q):
+    return q.codes.astype(np.int64) - parameters(q.qtype, q.shape)[1]
+
+
+def values(q):
+    return steps(q).astype(F32) * parameters(q.qtype, q.shape)[0]
+
+
+def round_fraction(x, away=False):
+    if away:
+        return int(math.copysign(math.floor(abs(x) + Fraction(1, 2)), x))
+    return round(x)
+
+
+def code(t, offset, storage, rounding, overflow="saturate"):
+    """The code for a float32 number of steps, in Python's exact arithmetic."""
+    low, high = limits(storage)
+    if np.isnan(t) or t == 0:
+        return offset
+    if np.isinf(t):
+        return high if t > 0 else low
+    if rounding == "acl":
+        t, offset = t + F32(offset), 0
+    whole = round_fraction(Fraction(float(t)), rounding == "half_away") + offset
+    return (whole - low) % (high - low + 1) + low if overflow == "wrap" else min(max(whole, low), high)
+
+
+def codes_of_steps(t, qtype, rounding, overflow="saturate"):
+    offsets = parameters(qtype, t.shape)[1]
+    found = [code(x, int(z), qtype.storage, rounding, overflow) for x, z in zip(t.flat, offsets.flat)]
+    return np.array(found, np.int64).reshape(t.shape)
+
+
+def quantized(x, qtype, rounding="half_even", overflow="saturate"):
+    with np.errstate(all="ignore"):
+        t = np.asarray(x, F32) / parameters(qtype, np.shape(x))[0]
+    return codes_of_steps(np.asarray(t), qtype, rounding, overflow)
+
+
+def multiplier_and_shift(real):
+    fraction, exponent = math.frexp(real)
+    multiplier = math.floor(Fraction(fraction) * 2**31 + Fraction(1, 2))
+    if multiplier == 2**31:
+        multiplier, exponent = 2**30, exponent + 1
+    return (0, 0) if -exponent > 31 else (multiplier, -exponent)
+
+
+def fixed_point(x, multiplier, shift, rounding):
+    def half_up(fraction):
+        return math.floor(fraction + Fraction(1, 2))
+
+    x = min(max(x, -(2**31)), 2**31 - 1)
+    if rounding == "single" or shift < 0:
+        return half_up(Fraction(x * multiplier, 2**31) / Fraction(2) ** shift)
+    return round_fraction(Fraction(half_up(Fraction(x * multiplier, 2**31)), 2**shift), away=True)
+
+
+def output_stage(acc, scale, qtype, rounding):
+    """The codes for int32 accumulators of that scale."""
+    scale, (out_scale, offset) = np.broadcast_to(scale, acc.shape), parameters(qtype, acc.shape)
+    if rounding not in ("gemmlowp", "single"):
+        return codes_of_steps(acc.astype(F32) * (scale / out_scale), qtype, rounding)
+    low, high = limits(qtype.storage)
+    found = [
+        min(max(fixed_point(int(x), *multiplier_and_shift(float(s) / float(so)), rounding) + int(z), low), high)
+        for x, s, so, z in zip(acc.flat, scale.flat, out_scale.flat, offset.flat)
+    ]
+    return np.array(found).reshape(acc.shape)
+
+
+def assert_equal(actual, expected):
+    assert np.shape(actual) == np.shape(expected)
+    np.testing.assert_array_equal(actual, expected)
+
+
+def assert_within_half_a_step(q, expected, slack=1e-6):
+    """`slack` allows for float32's own rounding, relative to the largest value."""
+    assert q.shape == np.shape(expected)
+    bound = parameters(q.qtype, q.shape)[0] / 2 + slack * np.abs(expected).max(initial=0)
+    assert (np.abs(values(q).astype(np.float64) - expected) <= bound).all()
+
+
+def untraced(function, device="numpy"):
+    """Runs outside the test's options and trace, so by default on the reference, and without waiting for kernels."""
+
+    def run():
+        with qa.options(device=device):
+            return function()
+
+    return contextvars.Context().run(run)
