@@ -19,6 +19,7 @@ PYTHON = HOME / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 TASKS = {
     "digits": ("examples", ["examples/digits.py"]),
     "search": ("models", ["examples/semantic_search.py"]),
+    "resnet": ("models", ["examples/resnet.py"]),
     "benchmark": ("benchmarks", ["benchmarks/matmul.py"]),
     "test": ("test", ["-m", "pytest", "-n", "auto"]),
     "ruff": ("lint", ["-m", "ruff"]),

@@ -1,18 +1,21 @@
 """Quantized arrays that drop into NumPy code."""
 
-from . import _numpy  # noqa: F401
+from . import _numpy, lowp, nn  # noqa: F401
 from ._array import QArray
 from ._base.qtype import QType
 from ._base.tracing import trace
 from ._devices import devices, synchronize
+from ._ops.calibrator import Calibrator
 from ._ops.creation import dequantize, empty, quantize, requantize, zeros
 from ._ops.elementwise import add, divide, maximum, minimum, multiply, prelu, squared_difference, subtract
 from ._ops.matmul import matmul
 from ._options import options, set_options
+from .nn import topk
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Calibrator",
     "QArray",
     "QType",
     "add",
@@ -20,10 +23,12 @@ __all__ = [
     "devices",
     "divide",
     "empty",
+    "lowp",
     "matmul",
     "maximum",
     "minimum",
     "multiply",
+    "nn",
     "options",
     "prelu",
     "quantize",
@@ -32,6 +37,7 @@ __all__ = [
     "squared_difference",
     "subtract",
     "synchronize",
+    "topk",
     "trace",
     "zeros",
 ]

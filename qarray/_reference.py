@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ DEVICE = Device("numpy", "NumPy reference", f"NumPy {np.__version__}")
 
 # Work goes in boxes of this many elements, so that temporaries stay small.
 _BOX = 1 << 16
-_FACTOR_BOX = 1 << 19
+_FACTOR_BOX = 1 << 18
 
 Box = Sequence[range]
 
@@ -47,7 +47,7 @@ class Reference:
         _run(op, lambda: _finish(then, _folded(shape, axes, folds, inputs)))
 
     def matmul(self, op: str, product: Product, then: Stage) -> None:
-        _run(op, lambda: _finish(then, {"acc": _accumulators(product)}))
+        _run(op, lambda: _multiply(product, then))
 
     def float_matmul(self, op: str, a: View, b: Expr, inputs: Mapping[str, View], out: View) -> None:
         _run(op, lambda: out.write(_float_product(a.read(), b, inputs, out.shape)))
@@ -111,8 +111,12 @@ class _Inputs:
 def _finish(stage: Stage, given: Mapping[str, Array]) -> None:
     inputs = _Inputs(stage.exprs, stage.inputs, given)
     for box in boxes(stage.outputs[0].shape, _BOX):
-        for output, values in zip(stage.outputs, _evaluate(stage.exprs, inputs.within(box))):
-            output.indexed(box).write(values)
+        _store(stage, box, inputs.within(box))
+
+
+def _store(stage: Stage, box: Box, values: Mapping[str, Array]) -> None:
+    for output, result in zip(stage.outputs, _evaluate(stage.exprs, values)):
+        output.indexed(box).write(result)
 
 
 def _folded(shape: Shape, axes: Shape, folds: tuple[Fold, ...], views: Mapping[str, View]) -> dict[str, Array]:
@@ -131,11 +135,18 @@ def _folded(shape: Shape, axes: Shape, folds: tuple[Fold, ...], views: Mapping[s
     return {fold.name: total for fold, total in zip(folds, totals)}
 
 
-def _accumulators(product: Product) -> Array:
+def _multiply(product: Product, then: Stage) -> None:
+    """Box by box, each small beside the operands, so that a convolution's patches never exist at once."""
+    held = product.a.buffer.nbytes + product.b.buffer.nbytes + then.outputs[0].nbytes
+    inputs = _Inputs(then.exprs, then.inputs, {"acc": np.zeros(())})
+    for box, acc in _accumulators(product, min(max(held // 64, _BOX // 8), _FACTOR_BOX)):
+        _store(then, box, inputs.within(box) | {"acc": acc})
+
+
+def _accumulators(product: Product, budget: int) -> Iterator[tuple[Box, Array]]:
     """BLAS, on stretches of the depth so short that every partial sum is an exact float."""
     shape, depth = product.shape, product.depth
-    both_8_bit = product.a.dtype.itemsize == product.b.dtype.itemsize == 1
-    real, stretch = (np.float32, 256) if both_8_bit else (np.float64, 1 << 20)
+    real, stretch = (np.float32, 256) if product.has_8_bit_steps else (np.float64, 1 << 18)
     a, b = product.a.read(), product.b.read()
     a_offset, b_offset = (
         np.zeros((1,) * len(shape), real) if view is None else np.array(view.read(), real, ndmin=len(shape))
@@ -147,18 +158,16 @@ def _accumulators(product: Product) -> Array:
         part = part.astype(real, order="C").reshape(*part.shape[: len(box)], depth)
         return part - offset[_slices(offset.shape[:-1], box)]
 
-    acc = np.zeros(shape, product.acc.dtype)
-    most = max(_FACTOR_BOX // depth, 1)
-    for columns in boxes((*b.shape[: len(shape) - 2], shape[-1]), most):
+    for columns in boxes((*b.shape[: len(shape) - 2], shape[-1]), max(4 * budget // depth, 1)):
         right = steps(b, b_offset.mT, columns).mT
         batch = [range(n) if m == 1 else r for n, m, r in zip(shape, b.shape, columns[:-1])]
-        for part in boxes((*map(len, batch), shape[-2]), most):
-            rows = [*(outer[r.start : r.stop] for outer, r in zip(batch, part)), part[-1]]
-            left, matching = steps(a, a_offset, rows), right[_slices(right.shape[:-2], part[:-1])]
-            total = acc[_slices(shape, [*rows, columns[-1]])]
+        for part in boxes((*map(len, batch), shape[-2]), max(budget // max(depth // 2, len(columns[-1])), 1)):
+            box = [*(outer[r.start : r.stop] for outer, r in zip(batch, part)), part[-1], columns[-1]]
+            left, matching = steps(a, a_offset, box[:-1]), right[_slices(right.shape[:-2], part[:-1])]
+            acc = np.zeros(tuple(map(len, box)), product.acc.dtype)
             for k in range(0, depth, stretch):
-                total += (left[..., k : k + stretch] @ matching[..., k : k + stretch, :]).astype(acc.dtype)
-    return acc
+                acc += (left[..., k : k + stretch] @ matching[..., k : k + stretch, :]).astype(acc.dtype)
+            yield box, acc
 
 
 def _float_product(a: Array, b: Expr, views: Mapping[str, View], shape: Shape) -> Array:

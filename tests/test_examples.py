@@ -33,6 +33,15 @@ def test_semantic_search():
     assert "std: " in shown.partition("the standard deviation")[2]
 
 
+@pytest.mark.model
+def test_resnet():
+    needs_model("timm/resnet18.a1_in1k")
+    shown = python("examples/resnet.py")
+    agreed, cosine = re.search(r"agrees on (\d) of 8; least cosine ([\d.]+)", shown).groups()
+    assert int(agreed) >= 7 and float(cosine) >= 0.98
+    assert {line.split()[1] for line in shown.partition("\nop ")[2].splitlines()[1:]} == {qa.devices()[0]}
+
+
 @pytest.mark.parametrize(
     "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda path: path.name
 )

@@ -149,3 +149,16 @@ def untraced(function, device="numpy"):
             return function()
 
     return contextvars.Context().run(run)
+
+
+def windows(x, size, stride=(1, 1), padding=((0, 0), (0, 0)), dilation=(1, 1), fill=0):
+    """(N, C, rows, columns, kh, kw) of NCHW images."""
+    x = np.pad(x, ((0, 0), (0, 0), *padding), constant_values=fill)
+    reach = [(n - 1) * step + 1 for n, step in zip(size, dilation)]
+    every = np.lib.stride_tricks.sliding_window_view(x, reach, (2, 3))
+    return every[:, :, :: stride[0], :: stride[1], :: dilation[0], :: dilation[1]]
+
+
+def convolution(x, w, groups=1, **geometry):
+    pairs = zip(np.split(windows(x, w.shape[2:], **geometry), groups, 1), np.split(w, groups))
+    return np.concatenate([np.einsum("ncyxij,ocij->noyx", patches, filters) for patches, filters in pairs], 1)

@@ -48,7 +48,7 @@ class Fold(NamedTuple):
     """One reduction. Its result is the variable `name` of the stage that follows."""
 
     name: str
-    op: e.Op  # add, at_least or at_most
+    op: e.Op  # add, at_least, at_most or maximum
     expr: Expr
 
     @property
@@ -61,7 +61,7 @@ class Fold(NamedTuple):
             return 0
         dtype = self.expr.dtype
         low, high = (-math.inf, math.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        return low if self.op is e.at_least else high
+        return high if self.op is e.at_most else low
 
 
 class Product(NamedTuple):
@@ -69,6 +69,7 @@ class Product(NamedTuple):
 
     `k` runs over the last `depth_axes` axes of both factors, so a convolution is a product with a view of patches.
     The factors have the same rank, and their batch axes broadcast. Offsets broadcast to the result; None is zero.
+    They lie in their factor's range, or with `far_offsets` within 2**16 of zero.
     """
 
     a: View
@@ -76,6 +77,7 @@ class Product(NamedTuple):
     a_offset: View | None = None
     b_offset: View | None = None
     depth_axes: int = 1
+    far_offsets: bool = False
 
     @property
     def depth(self) -> int:
@@ -89,8 +91,11 @@ class Product(NamedTuple):
     @property
     def acc(self) -> Expr:
         """The variable that holds the sums in the stage that follows."""
-        narrow = self.a.dtype.itemsize == self.b.dtype.itemsize == 1 and self.depth <= INT32_DEPTH
-        return e.variable("acc", I32 if narrow else I64)
+        return e.variable("acc", I32 if self.has_8_bit_steps and self.depth <= INT32_DEPTH else I64)
+
+    @property
+    def has_8_bit_steps(self) -> bool:
+        return self.a.dtype.itemsize == self.b.dtype.itemsize == 1 and not self.far_offsets
 
 
 class Backend(Protocol):

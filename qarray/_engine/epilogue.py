@@ -9,7 +9,6 @@ import numpy as np
 
 from .._base import expr as e
 from .._base import rounding
-from .._base.backend import Fold
 from .._base.checks import Array, Shape
 from .._base.expr import F32, I32, I64, Expr
 from .._base.fixedpoint import INT32_MAX, INT32_MIN
@@ -64,6 +63,11 @@ def activated(real: Formula, how: Epilogue) -> Formula:
     return real
 
 
+def plain_result(job: Job, real: Formula, how: Epilogue) -> Operand:
+    job = job.part("epilogue")
+    return job.dense(real) if how.target is None else rounded(job, real, how)
+
+
 def rounded(job: Job, real: Formula, how: Epilogue, blocks: Shape = ()) -> Tensor:
     wide = Fit.usual(INT32, blocks)
     if how.target is None:
@@ -114,9 +118,8 @@ def _within_int32(job: Job, acc: Formula, bias: Array) -> tuple[Formula, Formula
         return acc, acc.then(acc.expr + addend, {"bias": View.of(bias, I32)}) if reach else acc
     acc = plain(job.compute(acc), "acc")
     total = acc.then(acc.expr.to(I64) + e.variable("bias", I64), {"bias": View.of(bias)})
-    fold = Fold("outside", e.at_least, ((total.expr < INT32_MIN) | (total.expr > INT32_MAX)).to(I32))
-    outside = job.backend.allocate((1,) * len(acc.shape), I32)
-    job.part("range").fold(total, tuple(range(len(acc.shape))), (fold,), (fold.result,), (outside,))
+    beyond = total.then(((total.expr < INT32_MIN) | (total.expr > INT32_MAX)).to(I32))
+    outside = job.part("range").folded(beyond, tuple(range(len(acc.shape))), e.at_least)
     return acc, None if outside.read().item() > 0 else total.then(total.expr.to(I32))
 
 
@@ -128,7 +131,7 @@ def _from_integers(job: Job, acc: Formula, grid: Grid, how: Epilogue) -> Tensor:
             return rounded(job, activated(_real(acc, grid), how), how, grid.blocks)
         exact = Tensor(job.compute(acc), grid)
         return exact if how.target is None else results.requantize(job.part("requantize"), exact, how.target, how.rule)
-    out = results.destination(job, how.target, acc.shape)
+    out = results.destination(job, how.target, acc.shape, acc.order)
     codes = results.output_stage(acc, grid.scale, out, how.rule)
     if how.bounds is not None:
         # Rounding never changes the order of values, so clamping codes is clamping before it.

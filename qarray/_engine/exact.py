@@ -9,7 +9,7 @@ from .._base.expr import I32
 from .._base.rounding import TINY
 from .._base.view import View
 from .grid import Grid
-from .job import Formula, Job, Operand, values
+from .job import Formula, Job, Operand, order_of, values
 from .tensor import Tensor
 
 
@@ -52,6 +52,7 @@ def _mirrored(codes: View, mirror: int) -> Formula:
 
 
 def _picked(job: Job, codes: Formula, grid: Grid) -> Tensor:
+    codes = codes._replace(order=order_of([codes.inputs["x"]], codes.shape))
     return Tensor(job.compute(codes, grid.storage.dtype), grid)
 
 

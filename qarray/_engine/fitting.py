@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from .._base import expr as e
 from .._base import rounding
 from .._base.backend import Fold
-from .._base.checks import Shape
+from .._base.checks import Array, Shape
 from .._base.expr import F32, Expr
 from .._base.storage import Storage
 from .._base.view import View
@@ -29,6 +29,14 @@ def fit(job: Job, formula: Formula, wanted: Fit, strict: bool = False) -> Grid:
     if wanted.symmetric and not storage.signed:
         offset = View.of((storage.high + 1) // 2, storage.dtype).broadcast_to(layout)
     return Grid(storage, scale, offset, blocks)
+
+
+def from_range(job: Job, low: Array, high: Array, wanted: Fit) -> Grid:
+    """The grid for ranges found elsewhere, laid out as its parameters are."""
+    inputs = {"low": View.of(low, F32), "high": View.of(high, F32)}
+    exprs = rounding.fitted(e.variable("low", F32), e.variable("high", F32), wanted.storage, wanted.symmetric)
+    scale, offset = (job.part("range").compute(Formula(expr, inputs, low.shape)).read() for expr in exprs)
+    return Grid.of(wanted.storage, scale, offset, wanted.blocks)
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -65,6 +65,11 @@ class Grid(NamedTuple):
             return Grid(self.storage, scale.split(()), offset and offset.split(()))
         return Grid(self.storage, scale, offset, blocks)
 
+    def transposed(self, order: Sequence[int]) -> Grid:
+        if not self.blocks:
+            return self
+        return self.changed(lambda view: view.transposed(order), tuple(self.blocks[axis] for axis in order))
+
     def offsets(self) -> Array:
         return np.zeros((), np.int32) if self.offset is None else self.offset.read().astype(np.int32)
 
@@ -106,6 +111,9 @@ class Fit(NamedTuple):
     @staticmethod
     def usual(storage: Storage, blocks: Shape = ()) -> Fit:
         return Fit(storage, storage.signed, blocks if any(blocks) else ())
+
+    def transposed(self, order: Sequence[int]) -> Fit:
+        return self._replace(blocks=self.blocks and tuple(self.blocks[axis] for axis in order))
 
 
 def parameter_shape(blocks: Shape, shape: Shape) -> Shape:

@@ -12,7 +12,7 @@ from .._base import rounding
 from .._base.backend import Backend, Fold, Product, Stage
 from .._base.checks import Shape
 from .._base.expr import F64, DType, Expr
-from .._base.view import View
+from .._base.view import View, inverse
 from .tensor import Tensor
 
 # What operations compute on: quantized values, or plain ones.
@@ -27,15 +27,19 @@ class Sums(NamedTuple):
 
 
 class Formula(NamedTuple):
-    """An expression with the views it reads, which broadcast to `shape`."""
+    """An expression with the views it reads, which broadcast to `shape`.
+
+    A new result has its axes in memory in `order`, outermost first; by default that is C order.
+    """
 
     expr: Expr
     inputs: Mapping[str, View]
     shape: Shape
     sums: Sums | None = None
+    order: Shape | None = None
 
     def then(self, expr: Expr, inputs: Mapping[str, View] | None = None) -> Formula:
-        return Formula(expr, {**self.inputs, **inputs} if inputs else self.inputs, self.shape, self.sums)
+        return Formula(expr, {**self.inputs, **inputs} if inputs else self.inputs, self.shape, self.sums, self.order)
 
 
 def plain(view: View, name: str = "x") -> Formula:
@@ -58,6 +62,18 @@ def elements(operand: Operand) -> View:
     return operand if isinstance(operand, View) else operand.codes
 
 
+def kept(shape: Shape, axes: Shape) -> Shape:
+    return tuple(1 if axis in axes else n for axis, n in enumerate(shape))
+
+
+def order_of(operands: Iterable[Operand], shape: Shape) -> Shape | None:
+    """The memory order of the first full-sized operand. A result that follows it is made without transposing."""
+    for view in map(elements, operands):
+        if view.shape == shape and len(shape) > 1 and all(stride or n == 1 for n, stride in zip(shape, view.strides)):
+            return tuple(sorted(range(len(shape)), key=lambda axis: -abs(view.strides[axis])))
+    return None
+
+
 class Job(NamedTuple):
     """One operation's work: the name it has in a trace, and the backend that does all of it."""
 
@@ -74,8 +90,16 @@ class Job(NamedTuple):
     def part(self, op: str) -> Job:
         return Job(op, self.backend)
 
+    def allocate(self, shape: Shape, dtype: DType, order: Shape | None = None) -> View:
+        if order is None:
+            return self.backend.allocate(shape, dtype)
+        return self.backend.allocate(tuple(shape[axis] for axis in order), dtype).transposed(inverse(order))
+
+    def full(self, shape: Shape, value: View) -> View:
+        return self.compute(plain(value)._replace(shape=shape), value.dtype)
+
     def compute(self, formula: Formula, dtype: DType | None = None) -> View:
-        out = self.backend.allocate(formula.shape, formula.expr.dtype if dtype is None else dtype)
+        out = self.allocate(formula.shape, formula.expr.dtype if dtype is None else dtype, formula.order)
         self._launch(formula, out)
         return out
 
@@ -116,6 +140,13 @@ class Job(NamedTuple):
         else:
             then = Stage(exprs, outputs, inputs or {})
             self.backend.reduce(self.op, formula.shape, axes, folds, formula.inputs, then)
+
+    def folded(self, formula: Formula, axes: Shape, op: e.Op, dtype: DType | None = None) -> View:
+        """One fold of the formula, keeping `axes` at length 1."""
+        fold = Fold("folded", op, formula.expr)
+        out = self.allocate(kept(formula.shape, axes), formula.expr.dtype if dtype is None else dtype, formula.order)
+        self.fold(formula, axes, (fold,), (fold.result,), (out,))
+        return out
 
     def _launch(self, formula: Formula, out: View) -> None:
         if 0 in out.shape:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Container
 from typing import TypeVar
 
-from .._base import expr as e
 from .._base.backend import Product
 from .._base.checks import Shape
 from .._base.expr import F32, F64
@@ -14,21 +14,30 @@ from .._base.view import Key, View
 from . import epilogue, results
 from .epilogue import Epilogue
 from .grid import Fit
-from .job import Formula, Job, Operand, Sums, elements, plain, values
+from .job import Job, Operand, Sums, elements, order_of, plain, values
 from .tensor import Tensor
 
 T = TypeVar("T", bound=Operand)
 
-# Multiply-adds cost far less than the elements of other work.
-WORK_PER_ELEMENT = 64
+
+def work(shape: Shape, depth: int) -> int:
+    """A product's size, in the elements of other work: multiply-adds cost far less."""
+    return math.prod(shape) * max(depth // 64, 1)
 
 
-def multiply(job: Job, a: Tensor, b: Tensor, shape: Shape, how: Epilogue) -> Tensor:
-    """`a @ b`, whose result has `shape`."""
+def of_any(job: Job, a: Operand, b: Operand, shape: Shape, how: Epilogue) -> Operand:
+    """`a @ b`, whose result has `shape`. With a plain factor it is plain too, unless it has a target."""
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return _multiply(job, a, b, shape, how)
+    real = plain(_float_product(job, *_matrices(a, b)).split(shape))
+    return epilogue.plain_result(job, epilogue.activated(real, how), how)
+
+
+def _multiply(job: Job, a: Tensor, b: Tensor, shape: Shape, how: Epilogue) -> Tensor:
     left, right = _matrices(a, b)
     # Dynamic quantization: activations usually lean to one side, and weights do not.
-    left, right = _narrowed(job, left, UINT8), _narrowed(job, right, INT8)
     last = len(left.shape) - 1
+    left, right = narrowed(job, left, UINT8, range(last)), narrowed(job, right, INT8, range(last))
     if last in left.varying or last in right.varying:
         real = _float_product(job, left, right).split(shape)
         return epilogue.rounded(job.part("quantize"), epilogue.activated(plain(real), how), how)
@@ -49,11 +58,6 @@ def multiply(job: Job, a: Tensor, b: Tensor, shape: Shape, how: Epilogue) -> Ten
     return epilogue.finish(job, acc, in_result(left.grid.scale), in_result(_swapped(right.grid.scale)), how)
 
 
-def multiply_floats(job: Job, a: Operand, b: Operand, shape: Shape, how: Epilogue) -> Formula:
-    """`a @ b` with its bias and activation, where either is plain."""
-    return epilogue.activated(plain(_float_product(job, *_matrices(a, b)).split(shape)), how)
-
-
 def _matrices(a: T, b: T) -> tuple[T, T]:
     """Both as stacks of matrices of one rank, with the summed axis last."""
 
@@ -69,11 +73,13 @@ def _swapped(matrices: T) -> T:
     return matrices.transposed([*range(last - 1), last, last - 1]) if last > 0 else matrices  # type: ignore[return-value]
 
 
-def _narrowed(job: Job, factor: Tensor, storage: Storage) -> Tensor:
+def narrowed(job: Job, factor: Tensor, storage: Storage, axes: Container[int]) -> Tensor:
+    """An int32 factor fitted to `storage`, with a scale per index of `axes`."""
     if factor.grid.storage is not INT32:
         return factor
-    rows = (*(int(n != 1) for n in factor.shape[:-1]), 0)
-    return results.quantize(job.part("quantize"), values(factor), Fit.usual(storage, rows))
+    blocks = tuple(int(axis in axes and n != 1) for axis, n in enumerate(factor.shape))
+    real = values(factor)._replace(order=order_of([factor], factor.shape))
+    return results.quantize(job.part("quantize"), real, Fit.usual(storage, blocks))
 
 
 def _float_product(job: Job, left: Operand, right: Operand) -> View:
@@ -83,7 +89,7 @@ def _float_product(job: Job, left: Operand, right: Operand) -> View:
     dtype = F64 if F64 in (elements(left).dtype, elements(right).dtype) else F32
     shape = Product(elements(left), elements(right)).shape
     if 0 in shape or left.shape[-1] == 0:
-        return job.compute(Formula(e.variable("x", dtype), {"x": View.of(0, dtype)}, shape))
+        return job.full(shape, View.of(0, dtype))
     floats, weights = values(left), values(_swapped(right), "b")
     a = job.part("dequantize").dense(floats.then(floats.expr.to(dtype)))
     out = job.backend.allocate(shape, dtype)

@@ -12,24 +12,24 @@ from .._base.storage import INT32
 from .._base.view import View
 from . import fitting
 from .grid import Fit, Grid
-from .job import Formula, Job, Operand, plain, steps, values
+from .job import Formula, Job, Operand, order_of, plain, steps, values
 from .tensor import Tensor
 
 # Where a result goes: into an existing tensor, onto a named grid, or onto one fitted to it.
 Target = Tensor | Grid | Fit
 
 
-def destination(job: Job, target: Tensor | Grid, shape: Shape) -> Tensor:
-    return target if isinstance(target, Tensor) else Tensor(job.backend.allocate(shape, target.storage.dtype), target)
+def destination(job: Job, target: Tensor | Grid, shape: Shape, order: Shape | None = None) -> Tensor:
+    return target if isinstance(target, Tensor) else Tensor(job.allocate(shape, target.storage.dtype, order), target)
 
 
 def quantize(job: Job, real: Formula, target: Target, rule: str = "half_even", overflow: str = "saturate") -> Tensor:
     if isinstance(target, Fit):
         if real.sums is not None:  # a product is too dear to run twice
-            real, job = plain(job.compute(real)), job.part("quantize")
+            real, job = plain(job.compute(real))._replace(order=real.order), job.part("quantize")
         # Rounding can put the top value one step past a fitted range, and that must not wrap.
         target, overflow = fitting.fit(job, real, target), "saturate"
-    out = destination(job, target, real.shape)
+    out = destination(job, target, real.shape, real.order)
     codes = rounding.encode(real.expr, out.grid.form("out"), rule, overflow)
     job.store(real.then(codes, out.grid.inputs("out", out.shape)), out.codes)
     return out
@@ -41,7 +41,7 @@ def requantize(job: Job, source: Operand, target: Target, rule: str = "half_even
         return quantize(job, values(source), target, rule)
     if isinstance(target, Fit):
         target = fitting.fit(job, values(source), target)
-    out = destination(job, target, source.shape)
+    out = destination(job, target, source.shape, order_of([source], source.shape))
     if source.grid is out.grid or (source.grid.storage is INT32 and source.grid.equals(out.grid)):
         job.store(plain(source.codes), out.codes)
     elif source.grid.storage is INT32 or rule in rounding.INTEGER_RULES:

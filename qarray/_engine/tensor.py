@@ -27,10 +27,7 @@ class Tensor(NamedTuple):
         return [axis for axis, n in enumerate(self.grid.scale.shape) if n > 1]
 
     def transposed(self, order: Sequence[int]) -> Tensor:
-        grid = self.grid
-        if grid.blocks:
-            grid = grid.changed(lambda view: view.transposed(order), tuple(grid.blocks[axis] for axis in order))
-        return Tensor(self.codes.transposed(order), grid)
+        return Tensor(self.codes.transposed(order), self.grid.transposed(order))
 
     def broadcast_to(self, shape: Shape) -> Tensor:
         grid, new = self.grid, len(shape) - len(self.shape)

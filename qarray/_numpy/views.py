@@ -11,6 +11,8 @@ from .._array import QArray, wrap
 from .._base import checks
 from .._base.checks import Array
 from .._engine import shaping
+from .._engine.job import Job
+from .._ops.arguments import delivered
 
 
 def hollow(q: QArray) -> Array:
@@ -39,7 +41,10 @@ def _reshape(a: QArray, shape: Any = None, order: Any = "C", *, newshape: Any = 
     shape = hollow(a).reshape(newshape if shape is None else shape).shape
     if checks.one_of("order", order or "C", ("C", "F", "A")) == "F":
         return _reshape(a.T, shape[::-1], copy=copy).T
-    return wrap(shaping.reshape(a._tensor, shape, copy))
+    view = None if copy else shaping.viewed(a._tensor, shape)
+    if view is None and copy is False:
+        raise ValueError(f"cannot reshape this array from {a.shape} to {shape} without a copy")
+    return delivered(view or shaping.copied(a._tensor, shape, Job.on("reshape", [a._tensor])), None)
 
 
 def _ravel(a: QArray, order: Any = "C") -> QArray:

@@ -15,9 +15,9 @@ from .._base.expr import F32
 from .._base.qtype import QType, as_qtype, either_offset
 from .._base.rounding import FLOAT_RULES, INTEGER_RULES, RULES
 from .._base.view import View
-from .._engine import fitting, results
+from .._engine import clipping, fitting, results
 from .._engine.grid import Fit, Grid, resolve
-from .._engine.job import Job, plain
+from .._engine.job import Job, plain, values
 from .._engine.tensor import Tensor
 
 
@@ -33,26 +33,31 @@ def quantize(
     method: str = "minmax",
     rounding: str = "half_even",
     zero_point: ArrayLike | None = None,
+    percentile: float | None = None,
 ) -> QArray:
     """Rounds real values to a QArray.
 
     ``qtype`` is a QType or a storage, and the keywords are those of QType. Without a scale the grid is fitted to
     ``x``, which must then be finite. With one, infinities saturate and NaN becomes the offset.
+
+    ``method`` chooses the range to fit: ``"minmax"`` clips nothing, ``"percentile"`` clips what lies beyond
+    ``percentile`` (99.99 by default), and ``"mse"`` seeks the least squared error.
     """
     given = {"scale": scale, "offset": either_offset(offset, zero_point), "axis": axis, "block_size": block_size}
     qtype = _completed(qtype, given | {"symmetric": symmetric})
-    checks.one_of("method", method, ("minmax",))
-    checks.one_of("rounding", rounding, RULES)
+    how = clipping.checked_method(method, percentile)
     source = operand("x", x, F32)
+    rule = float_rule(rounding) if isinstance(source, View) else checks.one_of("rounding", rounding, RULES)
     target = resolve(qtype, source.shape)
     job = Job.on("quantize", [source])
-    if isinstance(source, View):
-        rounding = float_rule(rounding)
-        if isinstance(target, Fit):
-            target = fitting.fit(job, plain(source), target, strict=True)
-            if not np.isfinite(target.scale.read()).all():
-                raise ValueError(not_finite("x", source.read()))
-    return wrap(results.requantize(job, source, target, rounding))
+    if isinstance(target, Fit) and how.name != "minmax":
+        data = finite("x", job.dense(values(source)).read())
+        target = fitting.from_range(job, *clipping.range_of(data, target, how), target)
+    elif isinstance(target, Fit) and isinstance(source, View):
+        target = fitting.fit(job, plain(source), target, strict=True)
+        if not np.isfinite(target.scale.read()).all():
+            finite("x", source.read())
+    return wrap(results.requantize(job, source, target, rule))
 
 
 def dequantize(q: QArray) -> Array:
@@ -84,9 +89,11 @@ def float_rule(rounding: Any) -> str:
     return checks.one_of("rounding", rounding, FLOAT_RULES)
 
 
-def not_finite(name: str, array: Array) -> str:
-    index = checks.first_index(~np.isfinite(array))
-    return f"cannot fit a scale to {name}: it holds {array[index]} (as float32) at index {index}"
+def finite(name: str, array: Array) -> Array:
+    if not (good := np.isfinite(array)).all():
+        index = checks.first_index(~good)
+        raise ValueError(f"cannot fit a scale to {name}: it holds {array[index]} (as float32) at index {index}")
+    return array
 
 
 def _completed(qtype: Any, keywords: dict[str, Any]) -> QType:

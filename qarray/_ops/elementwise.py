@@ -17,7 +17,7 @@ from .._base.storage import INT8, UINT8
 from .._base.view import View
 from .._engine import exact, results
 from .._engine.grid import Fit
-from .._engine.job import Formula, Job, Operand, values
+from .._engine.job import Formula, Job, Operand, order_of, values
 from .._engine.tensor import Tensor
 from .arguments import delivered, target_of
 from .creation import float_rule
@@ -37,7 +37,7 @@ def apply(
             return delivered(result, None)
         target = fitted_like([left, right], shape)
     x, y = values(left, "a"), values(right, "b")
-    real = Formula(_applied(op, x.expr, y.expr), {**x.inputs, **y.inputs}, shape)
+    real = Formula(_applied(op, x.expr, y.expr), {**x.inputs, **y.inputs}, shape, order=order_of((left, right), shape))
     return delivered(job.compute(real) if target is None else results.quantize(job, real, target, rule, overflow), out)
 
 
@@ -58,6 +58,13 @@ def stays_quantized(arguments: Sequence[Any]) -> bool:
     """A plain array wins; numbers do not."""
     quantized = [isinstance(x, QArray) for x in arguments if not is_number(x)]
     return bool(quantized) and all(quantized)
+
+
+def finished(job: Job, real: Formula, x: Operand, target: results.Target | None, blocks: Shape = ()) -> Any:
+    """A function of `x` alone: on the named grid, or fitted in the storage of `x`, or plain if that is."""
+    if target is None and isinstance(x, Tensor):
+        target = Fit.usual(fitted_like([x], x.shape).storage, blocks)
+    return delivered(job.dense(real) if target is None else results.quantize(job, real, target), None)
 
 
 def fitted_like(arguments: Sequence[Operand], shape: Shape) -> Fit:

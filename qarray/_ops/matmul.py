@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
+
+import numpy as np
 
 from .._array import operand
 from .._base import checks
 from .._base.checks import Shape
 from .._base.expr import F32, F64
 from .._base.rounding import RULES
-from .._base.view import View
-from .._engine import epilogue, product
+from .._engine import product
 from .._engine.epilogue import Epilogue
-from .._engine.job import Job, elements, values
+from .._engine.job import Job, Operand, elements, values
+from .._engine.results import Target
 from .._engine.tensor import Tensor
 from .arguments import bounds_of, delivered, target_of
 from .creation import float_rule
@@ -41,21 +42,21 @@ def matmul(
     if bias is not None:
         addend = operand("bias", bias, F64 if F64 in (elements(left).dtype, elements(right).dtype) else F32)
         checks.broadcasts_to("bias", addend.shape, "the result", shape)
-    target = target_of(qtype, out, shape)
-    how = Epilogue(addend, bounds_of(activation), target, checks.one_of("rounding", rounding, RULES))
-    size = math.prod(shape) * max(left.shape[-1] // product.WORK_PER_ELEMENT, 1)
-    job = Job.on("matmul", [left, right, target] if isinstance(target, Tensor) else [left, right], size)
-
-    result: Tensor | View
-    if isinstance(left, Tensor) and isinstance(right, Tensor):
-        result = product.multiply(job, left, right, shape, how)
-        if out is not None and target is None:
-            result = job.part("dequantize").compute(values(result))
-    else:
-        float_rule(rounding)
-        real, job = product.multiply_floats(job, left, right, shape, how), job.part("epilogue")
-        result = job.dense(real) if target is None else epilogue.rounded(job, real, how)
+    how = epilogue_of([left, right], addend, activation, target_of(qtype, out, shape), rounding)
+    touched = [left, right, how.target] if isinstance(how.target, Tensor) else [left, right]
+    job = Job.on("matmul", touched, product.work(shape, left.shape[-1]))
+    result = product.of_any(job, left, right, shape, how)
+    if isinstance(out, np.ndarray):
+        result = job.part("dequantize").dense(values(result))
     return delivered(result, out)
+
+
+def epilogue_of(
+    factors: list[Operand], bias: Operand | None, activation: Any, target: Target | None, rounding: str
+) -> Epilogue:
+    quantized = all(isinstance(factor, Tensor) for factor in factors)
+    rule = checks.one_of("rounding", rounding, RULES) if quantized else float_rule(rounding)
+    return Epilogue(bias, bounds_of(activation), target, rule)
 
 
 def result_shape(a: Shape, b: Shape) -> Shape:

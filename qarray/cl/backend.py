@@ -12,7 +12,7 @@ from .._base.backend import Fold, Product, Stage
 from .._base.checks import Shape
 from .._base.expr import I32, DType, Expr
 from .._base.view import View
-from . import float_matmul, matmul, reduce
+from . import depthwise, float_matmul, matmul, reduce
 from . import map as mapping
 from .discovery import Hardware
 from .runtime import Runtime
@@ -35,6 +35,9 @@ class OpenCL(Runtime):
         reduce.run(self, op, shape, axes, folds, inputs, then)
 
     def matmul(self, op: str, product: Product, then: Stage) -> None:
+        if depthwise.supports(product) and settings.get("variant") is None:
+            depthwise.run(self, op, product, then)
+            return
         a, b = (np.dtype(f"{factor.dtype.kind}1") for factor in (product.a, product.b))
         matmul.run(self, self.variant_for(a, b), op, product, then)
 

@@ -27,19 +27,25 @@ from .runtime import Launch, Program, Runtime
 from .tuning import Tile
 from .variants import Variant
 
-_RAW = e.variable("raw", I32)
-_LEAST_PACKED_BYTES = 1 << 18
+RAW = e.variable("raw", I32)
+_LEAST_PACKED_BYTES = 1 << 17
 
 
 def run(runtime: Runtime, variant: Variant, op: str, product: Product, then: Stage) -> None:
     dtype = product.acc.dtype
-    inputs = {**then.inputs, **_offset_terms(runtime, product, dtype)}
-    exprs = _corrected(then.exprs, dtype, product.a_offset is not None, product.b_offset is not None)
+    then = on_raw_sums(runtime, product, then, dtype)
     if dtype == I32:
-        _raw_product(runtime, variant, op, product, Stage(exprs, then.outputs, inputs))
+        _raw_product(runtime, variant, op, product, then)
     else:
-        inputs["raw"] = _wide_product(runtime, variant, op, product)
-        mapping.run(runtime, op, Stage(exprs, then.outputs, inputs))
+        mapping.run(
+            runtime, op, then._replace(inputs={**then.inputs, "raw": _wide_product(runtime, variant, op, product)})
+        )
+
+
+def on_raw_sums(runtime: Runtime, product: Product, then: Stage, dtype: DType) -> Stage:
+    """The stage that takes the variable `raw`, the sum of products of codes, where `then` takes `acc`."""
+    exprs = _corrected(then.exprs, dtype, product.a_offset is not None, product.b_offset is not None)
+    return Stage(exprs, then.outputs, {**then.inputs, **_offset_terms(runtime, product, dtype)})
 
 
 @functools.cache
@@ -87,7 +93,7 @@ def _byte_planes(codes: View) -> list[tuple[View, int]]:
 
 def _wide_product(runtime: Runtime, variant: Variant, op: str, product: Product) -> View:
     total = runtime.allocate(product.shape, I64)
-    expr = e.variable("so_far", I64) + _RAW.to(I64) * e.variable("weight", I64)
+    expr = e.variable("so_far", I64) + RAW.to(I64) * e.variable("weight", I64)
     so_far = View.of(0, I64)
     stretches = boxes(product.a.shape[-product.depth_axes :], INT32_DEPTH)
     for stretch, *planes in itertools.product(stretches, _byte_planes(product.a), _byte_planes(product.b)):
@@ -106,7 +112,7 @@ def _raw_product(runtime: Runtime, variant: Variant, op: str, product: Product, 
     distinct = max((axis + 1 for axis in range(len(shape) - 2) if product.b.shape[axis] > 1), default=0)
     rows, columns = math.prod(shape[distinct:-1]), shape[-1]
     b = product.b.broadcast_to(shape[:distinct] + product.b.shape[distinct:])
-    right = packing.right(runtime, variant, b, (math.prod(shape[:distinct]), columns, depth))
+    right = packing.right(runtime, variant, b, product.depth_axes)
     a = product.a.broadcast_to(shape[:-1] + depth_shape)
 
     inputs = [then.inputs[name] for name in e.names(then.exprs) if name != "raw"]
@@ -117,7 +123,7 @@ def _raw_product(runtime: Runtime, variant: Variant, op: str, product: Product, 
     most = math.prod(shape[:-1])
     if lying is None:
         # Packing goes in pieces that are small beside the operands: a convolution's patches never exist at once.
-        room = max((a.buffer.nbytes + then.outputs[0].nbytes) // 2, _LEAST_PACKED_BYTES)
+        room = max((a.buffer.nbytes + then.outputs[0].nbytes) // 3 + b.size // 2, _LEAST_PACKED_BYTES)
         most = max(min(room, runtime.tuning.packed_bytes) // (depth * (variant.left_type or a.dtype).itemsize), 1)
     first = 0
     for box in boxes(shape[:-1], most):
@@ -132,27 +138,14 @@ def _raw_product(runtime: Runtime, variant: Variant, op: str, product: Product, 
         arguments = [sizes, left.buffer, right.buffer, *epilogue]
         runtime.run(op, variant.name, Launch(program, groups, tile.group), arguments, then.outputs)
         first += count
+        del left, arguments  # so that the next piece takes the same memory
 
 
 @functools.lru_cache(maxsize=4096)
 def _plan(
     variant: Variant, tile: Tile, a: DType, b: DType, exprs: tuple[Expr, ...], layouts: Layouts
 ) -> tuple[Program, Bound]:
-    operands = geometry.slots(layouts)
-    shape: Shape = operands[-1].shape
-    *rows, column = geometry.axes_of(shape, operands)
-    variables, wide = [name for name in e.names(exprs) if name != "raw"], geometry.is_wide(shape, operands)
-    bound = geometry.bind(
-        "epilogue",
-        exprs,
-        variables,
-        operands,
-        geometry.merged(rows),
-        column,
-        lanes=tile.lanes,
-        wide=wide,
-        given=(_RAW,),
-    )
+    bound, wide = bind_epilogue(exprs, layouts, tile.lanes)
     program = codegen.program(
         "matmul",
         variant.files,
@@ -167,3 +160,16 @@ def _plan(
         B_SIGNED=int(b.kind == "i"),
     )
     return program, bound
+
+
+def bind_epilogue(exprs: tuple[Expr, ...], layouts: Layouts, lanes: int, order: Shape = ()) -> tuple[Bound, bool]:
+    """The kernels' `epilogue` over the result's axes in `order`, and whether its positions need 64 bits."""
+    operands = geometry.slots(layouts)
+    shape = operands[-1].shape
+    axes, wide = geometry.axes_of(shape, operands), geometry.is_wide(shape, operands)
+    *rows, column = [axes[i] for i in order] or axes
+    variables = [name for name in e.names(exprs) if name != "raw"]
+    rows = geometry.merged(rows)
+    return geometry.bind(
+        "epilogue", exprs, variables, operands, rows, column, lanes=lanes, wide=wide, given=(RAW,)
+    ), wide

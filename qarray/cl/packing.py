@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from .._base.buffer import Buffer
-from .._base.checks import Shape
 from .._base.view import View
 from . import codegen, geometry
 from . import map as mapping
@@ -44,22 +44,23 @@ def left(runtime: Runtime, variant: Variant, a: View, depth: int) -> Packed:
     return Packed(packed.buffer, 0, pitch)
 
 
-def right(runtime: Runtime, variant: Variant, b: View, shape: Shape) -> Packed:
-    """`b` as `shape`: matrices, columns, depth. The packing is kept on its buffer, so weights pay for it once."""
+def right(runtime: Runtime, variant: Variant, b: View, depth_axes: int) -> Packed:
+    """The packing is kept on the buffer, so weights pay for it once."""
+    columns, depth_shape = b.shape[-depth_axes - 1], b.shape[-depth_axes:]
+    shape = matrices, _, depth = math.prod(b.shape[: -depth_axes - 1]), columns, math.prod(depth_shape)
     lying = b.reshaped(shape)
     if not variant.panels and lying is not None and _readable(variant, lying):
         return Packed(b.buffer, lying.start, lying.strides[1], lying.strides[0])
-    matrices, columns, depth = shape
     width = variant.tile(runtime.tuning).lanes if variant.panels else 1
     panels, pitch = -(-columns // width), padded(depth, variant) * width
 
     def pack() -> Packed:
-        source = mapping.reshaped(runtime, "pack_right", b, shape)
+        source = mapping.reshaped(runtime, "pack_right", b, (matrices, columns, *(1, 1, *depth_shape)[-3:]))
         packed = runtime.allocate((matrices, panels, pitch), b.dtype)
         span, group = runtime.tuning.pack_span, runtime.tuning.group
         spans = -(-depth // span)
         program = codegen.program("pack", ("portable/pack.cl",), LANES=4, WIDE=1, WIDTH=width, RUN=variant.run)
-        sizes = geometry.struct_of(source.start, *source.strides, *shape, span)
+        sizes = geometry.struct_of(source.start, *source.strides, *shape, *source.shape[-2:], span)
         launch = Launch(program, -(-matrices * panels * spans // group), group)
         runtime.run("pack_right", variant.name, launch, [sizes, source.buffer, packed.buffer], [packed])
         return Packed(packed.buffer, 0, pitch, panels * pitch)

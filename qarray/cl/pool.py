@@ -66,6 +66,9 @@ class Pool:
             self._held += block.size
             self._free[block.size].append(block)
 
+    def empty(self) -> None:
+        self._free, self._held = defaultdict(list), 0
+
     def wrap(self, host: Array) -> Block:
         """Host memory as a shared device's own, without a copy."""
         self._check(host.nbytes)
@@ -79,7 +82,7 @@ class Pool:
     def _new(self, size: int, nbytes: int) -> Block:
         self._check(nbytes)
         if self._held + size > self._most_held:
-            self._free, self._held = defaultdict(list), 0
+            self.empty()
         if size >= _LARGE:
             self._finish()  # so that blocks the pool had no room for are really freed
         if not self._shares_host:

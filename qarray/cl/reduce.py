@@ -16,7 +16,7 @@ from .geometry import Axis, Bound, Layouts, Slot
 from .runtime import Launch, Runtime
 from .tuning import Tuning
 
-_C_FOLDS = {e.add: "PLUS", e.at_least: "AT_LEAST", e.at_most: "AT_MOST"}
+_C_FOLDS = {e.add: "PLUS", e.at_least: "AT_LEAST", e.at_most: "AT_MOST", e.maximum: "MAXIMUM"}
 # A work-item that walks down columns takes at most this many rows, so its neighbours find them in the cache.
 _MOST_ROWS = 256
 

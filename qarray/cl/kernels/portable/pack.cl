@@ -1,8 +1,12 @@
 // packed[matrix][panel][k / RUN][j][k % RUN] = source[matrix][panel * WIDTH + j][k], or 0 outside the source
 //
 // The right factor of a product, from any strides. A work-item packs `span` values of k for one panel.
+// In the source, k runs over three axes, the last two of `middle` and `inner` values: a filter's rows and channels.
 
-typedef struct { long start, matrix_stride, column_stride, depth_stride, matrices, columns, depth, span; } Sizes;
+typedef struct {
+    long start, matrix_stride, column_stride, outer_stride, middle_stride, inner_stride;
+    long matrices, columns, depth, middle, inner, span;
+} Sizes;
 
 kernel void pack(const Sizes sizes, global const uchar *restrict source, global uchar *restrict packed) {
     const long panels = CEIL_DIV(sizes.columns, WIDTH), spans = CEIL_DIV(sizes.depth, sizes.span);
@@ -13,10 +17,13 @@ kernel void pack(const Sizes sizes, global const uchar *restrict source, global 
     source += sizes.start + matrix * sizes.matrix_stride + panel * WIDTH * sizes.column_stride;
     packed += (matrix * panels + panel) * CEIL_DIV(sizes.depth, RUN) * RUN * WIDTH;
 
-    for (long k = first; k < end; k += RUN)
-        for (int j = 0; j < WIDTH; j++)
-            UNROLL for (int i = 0; i < RUN; i++) {
-                const bool inside = j < width && k + i < end;
-                packed[k * WIDTH + j * RUN + i] = inside ? source[j * sizes.column_stride + (k + i) * sizes.depth_stride] : 0;
-            }
+    long inner = first % sizes.inner, middle = first / sizes.inner % sizes.middle;
+    long outer = first / sizes.inner / sizes.middle;
+    for (long k = first; k < CEIL_DIV(end, RUN) * RUN; k++) {
+        const long at = outer * sizes.outer_stride + middle * sizes.middle_stride + inner * sizes.inner_stride;
+        UNROLL for (int j = 0; j < WIDTH; j++)
+            packed[(k / RUN * WIDTH + j) * RUN + k % RUN] = j < width && k < end ? source[at + j * sizes.column_stride] : 0;
+        if (++inner == sizes.inner) inner = 0, middle++;
+        if (middle == sizes.middle) middle = 0, outer++;
+    }
 }

@@ -66,8 +66,9 @@ typedef uint uindex;
 #define ABS_float(x) AS(float, AS(int, x) & 0x7fffffff)
 #define ABS_double(x) fabs(x)
 
-// The bound is never NaN, and it is the answer when x is.
 #define PLUS(T, x, y) ((x) + (y))
+#define MAXIMUM(T, x, y) (((x) > (y)) | ((x) != (x)) ? (x) : (y))
+// The bound is never NaN, and it is the answer when x is.
 #ifdef HAS_POCL
 #define AT_LEAST(T, x, bound) ((x) > (bound) ? (x) : (bound))
 #define AT_MOST(T, x, bound) ((x) < (bound) ? (x) : (bound))

@@ -1,0 +1,59 @@
+"""The locally connected layer and its parts: im2col, then one product for each output position."""
+
+from __future__ import annotations
+
+import math
+
+from .._base.view import View
+from . import epilogue, product, results, shaping
+from .epilogue import Epilogue
+from .job import Job, Operand, elements, plain, values
+from .tensor import Tensor
+from .windows import Window, patches
+
+_NHWC = (0, 2, 3, 1)
+
+
+def im2col(job: Job, x: Operand, window: Window, ones: bool = False) -> Operand:
+    """(N, C, H, W) to (N, P, K), or with `ones` to (N, P, K + 1). Quantized images are padded with their offset."""
+    if isinstance(x, Tensor) and any(x.varying):
+        x = results.widened(job, x)
+    images = x.transposed(_NHWC)
+    codes = elements(images)
+    fill = View.of(0, codes.dtype)
+    if isinstance(images, Tensor):
+        images = images.unblocked([0])
+        fill = images.grid.offset or fill
+    windows = patches(job, codes, window, fill).transposed((0, 1, 2, 5, 3, 4))
+    count, positions, depth = windows.shape[0], math.prod(windows.shape[1:3]), math.prod(windows.shape[3:])
+    out = job.allocate((count, positions, depth + ones), codes.dtype)
+    job.store(plain(windows), out.sliced(2, 0, depth).split(windows.shape))
+    if ones:
+        job.store(plain(View.of(1, codes.dtype)), out.sliced(2, depth, depth + 1))
+    if isinstance(images, View):
+        return out
+    grid = images.grid
+    return Tensor(out, grid.changed(lambda view: view.split((view.size, 1, 1)), (int(grid.scale.size != 1), 0, 0)))
+
+
+def layer(job: Job, x: Operand, w: Operand, window: Window, how: Epilogue) -> Operand:
+    """`w` is (P, O, C, kh, kw), the bias (P, O), and the result (N, O, rows, columns)."""
+    quantized = isinstance(x, Tensor) and isinstance(w, Tensor)
+    # Scales along a summed axis cannot follow the codes into rows, so those sums are taken in floating point.
+    if isinstance(x, Tensor) and any(x.varying):
+        x = job.dense(values(x))
+    if isinstance(w, Tensor) and max(w.varying, default=0) > 1:
+        w = job.dense(values(w))
+    if quantized and (isinstance(x, View) or isinstance(w, View)):
+        return epilogue.rounded(job, values(layer(job, x, w, window, how._replace(target=None))), how)
+    sides = window.positions(x.shape[2:])
+    columns = shaping.reshape(im2col(job.part("im2col"), x, window), (x.shape[0], *sides, math.prod(w.shape[2:])), job)
+    weights = shaping.reshape(w, (*sides, w.shape[1], columns.shape[-1]), job)
+    # Positions are the batch and images the rows: (rows, columns, N, K) @ (rows, columns, K, O).
+    a, b = columns.transposed((1, 2, 0, 3)), weights.transposed((0, 1, 3, 2))
+    if how.bias is not None:
+        how = how._replace(bias=shaping.reshape(how.bias, (*sides, 1, w.shape[1]), job))
+    swap = (2, 3, 0, 1)
+    if how.target is not None:
+        how = how._replace(target=how.target.transposed(swap))
+    return product.of_any(job, a, b, (*sides, x.shape[0], w.shape[1]), how).transposed(swap)

@@ -1,0 +1,82 @@
+"""The order of values along the last axis, found on the device.
+
+Each value and its index become one int64 key that sorts as the value does, with ties going to the lower index.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from .._base import expr as e
+from .._base.backend import Fold
+from .._base.checks import Array
+from .._base.expr import F32, I32, I64
+from .._base.view import View
+from .job import Formula, Job, Operand, plain, values
+from .tensor import Tensor
+
+_INDEX_MASK = 2**32 - 1
+_LOWEST = -(2**63)
+
+
+def keys(x: Operand, axes: tuple[int, ...], largest: bool) -> Formula:
+    """The greatest key over `axes` marks the largest value, or the smallest; `indices` decodes it."""
+    if isinstance(x, Tensor) and not set(axes) & set(x.varying):
+        source = plain(x.codes)
+        rank = source.expr
+    else:
+        source = values(x)
+        value = source.expr.to(F32)
+        bits = e.select(e.equal(value, value), e.bits_of(value + 0), 2**31 - 1)  # adding 0 turns -0 into 0
+        rank = e.select(bits < 0, e.bitwise_xor(bits, 2**31 - 1), bits)
+    layout = [n if axis in axes else 1 for axis, n in enumerate(x.shape)]
+    countdown = e.constant(_INDEX_MASK, I64)
+    inputs, step = {}, 1
+    for axis in reversed(axes):
+        shape = [n if i == axis else 1 for i, n in enumerate(layout)]
+        inputs[f"index{axis}"] = View.of(np.arange(0, layout[axis] * step, step, dtype=np.int64).reshape(shape))
+        countdown, step = countdown - e.variable(f"index{axis}", I64), step * layout[axis]
+    return source.then((rank if largest else ~rank).to(I64) * 2**32 + countdown, inputs)
+
+
+def indices(found: View) -> Array:
+    return _INDEX_MASK - (found.read() & _INDEX_MASK)
+
+
+def top(job: Job, x: Operand, k: int, largest: bool) -> Array:
+    """The indices of the first `k` values: by one pass for each, or by sorting where that takes fewer."""
+    last, n = len(x.shape) - 1, x.shape[-1]
+    if k == 0 or 0 in x.shape:
+        return np.empty((*x.shape[:-1], k), np.int64)
+    ranked, levels = keys(x, (last,), largest), (n - 1).bit_length()
+    if k > max(levels * levels, 1):
+        return indices(_sorted(job, ranked, levels).sliced(last, 0, k))
+    found = job.allocate((*x.shape[:-1], k), I64)
+    bound = View.of(2**63 - 1, I64)
+    fold = Fold("best", e.at_least, e.select(e.variable("bound", I64) < ranked.expr, _LOWEST, ranked.expr))
+    for i in range(k):
+        best, below = found.sliced(last, i, i + 1), job.allocate((*x.shape[:-1], 1), I64)
+        job.fold(
+            ranked.then(fold.expr, {"bound": bound}), (last,), (fold,), (fold.result, fold.result - 1), (best, below)
+        )
+        bound = below
+    return indices(found)
+
+
+def _sorted(job: Job, ranked: Formula, levels: int) -> View:
+    """Descending, by a bitonic network over rows padded to a power of two."""
+    *outer, n = ranked.shape
+    shape = (*outer, 1 << levels)
+    data = job.full(shape, View.of(_LOWEST, I64))
+    job.store(ranked, data.sliced(len(outer), 0, n))
+    starts = np.arange(0, data.size, shape[-1], dtype=np.int64).reshape(*outer, 1)
+    fixed = {"start": View.of(starts), "i": View.of(np.arange(shape[-1]), I32)}
+    i, mine = e.variable("i", I32), e.variable("x", I64)
+    partner = e.bitwise_xor(i, e.variable("mask", I32))
+    other = e.lookup("table", I64, e.variable("start", I64) + partner.to(I64))
+    exchanged = e.select(i < partner, e.at_least(mine, other), e.at_most(mine, other))
+    for level in range(1, levels + 1):
+        for mask in ((1 << level) - 1, *(1 << bit for bit in reversed(range(level - 1)))):
+            moving = {"x": data, "table": data._replace(shape=(), strides=()), "mask": View.of(mask, I32)}
+            data = job.compute(Formula(exchanged, fixed | moving, shape))
+    return data

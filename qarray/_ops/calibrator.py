@@ -1,0 +1,69 @@
+"""Calibrator: fitting one grid to many batches."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .._base import checks
+from .._base.qtype import PICKLE_VERSION, QType, as_qtype, pickled_fields
+from .._base.storage import STORAGES
+from .._engine import clipping, fitting
+from .._engine.grid import Fit
+from .._engine.histogram import Histogram
+from .._engine.job import Job
+from .._reference import HOST
+from .creation import finite
+
+
+class Calibrator:
+    """Fits ``qtype``, per tensor or per axis, to all the batches given to ``update``, in fixed memory.
+
+    ``method`` and ``percentile`` are those of ``quantize``. ``"minmax"`` gives exactly what ``quantize`` would for
+    all the batches at once; the others work from a histogram whose bins are under 2% wide.
+    """
+
+    __module__ = "qarray"
+
+    def __init__(self, qtype: Any = "uint8", method: str = "minmax", *, percentile: float | None = None) -> None:
+        self._wanted = as_qtype(qtype)
+        self._method = clipping.checked_method(method, percentile)
+        self._seen: Histogram | None = None
+        if self._wanted.scale is not None:
+            raise ValueError(f"qtype already has a scale, so there is nothing to calibrate: {self._wanted}")
+        if self._wanted.block_size is not None:
+            raise ValueError("qtype has a block_size, but blocks belong to one array; use quantize")
+
+    def update(self, batch: ArrayLike) -> Calibrator:
+        """Takes in a batch of real values, and returns the calibrator."""
+        with np.errstate(over="ignore"):
+            data = finite("batch", checks.real_array("batch", batch).astype(np.float32, copy=False))
+        axis = self._wanted.axis
+        data = data[None] if axis is None else np.moveaxis(data, checks.axis_of(axis, data.ndim), 0)
+        if self._seen is not None and len(data) != len(self._seen.low):
+            raise ValueError(f"batch has {len(data)} entries on axis {axis}; earlier ones had {len(self._seen.low)}")
+        if data.size:
+            self._seen = self._seen or Histogram(len(data), binned=self._method.name != "minmax")
+            self._seen.add(data.reshape(len(data), math.prod(data.shape[1:])))
+        return self
+
+    @property
+    def qtype(self) -> QType:
+        """The grid for the batches so far."""
+        if self._seen is None:
+            raise ValueError("the calibrator has seen no values yet; call update first")
+        wanted = Fit(STORAGES[self._wanted.storage], bool(self._wanted.symmetric), (1,))
+        grid = fitting.from_range(Job("range", HOST), *clipping.clipped(self._seen, wanted, self._method), wanted)
+        return QType(wanted.storage.name, grid.scale.read(), grid.offsets(), axis=self._wanted.axis)
+
+    def __getstate__(self) -> dict[str, Any]:
+        seen = self._seen and self._seen.arrays()
+        return {"version": PICKLE_VERSION, "qtype": self._wanted, **self._method._asdict(), "seen": seen}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        fields = pickled_fields(state)
+        self._wanted, self._method = fields["qtype"], clipping.Method(fields["name"], fields["percentile"])
+        self._seen = fields["seen"] and Histogram.of(*fields["seen"])

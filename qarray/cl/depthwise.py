@@ -1,0 +1,59 @@
+"""Products that are depthwise convolutions. Each has one input channel, so the lanes go along the channels."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from .._base import expr as e
+from .._base.backend import Product, Stage
+from .._base.expr import I32, Expr
+from .._base.view import View
+from . import codegen, geometry, matmul
+from . import map as mapping
+from .geometry import Bound, Layouts
+from .runtime import Launch, Program, Runtime
+
+# The result's axes are (channel, image, y, x, filter); the kernel's are (filter, image, y, x, channel).
+_KERNEL_ORDER = (4, 1, 2, 3, 0)
+
+
+def supports(product: Product) -> bool:
+    a, b = product.a, product.b
+    is_convolution = product.depth_axes == 3 and a.ndim == 7 and b.shape[1:3] == (1, 1) and product.acc.dtype == I32
+    return is_convolution and a.shape[-1] == 1 and a.strides[0] == 1 and a.shape[0] == b.shape[0] > 1
+
+
+def run(runtime: Runtime, op: str, product: Product, then: Stage) -> None:
+    a, b, b_offset = product.a, product.b, product.b_offset
+
+    def pack() -> View:
+        """As int16 with their offsets taken off, so that no sums of the image are needed."""
+        steps = runtime.allocate((*b.shape[1:], b.shape[0]), np.dtype("int16")).transposed((6, *range(6)))
+        zero = View.of(0, I32)
+        if b_offset is not None:
+            zero = b_offset.transposed((0, 1, 2, 4, 3)).split((b_offset.shape[0], 1, 1, b_offset.shape[4], 1, 1, 1))
+        difference = e.variable("codes", I32) - e.variable("zero", I32)
+        mapping.run(runtime, "pack_right", Stage((difference,), (steps,), {"codes": b, "zero": zero}))
+        return steps
+
+    weights = b.buffer.remember((runtime, "depthwise", b.layout, b_offset), pack, 2 * b.size)
+    then = matmul.on_raw_sums(runtime, product._replace(b=weights, b_offset=None), then, I32)
+    inputs = [then.inputs[name] for name in e.names(then.exprs) if name != "raw"]
+    lanes, group = runtime.tuning.portable.lanes, runtime.tuning.group
+    program, bound = _plan(lanes, a.dtype, then.exprs, geometry.layouts(inputs, then.outputs))
+    channels, images, height, width, filters = product.shape
+    # A CPU's work-item makes a row of pixels, and a GPU's one vector of one pixel.
+    pixels, span = (width, channels) if group == 1 else (1, lanes)
+    items = filters * images * height * (width // pixels) * -(-channels // span)
+    sizes = geometry.struct_of(a.start, *a.strides[1:6], *a.shape[:6], filters, pixels, span)
+    arguments = [sizes, a.buffer, weights.buffer, *bound.arguments([*inputs, *then.outputs])]
+    runtime.run(op, "depthwise", Launch(program, -(-items // group), group), arguments, then.outputs)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(lanes: int, codes: e.DType, exprs: tuple[Expr, ...], layouts: Layouts) -> tuple[Program, Bound]:
+    bound, wide = matmul.bind_epilogue(exprs, layouts, lanes, _KERNEL_ORDER)
+    defines: dict[str, int | str] = {"LANES": lanes, "WIDE": int(wide), "A_CODE": codegen.stored_type(codes)}
+    return codegen.program("depthwise", ("portable/depthwise.cl",), (bound.function,), None, **defines), bound

@@ -1,0 +1,155 @@
+"""The 2017 gemmlowp product, and the packed layouts that Arm's kernel read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .._base import checks, fixedpoint
+from .._base import expr as e
+from .._base.backend import Product
+from .._base.checks import Array, Shape
+from .._base.expr import I32, I64
+from .._base.fixedpoint import INT32_MAX, INT32_MIN
+from .._base.view import View
+from .._engine import epilogue, product
+from .._engine.job import Job, Sums, plain
+from ._plans import Argument, Plan, argument, planned
+
+_UINT8 = np.dtype("uint8")
+_PACKABLE = ("int32", "float32", "uint8", "int8", "uint16", "int16", "float16", "uint32")
+_FARTHEST_OFFSET = 2**16
+
+
+@planned
+def gemm(
+    a: Any,
+    b: Any,
+    a_offset: int,
+    b_offset: int,
+    output_offset: int,
+    output_mult_int: int,
+    shift: int,
+    *,
+    rounding: str = "nearest",
+) -> Plan:
+    """``((a + a_offset) @ (b + b_offset) + output_offset) * output_mult_int >> shift``, saturated to uint8.
+
+    The offsets are added. ``rounding`` is gemmlowp's ``"nearest"``, or ``"floor"`` as in Arm's 2017 kernel.
+    """
+    left, right = argument("a", a, ["uint8"], [2]), argument("b", b, ["uint8"], [2])
+    if left.shape[1] != right.shape[0]:
+        raise ValueError(f"cannot multiply {left} by {right}")
+    multiply = _multiplier(a_offset, b_offset, output_offset, output_mult_int, shift, rounding)
+    shape = (left.shape[0], right.shape[1])
+
+    def run() -> Array:
+        rows, columns = left.view(), right.view().transposed((1, 0))
+        return multiply(Job.on("gemm", [rows, columns], product.work(shape, left.shape[1])), rows, columns)
+
+    return Plan(shape, _UINT8, run)
+
+
+@planned
+def gemm_packed(
+    packed_a: Any,
+    packed_b: Any,
+    shape: tuple[int, int],
+    a_offset: int,
+    b_offset: int,
+    output_offset: int,
+    output_mult_int: int,
+    shift: int,
+    *,
+    rounding: str = "nearest",
+) -> Plan:
+    """``gemm`` from ``interleave4x4(a)`` and ``transpose1xw(b)``, for a result of ``shape``, ``(M, N)``."""
+    left, right = argument("packed_a", packed_a, ["uint8"], [2]), argument("packed_b", packed_b, ["uint8"], [2])
+    size, depth = checks.shape_of(shape), left.shape[1] // 4
+    if len(size) != 2 or (left.shape, right.shape) != tuple(map(_packed_shape, size, (depth, depth), (4, 16))):
+        raise ValueError(
+            f"shape (M, N) = {size} needs (ceil(M / 4), 4K) and (ceil(N / 16), 16K); got {left} and {right}"
+        )
+    multiply = _multiplier(a_offset, b_offset, output_offset, output_mult_int, shift, rounding)
+
+    def run() -> Array:
+        views = left.view(), right.view()
+        job = Job.on("gemm_packed", views, product.work(size, depth))
+        rows, columns = (
+            job.copy(_lines(view, width)).split((view.shape[0] * width, depth)).sliced(0, 0, n)
+            for view, width, n in zip(views, (4, 16), size)
+        )
+        return multiply(job, rows, columns)
+
+    return Plan(size, _UINT8, run)
+
+
+@planned
+def interleave4x4(a: Any) -> Plan:
+    """``(M, K)`` to ``(ceil(M / 4), 4K)``: ``out[i // 4, 4 * k + i % 4] = a[i, k]``, padded with zeros."""
+    return _packing("interleave4x4", argument("a", a, _PACKABLE, [2]), (0, 1), 4)
+
+
+@planned
+def transpose1xw(b: Any) -> Plan:
+    """``(K, N)`` to ``(ceil(N / W), WK)``, ``W = 16 / itemsize``: ``out[j // W, W * k + j % W] = b[k, j]``."""
+    matrix = argument("b", b, _PACKABLE, [2])
+    return _packing("transpose1xw", matrix, (1, 0), 16 // matrix.dtype.itemsize)
+
+
+def _packed_shape(lines: int, depth: int, width: int) -> Shape:
+    return -(-lines // width), width * depth
+
+
+def _lines(packed: View, width: int) -> View:
+    """A packed matrix as (panel, line in the panel, k)."""
+    return packed.split((packed.shape[0], packed.shape[1] // width, width)).transposed((0, 2, 1))
+
+
+def _packing(op: str, matrix: Argument, order: Shape, width: int) -> Plan:
+    count, depth = (matrix.shape[axis] for axis in order)
+    shape = _packed_shape(count, depth, width)
+
+    def run() -> Array:
+        # Elements move as integers, which keeps every bit.
+        source = matrix.view().transposed(order)._replace(dtype=np.dtype(f"i{matrix.dtype.itemsize}"))
+        job = Job.on(op, [source])
+        packed = job.full(shape, View.of(0, source.dtype))
+        whole, rest = divmod(count, width)
+        for first, panels, lines in ((0, whole, width), (whole, int(rest > 0), rest)):
+            part = source.sliced(0, first * width, first * width + panels * lines).split((panels, lines, depth))
+            job.store(plain(part), _lines(packed, width).sliced(0, first, first + panels).sliced(1, 0, lines))
+        return packed.read().view(matrix.dtype)
+
+    return Plan(shape, matrix.dtype, run)
+
+
+def _multiplier(
+    a_offset: int, b_offset: int, output_offset: int, output_mult_int: int, shift: int, rounding: str
+) -> Callable[[Job, View, View], Array]:
+    """Checks the parameters, and gives the product of (M, K) and (N, K) codes that uses them."""
+    zeros = [
+        -checks.integer(name, offset, -_FARTHEST_OFFSET, _FARTHEST_OFFSET)
+        for name, offset in (("a_offset", a_offset), ("b_offset", b_offset))
+    ]
+    factor = checks.integer("output_mult_int", output_mult_int, INT32_MIN, INT32_MAX)
+    numbers = {
+        "output_offset": checks.integer("output_offset", output_offset, INT32_MIN, INT32_MAX),
+        "factor": factor,
+        "shift": checks.integer("shift", shift, 0, 31),
+        "limit": 2**40 // max(abs(factor), 1) + 1,  # past this the result saturates, so int64 never overflows
+    }
+    nearest = checks.one_of("rounding", rounding, ("nearest", "floor")) == "nearest"
+
+    def multiply(job: Job, rows: View, columns: View) -> Array:
+        a_zero, b_zero = (View.of(zero, I32) if zero else None for zero in zeros)
+        sums = Product(rows, columns, a_zero, b_zero, far_offsets=not all(0 <= zero <= 255 for zero in zeros))
+        acc = epilogue.accumulators(Sums(sums, lambda view: view), sums.shape)
+        added, times, right, limit = (e.variable(name, I64) for name in numbers)
+        total = e.clamp(acc.expr.to(I64) + added, -limit, limit) * times
+        codes = e.clamp(fixedpoint.shift_half_away(total, right) if nearest else total >> right, 0, 255)
+        return job.compute(acc.then(codes, {name: View.of(n, I64) for name, n in numbers.items()}), _UINT8).read()
+
+    return multiply

@@ -1,0 +1,122 @@
+"""The output stage: bias, fixed-point scaling and narrowing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from .._base import checks, fixedpoint
+from .._base import expr as e
+from .._base.checks import Array
+from .._base.expr import I32, I64, DType
+from .._base.fixedpoint import INT32_MAX, INT32_MIN
+from .._base.qtype import either_offset
+from .._base.view import View
+from .._engine.job import Job, plain
+from ._plans import Argument, Plan, argument, planned
+
+# Without a multiplier: each accumulator type, and that of its bias and its result.
+_NARROWED = {"int32": "int16", "float32": "float32", "float16": "float16", "int16": "int8", "int8": "int8"}
+_QUANTIZED = ("uint8", "int8", "int16")
+
+
+@planned
+def output_stage(
+    acc: Any,
+    bias: Any = None,
+    *,
+    multiplier: Any = None,
+    shift: Any = 0,
+    offset: Any = 0,
+    dtype: Any = None,
+    axis: int = -1,
+    out: Any = None,
+    zero_point: Any = None,
+) -> Plan:
+    """Adds a bias, one value per index of ``axis``, and narrows the sums.
+
+    With a ``multiplier``, int32 sums are scaled by ``multiplier / 2**31 / 2**shift``, rounding twice as gemmlowp
+    does, and moved by ``offset``; they saturate to ``dtype``: uint8 (the default), int8 or int16. Those three
+    parameters may be per channel. Without one, float16 and float32 keep their type, and the fixed-point int32 and
+    int16 saturate to int16 and int8, the types of their biases. ``out=acc`` works in place and keeps the type.
+    """
+    if zero_point is not None:
+        offset = either_offset(offset if np.any(offset) else None, zero_point)
+    scaled = multiplier is not None
+    sums = argument("acc", acc, ["int32"] if scaled else list(_NARROWED))
+    narrow = "uint8" if scaled else _NARROWED[sums.dtype.name]
+    if not scaled and (np.any(shift) or np.any(offset)):
+        raise ValueError("shift and offset need a multiplier")
+    if not scaled and getattr(bias, "dtype", None) == sums.dtype == I32:
+        raise TypeError(f"an int32 bias needs a multiplier; without one, {sums} takes an int16 bias")
+    addend = None if bias is None else argument("bias", bias, ["int32" if scaled else narrow])
+    limits = {"multiplier": (multiplier, INT32_MIN, INT32_MAX), "shift": (shift, -31, 31)}
+    limits["offset"] = (offset, INT32_MIN, INT32_MAX)
+    parameters = {
+        name: checks.integer_array(name, *given, "the output stage") for name, given in limits.items() if scaled
+    }
+
+    per_channel = {name: array.shape for name, array in parameters.items() if array.ndim}
+    per_channel |= {} if addend is None else {"bias": addend.shape}
+    channel = checks.axis_of(axis, len(sums.shape)) if per_channel or axis != -1 else 0
+    for name, shape in per_channel.items():
+        if shape != (sums.shape[channel],):
+            raise ValueError(f"{name} must have one value per index of axis {axis} of {sums}; got shape {shape}")
+    stored, limited = _result_types(sums, _QUANTIZED if scaled else (narrow, sums.dtype.name), dtype, out)
+
+    def along_axis(view: View) -> View:
+        return view.split(view.shape and view.shape + (1,) * (len(sums.shape) - 1 - channel))
+
+    def run() -> Any:
+        source = sums.view()
+        total = plain(source)
+        total = total if sums.dtype.kind == "f" else total.then(total.expr.to(I64))
+        if addend is not None:
+            term = plain(along_axis(addend.view()), "bias")
+            total = total.then(total.expr + term.expr.to(total.expr.dtype), term.inputs)
+        if scaled:
+            times, right, zero = (e.variable(name, I32) for name in parameters)
+            inputs = {name: along_axis(View.of(array, I32)) for name, array in parameters.items()}
+            total = total.then(fixedpoint.multiply(total.expr, times, right, "gemmlowp") + zero.to(I64), inputs)
+        if limited.kind != "f":
+            total = total.then(e.clamp(total.expr, np.iinfo(limited).min, np.iinfo(limited).max))
+        result = Job.on("output_stage", [source]).compute(total, stored).read()
+        if out is None:
+            return result
+        np.copyto(out, result)
+        return out
+
+    return Plan(sums.shape, stored, run)
+
+
+def _result_types(sums: Argument, allowed: tuple[str, ...], dtype: Any, out: Any) -> tuple[DType, DType]:
+    """The result's type, and the one it saturates to. They differ for 8-bit codes left in int32 accumulators."""
+    wanted = None if dtype is None else np.dtype(dtype)
+    if wanted is not None and wanted.name not in allowed:
+        raise TypeError(f"dtype must be {' or '.join(dict.fromkeys(allowed))} for {sums}; got {wanted}")
+    usual = np.dtype(allowed[0]) if wanted is None else wanted
+    if out is None:
+        return usual, usual
+    if not hasattr(out, "dtype"):
+        raise TypeError(f"out must be an ndarray; got {type(out).__name__}")
+    target = argument(
+        "out", out, list(dict.fromkeys([*(allowed if wanted is None else [wanted.name]), sums.dtype.name]))
+    )
+    if target.shape != sums.shape:
+        raise ValueError(f"out must have the shape of {sums}; got {target}")
+    if isinstance(out, np.ndarray) and not out.flags.writeable:
+        raise ValueError("out is read-only")
+    return target.dtype, target.dtype if wanted is None and target.dtype.name in allowed else usual
+
+
+def quantize_multiplier(r: Any) -> tuple[Any, Any]:
+    """The ``(multiplier, shift)`` with ``multiplier / 2**31 / 2**shift`` nearest to ``r``, a number or an array.
+
+    A positive shift goes right. What is too small to move any int32 gives ``(0, 0)``.
+    """
+    real: Array = checks.real_array("r", r).astype(np.float64)
+    if not ((real >= 0) & (real < 2.0**31 - 0.5)).all():
+        raise ValueError(f"r must be at least 0 and below 2**31; got {r!r}")
+    multiplier, shift = fixedpoint.split_multiplier(real)
+    return (multiplier, shift) if real.ndim else (int(multiplier), int(shift))

@@ -1,0 +1,8 @@
+"""Neural-network layers on QArrays, with PyTorch's argument order. Results stay on the device."""
+
+from ._layers import conv2d, linear, locally_connected2d
+from ._normalization import layer_norm, softmax
+from ._pooling import avg_pool2d, max_pool2d
+from ._ranking import topk
+
+__all__ = ["avg_pool2d", "conv2d", "layer_norm", "linear", "locally_connected2d", "max_pool2d", "softmax", "topk"]

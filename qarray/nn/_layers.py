@@ -1,0 +1,112 @@
+"""The layers that have weights."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from .._array import QArray, operand, wrap
+from .._base import checks
+from .._base.checks import Shape
+from .._base.expr import F32
+from .._base.storage import INT8, UINT8
+from .._base.view import inverse
+from .._engine import convolution, epilogue, local, product
+from .._engine.job import Job, Operand
+from .._engine.tensor import Tensor
+from .._ops.arguments import delivered, target_of
+from .._ops.geometry import image_axes, window_on
+from .._ops.matmul import epilogue_of, matmul
+
+
+def linear(
+    x: Any, w: Any, bias: Any = None, *, activation: Any = None, qtype: Any = None, rounding: str = "half_even"
+) -> Any:
+    """``matmul(x, w.T, ...)``, for ``w`` of shape ``(outputs, inputs)``."""
+    w = w if isinstance(w, QArray) else checks.real_array("w", w)
+    if w.ndim != 2 or np.shape(x)[-1:] != w.shape[1:]:
+        raise ValueError(f"w must be (outputs, inputs), with the inputs of x of shape {np.shape(x)}; got {w.shape}")
+    return matmul(x, w.T, bias=bias, activation=activation, qtype=qtype, rounding=rounding)
+
+
+def conv2d(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    activation: Any = None,
+    qtype: Any = None,
+    rounding: str = "half_even",
+    layout: str = "NCHW",
+) -> Any:
+    """Cross-correlates images with ``w`` of shape ``(O, C / groups, kh, kw)``, in either layout.
+
+    ``padding`` adds real zeros: a number, a pair, ``((top, bottom), (left, right))``, ``"same"`` or ``"valid"``.
+    ``bias``, of shape ``(O,)``, and the result follow ``qarray.matmul``.
+    """
+    images, filters = operand("x", x), operand("w", w)
+    axes, groups = image_axes(images.shape, layout), checks.integer("groups", groups, 1)
+    shapes = f"x of shape {images.shape} ({layout}) and w of shape {filters.shape}"
+    if len(filters.shape) != 4 or 0 in filters.shape:
+        raise ValueError(f"w must be (O, C / groups, kh, kw), none of them 0; got {shapes}")
+    count, channels = filters.shape[0], images.shape[axes[3]]
+    if count % groups or channels != filters.shape[1] * groups:
+        raise ValueError(f"with groups={groups}, filters must divide evenly and channels must match; got {shapes}")
+    window = window_on(images.shape, axes, filters.shape[2:], stride, padding, dilation, f" of w {filters.shape}")
+    nhwc = (images.shape[0], *window.positions([images.shape[axis] for axis in axes[1:3]]), count)
+    shape = tuple(nhwc[axis] for axis in inverse(axes))
+    addend = _bias(bias, (count,), shapes)
+    if addend is not None:
+        addend = addend.indexed([range(count), *[None] * (3 - axes[3])])
+    how = epilogue_of([images, filters], addend, activation, target_of(qtype, None, shape), rounding)
+    job = Job.on("conv2d", [images, filters], product.work(shape, math.prod(filters.shape[1:])))
+    if isinstance(images, Tensor) and isinstance(filters, Tensor):
+        return wrap(convolution.convolve(job, images, filters, window, groups, axes, how))
+    real = convolution.convolve_floats(job, images, filters, window, groups, axes, how)
+    return delivered(epilogue.plain_result(job, real, how), None)
+
+
+def locally_connected2d(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    activation: Any = None,
+    qtype: Any = None,
+    rounding: str = "half_even",
+) -> Any:
+    """Like ``conv2d`` on NCHW images, but with other weights at each of the ``P`` output positions.
+
+    ``w`` is ``(P, O, C, kh, kw)`` and ``bias`` is ``(P, O)``; positions count along rows.
+    """
+    images, filters = operand("x", x, F32), operand("w", w, F32)
+    axes = image_axes(images.shape)
+    shapes = f"x of shape {images.shape} and w of shape {filters.shape}"
+    if len(filters.shape) != 5 or 0 in filters.shape or filters.shape[2] != images.shape[1]:
+        raise ValueError(f"w must be (P, O, C, kh, kw), none of them 0, with the channels of x; got {shapes}")
+    window = window_on(images.shape, axes, filters.shape[3:], stride, padding, 1, f" of w {filters.shape}")
+    height, width = window.positions(images.shape[2:])
+    if filters.shape[0] != height * width:
+        raise ValueError(f"w needs weights for {height} x {width} = {height * width} positions; got {shapes}")
+    shape = (images.shape[0], filters.shape[1], height, width)
+    addend = _bias(bias, filters.shape[:2], shapes)
+    how = epilogue_of([images, filters], addend, activation, target_of(qtype, None, shape), rounding)
+    job = Job.on("locally_connected2d", [images, filters], product.work(shape, math.prod(filters.shape[2:])))
+    if isinstance(images, Tensor) and isinstance(filters, Tensor):
+        images, filters = product.narrowed(job, images, UINT8, ()), product.narrowed(job, filters, INT8, (1,))
+    return delivered(local.layer(job, images, filters, window, how), None)
+
+
+def _bias(bias: Any, shape: Shape, shapes: str) -> Operand | None:
+    addend = None if bias is None else operand("bias", bias, F32)
+    if addend is not None and addend.shape != shape:
+        raise ValueError(f"bias must have shape {shape} for {shapes}; got {addend.shape}")
+    return addend

@@ -1,0 +1,63 @@
+"""Layers that scale each row by its own statistics. They compute in float32 and round once."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from .._array import is_number, operand
+from .._base import checks
+from .._base import expr as e
+from .._base.expr import F32
+from .._base.view import View
+from .._engine.job import Job, plain, values
+from .._ops.arguments import target_of
+from .._ops.elementwise import finished
+
+
+def softmax(x: Any, dim: int | None = None, *, axis: int | None = None, qtype: Any = None) -> Any:
+    """``exp(x) / sum(exp(x))`` along ``dim`` (or ``axis``), by default the last."""
+    source = operand("x", x)
+    axes = (dim_of(dim, axis, len(source.shape)),)
+    target, job = target_of(qtype, None, source.shape), Job.on("softmax", [source])
+    real = values(source)
+    peak = plain(job.folded(real, axes, e.at_least), "peak")
+    powers = plain(job.compute(real.then(e.exp(real.expr - peak.expr), peak.inputs)))
+    total = plain(job.folded(powers, axes, e.add), "total")
+    return finished(job, powers.then(powers.expr / total.expr, total.inputs), source, target)
+
+
+def layer_norm(
+    x: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *, qtype: Any = None
+) -> Any:
+    """``(x - mean) / sqrt(variance + eps) * weight + bias``, over the last axes, which have ``normalized_shape``."""
+    source, inner = operand("x", x), checks.shape_of(normalized_shape)
+    if not inner or source.shape[-len(inner) :] != inner:
+        raise ValueError(f"normalized_shape {inner} must be the last axes of x of shape {source.shape}")
+    if not is_number(eps) or not 0 <= eps < math.inf:
+        raise ValueError(f"eps must be a number, 0 or more; got {eps!r}")
+    given = {"weight": weight, "bias": bias}
+    affine = {name: values(operand(name, value, F32), name) for name, value in given.items() if value is not None}
+    for name, formula in affine.items():
+        if formula.shape != inner:
+            raise ValueError(f"{name} must have the normalized_shape {inner}; got {formula.shape}")
+    target, job = target_of(qtype, None, source.shape), Job.on("layer_norm", [source])
+
+    real, axes = values(source), tuple(range(len(source.shape) - len(inner), len(source.shape)))
+    dtype = real.expr.dtype
+    count, small, total, squares = (e.variable(name, dtype) for name in ("count", "eps", "total", "squares"))
+    numbers = {"count": View.of(math.prod(inner), dtype), "eps": View.of(eps, dtype)}
+    centred = real.then(real.expr - total / count, numbers | {"total": job.folded(real, axes, e.add)})
+    inputs = {"squares": job.folded(centred.then(centred.expr * centred.expr), axes, e.add)}
+    result = centred.then(centred.expr / e.sqrt(squares / count + small), inputs)
+    for name, formula in affine.items():
+        op = e.multiply if name == "weight" else e.add
+        result = result.then(op(result.expr, formula.expr.to(dtype)), formula.inputs)
+    return finished(job, result, source, target)
+
+
+def dim_of(dim: Any, axis: Any, ndim: int) -> int:
+    """PyTorch's name and NumPy's are both taken."""
+    if dim is not None and axis is not None:
+        raise TypeError("dim and axis are the same thing; give one of them")
+    return checks.axis_of(-1 if axis is None else axis, ndim) if dim is None else checks.axis_of(dim, ndim, "dim")

@@ -1,0 +1,128 @@
+"""Pooling: reductions over a view of windows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from .._array import operand
+from .._base import checks
+from .._base import expr as e
+from .._base.checks import Shape
+from .._base.expr import F32, I32, I64
+from .._base.view import View, inverse
+from .._engine import results
+from .._engine.job import Job, Operand, elements, plain
+from .._engine.tensor import Tensor
+from .._engine.windows import Window, patches
+from .._ops.arguments import delivered, target_of
+from .._ops.elementwise import finished
+from .._ops.geometry import image_axes, window_on
+
+_WINDOW_AXES = (3, 4)
+
+
+def max_pool2d(
+    x: Any,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    *,
+    layout: str = "NCHW",
+) -> Any:
+    """The greatest value in each window, exactly and on the grid of ``x``. Padding never wins."""
+    source = operand("x", x)
+    axes = image_axes(source.shape, layout)
+    window = _extended(
+        source.shape, axes, _window(source.shape, axes, kernel_size, stride, padding, dilation), ceil_mode
+    )
+    job = Job.on("max_pool2d", [source])
+    images = _one_grid_per_plane(job, source.transposed(axes))
+    codes = elements(images)
+    lowest = View.of(images.grid.storage.low if isinstance(images, Tensor) else -np.inf, codes.dtype)
+    windows = plain(patches(job, codes, window, lowest))
+    pooled = job.folded(windows, _WINDOW_AXES, e.at_least if isinstance(images, Tensor) else e.maximum, codes.dtype)
+    pooled = pooled.split((*pooled.shape[:3], pooled.shape[5]))
+    result = Tensor(pooled, images.grid) if isinstance(images, Tensor) else pooled
+    return delivered(result.transposed(inverse(axes)), None)
+
+
+def avg_pool2d(
+    x: Any,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    *,
+    qtype: Any = None,
+    layout: str = "NCHW",
+) -> Any:
+    """The mean of each window, from an exact sum of codes, rounded onto ``qtype`` or a fitted grid."""
+    source = operand("x", x)
+    axes = image_axes(source.shape, layout)
+    given = _window(source.shape, axes, kernel_size, stride, padding, 1)
+    window, image = _extended(source.shape, axes, given, ceil_mode), [source.shape[axis] for axis in axes[1:3]]
+    nhwc = (source.shape[0], *window.positions(image), source.shape[axes[3]])
+    back = inverse(axes)
+    target = target_of(qtype, None, tuple(nhwc[axis] for axis in back))
+    divisor = _counts(given, image, nhwc[1:3], count_include_pad)
+    if divisor_override is not None:
+        divisor = np.array(checks.integer("divisor_override", divisor_override, 1), ndmin=4)
+
+    job = Job.on("avg_pool2d", [source])
+    images = _one_grid_per_plane(job, source.transposed(axes))
+    codes = elements(images)
+    offset = (images.grid.offset if isinstance(images, Tensor) else None) or View.of(0, codes.dtype)
+    terms = plain(patches(job, codes, window, offset))
+    inputs = {"divisor": View.of(divisor, F32).transposed(back)}
+    if isinstance(images, Tensor):
+        wide = I32 if window.size[0] * window.size[1] << images.grid.storage.bits < 2**31 else I64
+        zero = offset.split((offset.shape[0], 1, 1, 1, 1, offset.shape[3]) if offset.shape else ())
+        terms = terms.then(terms.expr.to(wide) - e.variable("zero", I32).to(wide), {"zero": zero})
+        inputs["scale"] = images.grid.transposed(back).scale
+    sums = plain(job.folded(terms, _WINDOW_AXES, e.add).split(nhwc).transposed(back))._replace(order=axes)
+    total = sums.expr.to(F32) * e.variable("scale", F32) if isinstance(images, Tensor) else sums.expr
+    blocks = images.grid.transposed(back).blocks if isinstance(images, Tensor) else ()
+    return finished(job, sums.then(total / e.variable("divisor", F32).to(total.dtype), inputs), source, target, blocks)
+
+
+def _window(shape: Shape, axes: Shape, size: Any, stride: Any, padding: Any, dilation: Any) -> Window:
+    window = window_on(shape, axes, size, size if stride is None else stride, padding, dilation)
+    if any(max(pad) > reach // 2 for pad, reach in zip(window.padding, window.reach)) or 0 in shape[1:]:
+        raise ValueError(f"padding {padding} must be at most half the window {window.reach}, on x of shape {shape}")
+    return window
+
+
+def _extended(shape: Shape, axes: Shape, window: Window, ceil_mode: bool) -> Window:
+    """With `ceil_mode`, a last window may hang over the edge if it starts before the trailing padding."""
+    padding = []
+    for axis, (before, after), reach, step in zip(axes[1:3], window.padding, window.reach, window.stride):
+        spare = shape[axis] + before + after - reach
+        more = -spare % step if ceil_mode else 0
+        padding.append((before, after + (more if spare + more < shape[axis] + before else 0)))
+    return window._replace(padding=(padding[0], padding[1]))
+
+
+def _counts(window: Window, image: list[int], positions: Shape, with_padding: bool) -> checks.Array:
+    """The number of elements in each window, as (1, rows, columns, 1)."""
+    sides = []
+    for n, count, size, step, (before, after) in zip(image, positions, window.size, window.stride, window.padding):
+        starts = np.arange(count) * step - before
+        low, high = (-before, n + after) if with_padding else (0, n)
+        sides.append(np.minimum(starts + size, high) - np.maximum(starts, low))
+    return np.outer(*sides)[None, :, :, None]
+
+
+def _one_grid_per_plane(job: Job, images: Operand) -> Operand:
+    if isinstance(images, View):
+        return images
+    if {1, 2} & set(images.varying):
+        return results.widened(job, images)
+    images = images.unblocked([0, 3])
+    blocks = images.grid.blocks and (images.grid.blocks[0], 0, 0, images.grid.blocks[3])
+    return Tensor(images.codes, images.grid.changed(lambda view: view, blocks))
