@@ -20,6 +20,7 @@ TASKS = {
     "digits": ("examples", ["examples/digits.py"]),
     "search": ("models", ["examples/semantic_search.py"]),
     "resnet": ("models", ["examples/resnet.py"]),
+    "cluster": ("cluster", ["examples/cluster_search.py"]),
     "benchmark": ("benchmarks", ["benchmarks/matmul.py"]),
     "test": ("test", ["-m", "pytest", "-n", "auto"]),
     "ruff": ("lint", ["-m", "ruff"]),

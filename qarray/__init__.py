@@ -8,6 +8,7 @@ from ._devices import devices, synchronize
 from ._ops.calibrator import Calibrator
 from ._ops.creation import dequantize, empty, quantize, requantize, zeros
 from ._ops.elementwise import add, divide, maximum, minimum, multiply, prelu, squared_difference, subtract
+from ._ops.fusion import fuse
 from ._ops.matmul import matmul
 from ._options import options, set_options
 from .nn import topk
@@ -23,6 +24,7 @@ __all__ = [
     "devices",
     "divide",
     "empty",
+    "fuse",
     "lowp",
     "matmul",
     "maximum",

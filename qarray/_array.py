@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
-from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import ArrayLike
 
 from . import _devices
@@ -24,9 +23,10 @@ from ._engine import exact, indexing, results
 from ._engine.grid import Grid, resolve
 from ._engine.job import Job, Operand, values
 from ._engine.tensor import Tensor
+from ._methods import Flags, Methods
 
 
-class QArray(NDArrayOperatorsMixin):
+class QArray(Methods):
     """An array of integer codes, each standing for the float32 value ``scale * (code - offset)``.
 
     The constructor wraps a copy of ``codes``; ``qarray.quantize`` makes one from real values. The storage is the
@@ -41,6 +41,7 @@ class QArray(NDArrayOperatorsMixin):
     # Installed by `qarray._numpy`, the layer above.
     _ufunc: ClassVar[Callable[..., Any]]
     _function: ClassVar[Callable[..., Any]]
+    _token: ClassVar[Callable[..., Any]]
 
     def __init__(
         self,
@@ -85,6 +86,18 @@ class QArray(NDArrayOperatorsMixin):
         return self._tensor.codes.nbytes + self._tensor.grid.nbytes
 
     @property
+    def strides(self) -> Shape:
+        """As if the codes were their float32 values, to agree with ``dtype`` and ``itemsize``."""
+        return tuple(stride * F32.itemsize for stride in self._tensor.codes.strides)
+
+    @property
+    def flags(self) -> Flags:
+        codes = self._tensor.codes
+        dense = [view.reshaped((view.size,)) for view in (codes, codes.transposed(range(self.ndim)[::-1]))]
+        c_order, f_order = (flat is not None and (flat.size < 2 or flat.strides == (1,)) for flat in dense)
+        return Flags(c_order, f_order, not codes.overlaps_itself)
+
+    @property
     def codes(self) -> Array:
         """A read-only copy of the codes."""
         codes = self._tensor.codes.read().copy()
@@ -125,45 +138,9 @@ class QArray(NDArrayOperatorsMixin):
         return wrap(results.requantize(Job.on("requantize", [self._tensor]), self._tensor, target, rule))
 
     def copy(self, order: str = "C") -> QArray:
+        if checks.one_of("order", order or "C", ("C", "F", "A", "K")) == "F":
+            return self.T.copy().T
         return wrap(exact.copied(Job.on("copy", [self._tensor]), self._tensor))
-
-    def astype(self, dtype: Any, *args: Any, **kwargs: Any) -> Array:
-        """The values as an ndarray of that type. To change the storage, use ``requantize``."""
-        return self.dequantize().astype(dtype, *args, **kwargs)
-
-    def item(self, *index: Any) -> float:
-        return self.dequantize().item(*index)
-
-    def tolist(self) -> Any:
-        return self.dequantize().tolist()
-
-    @property
-    def T(self) -> QArray:
-        return self.transpose()
-
-    @property
-    def mT(self) -> QArray:
-        return self.swapaxes(-2, -1)
-
-    def transpose(self, *axes: Any) -> QArray:
-        return np.transpose(self, axes[0] if len(axes) == 1 else axes or None)  # type: ignore[return-value]
-
-    def swapaxes(self, axis1: int, axis2: int) -> QArray:
-        return np.swapaxes(self, axis1, axis2)  # type: ignore[return-value]
-
-    def reshape(self, *shape: Any, **kwargs: Any) -> QArray:
-        if not shape:
-            raise TypeError("reshape needs a shape")
-        return QArray._function(np.reshape, (self, shape[0] if len(shape) == 1 else shape), kwargs)
-
-    def ravel(self, order: Any = "C") -> QArray:
-        return np.ravel(self, order)  # type: ignore[return-value]
-
-    def flatten(self, order: Any = "C") -> QArray:
-        return self.ravel(order).copy()
-
-    def squeeze(self, axis: Any = None) -> QArray:
-        return np.squeeze(self, axis)  # type: ignore[return-value]
 
     def __getitem__(self, key: Any) -> Any:
         index = indexing.parse(key, self.shape)
@@ -185,23 +162,6 @@ class QArray(NDArrayOperatorsMixin):
         if index.arrays:
             indexing.scatter(target.codes, index, chosen.codes)
 
-    def __len__(self) -> int:
-        if not self.shape:
-            raise TypeError("len() of a 0-d array")
-        return self.shape[0]
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.dequantize()) if self.ndim == 1 else (self[i] for i in range(len(self)))
-
-    def __bool__(self) -> bool:
-        return bool(self.dequantize())
-
-    def __float__(self) -> float:
-        return float(self.dequantize())
-
-    def __int__(self) -> int:
-        return int(self.dequantize())
-
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("a QArray holds codes, so its values cannot be had without a copy")
@@ -211,20 +171,18 @@ class QArray(NDArrayOperatorsMixin):
         return QArray._ufunc(ufunc, method, inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if not all(issubclass(kind, (QArray, np.ndarray)) for kind in types):
-            return NotImplemented
-        return QArray._function(function, args, kwargs)
+        return QArray._function(function, types, args, kwargs)
 
-    def __copy__(self) -> QArray:
-        return self.copy()
+    def __sizeof__(self) -> int:
+        return object.__sizeof__(self) + self.nbytes
 
-    def __deepcopy__(self, memo: Any) -> QArray:
-        return self.copy()
+    def __dask_tokenize__(self) -> Any:
+        return QArray._token(self)
 
     def __getstate__(self) -> dict[str, Any]:
         qtype = self.qtype
         fields = {name: getattr(qtype, name) for name in ("storage", "scale", "axis", "block_size")}
-        offset = self._tensor.grid.offset and qtype.offset.astype(self._tensor.codes.dtype)
+        offset = self._tensor.grid.offset and qtype.offset.astype(self._tensor.grid.storage.unpacked)
         return {"version": PICKLE_VERSION, "codes": self.codes, "offset": offset, **fields}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -277,6 +235,6 @@ def operand(name: str, value: Any, dtype: DType | None = None) -> Operand:
 
 
 def writable(name: str, tensor: Tensor) -> Tensor:
-    if 0 not in tensor.shape and any(stride == 0 and n > 1 for n, stride in zip(tensor.shape, tensor.codes.strides)):
-        raise ValueError(f"{name} is read-only: it is a broadcast view")
+    if tensor.codes.overlaps_itself:
+        raise ValueError(f"{name} is read-only: it is a broadcast or windowed view, whose elements overlap")
     return tensor

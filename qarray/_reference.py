@@ -13,6 +13,7 @@ from ._base import tracing
 from ._base.backend import Device, Fold, Product, Stage
 from ._base.buffer import Buffer
 from ._base.checks import Array, Shape
+from ._base.elements import bytes_for
 from ._base.expr import DType, Expr
 from ._base.view import View, boxes, dense_strides
 
@@ -35,7 +36,7 @@ class Reference:
         self._home = self if claims else None
 
     def allocate(self, shape: Shape, dtype: DType) -> View:
-        nbytes = math.prod(shape) * dtype.itemsize
+        nbytes = bytes_for(math.prod(shape), dtype)
         return View(Buffer(nbytes, np.empty(nbytes, np.uint8), home=self._home), dtype, shape, dense_strides(shape))
 
     def map(self, op: str, stage: Stage) -> None:
@@ -64,12 +65,11 @@ def _run(op: str, work: Callable[[], None]) -> None:
         tracing.timed(op, DEVICE, "reference", work)
 
 
-def _evaluate(exprs: tuple[Expr, ...], values: Mapping[str, Array]) -> list[Array]:
+def _evaluate(exprs: tuple[Expr, ...], values: Mapping[str, Any]) -> list[Array]:
     known: dict[Expr, Any] = {}
     for node in e.ordered(exprs):
         if node.op is e.LOOKUP:
-            table, start = values[node.name or ""]
-            known[node] = table.take(known[node.args[0]] + start).astype(node.dtype)
+            known[node] = values[node.name or ""].look_up(known[node.args[0]]).astype(node.dtype)
         elif node.op is not None:
             known[node] = node.op.numpy(*[known[arg] for arg in node.args])
         else:
@@ -82,21 +82,22 @@ def _slices(shape: Shape, box: Box) -> tuple[slice, ...]:
     return tuple(slice(None) if n == 1 else slice(r.start, r.stop) for n, r in zip(shape, box[len(box) - len(shape) :]))
 
 
-def _table(view: View) -> tuple[Array, int]:
-    return view.whole().read(), view.start
-
-
 class _Inputs:
     """The variables of some expressions, on the host, to be read box by box."""
 
     def __init__(self, exprs: tuple[Expr, ...], views: Mapping[str, View], given: Mapping[str, Array]) -> None:
         used = {name: views[name] for name in e.names(exprs) if name not in given}
-        self._tables = {name: _table(used.pop(name)) for name in list(used) if name in e.tables(exprs)}
+        self._tables = {name: used.pop(name).on_host() for name in list(used) if name in e.tables(exprs)}
+        # Nibbles and positions grow as they are read, so only a box of them is.
+        self._unread = {name: used.pop(name).on_host() for name in list(used) if used[name].dtype.kind == "V"}
         self._views = used
-        self._arrays = {name: view.stored().read() for name, view in self._views.items()} | dict(given)
+        self._arrays = {name: view.stored().read() for name, view in used.items()} | dict(given)
 
     def within(self, box: Box) -> dict[str, Any]:
-        return {name: self._part(name, array, box) for name, array in self._arrays.items()} | self._tables
+        found: dict[str, Any] = {name: self._part(name, array, box) for name, array in self._arrays.items()}
+        for name, view in self._unread.items():
+            found[name] = view.indexed([range(n)[part] for n, part in zip(view.shape, _slices(view.shape, box))]).read()
+        return found | self._tables
 
     def _part(self, name: str, array: Array, box: Box) -> Array:
         if array.size == 1:

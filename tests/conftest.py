@@ -27,6 +27,7 @@ PRODUCTS = [
     for name, variant in VARIANTS.items()
     if variant.supports(_devices.named(device).features)
 ]
+ON_THE_HOST = ("scatter", "sort", "argsort", "partition")
 
 
 def pytest_report_header():
@@ -36,7 +37,7 @@ def pytest_report_header():
 def only_on(device, variant=None):
     with qa.options(device=device, variant=variant), qa.trace() as ran:
         yield device
-    kernels = [event for event in ran.events if event.variant != "fallback" and event.op != "scatter"]
+    kernels = [event for event in ran.events if event.variant != "fallback" and event.op not in ON_THE_HOST]
     assert {event.device for event in kernels} <= {device}
     if variant is not None:
         assert variant in {event.variant for event in kernels}

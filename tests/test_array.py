@@ -153,6 +153,7 @@ def test_pickles_of_version_1_open():
     assert saved["tensor"].tolist() == [-1.5, 0, 126]
     assert saved["axis"].tolist() == [[1, 2], [30, 40]] and saved["axis"].qtype.axis == 0
     assert saved["blocks"].tolist() == [0, 1, 4] and saved["blocks"].qtype.block_size == 2
+    assert saved["nibbles"].tolist() == [-4, 0, 3.5] and saved["nibbles"].qtype.storage == "int4"
     assert saved["calibrator"].update([1]).qtype == qa.QType("uint8", 0.5, 4)
 
 

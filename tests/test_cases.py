@@ -76,6 +76,12 @@ def test_multiplier_of_one_or_more_or_tiny(rounding, multiplier, codes):
     assert_equal(qa.QArray([10, 100], multiplier).requantize(qa.QType("int8", 1), rounding=rounding).codes, codes)
 
 
+def test_padding_with_code_0():
+    q = qa.QArray(np.uint8([[101, 102], [103, 104]]), 1, 100)
+    assert_equal(np.pad(q, 1).codes, np.pad(q.codes, 1, constant_values=100))
+    assert_equal(np.zeros_like(q).codes, np.full((2, 2), 100))
+
+
 def test_stale_axis():
     q = qa.QArray(np.int8([[1, 2], [3, 4]]), [1, 10], axis=0)
     assert (q.T.tolist(), q[:, 0].tolist(), q[::-1].tolist()) == ([[1, 30], [2, 40]], [1, 30], [[30, 40], [1, 2]])

@@ -1,5 +1,3 @@
-import tracemalloc
-
 import numpy as np
 import pytest
 import truth
@@ -8,7 +6,7 @@ from hypothesis import strategies as st
 from truth import F32, assert_equal, assert_within_half_a_step, convolution, random_qarray, seeds, steps, values
 
 import qarray as qa
-from qarray import _devices, nn
+from qarray import nn
 
 ONE = {"padding": ((1, 1), (1, 1))}
 
@@ -133,16 +131,9 @@ def test_extra_memory_is_bounded(device, batch, groups, monkeypatch):
         return nn.conv2d(x, w, padding=1, groups=groups, qtype=qa.QType("uint8", 1))
 
     convolve(w.copy())
-    fresh = []
-    if device != "numpy":
-        pool = _devices.named(device)._pool
-        pool.empty()
-        monkeypatch.setattr(pool, "_new", lambda size, nbytes, new=pool._new: fresh.append(size) or new(size, nbytes))
-    tracemalloc.start()
-    result = convolve(w)
-    peak = max(tracemalloc.get_traced_memory()[1], sum(fresh))
-    tracemalloc.stop()
-    assert result.nbytes < peak < 2 * (x.nbytes + result.nbytes + w.nbytes)
+    with truth.peak_memory(device, monkeypatch) as peak:
+        result = convolve(w)
+    assert result.nbytes < peak[0] < 2 * (x.nbytes + result.nbytes + w.nbytes)
 
 
 @pytest.mark.parametrize("kind", ["quantized", "per filter", "per channel", "float32"])

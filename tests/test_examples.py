@@ -25,6 +25,11 @@ def test_digits():
     assert re.search(rf"^matmul +{qa.devices()[0]} ", shown, re.MULTILINE)
 
 
+def test_cluster_search():
+    pytest.importorskip("distributed")
+    assert "the same top 10" in python("examples/cluster_search.py", "--rows", "60000")
+
+
 @pytest.mark.model
 def test_semantic_search():
     needs_model("sentence-transformers/all-MiniLM-L6-v2")

@@ -9,7 +9,7 @@ LAYERS = [
     {"_base"},
     {"_reference", "cl"},
     {"_devices"},
-    {"_engine", "_options"},
+    {"_engine", "_options", "_methods"},
     {"_array"},
     {"_ops"},
     {"_numpy", "lowp", "nn"},

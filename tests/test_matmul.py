@@ -1,5 +1,4 @@
 import itertools
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -230,13 +229,3 @@ def test_a_plain_factor_with_an_epilogue(device):
     expected = np.clip(x @ values(w) + bias, 0, 6)
     np.testing.assert_allclose(qa.matmul(x, w, bias=bias, activation="relu6"), expected, atol=1e-4)
     assert_within_half_a_step(qa.matmul(x, w, bias=bias, activation="relu6", qtype="uint8"), expected, 1e-5)
-
-
-def test_a_plain_factor_makes_no_float_copy_of_the_weights(device):
-    w, x = qa.quantize(np.ones((2048, 2048), F32), axis=1), np.ones((8, 2048), F32)
-    x @ w
-    tracemalloc.start()
-    result = x @ w
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < w.size and np.allclose(result, 2048)

@@ -11,7 +11,7 @@ import qarray as qa
 onnx = pytest.importorskip("onnx")
 
 # Codes in these formats are not supported.
-LEFT_OUT = ("e4m3fn", "e5m2", "float4e2m1", "int2", "int4")
+LEFT_OUT = ("e4m3fn", "e5m2", "float4e2m1", "int2")
 
 
 def qtype_of(storage, scale, offset, axis=1, block_size=None):

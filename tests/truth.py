@@ -1,15 +1,18 @@
 """Ground truth that shares no code with qarray, and dense random operands."""
 
+import contextlib
 import contextvars
 import math
+import tracemalloc
 from fractions import Fraction
 
 import numpy as np
 from hypothesis import strategies as st
 
 import qarray as qa
+from qarray import _devices
 
-STORAGES = ["uint8", "int8", "uint16", "int16", "int32"]
+STORAGES = ["uint8", "int8", "uint16", "int16", "int32", "uint4", "int4"]
 F32 = np.float32
 
 seeds = st.integers(0, 2**32 - 1).map(np.random.default_rng)
@@ -149,6 +152,22 @@ def untraced(function, device="numpy"):
             return function()
 
     return contextvars.Context().run(run)
+
+
+@contextlib.contextmanager
+def peak_memory(device, monkeypatch):
+    """A list that gets the most bytes newly held during the block, on the host or on the device."""
+    fresh, peak = [], []
+    if device != "numpy":
+        pool = _devices.named(device)._pool
+        pool.empty()
+        monkeypatch.setattr(pool, "_new", lambda size, nbytes, new=pool._new: fresh.append(size) or new(size, nbytes))
+    tracemalloc.start()
+    try:
+        yield peak
+        peak.append(max(tracemalloc.get_traced_memory()[1], sum(fresh)))
+    finally:
+        tracemalloc.stop()
 
 
 def windows(x, size, stride=(1, 1), padding=((0, 0), (0, 0)), dilation=(1, 1), fill=0):

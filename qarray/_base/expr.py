@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from .elements import on_host
+
 DType = np.dtype[Any]
 BOOL, I32, I64, F32, F64 = (np.dtype(name) for name in ("bool", "int32", "int64", "float32", "float64"))
 
@@ -21,7 +23,7 @@ BOOL, I32, I64, F32, F64 = (np.dtype(name) for name in ("bool", "int32", "int64"
 class Op:
     """One scalar operation, as NumPy computes it and as OpenCL C does.
 
-    In `c`, `{0}`, `{1}`... are the arguments, `{T}` is the result's scalar type and `{A}` the first argument's.
+    In `c`, `{0}`, `{1}`... are the arguments, `{T}` is the result's scalar type.
     The capitalised macros are those of `cl/kernels/portable/vector.cl`.
     """
 
@@ -114,6 +116,7 @@ def _typed(arg: Expr | float, dtype: DType) -> Expr:
 
 def widened(dtype: DType) -> DType:
     """The type that elements of `dtype` are computed in."""
+    dtype = on_host(dtype)
     if dtype.kind == "b" or dtype.itemsize == 8:
         return dtype
     return F32 if dtype.kind == "f" else I32
@@ -185,10 +188,6 @@ def _comparison(ufunc: np.ufunc, symbol: str) -> Op:
     return Op(ufunc.__name__, ufunc, f"CONVERT(int, {{0}} {symbol} {{1}})", BOOL)
 
 
-def _squared_difference(x: Any, y: Any) -> Any:
-    return np.square(x - y)
-
-
 _CASTS = {dtype: _cast(dtype) for dtype in (I32, I64, F32, F64)}
 LOOKUP = Op("lookup", np.take, "")
 _SELECT = Op("select", np.where, "SELECT({T}, {0}, {1}, {2})")
@@ -202,8 +201,6 @@ positive = Op("positive", np.positive, "{0}")
 absolute = Op("absolute", np.absolute, "ABS_{T}({0})")
 maximum = Op("maximum", np.maximum, "MAXIMUM({T}, {0}, {1})")
 minimum = Op("minimum", np.minimum, "({0} < {1}) | ({0} != {0}) ? {0} : {1}")
-squared_difference = Op("squared_difference", _squared_difference, "({0} - {1}) * ({0} - {1})")
-prelu = Op("prelu", lambda x, y: np.where(x > 0, x, y * x), "{0} > 0 ? {0} : {1} * {0}")
 sqrt = Op("sqrt", np.sqrt, "sqrt({0})")
 exp = Op("exp", np.exp, "exp({0})")
 

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from . import elements
 from .checks import one_of
 
 
 @dataclass(frozen=True, eq=False)
 class Storage:
     name: str
-    dtype: np.dtype[Any]
+    dtype: np.dtype[Any]  # of the codes in a buffer
     bits: int
     low: int
     high: int
@@ -22,6 +23,11 @@ class Storage:
     def signed(self) -> bool:
         return self.low < 0
 
+    @property
+    def unpacked(self) -> np.dtype[Any]:
+        """The type of the codes in an ndarray, and of offsets."""
+        return elements.on_host(self.dtype)
+
 
 def _whole(name: str) -> Storage:
     info = np.iinfo(name)
@@ -29,11 +35,12 @@ def _whole(name: str) -> Storage:
 
 
 STORAGES = {name: _whole(name) for name in ("uint8", "int8", "uint16", "int16", "int32")}
+STORAGES |= {"uint4": Storage("uint4", elements.UINT4, 4, 0, 15), "int4": Storage("int4", elements.INT4, 4, -8, 7)}
 UINT8, INT8, INT32 = STORAGES["uint8"], STORAGES["int8"], STORAGES["int32"]
 
 
 def storage_of(value: Any, name: str = "storage") -> Storage:
     """The storage that a name or a NumPy integer type stands for."""
-    if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.number)):
+    if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
         value = np.dtype(value).name
     return STORAGES[one_of(name, value, STORAGES)]

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from . import elements
 from .buffer import Buffer
 from .checks import Array, Shape
 from .expr import DType
 
 # Copying this little costs less than waiting for a device to finish with a user's memory.
 _COPY_BYTES = 1 << 16
+_NOTHING = Buffer(4, np.zeros(4, np.uint8))
 
 # A basic index, spelled out: per axis an int or a range, with None for each new axis.
 Key = Sequence[int | range | None]
@@ -38,8 +40,16 @@ class View(NamedTuple):
     @staticmethod
     def of(value: Any, dtype: DType | None = None) -> View:
         """A view of a private copy."""
-        array = np.array(value, dtype, order="C")
-        return _over(array)
+        if dtype is None or not elements.is_nibble(dtype):
+            return _over(np.array(value, dtype, order="C"))
+        codes = np.asarray(value, elements.on_host(dtype), order="C")
+        host = elements.packed(codes)
+        return View(Buffer(host.nbytes, host), dtype, codes.shape, dense_strides(codes.shape))
+
+    @staticmethod
+    def counting(shape: Shape, strides: Shape) -> View:
+        """int64 elements that take no memory: element `i` is `sum(i * strides)`."""
+        return View(_NOTHING, elements.POSITION, shape, strides)
 
     @staticmethod
     def borrow(array: Array) -> View:
@@ -66,7 +76,7 @@ class View(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return (self.size + 1) // 2 if elements.is_nibble(self.dtype) else self.size * self.dtype.itemsize
 
     @property
     def layout(self) -> tuple[Any, ...]:
@@ -76,34 +86,65 @@ class View(NamedTuple):
     def read(self) -> Array:
         """The elements on the host. They may be the buffer's own memory: do not change them."""
         if 0 in self.shape:
-            return np.empty(self.shape, self.dtype)
+            return np.empty(self.shape, elements.on_host(self.dtype))
         if self.blocks is not None:
             array = self.stored().read()
             for axis, block in enumerate(self.blocks):
                 if block > 1:
                     array = array.take(np.arange(self.shape[axis]) // block, axis)
             return array
+        if self.dtype == elements.POSITION:
+            return self.positions()
         low = high = self.start
         for extent, stride in zip(self.shape, self.strides):
             if stride < 0:
                 low += (extent - 1) * stride
             else:
                 high += (extent - 1) * stride
+        if elements.is_nibble(self.dtype):
+            memory, skipped = self.buffer.read(low // 2, high // 2 + 1), low // 2 * 2
+            if high - low > 8 * self.size:
+                return elements.get_nibbles(memory, self.positions() - skipped, self.dtype)
+            return self._within(elements.unpacked(memory, self.dtype), self.start - skipped)
         size = self.dtype.itemsize
         return self._within(self.buffer.read(low * size, (high + 1) * size), self.start - low)
 
     def write(self, values: Array, where: Any = ...) -> None:
         """Sets elements on the host. Integers wrap."""
-        if 0 not in self.shape:
+        if 0 in self.shape:
+            return
+        if elements.is_nibble(self.dtype):
+            elements.set_nibbles(self.buffer.writable(), self.positions()[where], values)
+        else:
             self._within(self.buffer.writable(), self.start)[where] = np.asarray(values)
 
-    def _within(self, memory: Array, start: int) -> Array:
-        size = self.dtype.itemsize
-        return np.ndarray(self.shape, self.dtype, memory, start * size, [stride * size for stride in self.strides])
+    def on_host(self) -> View:
+        """To be read many times: a device's memory is fetched just once."""
+        return self._replace(buffer=Buffer(self.buffer.nbytes, self.buffer.read(0, self.buffer.nbytes)))
 
-    def whole(self) -> View:
-        """Every element of the buffer."""
-        return View(self.buffer, self.dtype, (self.buffer.nbytes // self.dtype.itemsize,), (1,))
+    def positions(self) -> Array:
+        lines = np.ix_(*(np.arange(n, dtype=np.int64) * stride for n, stride in zip(self.shape, self.strides)))
+        return np.asarray(sum(lines, np.int64(self.start)))
+
+    def look_up(self, positions: Array) -> Array:
+        """The elements that lie so far after this view's start."""
+        memory = self.buffer.read(0, self.buffer.nbytes)
+        if elements.is_nibble(self.dtype):
+            return elements.get_nibbles(memory, np.asarray(positions + self.start), self.dtype)
+        return memory.view(self.dtype)[positions + self.start]
+
+    @property
+    def overlaps_itself(self) -> bool:
+        reach = 0
+        for stride, n in sorted((abs(stride), n) for stride, n in zip(self.strides, self.shape) if n > 1):
+            if stride <= reach:
+                return 0 not in self.shape
+            reach += stride * (n - 1)
+        return False
+
+    def _within(self, memory: Array, start: int) -> Array:
+        size, dtype = self.dtype.itemsize, elements.on_host(self.dtype)
+        return np.ndarray(self.shape, dtype, memory, start * size, [stride * size for stride in self.strides])
 
     def spread(self, blocks: Shape, shape: Shape) -> View:
         """Each element repeated over its block of an array of `shape`."""

@@ -2,34 +2,62 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 
 from .._base import expr as e
-from .._base.expr import I32
+from .._base.checks import Shape
+from .._base.expr import BOOL, I32, I64
+from .._base.operations import Operation
 from .._base.rounding import TINY
 from .._base.view import View
 from .grid import Grid
-from .job import Formula, Job, Operand, order_of, values
+from .job import Formula, Job, Operand, order_of, plain, steps, values
 from .tensor import Tensor
 
 
-def attempt(job: Job, op: e.Op, a: Operand, b: Operand) -> Tensor | None:
-    """The exact result, if there is one. Plain operands are numbers, and at least one operand is not."""
-    if isinstance(a, View) and op in (e.multiply, e.maximum, e.minimum):
+def attempt(job: Job, operation: Operation, operands: Sequence[Operand], shape: Shape) -> Tensor | None:
+    """The exact result, if there is one. Apart from conditions, plain operands are numbers and some are not plain."""
+    if operation.picks:
+        return _pick(job, operation, operands, shape)
+    a, b = operands[0], operands[-1]
+    if operation.formula is e.multiply and isinstance(a, View):
         a, b = b, a
     if isinstance(a, View):
         return None
-    if isinstance(b, View) and op in (e.multiply, e.divide):
-        return _scaled(job, a, op, np.float32(b.read()))
-    if op in (e.maximum, e.minimum):
-        pick = e.at_least if op is e.maximum else e.at_most
-        codes = e.variable("x", I32)
-        if isinstance(b, View) and b.read() == 0:
-            return _picked(job, values(a).then(pick(codes, a.grid.form("x").offset)), a.grid)
-        if isinstance(b, Tensor) and (a.shape == b.shape or not a.grid.blocks) and a.grid.equals(b.grid):
-            shape = np.broadcast_shapes(a.shape, b.shape)
-            return _picked(job, Formula(pick(codes, e.variable("y", I32)), {"x": a.codes, "y": b.codes}, shape), a.grid)
-    return None
+    if isinstance(b, View) and operation.formula in (e.multiply, e.divide):
+        return _scaled(job, a, e.multiply if operation.formula is e.multiply else e.divide, np.float32(b.read()))
+    unary = _UNARY.get(operation.formula)
+    return unary(job, a) if unary else None
+
+
+def _pick(job: Job, operation: Operation, operands: Sequence[Operand], shape: Shape) -> Tensor | None:
+    """Codes are ordered as their values are. So this works where each choice is on one grid, or is zero."""
+    conditions, choices = operands[: operation.conditions], operands[operation.conditions :]
+    tensors = [x.broadcast_to(shape) for x in choices if isinstance(x, Tensor)]
+    grid = tensors[0].grid
+    if not all(grid.equals(x.grid) for x in tensors) or any(isinstance(x, View) and x.read() != 0 for x in choices):
+        return None
+    inputs, exprs = grid.inputs("out", shape), []
+    for i, x in enumerate(operands):
+        part = values(x, f"x{i}") if i < len(conditions) or isinstance(x, View) else plain(x.codes, f"x{i}")
+        inputs |= part.inputs
+        exprs.append(
+            part.expr.to(BOOL) if i < len(conditions) else grid.form("out").offset if isinstance(x, View) else part.expr
+        )
+    codes = Formula(operation.formula(*exprs), inputs, shape, order=order_of(choices, shape))
+    return Tensor(job.compute(codes, grid.storage.dtype), grid)
+
+
+def _absolute(job: Job, tensor: Tensor) -> Tensor:
+    """Counted up from the lowest code, every distance from the offset fits."""
+    grid, count = tensor.grid, steps(tensor)
+    wide = count.expr.to(I64) if grid.storage.bits == 32 else count.expr
+    lowest = View.of(grid.storage.low, grid.storage.unpacked).broadcast_to(grid.scale.shape)
+    return _picked(
+        job, count.then(abs(wide) + grid.storage.low), grid._replace(offset=lowest if grid.storage.signed else None)
+    )
 
 
 def copied(job: Job, tensor: Tensor) -> Tensor:
@@ -41,9 +69,9 @@ def negated(job: Job, tensor: Tensor) -> Tensor:
     grid = tensor.grid
     mirror = grid.storage.low + grid.storage.high
     if grid.offset is None:
-        offset = View.of(mirror, grid.storage.dtype).broadcast_to(grid.scale.shape)
+        offset = View.of(mirror, grid.storage.unpacked).broadcast_to(grid.scale.shape)
     else:
-        offset = job.compute(_mirrored(grid.offset, mirror), grid.storage.dtype)
+        offset = job.compute(_mirrored(grid.offset, mirror), grid.storage.unpacked)
     return _picked(job, _mirrored(tensor.codes, mirror), grid._replace(offset=offset))
 
 
@@ -63,3 +91,6 @@ def _scaled(job: Job, tensor: Tensor, op: e.Op, number: np.float32) -> Tensor | 
         return None
     tensor = Tensor(tensor.codes, tensor.grid._replace(scale=View.of(scale)))
     return negated(job, tensor) if number < 0 else copied(job, tensor)
+
+
+_UNARY: dict[object, Callable[[Job, Tensor], Tensor]] = {e.positive: copied, e.negative: negated, e.absolute: _absolute}

@@ -22,12 +22,12 @@ def fit(job: Job, formula: Formula, wanted: Fit, strict: bool = False) -> Grid:
     job, storage, blocks = job.part("range"), wanted.storage, wanted.blocks
     layout = parameter_shape(blocks, formula.shape)
     scale = job.backend.allocate(layout, F32)
-    offset = None if wanted.symmetric else job.backend.allocate(layout, storage.dtype)
+    offset = None if wanted.symmetric else job.backend.allocate(layout, storage.unpacked)
     outputs = (scale,) if offset is None else (scale, offset)
     for part, axes, views in _parts(job, formula, blocks, outputs):
         job.fold(part, axes, *_range(part.expr, storage, wanted.symmetric, strict), views)
     if wanted.symmetric and not storage.signed:
-        offset = View.of((storage.high + 1) // 2, storage.dtype).broadcast_to(layout)
+        offset = View.of((storage.high + 1) // 2, storage.unpacked).broadcast_to(layout)
     return Grid(storage, scale, offset, blocks)
 
 

@@ -40,7 +40,7 @@ class Grid(NamedTuple):
             return Grid(storage, View.of(scale, F32), None, blocks)
         if offset.size > 1 and (offset == offset.flat[0]).all():
             offset = offset.flat[0]
-        return Grid(storage, View.of(scale, F32), View.of(offset, storage.dtype).broadcast_to(scale.shape), blocks)
+        return Grid(storage, View.of(scale, F32), View.of(offset, storage.unpacked).broadcast_to(scale.shape), blocks)
 
     def form(self, name: str) -> GridForm:
         return GridForm(name, self.storage, self.offset is not None)

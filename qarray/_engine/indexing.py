@@ -114,14 +114,13 @@ def gather(tensor: Tensor, index: Index) -> Tensor:
     codes, ones = tensor.codes, (1,) * len(picked)
     shape = index.result_shape(codes.shape)
     starts = sum(array * codes.strides[axis] for axis, array in index.arrays.items())
-    terms = [np.reshape(starts, placed(picked, [1] * len(others)))]
-    for axis in others:
-        layout = placed(ones, [codes.shape[other] if other == axis else 1 for other in others])
-        terms.append((np.arange(codes.shape[axis]) * codes.strides[axis]).reshape(layout))
-    inputs = {f"term{i}": View.of(term, I64) for i, term in enumerate(terms)}
-    first, *more = (e.variable(name, I64) for name in inputs)
-    inputs["table"] = codes._replace(shape=(), strides=())
-    formula = Formula(e.lookup("table", codes.dtype, sum(more, first)), inputs, shape)
+    rest = placed(ones, [codes.shape[axis] for axis in others]), placed(ones, [codes.strides[axis] for axis in others])
+    inputs = {
+        "start": View.of(np.reshape(starts, placed(picked, [1] * len(others))), I64),
+        "rest": View.counting(*rest),
+        "table": codes._replace(shape=(), strides=()),
+    }
+    formula = Formula(e.lookup("table", codes.dtype, e.variable("start", I64) + e.variable("rest", I64)), inputs, shape)
     job = Job.on("gather", [inputs["table"]], int(np.prod(shape)))
 
     grid = tensor.grid

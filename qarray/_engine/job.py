@@ -95,8 +95,8 @@ class Job(NamedTuple):
             return self.backend.allocate(shape, dtype)
         return self.backend.allocate(tuple(shape[axis] for axis in order), dtype).transposed(inverse(order))
 
-    def full(self, shape: Shape, value: View) -> View:
-        return self.compute(plain(value)._replace(shape=shape), value.dtype)
+    def full(self, shape: Shape, value: View, dtype: DType | None = None) -> View:
+        return self.compute(plain(value)._replace(shape=shape), value.dtype if dtype is None else dtype)
 
     def compute(self, formula: Formula, dtype: DType | None = None) -> View:
         out = self.allocate(formula.shape, formula.expr.dtype if dtype is None else dtype, formula.order)
@@ -116,7 +116,8 @@ class Job(NamedTuple):
 
     def store(self, formula: Formula, out: View) -> None:
         """Writes `out` as if every input had been read first."""
-        hazard = any(view.buffer is out.buffer and view != out for view in formula.inputs.values())
+        tables = e.tables((formula.expr,))
+        hazard = any(v.buffer is out.buffer and (v != out or name in tables) for name, v in formula.inputs.items())
         if formula.sums is not None:
             product = formula.sums.product
             hazard |= out.buffer in (product.a.buffer, product.b.buffer) or formula.shape != out.shape

@@ -37,12 +37,13 @@ def _multiply(job: Job, a: Tensor, b: Tensor, shape: Shape, how: Epilogue) -> Te
     left, right = _matrices(a, b)
     # Dynamic quantization: activations usually lean to one side, and weights do not.
     last = len(left.shape) - 1
-    left, right = narrowed(job, left, UINT8, range(last)), narrowed(job, right, INT8, range(last))
-    if last in left.varying or last in right.varying:
+    pairs = ((left, UINT8), (right, INT8))
+    if any(last in x.varying and x.grid.storage is not INT32 for x, _ in pairs):
+        left, right = (narrowed(job, x, kind, range(last)) if x.grid.storage is INT32 else x for x, kind in pairs)
         real = _float_product(job, left, right).split(shape)
         return epilogue.rounded(job.part("quantize"), epilogue.activated(plain(real), how), how)
 
-    left, right = left.unblocked(range(last)), right.unblocked(range(last))
+    left, right = (narrowed(job, x, kind, range(last)).unblocked(range(last)) for x, kind in pairs)
     b_offset = right.grid.offset and _swapped(right.grid.offset)
     product = Product(left.codes, right.codes, left.grid.offset, b_offset)
     full = product.shape
@@ -74,7 +75,11 @@ def _swapped(matrices: T) -> T:
 
 
 def narrowed(job: Job, factor: Tensor, storage: Storage, axes: Container[int]) -> Tensor:
-    """An int32 factor fitted to `storage`, with a scale per index of `axes`."""
+    """An int32 factor fitted to `storage`, with a scale per index of `axes`, or a 4-bit one unpacked."""
+    if factor.grid.storage.bits == 4:
+        codes = plain(factor.codes)._replace(order=order_of([factor], factor.shape))
+        whole = INT8 if factor.grid.storage.signed else UINT8
+        return Tensor(job.part("unpack").compute(codes, whole.dtype), factor.grid._replace(storage=whole))
     if factor.grid.storage is not INT32:
         return factor
     blocks = tuple(int(axis in axes and n != 1) for axis, n in enumerate(factor.shape))

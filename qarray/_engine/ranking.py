@@ -10,8 +10,8 @@ import numpy as np
 from .._base import expr as e
 from .._base.backend import Fold
 from .._base.checks import Array
-from .._base.expr import F32, I32, I64
-from .._base.view import View
+from .._base.expr import F32, I64
+from .._base.view import View, dense_strides
 from .job import Formula, Job, Operand, plain, values
 from .tensor import Tensor
 
@@ -29,14 +29,10 @@ def keys(x: Operand, axes: tuple[int, ...], largest: bool) -> Formula:
         value = source.expr.to(F32)
         bits = e.select(e.equal(value, value), e.bits_of(value + 0), 2**31 - 1)  # adding 0 turns -0 into 0
         rank = e.select(bits < 0, e.bitwise_xor(bits, 2**31 - 1), bits)
-    layout = [n if axis in axes else 1 for axis, n in enumerate(x.shape)]
-    countdown = e.constant(_INDEX_MASK, I64)
-    inputs, step = {}, 1
-    for axis in reversed(axes):
-        shape = [n if i == axis else 1 for i, n in enumerate(layout)]
-        inputs[f"index{axis}"] = View.of(np.arange(0, layout[axis] * step, step, dtype=np.int64).reshape(shape))
-        countdown, step = countdown - e.variable(f"index{axis}", I64), step * layout[axis]
-    return source.then((rank if largest else ~rank).to(I64) * 2**32 + countdown, inputs)
+    layout = tuple(n if axis in axes else 1 for axis, n in enumerate(x.shape))
+    countdown = _INDEX_MASK - e.variable("index", I64)
+    key = (rank if largest else ~rank).to(I64) * 2**32 + countdown
+    return source.then(key, {"index": View.counting(layout, dense_strides(layout))})
 
 
 def indices(found: View) -> Array:
@@ -69,14 +65,13 @@ def _sorted(job: Job, ranked: Formula, levels: int) -> View:
     shape = (*outer, 1 << levels)
     data = job.full(shape, View.of(_LOWEST, I64))
     job.store(ranked, data.sliced(len(outer), 0, n))
-    starts = np.arange(0, data.size, shape[-1], dtype=np.int64).reshape(*outer, 1)
-    fixed = {"start": View.of(starts), "i": View.of(np.arange(shape[-1]), I32)}
-    i, mine = e.variable("i", I32), e.variable("x", I64)
-    partner = e.bitwise_xor(i, e.variable("mask", I32))
-    other = e.lookup("table", I64, e.variable("start", I64) + partner.to(I64))
+    fixed = {"i": View.counting(shape, data.strides)}
+    i, mine = e.variable("i", I64), e.variable("x", I64)
+    partner = e.bitwise_xor(i, e.variable("mask", I64))
+    other = e.lookup("table", I64, partner)
     exchanged = e.select(i < partner, e.at_least(mine, other), e.at_most(mine, other))
     for level in range(1, levels + 1):
         for mask in ((1 << level) - 1, *(1 << bit for bit in reversed(range(level - 1)))):
-            moving = {"x": data, "table": data._replace(shape=(), strides=()), "mask": View.of(mask, I32)}
+            moving = {"x": data, "table": data._replace(shape=(), strides=()), "mask": View.of(mask, I64)}
             data = job.compute(Formula(exchanged, fixed | moving, shape))
     return data

@@ -69,6 +69,13 @@ class Tensor(NamedTuple):
                 grid = _taken(grid, axis, np.arange(self.shape[axis]) // grid.blocks[axis], 1)
         return Tensor(self.codes, grid)
 
+    def per_index(self, axes: Sequence[int]) -> Tensor:
+        """With a scale per index of `axes`, however they had them."""
+        grid = self.unblocked(axes).grid
+        blocks = tuple(1 if axis in axes else block for axis, block in enumerate(grid.blocks))
+        layout = parameter_shape(blocks, self.shape)
+        return Tensor(self.codes, grid.changed(lambda view: view.broadcast_to(layout), blocks))
+
     def grid_under(self, shape: Shape) -> Grid | None:
         """The grid after a reshape, or None if that mixes an axis that has parameters with one that has none."""
         grid = self.grid

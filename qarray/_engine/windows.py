@@ -40,7 +40,7 @@ def patches(job: Job, images: View, window: Window, fill: View) -> View:
     (top, _), (left, _) = window.padding
     shape = (count, *window.padded((height, width)), channels)
     if shape != images.shape:
-        padded = job.part("pad").full(shape, fill)
+        padded = job.part("pad").full(shape, fill, images.dtype)
         job.part("pad").store(plain(images), padded.sliced(1, top, top + height).sliced(2, left, left + width))
         images = padded
     elif channels > 1 and images.strides[3] != 1:

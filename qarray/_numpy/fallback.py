@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -32,7 +33,13 @@ def run(
             if id(value) not in stand_ins:
                 stand_ins[id(value)] = value.dequantize()
             return stand_ins[id(value)]
-        return type(value)(map(plain, value)) if type(value) in (list, tuple) else value
+        if isinstance(value, (list, tuple, deque)) or (
+            isinstance(value, np.ndarray) and value.dtype == object and value.ndim
+        ):
+            items = [plain(item) for item in value]
+            if any(new is not old for new, old in zip(items, value)):
+                return tuple(items) if isinstance(value, tuple) else items
+        return value
 
     def restored(value: Any) -> Any:
         if type(value) is tuple:

@@ -2,20 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import inspect
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from . import fallback, views
+from .._array import QArray
+from . import choosing, dask, fallback, gathers, joins, products, reductions, tables, views  # noqa: F401
+from .handlers import ON_DEVICE, REARRANGING, named
 
-REARRANGING: dict[Any, Callable[..., Any]] = views.FUNCTIONS
-
-_WRITE_THEIR_FIRST = {np.copyto, np.put, np.putmask, np.place, np.put_along_axis, np.fill_diagonal}
+_WRITE_THEIR_FIRST = set(named("copyto put putmask place put_along_axis fill_diagonal"))
 
 
-def dispatch(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if function in REARRANGING:
-        return REARRANGING[function](*args, **kwargs)
-    written = args[:1] if function in _WRITE_THEIR_FIRST else (kwargs.get("out"),)
-    return fallback.run(f"np.{function.__name__}", function, args, kwargs, written)
+def dispatch(function: Any, types: Iterable[type], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not all(issubclass(kind, (QArray, np.ndarray)) for kind in types):
+        return function(*args, **kwargs) if dask.register() else NotImplemented
+    name = f"np.{function.__name__}"
+    tables.check_allowed(function, name)
+    handler = ON_DEVICE.get(function) or REARRANGING.get(function)
+    if handler is not None and (result := handler(*args, **kwargs)) is not NotImplemented:
+        return result
+    return fallback.run(name, function, args, kwargs, [_written(function, args, kwargs)])
+
+
+def _written(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The argument that the call changes, if any."""
+    in_place = function is np.nan_to_num and not (args[1] if len(args) > 1 else kwargs.get("copy", True))
+    if function in _WRITE_THEIR_FIRST or in_place:
+        return next(iter([*args, *kwargs.values()]))
+    position = _out_position(function)
+    return args[position] if position is not None and position < len(args) else kwargs.get("out")
+
+
+@functools.cache
+def _out_position(function: Any) -> int | None:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # before NumPy 2.4, functions written in C have no signature
+        return 2 if function in (np.dot, np.concatenate) else None
+    return next((i for i, p in enumerate(parameters) if p.name == "out" and p.kind is not p.KEYWORD_ONLY), None)

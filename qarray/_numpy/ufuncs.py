@@ -2,63 +2,50 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from .._array import QArray, is_number, wrap
-from .._base import expr as e
-from .._engine import exact
-from .._engine.job import Job
-from .._ops import elementwise
-from .._ops.matmul import matmul
-from . import fallback
+from .._array import QArray
+from .._base import operations
+from .._base.operations import UFUNCS
+from .._ops.evaluation import evaluate, single
+from . import dask, fallback, tables
+from .handlers import ON_DEVICE, is_real
 
-
-def _negative(q: Any, out: Any = None) -> Any:
-    if out is not None:
-        return elementwise.multiply(q, -1, out=out)
-    return wrap(exact.negated(Job.on("negative", [q._tensor]), q._tensor))
-
-
-def _positive(q: Any, out: Any = None) -> Any:
-    return elementwise.multiply(q, 1, out=out)
-
-
-ON_DEVICE: dict[Any, Callable[..., Any]] = {
-    **{
-        op.numpy: functools.partial(elementwise.apply, op)
-        for op in (e.add, e.subtract, e.multiply, e.divide, e.maximum, e.minimum)
-    },
-    np.negative: _negative,
-    np.positive: _positive,
-    np.matmul: matmul,
-}
+_REDUCTIONS: dict[Any, Any] = {np.add: np.sum, np.maximum: np.max, np.minimum: np.min, np.fmax: np.max, np.fmin: np.min}
 
 
 def dispatch(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     outputs = kwargs.get("out", ())
-    if any(_is_foreign(value) for value in inputs + outputs):
-        return NotImplemented
-    simple = method == "__call__" and kwargs.keys() <= {"out"} and all(map(_is_real, inputs + outputs))
-    if simple and ufunc in ON_DEVICE:
-        return ON_DEVICE[ufunc](*inputs, out=outputs[0] if outputs else None)
+    if any(map(_is_foreign, inputs + outputs)):
+        return getattr(ufunc, method)(*inputs, **kwargs) if dask.register() else NotImplemented
     name = f"np.{ufunc.__name__}" + ("" if method == "__call__" else f".{method}")
-    return fallback.run(name, getattr(ufunc, method), inputs, kwargs, inputs[:1] if method == "at" else outputs)
+    tables.check_allowed(ufunc, name)
+    result = NotImplemented
+    if len(outputs) <= 1 and all(map(is_real, inputs + outputs)):
+        options = {**kwargs, "out": outputs[0] if outputs else None}
+        if method == "__call__" and ufunc in UFUNCS:
+            result = _call(ufunc, inputs, **options)
+        elif method == "__call__" and ufunc in ON_DEVICE:
+            result = ON_DEVICE[ufunc](*inputs, **options)
+        elif method == "outer" and ufunc in UFUNCS:
+            a, b = (x if isinstance(x, QArray) else np.asarray(x) for x in inputs)
+            result = _call(ufunc, (a[(..., *[None] * b.ndim)], b), **options)
+        elif method == "reduce" and ufunc in _REDUCTIONS:
+            result = ON_DEVICE[_REDUCTIONS[ufunc]](*inputs, **({"axis": 0} | options))
+    if result is NotImplemented:
+        return fallback.run(name, getattr(ufunc, method), inputs, kwargs, inputs[:1] if method == "at" else outputs)
+    return result
+
+
+def _call(ufunc: np.ufunc, inputs: tuple[Any, ...], out: Any, where: Any = True, **others: Any) -> Any:
+    if others or (where is not True and out is None):
+        return NotImplemented
+    operation, inputs = operations.for_ufunc(ufunc, inputs)
+    return evaluate(operation.name, single(operation, len(inputs)), dict(zip("ab", inputs)), out=out, where=where)
 
 
 def _is_foreign(value: Any) -> bool:
     """Another library's array, which gets its own turn."""
     return hasattr(type(value), "__array_ufunc__") and not isinstance(value, (QArray, np.ndarray))
-
-
-def _is_real(value: Any) -> bool:
-    """Subclasses of ndarray, such as masked arrays, keep their own behaviour through NumPy."""
-    if isinstance(value, QArray) or is_number(value):
-        return True
-    if type(value) in (np.ndarray, np.memmap, list, tuple):
-        dtype = np.asarray(value).dtype
-        return dtype.kind in "biuf" and dtype.itemsize <= 8
-    return False

@@ -1,70 +1,199 @@
-"""NumPy's functions that only look at a shape, or give a view."""
+"""NumPy's functions that only look at a shape, or give views."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
 from .._array import QArray, wrap
 from .._base import checks
 from .._base.checks import Array
-from .._engine import shaping
+from .._base.view import View
+from .._engine import results, shaping
 from .._engine.job import Job
+from .._engine.tensor import Tensor
 from .._ops.arguments import delivered
+from .handlers import REARRANGING, Handler, all_quantized, handles, handles_each, hollow
+
+_ORIGIN = np.zeros(1, np.uint8)
 
 
-def hollow(q: QArray) -> Array:
-    """An ndarray of that shape with no memory behind it, on which NumPy can check arguments."""
-    return np.broadcast_to(np.float32(0), q.shape)
+@handles_each(
+    REARRANGING,
+    "shape ndim size can_cast common_type result_type iscomplexobj isrealobj einsum_path "
+    "diag_indices_from tril_indices_from triu_indices_from",
+)
+def _of_shape(function: Handler, *args: Any, **kwargs: Any) -> Any:
+    return function(*map(hollow, args), **{key: hollow(value) for key, value in kwargs.items()})
 
 
-def _of_shape(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda a, *args, **kwargs: function(hollow(a), *args, **kwargs)
+@handles_each(REARRANGING, "transpose swapaxes moveaxis rollaxis matrix_transpose linalg.matrix_transpose")
+def _permute(function: Handler, a: Any, *args: Any, **kwargs: Any) -> Any:
+    # The stand-in's strides name its axes.
+    marked = as_strided(_ORIGIN, (2,) * a.ndim, range(1, a.ndim + 1))
+    return wrap(a._tensor.transposed([stride - 1 for stride in function(marked, *args, **kwargs).strides]))
 
 
-def _permuting(function: Callable[..., Any]) -> Callable[..., Any]:
-    def permuted(a: QArray, *args: Any, **kwargs: Any) -> QArray:
-        # The stand-in's strides name its axes.
-        named = np.ndarray((0,) * a.ndim, np.uint8, b"\0", strides=range(1, a.ndim + 1))
-        return wrap(a._tensor.transposed([stride - 1 for stride in function(named, *args, **kwargs).strides]))
-
-    return permuted
+@handles_each(REARRANGING, "squeeze expand_dims")
+def _add_or_drop_axes(function: Handler, a: Any, *args: Any, **kwargs: Any) -> Any:
+    return reshape(a, function(hollow(a), *args, **kwargs).shape)
 
 
-def _reshaping(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda a, *args, **kwargs: _reshape(a, function(hollow(a), *args, **kwargs).shape)
+@handles_each(REARRANGING, "atleast_1d atleast_2d atleast_3d")
+def _at_least(function: Handler, *arrays: Any) -> Any:
+    found = tuple(_add_or_drop_axes(function, x) if all_quantized(x) else function(x) for x in arrays)
+    return found[0] if len(found) == 1 else found
 
 
-def _reshape(a: QArray, shape: Any = None, order: Any = "C", *, newshape: Any = None, copy: Any = None) -> QArray:
+@handles(REARRANGING, "reshape")
+def reshape(a: QArray, shape: Any = None, order: Any = "C", *, newshape: Any = None, copy: Any = None) -> Any:
     shape = hollow(a).reshape(newshape if shape is None else shape).shape
-    if checks.one_of("order", order or "C", ("C", "F", "A")) == "F":
-        return _reshape(a.T, shape[::-1], copy=copy).T
+    order = checks.one_of("order", order or "C", ("C", "F", "A"))
+    if order == "F" or (order == "A" and a.flags.f_contiguous and not a.flags.c_contiguous):
+        return reshape(a.T, shape[::-1], copy=copy).T
     view = None if copy else shaping.viewed(a._tensor, shape)
     if view is None and copy is False:
         raise ValueError(f"cannot reshape this array from {a.shape} to {shape} without a copy")
     return delivered(view or shaping.copied(a._tensor, shape, Job.on("reshape", [a._tensor])), None)
 
 
-def _ravel(a: QArray, order: Any = "C") -> QArray:
-    return _reshape(a, -1, "C" if order == "K" else order)
+@handles(REARRANGING, "ravel")
+def _ravel(a: QArray, order: Any = "C") -> Any:
+    if order == "K":
+        a, order = a.transpose(sorted(range(a.ndim), key=lambda axis: -abs(a.strides[axis]))), "C"
+    flat = reshape(a, -1, order)
+    return flat if flat.flags.c_contiguous else flat.copy()
 
 
+@handles(REARRANGING, "broadcast_to")
 def _broadcast_to(array: QArray, shape: Any, subok: bool = False) -> QArray:
     return wrap(array._tensor.broadcast_to(np.broadcast_to(hollow(array), shape).shape))
 
 
+@handles(REARRANGING, "broadcast_arrays")
+def _broadcast_arrays(*args: Any, subok: bool = False) -> Any:
+    shape = np.broadcast_shapes(*map(np.shape, args))
+    return tuple(np.broadcast_to(x, shape, subok) for x in args)
+
+
+@handles(REARRANGING, "meshgrid")
+def _meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: Any = "xy") -> Any:
+    shapes = np.meshgrid(*(np.broadcast_to(0, np.size(x)) for x in xi), copy=False, sparse=True, indexing=indexing)
+    grids = [np.reshape(x, like.shape) for x, like in zip(xi, shapes)]
+    return tuple(x.copy() if copy else x for x in (grids if sparse else _broadcast_arrays(*grids)))
+
+
+def _strided(view: View) -> Array:
+    """An ndarray with one byte for each element of the view. Nothing is behind it, so it must never be read."""
+    return as_strided(_ORIGIN, view.shape, view.strides, writeable=False)
+
+
+def _view_like(view: View, result: Array) -> View:
+    moved = result.__array_interface__["data"][0] - _ORIGIN.__array_interface__["data"][0]
+    return View(view.buffer, view.dtype, result.shape, result.strides, view.start + (moved if result.size else 0))
+
+
+@handles_each(REARRANGING, "flip fliplr flipud rot90 diagonal linalg.diagonal")
+def _restride(function: Handler, m: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """NumPy makes the same view of the codes and of their parameters, broadcast to them."""
+    if not all_quantized(m) or m.ndim == 0:
+        return NotImplemented
+    tensor = m._tensor.unblocked(range(m.ndim))
+    codes, grid = _view_like(tensor.codes, function(_strided(tensor.codes), *args, **kwargs)), tensor.grid
+    if not grid.blocks:
+        return wrap(Tensor(codes, grid))
+    if codes.size == 0:
+        return wrap(Tensor(codes, grid.changed(lambda view: View.of(1, view.dtype), ())))
+
+    def moved(view: View) -> View:
+        full = view.broadcast_to(m.shape)
+        return _view_like(full, function(_strided(full), *args, **kwargs))
+
+    blocks = tuple(int(stride != 0) for stride in moved(grid.scale).strides)
+    kept = [range(n if block else 1) for n, block in zip(codes.shape, blocks)]
+    return wrap(Tensor(codes, grid.changed(lambda view: moved(view).indexed(kept), blocks)))
+
+
+REARRANGING[sliding_window_view] = lambda *args, **kwargs: _restride(sliding_window_view, *args, **kwargs)
+
+
+@handles_each(REARRANGING, "split array_split hsplit vsplit dsplit")
+def _split(function: Handler, ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
+    if not all_quantized(ary):
+        return NotImplemented
+    fixed = {np.hsplit: min(ary.ndim - 1, 1), np.vsplit: 0, np.dsplit: 2}
+    function(hollow(ary), indices_or_sections, *[axis] * (function not in fixed))
+    axis = fixed.get(function, axis) % ary.ndim
+    spans = [
+        slice(part[0], part[-1] + 1) if part.size else slice(0)
+        for part in np.array_split(np.arange(ary.shape[axis]), indices_or_sections)
+    ]
+    return [ary[(*[slice(None)] * axis, span)] for span in spans]
+
+
+@handles(REARRANGING, "unstack")
+def _unstack(x: Any, /, *, axis: int = 0) -> Any:
+    return tuple(np.moveaxis(x, axis, 0))
+
+
+@handles(REARRANGING, "real real_if_close")
+def _real(val: QArray = NotImplemented, *args: Any, **kwargs: Any) -> QArray:
+    return val
+
+
+@handles(REARRANGING, "imag")
+def _imag(val: QArray) -> Any:
+    return val.imag
+
+
+@handles(REARRANGING, "copy")
 def _copy(a: QArray, order: Any = "K", subok: bool = False) -> QArray:
-    return a.copy()
+    return a.copy(order)
 
 
-FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    **{function: _of_shape(function) for function in (np.shape, np.ndim, np.size)},
-    **{function: _permuting(function) for function in (np.transpose, np.swapaxes, np.moveaxis, np.matrix_transpose)},
-    **{function: _reshaping(function) for function in (np.squeeze, np.expand_dims)},
-    np.reshape: _reshape,
-    np.ravel: _ravel,
-    np.broadcast_to: _broadcast_to,
-    np.copy: _copy,
-}
+@handles(REARRANGING, "copyto")
+def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> Any:
+    if not all_quantized(dst):
+        return np.copyto(dst, np.asarray(src) if all_quantized(src) else src, casting, np.asarray(where))
+    if where is True:
+        dst[...] = src
+    else:
+        mask = np.broadcast_to(np.asarray(where).astype(bool, casting="safe"), dst.shape)
+        dst[mask] = np.broadcast_to(src, dst.shape)[mask]
+    return None
+
+
+@handles_each(REARRANGING, "zeros_like empty_like")
+def _zeros_like(
+    function: Handler,
+    a: Any = None,
+    dtype: Any = None,
+    order: Any = "K",
+    subok: bool = True,
+    shape: Any = None,
+    **rest: Any,
+) -> Any:
+    """On the same grid, unless another type is asked for, or a shape that the parameters do not fit."""
+    a = rest.pop("prototype", a)
+    shape = a.shape if shape is None else checks.shape_of(shape)
+    if dtype is not None or not subok or (shape != a.shape and a._tensor.grid.blocks):
+        return function(hollow(a), dtype, "C" if order == "K" else order, shape=shape, **rest)
+    job = Job.on(function.__name__, [a._tensor], int(np.prod(shape)))
+    return wrap(results.filled(job, results.destination(job, a._tensor.grid, shape)))
+
+
+@handles_each(REARRANGING, "ones_like full_like")
+def _filled_like(function: Handler, a: Any, *args: Any, **kwargs: Any) -> Any:
+    """An ndarray: the grid of `a` may have no code for the value."""
+    return function(hollow(a), *args, **kwargs)
+
+
+@handles_each(REARRANGING, "shares_memory may_share_memory")
+def _shares(function: Handler, a: Any, b: Any, *args: Any, **kwargs: Any) -> bool:
+    if not all_quantized(a, b) or a._tensor.codes.buffer is not b._tensor.codes.buffer:
+        return False
+    line = as_strided(_ORIGIN, (2 * a._tensor.codes.buffer.nbytes + 1,), (1,))
+    views = (x._tensor.codes for x in (a, b))
+    return function(*(as_strided(line[view.start :], view.shape, view.strides) for view in views), *args, **kwargs)

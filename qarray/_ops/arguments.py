@@ -20,8 +20,11 @@ from .._engine.tensor import Tensor
 _ACTIVATIONS = {"relu": RELU, "relu6": (0.0, 6.0)}
 
 
-def target_of(qtype: Any, out: Any, shape: Shape, broadcasts: bool = False) -> Target | None:
-    """The grid that the caller named, if any. With `broadcasts`, `out` may be larger than `shape`."""
+def target_of(qtype: Any, out: Any, shape: Shape, broadcasts: bool = False, truth: bool = False) -> Target | None:
+    """The grid that the caller named, if any. With `broadcasts`, `out` may be larger than `shape`.
+
+    A result of `truth` values may go to an ndarray of any numbers.
+    """
     if out is None:
         return None if qtype is None else resolve(as_qtype(qtype), shape)
     if not isinstance(out, (QArray, np.ndarray)):
@@ -31,7 +34,7 @@ def target_of(qtype: Any, out: Any, shape: Shape, broadcasts: bool = False) -> T
     elif out.shape != shape:
         raise ValueError(f"out must have the result's shape {shape}; got {out.shape}")
     if isinstance(out, np.ndarray):
-        if out.dtype.kind not in "fc":
+        if out.dtype.kind not in ("biufc" if truth else "fc"):
             raise TypeError(f"out receives values, not codes, so an ndarray must hold floats; got {out.dtype}")
         if not out.flags.writeable:
             raise ValueError("out is read-only")
@@ -46,14 +49,14 @@ def target_of(qtype: Any, out: Any, shape: Shape, broadcasts: bool = False) -> T
     return tensor
 
 
-def delivered(result: Tensor | View, out: Any) -> Any:
+def delivered(result: Tensor | View, out: Any, where: Any = True) -> Any:
     """What the caller gets: `out` itself if there is one, and NumPy's scalar for a single plain value."""
     if isinstance(result, Tensor):
         return wrap(result) if out is None else out
     array: Array = result.read()
     if out is None:
         return np.ascontiguousarray(array) if array.ndim else array[()]
-    np.copyto(out, array)
+    np.copyto(out, array, where=where)
     return out
 
 

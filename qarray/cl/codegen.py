@@ -30,6 +30,13 @@ _C_TYPES = {
     "float64": "double",
 }
 
+_SPECIAL_ACCESS = {
+    "half": "DEFINE_HALF_ACCESS",
+    "int4_t": "DEFINE_NIBBLE_ACCESS(int4_t, 8)",
+    "uint4_t": "DEFINE_NIBBLE_ACCESS(uint4_t, 0)",
+    "position_t": "DEFINE_POSITION_ACCESS",
+}
+
 
 class Operand(NamedTuple):
     """A view, as far as the source depends on it. `access` says how the lanes of one vector lie:
@@ -55,7 +62,8 @@ class Function(NamedTuple):
 
 
 def stored_type(dtype: DType) -> str:
-    return _C_TYPES[dtype.name]
+    """`access.cl` defines the types that OpenCL lacks under the same names as `elements.py`, with `_t`."""
+    return f"{dtype.names[0]}_t" if dtype.names else _C_TYPES[dtype.name]
 
 
 def computed_type(dtype: DType) -> str:
@@ -84,7 +92,8 @@ def program(
     types = {stored_type(op.dtype) for function in functions for op in function.operands if op.access != "value"}
     parts = [f"#define {name} {value}" for name, value in defines.items()]
     parts.append(kernel_file("portable/vector.cl"))
-    parts += ["DEFINE_HALF_ACCESS" if name == "half" else f"DEFINE_ACCESS({name})" for name in sorted(types)]
+    parts.append(kernel_file("portable/access.cl"))
+    parts += [_SPECIAL_ACCESS.get(name, f"DEFINE_ACCESS({name})") for name in sorted(types)]
     parts += [line for function in functions for line in _function(function)]
     parts += [kernel_file(name) for name in files]
     return Program(kernel, "\n".join(parts), rewrite)
@@ -111,10 +120,10 @@ def _function(function: Function) -> Iterator[str]:
         ctype = computed_type(node.dtype)
         if node.op is LOOKUP:
             i, position = tables[node.name], labels[node.args[0]]
-            table = f"{name}_{i} + {name}_at.start{i}"
+            table = f"{name}_{i}, {name}_at.start{i}"
             value = f"CONVERT({ctype}, look_up_{stored_type(operands[i].dtype)}({table}, CONVERT(long, {position})))"
         elif node.op is not None:
-            value = node.op.c.format(*(labels[arg] for arg in node.args), T=ctype, A=computed_type(node.args[0].dtype))
+            value = node.op.c.format(*(labels[arg] for arg in node.args), T=ctype)
         else:
             value = text[node] if node.name else f"SPLAT({ctype}, {literal(node.value, node.dtype)})"
         labels[node] = f"v{len(labels)}"
@@ -157,7 +166,7 @@ def _address(name: str, i: int, operand: Operand) -> str:
         elif axis < last or operand.access == "strided" or (blocked and operand.access == "splat"):
             position = f"QUOTIENT(i{axis}, {name}_at.block{i}[{axis}])" if blocked else f"i{axis}"
             terms.append(f"{position} * {name}_at.stride{i}[{axis}]")
-    return f"{name}_{i} + ({' + '.join(terms)})"
+    return f"{name}_{i}, {' + '.join(terms)}"
 
 
 def _load(name: str, i: int, operand: Operand) -> str:
@@ -176,6 +185,7 @@ def _load(name: str, i: int, operand: Operand) -> str:
 
 def _store(name: str, i: int, operand: Operand, value: str) -> str:
     ctype = stored_type(operand.dtype)
-    value = f"CONVERT({'float' if ctype == 'half' else ctype}, {f'-{value}' if operand.dtype == BOOL else value})"
+    lanes = "float" if ctype == "half" else "int" if operand.dtype.names else ctype
+    value = f"CONVERT({lanes}, {'-' * (operand.dtype == BOOL)}{value})"
     stride = f"{name}_at.stride{i}[{len(operand.blocked) - 1}], " if operand.access == "strided" else ""
     return f"store_{operand.access}_{ctype}({_address(name, i, operand)}, {stride}count, {value})"

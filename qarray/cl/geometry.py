@@ -41,8 +41,8 @@ def slots(found: Layouts) -> tuple[Slot, ...]:
 
 
 def _is_number(view: View) -> bool:
-    """A struct cannot hold a half on every device."""
-    return view.dtype.char != "e" and not any(stride for n, stride in zip(view.shape, view.strides) if n > 1)
+    """A struct cannot hold a nibble, or a half on every device."""
+    return view.dtype.char not in "eV" and not any(stride for n, stride in zip(view.shape, view.strides) if n > 1)
 
 
 class Axis(NamedTuple):

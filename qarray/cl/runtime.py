@@ -17,6 +17,7 @@ import pyopencl as cl
 from .._base import tracing
 from .._base.buffer import Buffer
 from .._base.checks import Array, Shape
+from .._base.elements import bytes_for
 from .._base.expr import DType
 from .._base.view import View, dense_strides
 from . import tuning
@@ -67,7 +68,7 @@ class Runtime:
         atexit.register(self.finish)
 
     def allocate(self, shape: Shape, dtype: DType) -> View:
-        nbytes = math.prod(shape) * dtype.itemsize
+        nbytes = bytes_for(math.prod(shape), dtype)
         lease = self._pool.take(nbytes)
         host = np.asarray(lease) if self.shares_host else None
         return View(Buffer(nbytes, host, self, lease, self), dtype, shape, dense_strides(shape))

@@ -12,7 +12,7 @@ from .._base.expr import F32
 from .._base.view import View
 from .._engine.job import Job, plain, values
 from .._ops.arguments import target_of
-from .._ops.elementwise import finished
+from .._ops.evaluation import finished
 
 
 def softmax(x: Any, dim: int | None = None, *, axis: int | None = None, qtype: Any = None) -> Any:

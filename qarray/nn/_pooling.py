@@ -17,7 +17,7 @@ from .._engine.job import Job, Operand, elements, plain
 from .._engine.tensor import Tensor
 from .._engine.windows import Window, patches
 from .._ops.arguments import delivered, target_of
-from .._ops.elementwise import finished
+from .._ops.evaluation import finished
 from .._ops.geometry import image_axes, window_on
 
 _WINDOW_AXES = (3, 4)

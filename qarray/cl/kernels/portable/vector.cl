@@ -1,7 +1,4 @@
-// Vectors of LANES neighbouring columns, and the loads and stores that generated functions use.
-//
-// Loads and stores take `count`, the number of lanes that lie inside the array. Lanes beyond it are
-// loaded as copies of the last one and are never stored.
+// Vectors of LANES neighbouring columns, and the operations on them that expressions use.
 
 // Every float operation rounds on its own, as NumPy's do.
 #pragma OPENCL FP_CONTRACT OFF
@@ -27,6 +24,7 @@ typedef uint uindex;
 
 #define V(T) JOIN(T, LANES)
 #define SPLAT(T, x) ((V(T))((T)(x)))
+#define LANE(T, x, i) ((T *)&(x))[i]
 #define AS(T, x) JOIN(as_, V(T))(x)
 #define VLOAD(p) JOIN(vload, LANES)(0, p)
 #define VSTORE(x, p) JOIN(vstore, LANES)(x, 0, p)
@@ -80,58 +78,3 @@ typedef uint uindex;
 #define AT_LEAST(T, x, bound) PICK_##T(max)(x, bound)
 #define AT_MOST(T, x, bound) PICK_##T(min)(x, bound)
 #endif
-
-// T is the type in memory and U the type in a vector. They differ only for half.
-#define DEFINE_LANE_ACCESS(T, U)                                                                            \
-    INLINE V(U) load_strided_##T(global const T *p, index stride, int count) {                              \
-        V(U) x;                                                                                             \
-        UNROLL for (int i = 0; i < LANES; i++) LANE(U, x, i) = read_##T(p + (i < count ? i : count - 1) * stride); \
-        return x;                                                                                           \
-    }                                                                                                       \
-    INLINE V(U) load_blocks_##T(global const T *p, index stride, index block, index column, int count) {    \
-        V(U) x;                                                                                             \
-        index within = REMAINDER(column, block);                                                            \
-        p += QUOTIENT(column, block) * stride;                                                              \
-        UNROLL for (int i = 0; i < LANES; i++) {                                                            \
-            LANE(U, x, i) = read_##T(p);                                                                    \
-            if (++within == block && i + 1 < count) within = 0, p += stride;                                \
-        }                                                                                                   \
-        return x;                                                                                           \
-    }                                                                                                       \
-    INLINE V(U) look_up_##T(global const T *p, V(long) positions) {                                         \
-        V(U) x;                                                                                             \
-        UNROLL for (int i = 0; i < LANES; i++) LANE(U, x, i) = read_##T(p + LANE(long, positions, i));      \
-        return x;                                                                                           \
-    }                                                                                                       \
-    INLINE void store_strided_##T(global T *p, index stride, int count, V(U) x) {                           \
-        UNROLL for (int i = 0; i < LANES; i++) if (i < count) write_##T(p + i * stride, LANE(U, x, i));     \
-    }
-#define LANE(T, x, i) ((T *)&(x))[i]
-
-#define DEFINE_RUN_ACCESS(T, U, access, LOAD, STORE)                                                        \
-    INLINE V(U) load_##access##_##T(global const T *p, int count) {                                         \
-        if (count == LANES) return LOAD(T, p);                                                              \
-        return load_strided_##T(p, 1, count);                                                               \
-    }                                                                                                       \
-    INLINE void store_##access##_##T(global T *p, int count, V(U) x) {                                      \
-        if (count == LANES) STORE(T, p, x);                                                                 \
-        else store_strided_##T(p, 1, count, x);                                                             \
-    }
-
-#define DEFINE_ACCESS(T)                                                                                    \
-    UNALIGNED(T)                                                                                            \
-    INLINE T read_##T(global const T *p) { return *p; }                                                     \
-    INLINE void write_##T(global T *p, T x) { *p = x; }                                                     \
-    DEFINE_LANE_ACCESS(T, T)                                                                                \
-    DEFINE_RUN_ACCESS(T, T, run, LOAD_RUN, STORE_RUN)                                                       \
-    DEFINE_RUN_ACCESS(T, T, aligned, LOAD_ALIGNED, STORE_ALIGNED)
-
-// Halves are only a format in memory, which needs no cl_khr_fp16.
-#define LOAD_HALVES(T, p) JOIN(vload_half, LANES)(0, p)
-#define STORE_HALVES(T, p, x) JOIN(JOIN(vstore_half, LANES), _rte)(x, 0, p)
-#define DEFINE_HALF_ACCESS                                                                                  \
-    INLINE float read_half(global const half *p) { return vload_half(0, p); }                               \
-    INLINE void write_half(global half *p, float x) { vstore_half_rte(x, 0, p); }                           \
-    DEFINE_LANE_ACCESS(half, float)                                                                         \
-    DEFINE_RUN_ACCESS(half, float, run, LOAD_HALVES, STORE_HALVES)                                          \
-    DEFINE_RUN_ACCESS(half, float, aligned, LOAD_HALVES, STORE_HALVES)

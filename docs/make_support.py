@@ -1,0 +1,56 @@
+"""Writes numpy-support.md from the dispatch tables: python docs/make_support.py"""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterable
+from pathlib import Path
+
+from qarray import _methods
+from qarray._base.operations import UFUNCS
+from qarray._numpy import handlers, tables
+
+PAGE = Path(__file__).with_name("numpy-support.md")
+
+
+def name_of(function: object) -> str:
+    module = getattr(function, "__module__", None) or "numpy"
+    return f"{module}.{function.__name__}".removeprefix("numpy.")
+
+
+def listed(names: Iterable[str]) -> str:
+    return textwrap.fill(", ".join(f"`{name}`" for name in sorted(names, key=lambda name: ("." in name, name))), 120)
+
+
+def page() -> str:
+    sections = {
+        "Runs on the device": (
+            "Elementwise, and so also inside `fuse`:\n\n"
+            + listed([*(name_of(ufunc) for ufunc, record in UFUNCS.items() if record.basic), "clip", "where"])
+            + "\n\nLikewise, by a table of NumPy's values for one array of 8 bits or fewer, and otherwise by the "
+            "device's own function:\n\n"
+            + listed(name_of(ufunc) for ufunc, record in UFUNCS.items() if not record.basic)
+            + "\n\nReductions, products, gathers and joins:\n\n"
+            + listed(set(map(name_of, handlers.ON_DEVICE)) - {"clip", "where"})
+        ),
+        "Rearranges codes, or needs only the shape": listed(map(name_of, handlers.REARRANGING)),
+        "Computes on dequantized values": listed(
+            [*map(name_of, tables.DEQUANTIZED), *(f"fft.{name}" for name in tables.DEQUANTIZED_FFT.split())]
+        ),
+    }
+    refused = {name_of(function): reason for function, reason in tables.REFUSED.items()}
+    refused |= {f"q.{name}": reason for name, reason in _methods.REFUSED.items()}
+    sections["Refused"] = "\n\n".join(
+        f"Because {reason}:\n\n{listed(name for name in refused if refused[name] == reason)}"
+        for reason in dict.fromkeys(refused.values())
+    )
+    head = (
+        "# NumPy's functions\n\n"
+        "Written by `docs/make_support.py` from the dispatch tables. [QArray and ndarray](numpy.md) says when a\n"
+        "function of the first two kinds falls back to the third.\n"
+    )
+    return head + "".join(f"\n## {title}\n\n{text}\n" for title, text in sections.items())
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")

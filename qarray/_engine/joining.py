@@ -1,0 +1,91 @@
+"""Joining tensors, and padding one with constants."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from .._base import expr as e
+from .._base.checks import Array, Shape
+from .._base.expr import F32
+from .._base.storage import INT32
+from .._base.view import View
+from . import fitting, results
+from .grid import Fit, Grid, parameter_shape
+from .job import Job, plain, values
+from .tensor import Tensor
+
+
+def concatenate(job: Job, pieces: Sequence[Tensor], axis: int, shape: Shape) -> Tensor:
+    """On the pieces' own parameters if those can be joined too, and otherwise on fitted int32."""
+    pieces = [piece for piece in pieces if piece.shape[axis]] or pieces[:1]
+    joined = _joined_grid(pieces, axis)
+    out = results.destination(job, joined or _covering(job, pieces), shape)
+    start = 0
+    for piece in pieces:
+        part = out.sliced(axis, start, start + piece.shape[axis])
+        if joined is None:
+            results.quantize(job, values(piece), part)
+        else:
+            job.store(plain(piece.codes), part.codes)
+        start += piece.shape[axis]
+    return out
+
+
+def _covering(job: Job, pieces: Sequence[Tensor]) -> Grid:
+    """The fitted int32 grid for all the pieces."""
+    reaches = job.allocate((len(pieces),), F32)
+    for i, piece in enumerate(pieces):
+        real, axes = values(piece), tuple(range(len(piece.shape)))
+        reach = job.part("range").folded(real.then(abs(real.expr)), axes, e.at_least)
+        job.store(plain(reach.split((1,))), reaches.sliced(0, i, i + 1))
+    return fitting.fit(job, plain(reaches), Fit.usual(INT32))
+
+
+def _joined_grid(pieces: Sequence[Tensor], axis: int) -> Grid | None:
+    grids = [piece.grid for piece in pieces]
+    if any(grid.storage is not grids[0].storage for grid in grids):
+        return None
+    along = {grid.blocks[axis] if grid.blocks else 0 for grid in grids}
+    if along == {0}:
+        return grids[0] if all(grids[0].equals(grid) for grid in grids) else None
+    # Pieces with one scale fit any layout. The others must agree on every other axis.
+    layouts = {grid.blocks[:axis] + grid.blocks[axis + 1 :] for grid in grids if grid.blocks}
+    if len(layouts) > 1:
+        return None
+    others, block = layouts.pop(), max(along)
+    if along - {0, block} or any(piece.shape[axis] % block for piece in pieces[:-1]):
+        pieces, block = [piece.unblocked([axis]) for piece in pieces], 1
+    blocks = (*others[:axis], block, *others[axis:])
+
+    def joined(arrays: list[Array]) -> Array:
+        return np.concatenate(
+            [np.broadcast_to(x, parameter_shape(blocks, p.shape)) for x, p in zip(arrays, pieces)], axis
+        )
+
+    scale, offset = joined([p.grid.scale.read() for p in pieces]), joined([p.grid.offsets() for p in pieces])
+    return Grid.of(grids[0].storage, scale, offset, blocks)
+
+
+def pad(job: Job, x: Tensor, widths: Array, constants: Array) -> Tensor:
+    """`widths` and `constants` are (before, after) for each axis. Zeros keep the grid; other numbers need int32."""
+    shape = tuple(int(n + before + after) for n, (before, after) in zip(x.shape, widths))
+    inside = [range(before, before + n) for n, (before, _) in zip(x.shape, widths.tolist())]
+    if not constants.any() and x.codes.size:
+        x = x.unblocked([axis for axis, pair in enumerate(widths) if pair.any()])
+        margins = [pair if block else (0, 0) for pair, block in zip(widths, x.grid.blocks)]
+        grid = (
+            x.grid.changed(lambda view: View.of(np.pad(view.read(), margins, "edge")), x.grid.blocks)
+            if margins
+            else x.grid
+        )
+        out = results.filled(job, results.destination(job, grid, shape))
+        job.store(plain(x.codes), out.codes.indexed(inside))
+        return out
+    real = job.allocate(shape, F32)
+    job.store(values(x), real.indexed(inside))
+    for axis, (span, pair) in enumerate(zip(inside, constants)):
+        for (start, stop), constant in zip(((0, span.start), (span.stop, shape[axis])), pair):
+            job.store(plain(View.of(constant, F32)), real.sliced(axis, start, stop))
+    return results.quantize(job, plain(real), Fit.usual(INT32))

@@ -1,0 +1,84 @@
+"""Statistics of a tensor over some axes, which every result keeps at length 1."""
+
+from __future__ import annotations
+
+import math
+
+from .._base import expr as e
+from .._base.backend import Fold
+from .._base.checks import Array, Shape
+from .._base.expr import F32, I64, Expr
+from .._base.storage import INT32
+from .._base.view import View
+from . import ranking, results
+from .grid import Fit
+from .job import Formula, Job, kept, plain, steps, values
+from .tensor import Tensor
+
+
+def count(x: Tensor, axes: Shape) -> int:
+    return math.prod(x.shape[axis] for axis in axes)
+
+
+def _kept_grid(x: Tensor, axes: Shape) -> Tensor | None:
+    """`x` cut to the result's shape, if its parameters are the same all along `axes`."""
+    if set(axes) & set(x.varying) or 0 in x.shape:
+        return None
+    return x.indexed([0 if axis in axes else range(n) for axis, n in enumerate(x.shape)]).indexed(
+        [None if axis in axes else range(n) for axis, n in enumerate(x.shape)]
+    )
+
+
+def total(job: Job, x: Tensor, axes: Shape, divisor: float = 1) -> View:
+    """The sum over `divisor`. Under one scale the codes are summed exactly, in int64."""
+    result = _kept_grid(x, axes)
+    if result is None:
+        return _finished(job, values(x), axes, e.variable("sum", F32), divisor, {})
+    terms = steps(x)
+    scale = {"scale": result.grid.spread(result.grid.scale, result.shape)}
+    finish = e.variable("sum", I64).to(F32) * e.variable("scale", F32)
+    return _finished(job, terms.then(terms.expr.to(I64)), axes, finish, divisor, scale)
+
+
+def variance(job: Job, x: Tensor, axes: Shape, ddof: float, root: bool) -> View:
+    n, real = count(x, axes), values(x)
+    apart = real.expr - e.variable("mean", F32)
+    squares = real.then(apart * apart, {"mean": total(job, x, axes, n)})
+    result = _finished(job, squares, axes, e.variable("sum", F32), n - ddof, {})
+    return job.compute(plain(result).then(e.sqrt(plain(result).expr))) if root else result
+
+
+def norm(job: Job, x: Tensor, axes: Shape, order: float) -> View:
+    """Of order 1, 2 or infinity."""
+    real = values(x)
+    if order != 2:
+        return job.folded(real.then(abs(real.expr)), axes, e.add if order == 1 else e.at_least)
+    return _finished(job, real.then(real.expr * real.expr), axes, e.sqrt(e.variable("sum", F32)), 1, {})
+
+
+def nonzero(job: Job, x: Tensor, axes: Shape) -> Array:
+    terms = steps(x)
+    return job.folded(terms.then(e.not_equal(terms.expr, 0).to(I64)), axes, e.add).read()
+
+
+def extreme(job: Job, x: Tensor, axes: Shape, largest: bool) -> Tensor | View:
+    """On the grid of `x` if one grid holds all along `axes`, and otherwise as floats."""
+    op, result = e.at_least if largest else e.at_most, _kept_grid(x, axes)
+    if result is None:
+        return job.folded(values(x), axes, op)
+    return Tensor(job.folded(plain(x.codes), axes, op, x.codes.dtype), result.grid)
+
+
+def widened(job: Job, result: Tensor | View) -> Tensor:
+    return result if isinstance(result, Tensor) else results.quantize(job, plain(result), Fit.usual(INT32))
+
+
+def position(job: Job, x: Tensor, axes: Shape, largest: bool) -> Array:
+    return ranking.indices(job.folded(ranking.keys(x, axes, largest), axes, e.at_least))
+
+
+def _finished(job: Job, terms: Formula, axes: Shape, finish: Expr, divisor: float, inputs: dict[str, View]) -> View:
+    out = job.allocate(kept(terms.shape, axes), F32)
+    expr, inputs = finish / e.variable("divisor", F32), inputs | {"divisor": View.of(divisor, F32)}
+    job.fold(terms, axes, (Fold("sum", e.add, terms.expr),), (expr,), (out,), inputs)
+    return out

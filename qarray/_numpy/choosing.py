@@ -1,0 +1,28 @@
+"""`where` and `clip`: elementwise operations that are not ufuncs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from .._base import operations
+from .._ops.evaluation import evaluate, single
+from .handlers import ON_DEVICE, all_quantized, handles, is_real
+
+
+@handles(ON_DEVICE, "where")
+def _where(condition: Any, *choices: Any) -> Any:
+    if len(choices) != 2 or not all(map(is_real, (condition, *choices))):
+        return NotImplemented
+    if not any(map(all_quantized, choices)):
+        return np.where(condition != 0, *choices)
+    return evaluate("where", single(operations.WHERE, 3), {"condition": condition, "x": choices[0], "y": choices[1]})
+
+
+@handles(ON_DEVICE, "clip")
+def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **options: Any) -> Any:
+    operation, inputs = operations.for_clip(a, options.pop("min", a_min), options.pop("max", a_max))
+    if options or not all(map(is_real, inputs)):
+        return NotImplemented
+    return evaluate("clip", single(operation, len(inputs)), dict(zip(("a", "min", "max"), inputs)), out=out)

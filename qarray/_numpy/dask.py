@@ -1,0 +1,29 @@
+"""QArray as a chunk type of `dask.array`, without ever importing Dask for those who do not use it."""
+
+from __future__ import annotations
+
+import hashlib
+import sys
+from typing import Any
+
+from .._array import QArray
+
+_registered = False
+
+
+def register() -> bool:
+    """Registers the type once Dask is loaded, and says whether this call did."""
+    global _registered
+    register_chunk_type = getattr(sys.modules.get("dask.array"), "register_chunk_type", None)
+    if _registered or register_chunk_type is None:
+        return False
+    register_chunk_type(QArray)
+    _registered = True
+    return True
+
+
+def token(q: QArray) -> tuple[Any, ...]:
+    register()
+    qtype = q.qtype
+    digests = [hashlib.sha256(array.tobytes()).hexdigest() for array in (q.codes, qtype.scale, qtype.offset)]
+    return ("qarray.QArray", q.shape, qtype.storage, qtype.axis, qtype.block_size, *digests)

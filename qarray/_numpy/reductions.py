@@ -1,0 +1,131 @@
+"""NumPy's reductions. A QArray holds no NaN, so the functions that skip it are the ordinary ones."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from .._array import QArray, wrap
+from .._base.checks import Array, Shape
+from .._base.view import View
+from .._engine import reductions
+from .._engine.job import Job, values
+from .._engine.tensor import Tensor
+from .handlers import ON_DEVICE, Handler, all_quantized, handles, handles_each, into, is_float32
+
+Result = Tensor | View | Array
+
+
+def _reduce(name: str, a: Any, axis: Any, out: Any, keepdims: Any, others: dict[str, Any], compute: Handler) -> Any:
+    """Empty reductions, `initial` and `where` are left to NumPy, with its warnings and errors."""
+    usual = (
+        others.keys() <= {"dtype", "where"} and others.get("where", True) is True and is_float32(others.get("dtype"))
+    )
+    if not (usual and all_quantized(a) and a.size and a.ndim and isinstance(keepdims, (int, np.bool_))):
+        return NotImplemented
+    axes = tuple(sorted(normalize_axis_tuple(range(a.ndim) if axis is None else axis, a.ndim)))
+    job = Job.on(name, [a._tensor])
+    found: Result = compute(job, a._tensor, axes)
+    result: Any = wrap(found) if isinstance(found, Tensor) else found.read() if isinstance(found, View) else found
+    if not keepdims:
+        result = result[tuple(0 if i in axes else slice(None) for i in range(a.ndim))]
+    return into(out, result)
+
+
+@handles(ON_DEVICE, "sum nansum")
+def _sum(
+    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: Any = False, *more: Any, **others: Any
+) -> Any:
+    return (
+        NotImplemented if more else _reduce("sum", a, axis, out, keepdims, others | {"dtype": dtype}, reductions.total)
+    )
+
+
+@handles(ON_DEVICE, "mean nanmean")
+def _mean(a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: Any = False, **others: Any) -> Any:
+    def mean(job: Job, x: Tensor, axes: Shape) -> View:
+        return reductions.total(job, x, axes, reductions.count(x, axes))
+
+    return _reduce("mean", a, axis, out, keepdims, others | {"dtype": dtype}, mean)
+
+
+@handles_each(ON_DEVICE, "var nanvar std nanstd")
+def _variance(
+    function: Handler,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: float = 0,
+    keepdims: Any = False,
+    **others: Any,
+) -> Any:
+    name = function.__name__.removeprefix("nan")
+
+    def variance(job: Job, x: Tensor, axes: Shape) -> View:
+        return reductions.variance(job, x, axes, min(ddof, reductions.count(x, axes)), root=name == "std")
+
+    return _reduce(name, a, axis, out, keepdims, others | {"dtype": dtype}, variance)
+
+
+@handles_each(ON_DEVICE, "max amax nanmax min amin nanmin")
+def _extreme(
+    function: Handler, a: Any, axis: Any = None, out: Any = None, keepdims: Any = False, *more: Any, **others: Any
+) -> Any:
+    name = function.__name__[-3:]
+
+    def extreme(job: Job, x: Tensor, axes: Shape) -> Result:
+        found = reductions.extreme(job, x, axes, name == "max")
+        return found if len(axes) == len(x.shape) and not keepdims else reductions.widened(job, found)
+
+    return NotImplemented if more else _reduce(name, a, axis, out, keepdims, others, extreme)
+
+
+@handles(ON_DEVICE, "ptp")
+def _ptp(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False) -> Any:
+    def span(job: Job, x: Tensor, axes: Shape) -> Array:
+        high, low = (job.dense(values(reductions.extreme(job, x, axes, largest))).read() for largest in (True, False))
+        return high - low
+
+    return _reduce("ptp", a, axis, out, keepdims, {}, span)
+
+
+@handles_each(ON_DEVICE, "argmax nanargmax argmin nanargmin")
+def _position(function: Handler, a: Any, axis: Any = None, out: Any = None, *, keepdims: Any = False) -> Any:
+    name = function.__name__.removeprefix("nan")
+    if isinstance(axis, tuple) or np.size(a) > 2**32:
+        return NotImplemented
+    return _reduce(name, a, axis, out, keepdims, {}, lambda *args: reductions.position(*args, name == "argmax"))  # type: ignore[call-arg]
+
+
+@handles(ON_DEVICE, "count_nonzero")
+def _count_nonzero(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+    return _reduce("count_nonzero", a, axis, None, keepdims, {}, reductions.nonzero)
+
+
+@handles_each(ON_DEVICE, "any all")
+def _truth(function: Handler, a: Any, axis: Any = None, out: Any = None, keepdims: Any = False, **others: Any) -> Any:
+    def truth(job: Job, x: Tensor, axes: Shape) -> Array:
+        return reductions.nonzero(job, x, axes) >= (1 if function is np.any else reductions.count(x, axes))
+
+    return _reduce(function.__name__, a, axis, out, keepdims, others, truth)
+
+
+@handles(ON_DEVICE, "linalg.vector_norm")
+def _vector_norm(x: QArray, /, *, axis: Any = None, keepdims: Any = False, ord: Any = 2) -> Any:
+    if ord not in (1, 2, math.inf):
+        return NotImplemented
+    return _reduce(
+        "norm", x, axis, None, keepdims, {}, lambda job, tensor, axes: reductions.norm(job, tensor, axes, ord)
+    )
+
+
+@handles(ON_DEVICE, "linalg.norm")
+def _norm(x: QArray, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:
+    count = x.ndim if axis is None else np.size(axis)
+    if (ord is None and (axis is None or count <= 2)) or (ord == "fro" and count == 2):
+        return _vector_norm(x, axis=axis, keepdims=keepdims)
+    return _vector_norm(x, axis=axis, keepdims=keepdims, ord=ord) if count == 1 else NotImplemented

@@ -1,0 +1,169 @@
+"""Evaluates a chain of elementwise operations in one pass, under the result rules."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._array import QArray, is_number, operand
+from .._base import checks, settings
+from .._base import expr as e
+from .._base.checks import Shape
+from .._base.expr import BOOL, F32, F64, I32, DType, Expr
+from .._base.operations import Operation
+from .._base.rounding import OVERFLOWS
+from .._base.storage import INT8, UINT8
+from .._base.view import View
+from .._engine import exact, results
+from .._engine.grid import Fit
+from .._engine.job import Formula, Job, Operand, order_of, plain, values
+from .._engine.tensor import Tensor
+from .arguments import delivered, target_of
+from .creation import float_rule
+
+# Steps, the last of which is the result. Each names its inputs: i for step i's result, and ~i for argument i.
+Tape = tuple[tuple[Operation, tuple[int, ...]], ...]
+
+
+@functools.cache
+def single(operation: Operation, count: int) -> Tape:
+    return ((operation, tuple(~i for i in range(count))),)
+
+
+def evaluate(
+    name: str,
+    tape: Tape,
+    arguments: dict[str, Any],
+    qtype: Any = None,
+    out: Any = None,
+    rounding: str = "acl",
+    overflow: str = "saturate",
+    where: Any = True,
+) -> Any:
+    """`where` needs `out`."""
+    rule, overflow = float_rule(rounding), checks.one_of("overflow", overflow, OVERFLOWS)
+    given, counted = list(arguments.values()), _value_arguments(tape)
+    truth = gives_truth(tape)
+    operands, dtype = _operands(arguments, counted, qtype is not None or isinstance(out, QArray), truth)
+    shape = checks.broadcast(**{key: x.shape for key, x in zip(arguments, operands)})
+    target = target_of(qtype, out, shape, broadcasts=True, truth=truth)
+    mask = None if where is True else _mask(where, out.shape)
+    job = Job.on(name, [*operands, target] if isinstance(target, Tensor) else operands, math.prod(shape))
+
+    quantized = [isinstance(given[i], QArray) for i in counted if not is_number(given[i])]
+    if target is None and out is None and not truth and quantized and all(quantized):
+        if len(tape) == 1 and (result := exact.attempt(job, tape[0][0], [operands[~i] for i in tape[0][1]], shape)):
+            return delivered(result, None)
+        target = fitted_like([operands[i] for i in counted], shape)
+    real = _by_table(tape, operands) or _formula(tape, operands, dtype, shape)
+    real = real._replace(order=order_of(operands, shape))
+    if target is None:
+        return delivered(job.compute(real), out, where)
+    if mask is None or not isinstance(target, Tensor):
+        return delivered(results.quantize(job, real, target, rule, overflow), out)
+    new = results.quantize(job, real._replace(shape=out.shape, order=None), target.grid, rule, overflow)
+    chosen = e.select(e.variable("mask", BOOL), e.variable("new", I32), e.variable("old", I32))
+    job.store(Formula(chosen, {"mask": mask, "new": new.codes, "old": target.codes}, out.shape), target.codes)
+    return out
+
+
+def fitted_like(operands: Sequence[Operand], shape: Shape) -> Fit:
+    """The widest operand's storage, and the layout on which the operands that have one agree."""
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    storage = settings.get("result")
+    if storage is None:
+        storage = max((x.grid.storage for x in tensors), key=lambda storage: storage.bits)
+        storage = storage if storage.bits >= 8 else INT8 if storage.signed else UINT8
+    layouts = {x.broadcast_to(shape).grid.blocks for x in tensors if x.grid.blocks} - {()}
+    return Fit.usual(storage, layouts.pop() if len(layouts) == 1 else ())
+
+
+def finished(job: Job, real: Formula, x: Operand, target: results.Target | None, blocks: Shape = ()) -> Any:
+    """A function of `x` alone: on the named grid, or fitted in the storage of `x`, or plain if that is."""
+    if target is None and isinstance(x, Tensor):
+        target = Fit.usual(fitted_like([x], x.shape).storage, blocks)
+    return delivered(job.dense(real) if target is None else results.quantize(job, real, target), None)
+
+
+@functools.lru_cache(maxsize=1024)
+def gives_truth(tape: Tape) -> bool:
+    count = 1 + max(~i for _, inputs in tape for i in inputs)
+    return _expression(tape, (e.variable("x", F32),) * count, F32).dtype == BOOL
+
+
+@functools.lru_cache(maxsize=1024)
+def _value_arguments(tape: Tape) -> tuple[int, ...]:
+    """The arguments that are more than conditions. Only these decide what the result is."""
+    return tuple(sorted({~i for operation, inputs in tape for i in inputs[operation.conditions :] if i < 0}))
+
+
+def _operands(
+    arguments: dict[str, Any], counted: tuple[int, ...], named: bool, truth: bool
+) -> tuple[list[Operand], DType]:
+    """Work for a named grid is all float32. Otherwise a float64 array makes it all float64, as in NumPy."""
+    found: list[Operand | None] = []
+    dtype = F32
+    for i, (name, x) in enumerate(arguments.items()):
+        if i not in counted and not isinstance(x, QArray):
+            found.append(View.borrow(checks.real_array(name, x).astype(bool, copy=False)))
+        elif is_number(x) and not (truth and isinstance(x, np.generic)):
+            found.append(None)
+        else:
+            found.append(array := operand(name, np.asarray(x) if is_number(x) else x, F32 if named else None))
+            dtype = F64 if isinstance(array, View) and array.dtype == F64 else dtype
+    return [x or operand(name, value, dtype) for x, (name, value) in zip(found, arguments.items())], dtype
+
+
+def _mask(where: Any, shape: Shape) -> View:
+    mask = np.asarray(where)
+    if mask.dtype != bool:
+        raise TypeError(f"where must hold booleans; got {mask.dtype}")
+    checks.broadcasts_to("where", mask.shape, "out", shape)
+    return View.borrow(mask)
+
+
+def _formula(tape: Tape, operands: Sequence[Operand], dtype: DType, shape: Shape) -> Formula:
+    inputs: dict[str, View] = {}
+    exprs = []
+    for i, x in enumerate(operands):
+        part = values(x, f"x{i}")
+        inputs.update(part.inputs)
+        exprs.append(part.expr)
+    return Formula(_expression(tape, tuple(exprs), dtype), inputs, shape)
+
+
+@functools.lru_cache(maxsize=4096)
+def _expression(tape: Tape, arguments: tuple[Expr, ...], dtype: DType) -> Expr:
+    done: list[Expr] = []
+    for operation, inputs in tape:
+        args = [done[i] if i >= 0 else arguments[~i] for i in inputs]
+        done.append(operation.formula(*(x.to(BOOL if i < operation.conditions else dtype) for i, x in enumerate(args))))
+    return done[-1]
+
+
+def _by_table(tape: Tape, operands: Sequence[Operand]) -> Formula | None:
+    """A library function of at most 8 bits has few values per scale. NumPy gives them, so all devices agree."""
+    (operation, inputs), x = tape[0], operands[0]
+    if len(tape) > 1 or operation.basic or inputs[0] != ~0 or isinstance(x, View) or x.grid.storage.bits > 8:
+        return None
+    grid, numbers = x.grid, [operands[~i] for i in inputs[1:]]
+    count = 2**grid.storage.bits
+    if any(isinstance(n, Tensor) or n.shape or n.dtype != F32 for n in numbers):
+        return None
+    if grid.scale.size * count > max(x.codes.size, 1 << 16):
+        return None
+    codes = np.arange(grid.storage.low, grid.storage.high + 1, dtype=np.int32)
+    with np.errstate(all="ignore"):
+        every = (codes - grid.offsets()[..., None]).astype(np.float32) * grid.scale.read()[..., None]
+        table = getattr(np, operation.name)(every, *(n.read() for n in numbers if isinstance(n, View)))
+    rows = np.arange(0, table.size, count).reshape(grid.scale.shape) - grid.storage.low
+    found = plain(x.codes)
+    views = {
+        "table": View.of(table, F32)._replace(shape=(), strides=()),
+        "row": grid.spread(View.of(rows, I32), x.shape),
+    }
+    return found.then(e.lookup("table", F32, found.expr + e.variable("row", I32)), views)

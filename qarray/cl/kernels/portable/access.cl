@@ -1,0 +1,100 @@
+// The loads and stores of generated functions, for each type of element and each way its lanes can lie.
+//
+// `at` counts elements from `p`. `count` is the number of lanes inside the array: those beyond it are loaded as
+// copies of the last one and are never stored. T is the type in memory and U the type of a lane.
+
+#define DEFINE_LANE_ACCESS(T, U)                                                                                       \
+    INLINE V(U) load_strided_##T(global const T *p, index at, index stride, int count) {                               \
+        V(U) x;                                                                                                        \
+        UNROLL for (int i = 0; i < LANES; i++) LANE(U, x, i) = read_##T(p, at + (i < count ? i : count - 1) * stride); \
+        return x;                                                                                                      \
+    }                                                                                                                  \
+    INLINE V(U) load_blocks_##T(global const T *p, index at, index stride, index block, index column, int count) {     \
+        V(U) x;                                                                                                        \
+        index within = REMAINDER(column, block);                                                                       \
+        at += QUOTIENT(column, block) * stride;                                                                        \
+        UNROLL for (int i = 0; i < LANES; i++) {                                                                       \
+            LANE(U, x, i) = read_##T(p, at);                                                                           \
+            if (++within == block && i + 1 < count) within = 0, at += stride;                                          \
+        }                                                                                                              \
+        return x;                                                                                                      \
+    }                                                                                                                  \
+    INLINE V(U) look_up_##T(global const T *p, long at, V(long) positions) {                                           \
+        V(U) x;                                                                                                        \
+        UNROLL for (int i = 0; i < LANES; i++) LANE(U, x, i) = read_##T(p, at + LANE(long, positions, i));             \
+        return x;                                                                                                      \
+    }                                                                                                                  \
+    INLINE void store_strided_##T(global T *p, index at, index stride, int count, V(U) x) {                            \
+        UNROLL for (int i = 0; i < LANES; i++) if (i < count) write_##T(p, at + i * stride, LANE(U, x, i));            \
+    }
+
+// Lanes side by side move as one vector where `whole` holds.
+#define DEFINE_RUN_ACCESS(T, U, access, whole, LOAD, STORE, place)               \
+    INLINE V(U) load_##access##_##T(global const T *p, index at, int count) {    \
+        if (count == LANES && (whole)) return LOAD(T, place);                    \
+        return load_strided_##T(p, at, 1, count);                                \
+    }                                                                            \
+    INLINE void store_##access##_##T(global T *p, index at, int count, V(U) x) { \
+        if (count == LANES && (whole)) STORE(T, place, x);                       \
+        else store_strided_##T(p, at, 1, count, x);                              \
+    }
+
+#define DEFINE_ACCESS(T)                                                        \
+    UNALIGNED(T)                                                                \
+    INLINE T read_##T(global const T *p, long at) { return p[at]; }             \
+    INLINE void write_##T(global T *p, long at, T x) { p[at] = x; }             \
+    DEFINE_LANE_ACCESS(T, T)                                                    \
+    DEFINE_RUN_ACCESS(T, T, run, true, LOAD_RUN, STORE_RUN, p + at)             \
+    DEFINE_RUN_ACCESS(T, T, aligned, true, LOAD_ALIGNED, STORE_ALIGNED, p + at)
+
+// Halves are only a format in memory, which needs no cl_khr_fp16.
+#define LOAD_HALVES(T, p) JOIN(vload_half, LANES)(0, p)
+#define STORE_HALVES(T, p, x) JOIN(JOIN(vstore_half, LANES), _rte)(x, 0, p)
+#define DEFINE_HALF_ACCESS                                                                      \
+    INLINE float read_half(global const half *p, long at) { return vload_half(0, p + at); }     \
+    INLINE void write_half(global half *p, long at, float x) { vstore_half_rte(x, 0, p + at); } \
+    DEFINE_LANE_ACCESS(half, float)                                                             \
+    DEFINE_RUN_ACCESS(half, float, run, true, LOAD_HALVES, STORE_HALVES, p + at)                \
+    DEFINE_RUN_ACCESS(half, float, aligned, true, LOAD_HALVES, STORE_HALVES, p + at)
+
+// Nibbles lie two to a byte, the even one low; `sign` is 8 if they are signed. The other half of a byte may
+// belong to another work-item, so a single nibble is changed atomically.
+#define HALF_OF_4(T) T##2
+#define HALF_OF_8(T) T##4
+#define HALF_OF_16(T) T##8
+#define HALF_V(T) JOIN(HALF_OF_, LANES)(T)
+#ifdef HAS_POCL
+typedef HALF_V(uchar) __attribute__((aligned(1))) nibble_run;
+#define LOAD_BYTES(p) __builtin_convertvector(*(global const nibble_run *)(p), HALF_V(int))
+#define STORE_BYTES(p, x) (*(global nibble_run *)(p) = __builtin_convertvector(x, HALF_V(uchar)))
+#else
+#define LOAD_BYTES(p) HALF_V(convert_int)(HALF_V(vload)(0, p))
+#define STORE_BYTES(p, x) HALF_V(vstore)(HALF_V(convert_uchar)(x), 0, p)
+#endif
+#define LOAD_NIBBLES(T, p) unpack_##T(LOAD_BYTES(p))
+#define STORE_NIBBLES(T, p, x) STORE_BYTES(p, ((x).even & 15) | ((x).odd & 15) << 4)
+#define DEFINE_NIBBLE_ACCESS(T, sign)                                                                             \
+    typedef uchar T;                                                                                              \
+    INLINE int read_##T(global const T *p, long at) { return ((p[at >> 1] >> 4 * (at & 1) & 15) ^ sign) - sign; } \
+    INLINE void write_##T(global T *p, long at, int x) {                                                          \
+        const uint shift = 4 * (at & 7), old = p[at >> 1] >> 4 * (at & 1);                                        \
+        atomic_xor((volatile global uint *)p + (at >> 3), ((old ^ x) & 15) << shift);                             \
+    }                                                                                                             \
+    INLINE V(int) unpack_##T(HALF_V(int) bytes) {                                                                 \
+        V(int) x;                                                                                                 \
+        x.even = bytes & 15;                                                                                      \
+        x.odd = bytes >> 4;                                                                                       \
+        return (x ^ sign) - sign;                                                                                 \
+    }                                                                                                             \
+    DEFINE_LANE_ACCESS(T, int)                                                                                    \
+    DEFINE_RUN_ACCESS(T, int, run, (at & 1) == 0, LOAD_NIBBLES, STORE_NIBBLES, p + (at >> 1))                     \
+    DEFINE_RUN_ACCESS(T, int, aligned, true, LOAD_NIBBLES, STORE_NIBBLES, p + (at >> 1))
+
+// A position is not stored anywhere: it is its own `at`.
+#define DEFINE_POSITION_ACCESS                                                      \
+    typedef uchar position_t;                                                       \
+    INLINE long read_position_t(global const position_t *p, long at) { return at; } \
+    INLINE void write_position_t(global position_t *p, long at, long x) {}          \
+    DEFINE_LANE_ACCESS(position_t, long)
+#define load_run_position_t(p, at, count) load_strided_position_t(p, at, 1, count)
+#define load_aligned_position_t load_run_position_t

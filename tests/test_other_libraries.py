@@ -1,0 +1,102 @@
+"""Code that was not written for qarray takes QArrays unchanged."""
+
+import pickle
+
+import numpy as np
+import pytest
+from children import script
+from truth import assert_equal, assert_within_half_a_step, values
+
+import qarray as qa
+
+Q = qa.quantize(np.random.default_rng(0).normal(size=(60, 8)) + np.arange(60)[:, None] // 20 * 5, "int8", axis=0)
+X = values(Q)
+
+
+def test_scikit_learn():
+    pytest.importorskip("sklearn")
+    from sklearn.cluster import KMeans
+    from sklearn.decomposition import PCA
+
+    np.testing.assert_allclose(PCA(2).fit_transform(Q), PCA(2).fit_transform(X), atol=1e-4)
+    assert_equal(KMeans(3, random_state=0).fit_predict(Q), KMeans(3, random_state=0).fit_predict(X))
+
+
+def test_scipy():
+    ndimage, signal = pytest.importorskip("scipy.ndimage"), pytest.importorskip("scipy.signal")
+    assert_equal(ndimage.gaussian_filter(Q, 1), ndimage.gaussian_filter(X, 1))
+    assert_equal(signal.lfilter([1, 1], [2], Q), signal.lfilter([1, 1], [2], X))
+
+
+def test_pandas():
+    pandas = pytest.importorskip("pandas")
+    assert pandas.DataFrame(Q).equals(pandas.DataFrame(X))
+    assert pandas.DataFrame({"first": Q[:, 0]}).equals(pandas.DataFrame({"first": X[:, 0]}))
+
+
+def test_matplotlib():
+    figures = pytest.importorskip("matplotlib.figure")
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+    def pixels(array):
+        canvas = FigureCanvasAgg(figures.Figure((2, 2)))
+        canvas.figure.subplots().imshow(array)
+        canvas.draw()
+        return np.asarray(canvas.buffer_rgba())
+
+    assert_equal(pixels(Q), pixels(X))
+
+
+def test_xarray():
+    xarray = pytest.importorskip("xarray")
+    ours, plain = (xarray.DataArray(x, {"time": np.arange(60) * 10}, ("time", "band")) for x in (Q, X))
+    for select in (lambda a: a.sel(time=slice(100, 200)), lambda a: a.isel(band=[3, 1]), lambda a: a.T, lambda a: a[4]):
+        assert isinstance(select(ours).data, qa.QArray)
+        assert_equal(select(ours).values, select(plain).values)
+    for name in ("mean", "sum", "max", "min", "std", "var", "argmax", "median"):
+        np.testing.assert_allclose(getattr(ours, name)("band"), getattr(plain, name)("band"), atol=1e-5, err_msg=name)
+    assert float(ours.mean()) == pytest.approx(float(plain.mean()))
+    assert_within_half_a_step((ours * ours).data, X * X)
+    assert "QArray" in repr(ours)
+
+
+def test_dask():
+    da = pytest.importorskip("dask.array")
+    chunked = da.from_array(Q, (25, 5))
+    assert chunked.name == da.from_array(Q.copy(), (25, 5)).name != da.from_array(Q * 2, (25, 5)).name
+    for call in (lambda a: a, lambda a: a[10:50:3, ::-1].T, lambda a: np.concatenate([a, a])):
+        result = call(chunked).rechunk(7).compute()
+        assert isinstance(result, qa.QArray) and result.qtype.storage == "int8"
+        assert_equal(values(result), call(X))
+    assert chunked[5:5].compute().qtype.storage == "int8"
+    for call in (lambda a: a.sum(0), lambda a: a.mean(), lambda a: a.max(1), lambda a: a.std(0), lambda a: a.argmax(1)):
+        np.testing.assert_allclose(call(chunked).compute(), call(X), atol=1e-3)
+    np.testing.assert_allclose((chunked @ chunked.T).compute(), X @ X.T, atol=1e-3)
+    assert_within_half_a_step((chunked + Q).compute()[:, :5].requantize(qa.QType("int16", 0.5)), 2 * X[:, :5], 0.01)
+
+
+def test_dask_chunks_with_their_own_scales_join():
+    da = pytest.importorskip("dask.array")
+    joined = da.from_array(X, (20, 8)).map_blocks(qa.quantize, "int16").compute()
+    np.testing.assert_allclose(joined, X, atol=1e-3)
+
+
+def test_dask_may_be_imported_later_and_is_never_imported_for_nothing():
+    pytest.importorskip("dask.array")
+    shown = script("""
+        import sys, qarray as qa
+        q = qa.quantize([1, 2], scale=1)
+        print("dask" in sys.modules)
+        import dask.array as da
+        print((da.ones(2) + q).compute())
+    """)
+    assert shown.split("\n")[:2] == ["False", "[2. 3.]"]
+
+
+def test_workers_exchange_codes():
+    protocol, sizes = pytest.importorskip("distributed.protocol"), pytest.importorskip("dask.sizeof")
+    q = qa.quantize(np.ones((1000, 384)), axis=0)
+    header, frames = protocol.serialize(q)
+    assert q.nbytes <= sum(memoryview(frame).nbytes for frame in frames) < 1.01 * q.nbytes
+    assert len(pickle.dumps(q)) < 1.01 * q.nbytes and q.nbytes <= sizes.sizeof(q) < 1.01 * q.nbytes
+    assert_equal(protocol.deserialize(header, frames).codes, q.codes)
