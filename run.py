@@ -45,4 +45,7 @@ if __name__ == "__main__":
         sys.exit(f"{__doc__}\nTASK is one of: {', '.join(TASKS)}")
     extra, arguments = TASKS[sys.argv[1]]
     install(extra)
+    if sys.argv[1] == "test":
+        # Every core already has a test process; BLAS threads would only spin against them.
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
     sys.exit(subprocess.call([PYTHON, *arguments, *sys.argv[2:]], cwd=ROOT))

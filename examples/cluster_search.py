@@ -40,8 +40,8 @@ def on_cluster(chunk: Callable[[int, int], qa.QArray], spans: list[tuple[int, in
     pieces = [da.from_delayed(dask.delayed(chunk)(a, b), (b - a, query.size), meta=like) for a, b in spans]
     index = da.concatenate(pieces).persist()
     progress(index)
-    held = sum(dask.compute(*(block.nbytes for block in index.to_delayed().ravel())))
-    print(f"\nthe workers hold {held / 1e6:,.0f} MB of codes and scales")
+    held = index.map_blocks(lambda block: np.array([[block.nbytes]]), chunks=(1, 1), meta=np.empty((0, 0), int)).sum()
+    print(f"\nthe workers hold {held.compute() / 1e6:,.0f} MB of codes and scales")
     scores = index.map_blocks(lambda block: np.asarray(block @ query), drop_axis=1, meta=np.empty(0, np.float32))
     return scores.argtopk(BEST).compute()
 

@@ -1,6 +1,7 @@
 """Every kernel test names its device, and checks by the trace that NumPy did not answer in its place.
 
 QARRAY_TEST_DEVICES lists the OpenCL devices to test, such as "gpu" or "cpu,cpu:1". The default is all of them.
+Compiling kernels takes most of the time, so a second CPU driver gets only the kernel tests in CORE, unless it is named.
 """
 
 import os
@@ -28,6 +29,26 @@ PRODUCTS = [
     if variant.supports(_devices.named(device).features)
 ]
 ON_THE_HOST = ("scatter", "sort", "argsort", "partition")
+
+
+CORE = (
+    "test_formula",
+    "test_accumulators_are_exact",
+    "test_output_stage[",
+    "test_signed_fit",
+    "test_depthwise[",
+    "test_writing_nibbles_leaves",
+    "test_floats_times_weights",
+    "test_gather_on",
+    "test_output_stage_for_floats",
+)
+
+
+def pytest_collection_modifyitems(config, items):
+    if not chosen:
+        spare = [item for item in items if "cpu:" in item.name and not item.name.startswith(CORE)]
+        config.hook.pytest_deselected(items=spare)
+        items[:] = [item for item in items if item not in spare]
 
 
 def pytest_report_header():

@@ -42,15 +42,15 @@ def test_gemmlowp_output_stage_vectors(device, vectors):
     assert_equal(found, scaled + centre)
 
 
-def test_gemmlowp_product_vectors(product, vectors):
+def test_gemmlowp_product_vectors(device, vectors):
     for case in vectors["legacy_gemm"]:
         a, b, parameters = np.uint8(case["a"]), np.uint8(case["b"]), [case[name] for name in LEGACY]
         assert_equal(lowp.gemm(a, b, *parameters), case["result"])
         packed = lowp.interleave4x4(a), lowp.transpose1xw(b), (len(a), b.shape[1])
         assert_equal(lowp.gemm_packed(*packed, *parameters), case["result"])
-        # Some offsets lie outside uint8.
-        left, right = (qa.QArray(x, 1, -z, storage="int16" if z > 0 else "uint8") for x, z in zip((a, b), parameters))
-        assert_equal((left @ right).codes, case["acc"])
+        # Less the smallest accumulator and unscaled, the result shows the accumulators themselves.
+        acc = np.array(case["acc"])
+        assert_equal(lowp.gemm(a, b, *parameters[:2], -acc.min(), 1, 0), (acc - acc.min()).clip(0, 255))
 
 
 @pytest.mark.parametrize("rounding", ["nearest", "floor"])

@@ -67,7 +67,7 @@ def fuse(
         if any(isinstance(x, Traced) for x in given.values()) or not any(isinstance(x, kinds) for x in given.values()):
             return function(*args, **kwargs)
         result = function(*map(_stand_in, args), **{key: _stand_in(x) for key, x in kwargs.items()})
-        return run(result, {id(x): key for key, x in given.items()})
+        return run(result, {id(x): key for key, x in given.items() if not is_number(x)})
 
     return fused
 

@@ -59,6 +59,8 @@ class Function(NamedTuple):
     operands: tuple[Operand, ...]
     rank: int
     given: tuple[Expr, ...]
+    lanes: int
+    wide: bool
 
 
 def stored_type(dtype: DType) -> str:
@@ -90,6 +92,8 @@ def program(
 ) -> Program:
     """The `defines`, the vector helpers, the generated functions, then the kernel's files."""
     types = {stored_type(op.dtype) for function in functions for op in function.operands if op.access != "value"}
+    if functions:
+        defines |= {"LANES": functions[0].lanes, "WIDE": int(functions[0].wide)}
     parts = [f"#define {name} {value}" for name, value in defines.items()]
     parts.append(kernel_file("portable/vector.cl"))
     parts.append(kernel_file("portable/access.cl"))

@@ -14,6 +14,7 @@ from . import codegen, geometry, matmul
 from . import map as mapping
 from .geometry import Bound, Layouts
 from .runtime import Launch, Program, Runtime
+from .tuning import Tuning
 
 # The result's axes are (channel, image, y, x, filter); the kernel's are (filter, image, y, x, channel).
 _KERNEL_ORDER = (4, 1, 2, 3, 0)
@@ -42,7 +43,7 @@ def run(runtime: Runtime, op: str, product: Product, then: Stage) -> None:
     then = matmul.on_raw_sums(runtime, product._replace(b=weights, b_offset=None), then, I32)
     inputs = [then.inputs[name] for name in e.names(then.exprs) if name != "raw"]
     lanes, group = runtime.tuning.portable.lanes, runtime.tuning.group
-    program, bound = _plan(lanes, a.dtype, then.exprs, geometry.layouts(inputs, then.outputs))
+    program, bound = _plan(runtime.tuning, a.dtype, then.exprs, geometry.layouts(inputs, then.outputs))
     channels, images, height, width, filters = product.shape
     # A CPU's work-item makes a row of pixels, and a GPU's one vector of one pixel.
     pixels, span = (width, channels) if group == 1 else (1, lanes)
@@ -53,7 +54,7 @@ def run(runtime: Runtime, op: str, product: Product, then: Stage) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(lanes: int, codes: e.DType, exprs: tuple[Expr, ...], layouts: Layouts) -> tuple[Program, Bound]:
-    bound, wide = matmul.bind_epilogue(exprs, layouts, lanes, _KERNEL_ORDER)
-    defines: dict[str, int | str] = {"LANES": lanes, "WIDE": int(wide), "A_CODE": codegen.stored_type(codes)}
-    return codegen.program("depthwise", ("portable/depthwise.cl",), (bound.function,), None, **defines), bound
+def _plan(tuning: Tuning, codes: e.DType, exprs: tuple[Expr, ...], layouts: Layouts) -> tuple[Program, Bound]:
+    bound = matmul.bind_epilogue(tuning, exprs, layouts, tuning.portable.lanes, _KERNEL_ORDER)
+    files = ("portable/depthwise.cl",)
+    return codegen.program("depthwise", files, (bound.function,), A_CODE=codegen.stored_type(codes)), bound

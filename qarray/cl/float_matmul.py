@@ -15,7 +15,7 @@ from . import codegen, geometry, reduce
 from . import map as mapping
 from .geometry import Bound, Layouts
 from .runtime import Launch, Program, Runtime
-from .tuning import Tile
+from .tuning import Tuning
 
 _FEW_ROWS = 4
 
@@ -31,7 +31,7 @@ def run(runtime: Runtime, op: str, a: View, b: Expr, inputs: Mapping[str, View],
         _dot_products(runtime, op, a, b, inputs, out)
         return
     tile, matrices = runtime.tuning.floating, math.prod(batch)
-    program, bound = _plan(tile, b, (*batch, depth, columns), geometry.layouts(views))
+    program, bound = _plan(runtime.tuning, b, (*batch, depth, columns), geometry.layouts(views))
     left = mapping.reshaped(runtime, op, a, (matrices, rows, depth))
     sizes = geometry.struct_of(left.start, *left.strides, out.start, rows, columns, depth)
     launch = Launch(program, matrices * -(-rows // tile.rows) * -(-columns // tile.columns), tile.group)
@@ -50,19 +50,16 @@ def _dot_products(runtime: Runtime, op: str, a: View, b: Expr, inputs: Mapping[s
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(tile: Tile, b: Expr, shape: Shape, layouts: Layouts) -> tuple[Program, Bound]:
+def _plan(tuning: Tuning, b: Expr, shape: Shape, layouts: Layouts) -> tuple[Program, Bound]:
     operands = geometry.slots(layouts)
     *rows, column = geometry.axes_of(shape, operands)
-    wide = geometry.is_wide(shape, operands)
-    bound = geometry.bind(
-        "weights", (b,), e.names((b,)), operands, geometry.merged(rows), column, lanes=tile.lanes, wide=wide
-    )
+    tile = tuning.floating
+    form = geometry.form_for(tuning, tile.lanes, shape, operands)
+    bound = geometry.bind("weights", (b,), e.names((b,)), operands, geometry.merged(rows), column, form=form)
     program = codegen.program(
         "float_matmul",
         ("portable/float_matmul.cl",),
         (bound.function,),
-        LANES=tile.lanes,
-        WIDE=int(wide),
         GROUP=tile.group,
         TILE_ROWS=tile.rows,
         REAL=codegen.computed_type(b.dtype),

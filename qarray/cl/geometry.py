@@ -11,6 +11,7 @@ from .._base.checks import Shape
 from .._base.expr import DType, Expr, tables, variable
 from .._base.view import View
 from .codegen import Function, Operand
+from .tuning import Tuning
 
 # Kernels count in 32 bits below this, which leaves room to round a launch up to whole tiles.
 _NARROW = 2**31 - 2**24
@@ -41,8 +42,7 @@ def slots(found: Layouts) -> tuple[Slot, ...]:
 
 
 def _is_number(view: View) -> bool:
-    """A struct cannot hold a nibble, or a half on every device."""
-    return view.dtype.char not in "eV" and not any(stride for n, stride in zip(view.shape, view.strides) if n > 1)
+    return view.dtype.kind != "V" and not any(stride for n, stride in zip(view.shape, view.strides) if n > 1)
 
 
 class Axis(NamedTuple):
@@ -91,12 +91,6 @@ def count(axes: Iterable[Axis]) -> int:
     return math.prod(axis.extent for axis in axes)
 
 
-def is_wide(shape: Shape, operands: Sequence[Slot]) -> bool:
-    """Whether positions need 64 bits."""
-    reaches = [s.start + sum(n * abs(stride) for n, stride in zip(s.shape, s.strides) if n > 1) for s in operands]
-    return max([math.prod(shape), *reaches]) >= _NARROW
-
-
 def lanes_for(vector_bytes: int, operands: Sequence[Slot], column: Axis) -> int:
     widest = max([slot.dtype.itemsize for slot, stride in zip(operands, column.strides) if stride], default=4)
     return min(max(vector_bytes // widest, 4), 16)
@@ -105,6 +99,19 @@ def lanes_for(vector_bytes: int, operands: Sequence[Slot], column: Axis) -> int:
 def struct_of(*numbers: int) -> bytes:
     """A kernel's own sizes, for a struct of longs."""
     return struct.pack(f"<{len(numbers)}q", *numbers)
+
+
+class Form(NamedTuple):
+    """What all the functions of one kernel share."""
+
+    lanes: int
+    wide: bool  # whether positions need 64 bits
+    aligns: bool  # whether aligned vectors move faster; where they do not, one program serves for both
+
+
+def form_for(tuning: Tuning, lanes: int, shape: Shape, operands: Sequence[Slot]) -> Form:
+    reaches = [s.start + sum(n * abs(stride) for n, stride in zip(s.shape, s.strides) if n > 1) for s in operands]
+    return Form(lanes, max([math.prod(shape), *reaches]) >= _NARROW, tuning.aligns)
 
 
 class Bound(NamedTuple):
@@ -119,7 +126,8 @@ class Bound(NamedTuple):
         for operand, view in zip(self.function.operands, views):
             if operand.access == "value":
                 size = view.dtype.itemsize
-                values.append(view.buffer.read(view.start * size, (view.start + 1) * size).tobytes().ljust(8, b"\0"))
+                number = view.buffer.read(view.start * size, (view.start + 1) * size).view(view.dtype)
+                values.append(number.astype(operand.dtype).tobytes().ljust(8, b"\0"))
             else:
                 buffers.append(view.buffer)
         return [b"".join(values) + self.numbers, *buffers]
@@ -133,11 +141,11 @@ def bind(
     rows: Sequence[Axis],
     column: Axis,
     *,
-    lanes: int,
-    wide: bool,
+    form: Form,
     given: tuple[Expr, ...] = (),
 ) -> Bound:
     """`operands` are the slots of `variables`, then one per expression if the results are to be stored."""
+    lanes, wide, aligns = form
     axes = [*(rows or [unit_axis(len(operands))]), column]
     numbers = [axis.extent for axis in axes]
     described = []
@@ -153,12 +161,15 @@ def bind(
         elif blocks[-1] > 1:
             access = "blocks"
         elif strides[-1] == 1:
-            access = "run" if any(n % lanes for n in (slot.start, *strides[:-1])) else "aligned"
+            access = "run" if not aligns or any(n % lanes for n in (slot.start, *strides[:-1])) else "aligned"
         else:
             access = "strided"
         if access != "value":
             numbers += [slot.start, *strides, *(blocks if max(blocks) > 1 else ())]
         reads = None if stored else variable(variables[i], slot.dtype)
-        described.append(Operand(reads, slot.dtype, access, tuple(block > 1 for block in blocks)))
+        dtype = reads.dtype if reads and access == "value" else slot.dtype
+        described.append(Operand(reads, dtype, access, tuple(block > 1 for block in blocks)))
     packed = struct.pack(f"<{len(numbers)}{'q' if wide else 'i'}", *numbers)
-    return Bound(Function(name, exprs, tuple(described), len(axes), given), packed + bytes(-len(packed) % 8))
+    return Bound(
+        Function(name, exprs, tuple(described), len(axes), given, lanes, wide), packed + bytes(-len(packed) % 8)
+    )

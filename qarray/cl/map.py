@@ -44,8 +44,9 @@ def _plan(tuning: Tuning, exprs: tuple[Expr, ...], layouts: Layouts) -> tuple[La
     if len(axes) > 1 and axes[-1].extent < 8 and axes[-2].extent >= 16:
         axes[-2:] = axes[-1], axes[-2]  # too short to fill a vector
     *rows, column = axes or [geometry.unit_axis(len(operands))]
-    lanes, wide = geometry.lanes_for(tuning.vector_bytes, operands, column), geometry.is_wide(shape, operands)
-    bound = geometry.bind("stage", exprs, names(exprs), operands, rows, column, lanes=lanes, wide=wide)
+    lanes = geometry.lanes_for(tuning.vector_bytes, operands, column)
+    form = geometry.form_for(tuning, lanes, shape, operands)
+    bound = geometry.bind("stage", exprs, names(exprs), operands, rows, column, form=form)
 
     row_count = geometry.count(rows)
     tiled = row_count > 1 and any(abs(stride) > 1 for stride in column.strides)
@@ -53,8 +54,6 @@ def _plan(tuning: Tuning, exprs: tuple[Expr, ...], layouts: Layouts) -> tuple[La
     spans = -(-column.extent // span)
     rows_each = max(tuning.span // max(min(span, column.extent), lanes), 1)
     items = spans * -(-row_count // rows_each)
-    program = codegen.program(
-        "map", ("portable/map.cl",), (bound.function,), LANES=lanes, WIDE=int(wide), LOOPS=int(tuning.span > 0)
-    )
+    program = codegen.program("map", ("portable/map.cl",), (bound.function,), LOOPS=int(tuning.span > 0))
     sizes = geometry.struct_of(row_count, column.extent, rows_each, span, spans)
     return Launch(program, -(-items // tuning.group), tuning.group), bound, sizes

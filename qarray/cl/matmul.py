@@ -24,7 +24,7 @@ from . import codegen, geometry, packing, reduce
 from . import map as mapping
 from .geometry import Bound, Layouts
 from .runtime import Launch, Program, Runtime
-from .tuning import Tile
+from .tuning import Tuning
 from .variants import Variant
 
 RAW = e.variable("raw", I32)
@@ -116,7 +116,9 @@ def _raw_product(runtime: Runtime, variant: Variant, op: str, product: Product, 
     a = product.a.broadcast_to(shape[:-1] + depth_shape)
 
     inputs = [then.inputs[name] for name in e.names(then.exprs) if name != "raw"]
-    program, bound = _plan(variant, tile, a.dtype, b.dtype, then.exprs, geometry.layouts(inputs, then.outputs))
+    program, bound = _plan(
+        variant, runtime.tuning, a.dtype, b.dtype, then.exprs, geometry.layouts(inputs, then.outputs)
+    )
     epilogue = bound.arguments([*inputs, *then.outputs])
 
     lying = packing.left_as_it_lies(variant, a, depth)
@@ -143,16 +145,15 @@ def _raw_product(runtime: Runtime, variant: Variant, op: str, product: Product, 
 
 @functools.lru_cache(maxsize=4096)
 def _plan(
-    variant: Variant, tile: Tile, a: DType, b: DType, exprs: tuple[Expr, ...], layouts: Layouts
+    variant: Variant, tuning: Tuning, a: DType, b: DType, exprs: tuple[Expr, ...], layouts: Layouts
 ) -> tuple[Program, Bound]:
-    bound, wide = bind_epilogue(exprs, layouts, tile.lanes)
+    tile = variant.tile(tuning)
+    bound = bind_epilogue(tuning, exprs, layouts, tile.lanes)
     program = codegen.program(
         "matmul",
         variant.files,
         (bound.function,),
         variant.rewrite,
-        LANES=tile.lanes,
-        WIDE=int(wide),
         GROUP=tile.group,
         TILE_ROWS=tile.rows,
         TILE_COLUMNS=tile.columns,
@@ -162,14 +163,12 @@ def _plan(
     return program, bound
 
 
-def bind_epilogue(exprs: tuple[Expr, ...], layouts: Layouts, lanes: int, order: Shape = ()) -> tuple[Bound, bool]:
-    """The kernels' `epilogue` over the result's axes in `order`, and whether its positions need 64 bits."""
+def bind_epilogue(tuning: Tuning, exprs: tuple[Expr, ...], layouts: Layouts, lanes: int, order: Shape = ()) -> Bound:
+    """The kernels' `epilogue` over the result's axes in `order`."""
     operands = geometry.slots(layouts)
     shape = operands[-1].shape
-    axes, wide = geometry.axes_of(shape, operands), geometry.is_wide(shape, operands)
+    axes, form = geometry.axes_of(shape, operands), geometry.form_for(tuning, lanes, shape, operands)
     *rows, column = [axes[i] for i in order] or axes
     variables = [name for name in e.names(exprs) if name != "raw"]
     rows = geometry.merged(rows)
-    return geometry.bind(
-        "epilogue", exprs, variables, operands, rows, column, lanes=lanes, wide=wide, given=(RAW,)
-    ), wide
+    return geometry.bind("epilogue", exprs, variables, operands, rows, column, form=form, given=(RAW,))

@@ -93,7 +93,7 @@ def _plan(
     column = (folded if across else kept).pop() if kept or folded else geometry.unit_axis(len(operands + later))
 
     lanes = geometry.lanes_for(tuning.vector_bytes, operands, column)
-    wide = geometry.is_wide(shape, operands + later)
+    form = geometry.form_for(tuning, lanes, shape, operands + later)
     kept_rows, folded_rows = geometry.count(kept), geometry.count(folded)
     cut = (_cut_across if across else _cut_down)(tuning, kept_rows, folded_rows, column.extent, lanes)
     spans = -(-column.extent // cut.span)
@@ -101,7 +101,7 @@ def _plan(
     parts = row_parts * spans if across else row_parts
 
     exprs, results = tuple(fold.expr for fold in folds), tuple(fold.result for fold in folds)
-    bind = functools.partial(geometry.bind, lanes=lanes, wide=wide)
+    bind = functools.partial(geometry.bind, form=form)
     rows = geometry.merged(axis.of(mine) for axis in kept + folded)
     terms = bind("terms", exprs, names(exprs), operands, rows, column.of(mine))
     if parts == 1:
@@ -118,7 +118,7 @@ def _plan(
         f"X({i}, {codegen.computed_type(x.dtype)}, {_C_FOLDS[fold.op]}, {codegen.literal(fold.identity, x.dtype)})"
         for i, (fold, x) in enumerate(zip(folds, exprs))
     )
-    defines: dict[str, int | str] = {"LANES": lanes, "WIDE": int(wide), "GROUP": cut.group, "FOLDS(X)": listed}
+    defines: dict[str, int | str] = {"GROUP": cut.group, "FOLDS(X)": listed}
     functions = (terms.function, then.function)
     program = codegen.program("reduce", ("portable/reduce.cl",), functions, None, ACROSS=int(across), **defines)
     tasks = kept_rows * row_parts * spans

@@ -17,6 +17,7 @@ class Tile(NamedTuple):
 class Tuning(NamedTuple):
     group: int  # work-items in a group of map and reduce
     vector_bytes: int  # of the widest operand, per load
+    aligns: bool  # whether aligned vectors are worth programs of their own
     span: int  # most elements for one work-item of map
     fold_span: int  # fewest elements worth a work-item of reduce
     fold_items: int  # work-items that fill the device
@@ -30,6 +31,7 @@ class Tuning(NamedTuple):
 CPU = Tuning(
     group=1,
     vector_bytes=128,
+    aligns=False,
     span=1 << 15,
     fold_span=1 << 14,
     fold_items=1 << 12,
@@ -41,6 +43,7 @@ CPU = Tuning(
 GPU = Tuning(
     group=256,
     vector_bytes=16,
+    aligns=True,
     span=0,
     fold_span=64,
     fold_items=1 << 19,
