@@ -35,7 +35,9 @@ def install(extra: str) -> None:
     print(f"Installing qarray-cl[{extra}] into {HOME}", file=sys.stderr)
     if not any(HOME.glob("installed-*")) or not PYTHON.exists():
         venv.create(HOME, with_pip=True)
-    if subprocess.call([PYTHON, "-m", "pip", "install", "--quiet", "--editable", f".[{extra}]"], cwd=ROOT):
+    if subprocess.call(
+        [PYTHON, "-m", "pip", "install", "--quiet", "--no-compile", "--editable", f".[{extra}]"], cwd=ROOT
+    ):
         sys.exit("The installation failed; pip's reason is above.")
     stamp.write_bytes(wanted)
 

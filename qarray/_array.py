@@ -138,7 +138,8 @@ class QArray(Methods):
         return wrap(results.requantize(Job.on("requantize", [self._tensor]), self._tensor, target, rule))
 
     def copy(self, order: str = "C") -> QArray:
-        if checks.one_of("order", order or "C", ("C", "F", "A", "K")) == "F":
+        order = checks.one_of("order", str(order or "C").upper(), ("C", "F", "A", "K"))
+        if order == "F" or (order != "C" and self.flags.fnc):
             return self.T.copy().T
         return wrap(exact.copied(Job.on("copy", [self._tensor]), self._tensor))
 

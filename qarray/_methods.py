@@ -22,9 +22,18 @@ class Flags(NamedTuple):
     c_contiguous: bool
     f_contiguous: bool
     writeable: bool
+    owndata: bool = False
+
+    @property
+    def contiguous(self) -> bool:
+        return self.c_contiguous
+
+    @property
+    def fnc(self) -> bool:
+        return self.f_contiguous and not self.c_contiguous
 
     def __getitem__(self, name: Any) -> Any:
-        short = {"C": "c_contiguous", "CONTIGUOUS": "c_contiguous", "F": "f_contiguous", "W": "writeable"}
+        short = {"C": "c_contiguous", "F": "f_contiguous", "W": "writeable"}
         return getattr(self, short.get(name, name.lower())) if isinstance(name, str) else tuple(self)[name]
 
 
@@ -42,6 +51,9 @@ class Flat:
 
     def __iter__(self) -> Iterator[Any]:
         return iter(np.asarray(self))
+
+    def copy(self) -> Any:
+        return self._array.flatten()
 
     def _place(self, key: Any) -> tuple[Any, Any]:
         array = self._array if self._array.ndim else self._array[None]
@@ -85,6 +97,7 @@ class Methods(NDArrayOperatorsMixin):
     __slots__ = ()
 
     itemsize = 4
+    __array_priority__ = 1.0
 
     all, any = _function("all"), _function("any")
     argmax, argmin, argpartition, argsort = map(_function, ("argmax", "argmin", "argpartition", "argsort"))
@@ -160,6 +173,15 @@ class Methods(NDArrayOperatorsMixin):
 
     def __iter__(self: Any) -> Iterator[Any]:
         return iter(self.dequantize()) if self.ndim == 1 else (self[i] for i in range(len(self)))
+
+    def __eq__(self, other: Any) -> Any:
+        return NotImplemented if isinstance(other, (str, bytes)) else super().__eq__(other)
+
+    def __ne__(self, other: Any) -> Any:
+        return NotImplemented if isinstance(other, (str, bytes)) else super().__ne__(other)
+
+    def __round__(self: Any, digits: int | None = None) -> Any:
+        return round(float(self), digits)
 
     def __contains__(self: Any, value: Any) -> bool:
         return bool(np.any(self == value))

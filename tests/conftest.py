@@ -5,6 +5,7 @@ Compiling kernels takes most of the time, so a second CPU driver gets only the k
 """
 
 import os
+import re
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -31,22 +32,14 @@ PRODUCTS = [
 ON_THE_HOST = ("scatter", "sort", "argsort", "partition")
 
 
-CORE = (
-    "test_formula",
-    "test_accumulators_are_exact",
-    "test_output_stage[",
-    "test_signed_fit",
-    "test_depthwise[",
-    "test_writing_nibbles_leaves",
-    "test_floats_times_weights",
-    "test_gather_on",
-    "test_output_stage_for_floats",
+CORE = re.compile(
+    r"test_(formula.*-acl|accumulators_are_exact.*uint8-int8|output_stage\[.*uint8|depthwise\[|writing_nib)"
 )
 
 
 def pytest_collection_modifyitems(config, items):
     if not chosen:
-        spare = [item for item in items if "cpu:" in item.name and not item.name.startswith(CORE)]
+        spare = [item for item in items if "cpu:" in item.name and not CORE.match(item.name)]
         config.hook.pytest_deselected(items=spare)
         items[:] = [item for item in items if item not in spare]
 

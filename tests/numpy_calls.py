@@ -90,7 +90,10 @@ may_share_memory shares_memory: a, a[1:] | a, b | a[0], a[1]
 copyto: a, b | a, b[0], where=np.eye(4, 6, dtype=bool)
 fill_diagonal: a, 0.25
 place putmask: a, a > 0, 0.25
-put: a, [1, 7], 0.25
+put: a, [1, 7], 0.25 | ind=[1], a=a, v=0.25
+copyto: a, b[None], where=np.eye(4, 6, dtype=bool)
+ravel: a.T, "K" | np.broadcast_to(v, (2, 6)), "K" | a, "f"
+repeat take: a[0, 0, ...], 0, axis=0
 put_along_axis: a, np.zeros((4, 1), int), 0.25, 1
 array asanyarray asarray ascontiguousarray asfortranarray require: a, like=a
 ones zeros eye identity tri arange: 3, like=a

@@ -187,3 +187,9 @@ def test_overlapping_writes_read_first(device):
     assert_equal(q.codes, codes + codes.T)
     q[1:] = q[:-1]
     assert_equal(q.codes[1:], (codes + codes.T)[:-1])
+
+
+def test_a_part_broadcast_into_its_own_array_takes_each_rows_scale(device):
+    q = qa.quantize([[2, 4], [0, 0], [0, 0]], scale=[0.5, 1, 2], axis=0)
+    q[:] = q[0]
+    assert_equal(q.codes, [[4, 8], [2, 4], [1, 2]])

@@ -66,6 +66,18 @@ def test_what_can_be_traced(host):
     assert_equal(values(found[2]), expected[2])
 
 
+def test_truth_values_keep_their_type(host):
+    def function(x):
+        y = x * 1
+        np.greater(x, 0, out=y)
+        return y + y, ~np.where(x > 0, x > 3, x < -1), np.maximum(x > 3, x < 0)
+
+    q = qa.quantize([-2, -1, 1, 4], scale=1)
+    for found, expected in zip(qa.fuse(function)(q), function(values(q))):
+        assert found.dtype == expected.dtype
+        assert_equal(np.asarray(found), expected)
+
+
 def in_place(x):
     x += 1
     return x
@@ -82,6 +94,7 @@ def in_place(x):
         (lambda x: math.exp(x), "float"),
         (np.add.accumulate, r"np\.add\.accumulate"),
         (lambda x: np.add(x, 1, dtype=F32), "dtype="),
+        (lambda x: qa.add(x, x, overflow="wrap"), "overflow="),
         (in_place, "in place"),
         (lambda x: None, "must return"),
     ],

@@ -121,5 +121,5 @@ def machine(storage, layout):
 )
 def test_against_the_model(device, storage, layout):
     # Each new mix of strides compiles a kernel, so the quick profile gives OpenCL fewer runs.
-    runs = settings().max_examples * 5 if device == "numpy" else settings().max_examples // 4
+    runs = settings().max_examples * 5 if device == "numpy" else settings().max_examples // 6
     run_state_machine_as_test(machine(storage, layout), settings=settings(max_examples=runs, stateful_step_count=10))

@@ -46,6 +46,7 @@ def test_pooling_in_ceil_mode(host):
     assert nn.max_pool2d(row, (1, 2), ceil_mode=True).ravel().tolist() == [2, 4, 5]
     assert nn.avg_pool2d(row, (1, 2), ceil_mode=True).ravel().tolist() == [1.5, 3.5, 5]
     assert nn.avg_pool2d(row, (1, 2), padding=(0, 1), ceil_mode=True).ravel().tolist() == [0.5, 2.5, 4.5]
+    assert nn.avg_pool2d(row, (1, 6), 2, ceil_mode=True).ravel().tolist() == [3]
     assert nn.avg_pool2d(row, (1, 2), divisor_override=1).ravel().tolist() == [3, 7]
 
 

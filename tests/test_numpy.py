@@ -189,6 +189,14 @@ def test_picking_among_codes_is_exact(device):
         assert_equal(values(found), expected)
 
 
+def test_masks_of_nan_or_infinity_give_plain_arrays(host):
+    q = qa.quantize([1, 2], scale=1)
+    for mask in (np.nan, -np.inf):
+        assert_same(np.where([True, False], q, mask), F32([1, mask]))
+        assert type(np.where([True, False], mask, q)) is np.ndarray
+    assert round(q @ q) == 5 and q != "auto"
+
+
 def test_joins_keep_parameters_where_they_can(host):
     rng = np.random.default_rng(5)
     rows, columns, flat = (random_qarray(rng, "int8", (4, 6), axis) for axis in (0, 1, None))
@@ -246,7 +254,8 @@ METHODS = """
     x.sum(0); x.mean(); x.std(1); x.argmax(1); x.clip(0, 1); x.compress([1, 0, 1], 0); x.cumsum(1); x.dot(x.T);
     x.round(1); x.real; x.imag; x.mT; x.flatten('F'); x.item(7); x.item(1, 2); x.flat[3:9]; x.flat[-1]; list(x.flat);
     x.tobytes(); x.astype(int); x.take([1], 1); x.trace(); x.nonzero(); x.strides; x.itemsize; x.T.flags['C'];
-    x.T.flags.f_contiguous; x.sort() or x; x.fill(0) or x; 0 in x; x.flat.__setitem__(5, 0) or x; x.copy('F').strides
+    x.T.flags.f_contiguous; x.sort() or x; x.fill(0) or x; 0 in x; x.flat.__setitem__(5, 0) or x; x.copy('F').strides;
+    np.copy(x.T).strides; np.isfortran(x.T); x.flat.copy(); np.sum(x, 0, out=np.zeros(6, int))
 """
 
 
@@ -254,7 +263,7 @@ METHODS = """
 def test_method(host, code):
     q = operands("rows")["a"]
     x = values(q)
-    assert_same(eval(code, {"x": q}), eval(code, {"x": x}))
+    assert_same(eval(code, {"np": np, "x": q}), eval(code, {"np": np, "x": x}))
 
 
 def test_functions_that_write_files_or_leave_memory_unset(host, tmp_path):

@@ -56,6 +56,7 @@ def test_xarray():
     for name in ("mean", "sum", "max", "min", "std", "var", "argmax", "median"):
         np.testing.assert_allclose(getattr(ours, name)("band"), getattr(plain, name)("band"), atol=1e-5, err_msg=name)
     assert float(ours.mean()) == pytest.approx(float(plain.mean()))
+    assert float(ours.where(ours > 5).mean()) == pytest.approx(X[X > 5].mean())
     assert_within_half_a_step((ours * ours).data, X * X)
     assert "QArray" in repr(ours)
 
@@ -71,6 +72,7 @@ def test_dask():
     assert chunked[5:5].compute().qtype.storage == "int8"
     for call in (lambda a: a.sum(0), lambda a: a.mean(), lambda a: a.max(1), lambda a: a.std(0), lambda a: a.argmax(1)):
         np.testing.assert_allclose(call(chunked).compute(), call(X), atol=1e-3)
+    np.testing.assert_allclose(chunked.dot(np.ones(8)).compute(), X.sum(1), atol=1e-3)
     np.testing.assert_allclose((chunked @ chunked.T).compute(), X @ X.T, atol=1e-3)
     assert_within_half_a_step((chunked + Q).compute()[:, :5].requantize(qa.QType("int16", 0.5)), 2 * X[:, :5], 0.01)
 

@@ -120,8 +120,10 @@ class Job(NamedTuple):
         hazard = any(v.buffer is out.buffer and (v != out or name in tables) for name, v in formula.inputs.items())
         if formula.sums is not None:
             product = formula.sums.product
-            hazard |= out.buffer in (product.a.buffer, product.b.buffer) or formula.shape != out.shape
-        self._launch(plain(self.compute(formula, out.dtype)) if hazard else formula, out)
+            hazard |= out.buffer in (product.a.buffer, product.b.buffer)
+        if hazard:
+            formula = plain(self.compute(formula._replace(shape=out.shape, order=None), out.dtype))
+        self._launch(formula, out)
 
     def fold(
         self,

@@ -31,7 +31,7 @@ def _written(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     """The argument that the call changes, if any."""
     in_place = function is np.nan_to_num and not (args[1] if len(args) > 1 else kwargs.get("copy", True))
     if function in _WRITE_THEIR_FIRST or in_place:
-        return next(iter([*args, *kwargs.values()]))
+        return args[0] if args else next((kwargs[name] for name in ("a", "arr", "dst", "x") if name in kwargs), None)
     position = _out_position(function)
     return args[position] if position is not None and position < len(args) else kwargs.get("out")
 

@@ -20,6 +20,7 @@ def along(a: Any, axis: Any, choose: Handler) -> Any:
     """`choose` gets the indices of `axis`, or with None those of the flattened array."""
     if axis is None:
         return a.flat[np.asarray(choose(np.arange(a.size)))]
+    a = np.atleast_1d(a)
     axis = checks.axis_of(axis, a.ndim)
     chosen = a[(*[slice(None)] * axis, choose(np.arange(a.shape[axis])))]
     return chosen.copy() if all_quantized(chosen) and np.may_share_memory(chosen, a) else chosen

@@ -73,5 +73,7 @@ def into(out: Any, result: Any) -> Any:
         return result
     if np.shape(out) != np.shape(result):
         raise ValueError(f"out must have the result's shape {np.shape(result)}; got {np.shape(out)}")
+    if not np.can_cast(result.dtype, out.dtype, "same_kind"):
+        return NotImplemented  # whether that is allowed depends on the function
     np.copyto(out, result)
     return out

@@ -12,7 +12,7 @@ from .._base import checks
 from .._base.checks import Array
 from .._base.view import View
 from .._engine import results, shaping
-from .._engine.job import Job
+from .._engine.job import Job, order_of
 from .._engine.tensor import Tensor
 from .._ops.arguments import delivered
 from .handlers import REARRANGING, Handler, all_quantized, handles, handles_each, hollow
@@ -50,8 +50,8 @@ def _at_least(function: Handler, *arrays: Any) -> Any:
 @handles(REARRANGING, "reshape")
 def reshape(a: QArray, shape: Any = None, order: Any = "C", *, newshape: Any = None, copy: Any = None) -> Any:
     shape = hollow(a).reshape(newshape if shape is None else shape).shape
-    order = checks.one_of("order", order or "C", ("C", "F", "A"))
-    if order == "F" or (order == "A" and a.flags.f_contiguous and not a.flags.c_contiguous):
+    order = checks.one_of("order", str(order or "C").upper(), ("C", "F", "A"))
+    if order == "F" or (order == "A" and a.flags.fnc):
         return reshape(a.T, shape[::-1], copy=copy).T
     view = None if copy else shaping.viewed(a._tensor, shape)
     if view is None and copy is False:
@@ -61,8 +61,8 @@ def reshape(a: QArray, shape: Any = None, order: Any = "C", *, newshape: Any = N
 
 @handles(REARRANGING, "ravel")
 def _ravel(a: QArray, order: Any = "C") -> Any:
-    if order == "K":
-        a, order = a.transpose(sorted(range(a.ndim), key=lambda axis: -abs(a.strides[axis]))), "C"
+    if order in ("K", "k"):
+        a, order = a.transpose(order_of([a._tensor], a.shape) or range(a.ndim)), "C"
     flat = reshape(a, -1, order)
     return flat if flat.flags.c_contiguous else flat.copy()
 
@@ -161,7 +161,8 @@ def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -
         dst[...] = src
     else:
         mask = np.broadcast_to(np.asarray(where).astype(bool, casting="safe"), dst.shape)
-        dst[mask] = np.broadcast_to(src, dst.shape)[mask]
+        extra = max(np.ndim(src) - dst.ndim, 0)
+        dst[mask] = np.broadcast_to(src, (1,) * extra + dst.shape).reshape(dst.shape)[mask]
     return None
 
 

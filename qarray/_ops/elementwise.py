@@ -24,7 +24,8 @@ def _public(operation: Operation, formula: str) -> Binary:
         a: Any, b: Any, *, qtype: Any = None, out: Any = None, rounding: str = "acl", overflow: str = "saturate"
     ) -> Any:
         if isinstance(a, Traced) or isinstance(b, Traced):
-            return traced_call(operation, (a, b), {"qtype": qtype, "out": out})
+            unusual = {"rounding": rounding != "acl" or None, "overflow": overflow != "saturate" or None}
+            return traced_call(operation, (a, b), {"qtype": qtype, "out": out, **unusual})
         return evaluate(operation.name, tape, {"a": a, "b": b}, qtype, out, rounding, overflow)
 
     function.__name__ = function.__qualname__ = operation.name

@@ -48,7 +48,9 @@ def evaluate(
     rule, overflow = float_rule(rounding), checks.one_of("overflow", overflow, OVERFLOWS)
     given, counted = list(arguments.values()), _value_arguments(tape)
     truth = gives_truth(tape)
-    operands, dtype = _operands(arguments, counted, qtype is not None or isinstance(out, QArray), truth)
+    operands, dtype = _operands(
+        arguments, counted, qtype is not None or isinstance(out, QArray), truth and len(tape) == 1
+    )
     shape = checks.broadcast(**{key: x.shape for key, x in zip(arguments, operands)})
     target = target_of(qtype, out, shape, broadcasts=True, truth=truth)
     mask = None if where is True else _mask(where, out.shape)
@@ -102,15 +104,18 @@ def _value_arguments(tape: Tape) -> tuple[int, ...]:
 
 
 def _operands(
-    arguments: dict[str, Any], counted: tuple[int, ...], named: bool, truth: bool
+    arguments: dict[str, Any], counted: tuple[int, ...], named: bool, compared: bool
 ) -> tuple[list[Operand], DType]:
-    """Work for a named grid is all float32. Otherwise a float64 array makes it all float64, as in NumPy."""
+    """Work for a named grid is all float32. Otherwise a float64 array makes it all float64, as in NumPy.
+
+    So does a NumPy float64 scalar that is `compared`.
+    """
     found: list[Operand | None] = []
     dtype = F32
     for i, (name, x) in enumerate(arguments.items()):
         if i not in counted and not isinstance(x, QArray):
             found.append(View.borrow(checks.real_array(name, x).astype(bool, copy=False)))
-        elif is_number(x) and not (truth and isinstance(x, np.generic)):
+        elif is_number(x) and not (compared and isinstance(x, np.generic)):
             found.append(None)
         else:
             found.append(array := operand(name, np.asarray(x) if is_number(x) else x, F32 if named else None))

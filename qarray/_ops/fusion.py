@@ -26,6 +26,8 @@ _ON_TRUTH = {
     np.bitwise_or: np.logical_or,
     np.bitwise_xor: np.logical_xor,
     np.invert: np.logical_not,
+    np.maximum: np.logical_or,
+    np.minimum: np.logical_and,
     np.add: np.logical_or,
     np.multiply: np.logical_and,
 }
@@ -95,12 +97,15 @@ class Traced(NDArrayOperatorsMixin):
             return traced_call(*operations.for_ufunc(ufunc, inputs), {"out": out, **kwargs})
         # `y += 1` on an intermediate value: what was computed from it so far keeps the old one.
         new = traced_call(*operations.for_ufunc(ufunc, inputs), kwargs)
+        if new.truth and not out.truth:
+            new = traced_call(UFUNCS[np.positive], [new], {})
         out.operation, out.inputs, out.truth = new.operation, new.inputs, new.truth
         return out
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function is np.where and len(args) == 3:
-            return traced_call(operations.WHERE, args, kwargs)
+            chosen = traced_call(operations.WHERE, args, kwargs)
+            return chosen != 0 if all(map(_is_truth, args[1:])) else chosen
         if function is np.clip:
             return Traced.clip(*args, **{key.removeprefix("a_"): value for key, value in kwargs.items()})
         _refuse(f"np.{function.__name__}")

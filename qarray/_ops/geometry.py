@@ -33,8 +33,17 @@ def _two(name: str, value: Any) -> tuple[Any, ...]:
     return items
 
 
-def window_on(shape: Shape, axes: Shape, size: Any, stride: Any, padding: Any, dilation: Any, of: str = "") -> Window:
-    """`of` describes the weights that gave the size, for the error."""
+def window_on(
+    shape: Shape,
+    axes: Shape,
+    size: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    of: str = "",
+    ceil_mode: bool = False,
+) -> Window:
+    """`of` describes the weights that gave the size, for the error. `ceil_mode` lets a window hang over the edge."""
     image = shape[axes[1]], shape[axes[2]]
     none = ((0, 0), (0, 0))
     window = Window(pair("kernel_size", size, 1), pair("stride", stride, 1), none, pair("dilation", dilation, 1))
@@ -47,7 +56,7 @@ def window_on(shape: Shape, axes: Shape, size: Any, stride: Any, padding: Any, d
         ]
         rows, columns = ((total // 2, total - total // 2) for total in totals)
         window = window._replace(padding=(rows, columns))
-    if min(window.positions(image)) < 1:
+    if min(window.positions([n + (step - 1) * ceil_mode for n, step in zip(image, window.stride)])) < 1:
         raise ValueError(
             f"the window{of} spans {window.reach}, more than x of shape {shape} has with its padding: "
             f"{window.padded(image)}"

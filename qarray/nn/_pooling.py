@@ -37,7 +37,7 @@ def max_pool2d(
     source = operand("x", x)
     axes = image_axes(source.shape, layout)
     window = _extended(
-        source.shape, axes, _window(source.shape, axes, kernel_size, stride, padding, dilation), ceil_mode
+        source.shape, axes, _window(source.shape, axes, kernel_size, stride, padding, dilation, ceil_mode), ceil_mode
     )
     job = Job.on("max_pool2d", [source])
     images = _one_grid_per_plane(job, source.transposed(axes))
@@ -65,7 +65,7 @@ def avg_pool2d(
     """The mean of each window, from an exact sum of codes, rounded onto ``qtype`` or a fitted grid."""
     source = operand("x", x)
     axes = image_axes(source.shape, layout)
-    given = _window(source.shape, axes, kernel_size, stride, padding, 1)
+    given = _window(source.shape, axes, kernel_size, stride, padding, 1, ceil_mode)
     window, image = _extended(source.shape, axes, given, ceil_mode), [source.shape[axis] for axis in axes[1:3]]
     nhwc = (source.shape[0], *window.positions(image), source.shape[axes[3]])
     back = inverse(axes)
@@ -91,8 +91,10 @@ def avg_pool2d(
     return finished(job, sums.then(total / e.variable("divisor", F32).to(total.dtype), inputs), source, target, blocks)
 
 
-def _window(shape: Shape, axes: Shape, size: Any, stride: Any, padding: Any, dilation: Any) -> Window:
-    window = window_on(shape, axes, size, size if stride is None else stride, padding, dilation)
+def _window(shape: Shape, axes: Shape, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Window:
+    window = window_on(
+        shape, axes, size, size if stride is None else stride, padding, dilation, ceil_mode=bool(ceil_mode)
+    )
     if any(max(pad) > reach // 2 for pad, reach in zip(window.padding, window.reach)) or 0 in shape[1:]:
         raise ValueError(f"padding {padding} must be at most half the window {window.reach}, on x of shape {shape}")
     return window
