@@ -62,12 +62,16 @@ def encode(value: Expr, grid: GridForm, rule: str, overflow: str = "saturate") -
 @functools.cache
 def round_steps(t: Expr, grid: GridForm, rule: str, overflow: str = "saturate") -> Expr:
     """The code for a real number of steps `t`. NaN counts as no steps; infinities always saturate."""
-    storage, offset = grid.storage, grid.offset
     t = e.select(e.equal(t, t), t, 0)
-    if rule == "acl" and grid.has_offset:
-        codes = round_steps(t + offset.to(F32), grid._replace(has_offset=False), "half_even", overflow)
-        # float32 cannot hold every int32 offset, and zero must stay exact.
-        return e.select(e.equal(t, 0), offset, codes) if storage.bits == 32 else codes
+    if rule != "acl" or not grid.has_offset:
+        return _rounded(t, grid, rule, overflow)
+    codes = _rounded(t + grid.offset.to(F32), grid._replace(has_offset=False), "half_even", overflow)
+    # float32 cannot hold every int32 offset, and zero must stay exact.
+    return e.select(e.equal(t, 0), grid.offset, codes) if grid.storage.bits == 32 else codes
+
+
+def _rounded(t: Expr, grid: GridForm, rule: str, overflow: str) -> Expr:
+    storage, offset = grid.storage, grid.offset
     if overflow == "wrap":
         # From 2**62 up a float32 is a multiple of 2**32, which wraps to 0.
         total = _to_int64(e.select(abs(t) < 2.0**62, t, 0), rule) + offset.to(I64)

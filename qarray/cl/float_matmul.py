@@ -26,8 +26,7 @@ def run(runtime: Runtime, op: str, a: View, b: Expr, inputs: Mapping[str, View],
     views = [inputs[name] for name in e.names((b,))]
     if all(math.prod(view.shape[:-2]) == 1 for view in views):
         batch, rows = [1] * len(batch), rows * math.prod(batch)
-    codes = max(views, key=lambda view: view.stored().size).broadcast_to((*batch, depth, columns))
-    if rows <= _FEW_ROWS and (abs(codes.strides[-2]) == 1 or columns == 1):
+    if rows <= _FEW_ROWS or columns == 1:
         _dot_products(runtime, op, a, b, inputs, out)
         return
     tile, matrices = runtime.tuning.floating, math.prod(batch)
@@ -39,7 +38,7 @@ def run(runtime: Runtime, op: str, a: View, b: Expr, inputs: Mapping[str, View],
 
 
 def _dot_products(runtime: Runtime, op: str, a: View, b: Expr, inputs: Mapping[str, View], out: View) -> None:
-    """Few rows, and codes that lie along the depth: a reduction reads them in order."""
+    """With few rows the time goes on reading the weights, and a reduction reads them in order however they lie."""
     *batch, rows, depth = a.shape
     shape = (rows, *batch, depth, out.shape[-1])
     rows_first = [len(batch), *range(len(batch)), len(batch) + 1]
@@ -62,6 +61,7 @@ def _plan(tuning: Tuning, b: Expr, shape: Shape, layouts: Layouts) -> tuple[Prog
         (bound.function,),
         GROUP=tile.group,
         TILE_ROWS=tile.rows,
+        TILE_COLUMNS=tile.columns,
         REAL=codegen.computed_type(b.dtype),
     )
     return program, bound

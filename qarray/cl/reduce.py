@@ -17,8 +17,9 @@ from .runtime import Launch, Runtime
 from .tuning import Tuning
 
 _C_FOLDS = {e.add: "PLUS", e.at_least: "AT_LEAST", e.at_most: "AT_MOST", e.maximum: "MAXIMUM"}
-# A work-item that walks down columns takes at most this many rows, so its neighbours find them in the cache.
-_MOST_ROWS = 256
+# The rows of a work-item that walks down columns: enough to keep partial results small, and few enough for a
+# float32 sum to stay accurate.
+_FEWEST_ROWS, _MOST_ROWS = 64, 256
 
 
 class _Plan(NamedTuple):
@@ -118,7 +119,7 @@ def _plan(
         f"X({i}, {codegen.computed_type(x.dtype)}, {_C_FOLDS[fold.op]}, {codegen.literal(fold.identity, x.dtype)})"
         for i, (fold, x) in enumerate(zip(folds, exprs))
     )
-    defines: dict[str, int | str] = {"GROUP": cut.group, "FOLDS(X)": listed}
+    defines: dict[str, int | str] = {"GROUP": cut.group, "VECTORS": tuning.fold_vectors, "FOLDS(X)": listed}
     functions = (terms.function, then.function)
     program = codegen.program("reduce", ("portable/reduce.cl",), functions, None, ACROSS=int(across), **defines)
     tasks = kept_rows * row_parts * spans
@@ -143,5 +144,6 @@ def _cut_across(tuning: Tuning, kept: int, rows: int, columns: int, lanes: int) 
 
 
 def _cut_down(tuning: Tuning, kept: int, rows: int, columns: int, lanes: int) -> _Cut:
-    share = max(tuning.fold_span, kept * rows * columns // tuning.fold_items) // lanes
-    return _Cut(min(max(share, 16), _MOST_ROWS), lanes, tuning.group)
+    span = lanes * tuning.fold_vectors
+    share = max(tuning.fold_span, kept * rows * columns // tuning.fold_items) // max(min(span, columns), lanes)
+    return _Cut(min(max(share, _FEWEST_ROWS), _MOST_ROWS), span, tuning.group)

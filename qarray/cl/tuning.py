@@ -21,6 +21,7 @@ class Tuning(NamedTuple):
     span: int  # most elements for one work-item of map
     fold_span: int  # fewest elements worth a work-item of reduce
     fold_items: int  # work-items that fill the device
+    fold_vectors: int  # that one work-item of reduce folds side by side
     pack_span: int  # most codes of one column for one work-item of the packing kernel
     packed_bytes: int  # most memory for the packed left factor at a time
     portable: Tile
@@ -35,10 +36,11 @@ CPU = Tuning(
     span=1 << 15,
     fold_span=1 << 14,
     fold_items=1 << 12,
+    fold_vectors=128,
     pack_span=1 << 10,
     packed_bytes=1 << 23,
     portable=Tile(48, 128, 1, 16),
-    floating=Tile(192, 16, 1, 16),
+    floating=Tile(192, 256, 1, 16),
 )
 GPU = Tuning(
     group=256,
@@ -47,6 +49,7 @@ GPU = Tuning(
     span=0,
     fold_span=64,
     fold_items=1 << 19,
+    fold_vectors=1,
     pack_span=16,
     packed_bytes=1 << 29,
     portable=Tile(6, 256, 64, 4),

@@ -10,7 +10,6 @@ typedef struct { long kept_rows, folded_rows, columns, rows_each, row_parts, spa
 
 #define START(i, T, FOLD, identity) V(T) total##i = SPLAT(T, identity), term##i;
 #define TERM(i, T, FOLD, identity) , &term##i
-#define TOTAL(i, T, FOLD, identity) , total##i
 #define ADD(i, T, FOLD, identity) total##i = FOLD(T, term##i, total##i);
 #define ADD_INSIDE(i, T, FOLD, identity) total##i = SELECT(T, inside, FOLD(T, term##i, total##i), total##i);
 
@@ -61,20 +60,35 @@ kernel void reduce(const Sizes sizes, terms_PARAMETERS, then_PARAMETERS) {
     if (me == 0) then(then_ARGUMENTS, part * sizes.kept_rows + kept, 0, 1 FOLDS(SINGLE));
 }
 #else
-// A work-item is a task, one vector wide.
+// A work-item is a task, VECTORS vectors wide. A CPU takes many, and so reads memory in order.
+#define START_ALL(i, T, FOLD, identity)                                       \
+    V(T) totals##i[VECTORS], term##i;                                         \
+    for (int v = 0; v < VECTORS && v * LANES < width; v++) totals##i[v] = SPLAT(T, identity);
+#define ADD_AT(i, T, FOLD, identity) totals##i[v % VECTORS] = FOLD(T, term##i, totals##i[v % VECTORS]);
+#define TOTAL_AT(i, T, FOLD, identity) , totals##i[v]
+
 kernel void reduce(const Sizes sizes, terms_PARAMETERS, then_PARAMETERS) {
     const index band = QUOTIENT(get_global_id(0), sizes.spans);
-    const index column = REMAINDER(get_global_id(0), sizes.spans) * LANES;
+    const index column = REMAINDER(get_global_id(0), sizes.spans) * (VECTORS * LANES);
     const index kept = QUOTIENT(band, sizes.row_parts), part = REMAINDER(band, sizes.row_parts);
     if (kept >= sizes.kept_rows) return;
     const index first_row = part * sizes.rows_each, end_row = min(first_row + sizes.rows_each, sizes.folded_rows);
-    const int count = min((long)LANES, sizes.columns - column);
+    const int width = min((long)VECTORS * LANES, sizes.columns - column);
 
-    FOLDS(START)
+    FOLDS(START_ALL)
     for (index r = first_row; r < end_row; r++) {
-        terms(terms_ARGUMENTS, kept * sizes.folded_rows + r, column, count FOLDS(TERM));
-        FOLDS(ADD)
+        const index row = kept * sizes.folded_rows + r;
+        uint v = 0;
+        for (; v < VECTORS && v < width / LANES; v++) {
+            terms(terms_ARGUMENTS, row, column + v * LANES, LANES FOLDS(TERM));
+            FOLDS(ADD_AT)
+        }
+        if (width % LANES) {
+            terms(terms_ARGUMENTS, row, column + v * LANES, width % LANES FOLDS(TERM));
+            FOLDS(ADD_AT)
+        }
     }
-    then(then_ARGUMENTS, part * sizes.kept_rows + kept, column, count FOLDS(TOTAL));
+    for (int v = 0; v < VECTORS && v * LANES < width; v++)
+        then(then_ARGUMENTS, part * sizes.kept_rows + kept, column + v * LANES, min(LANES, width - v * LANES) FOLDS(TOTAL_AT));
 }
 #endif
