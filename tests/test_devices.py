@@ -186,3 +186,16 @@ def test_info():
     shown = python("-m", "qarray", "info")
     assert all(f"\n{device}: " in shown for device in qa.devices())
     assert shown.count("product: ") == len(qa.devices()) - 1
+
+
+def test_kernels_that_count_in_64_bits(opencl, monkeypatch):
+    """As arrays of over 2**31 elements get."""
+    monkeypatch.setattr("qarray.cl.geometry._NARROW", 0)
+    rng = np.random.default_rng(0)
+    # Plans are cached by shape, and no other test has this one.
+    a = random_qarray(rng, "int8", (43, 59), offset=False)
+    assert_equal((a @ a.T).codes, steps(a) @ steps(a).T)
+    assert_equal(a.max(0).codes, a.codes.max(0))
+    assert any(
+        "#define WIDE 1" in program.source for program in _devices.named(opencl)._kernels if program.kernel == "matmul"
+    )

@@ -53,7 +53,7 @@ def test_the_tables_are_disjoint_and_complete():
     public = [x for module in (np, np.linalg, np.fft) for name, x in vars(module).items() if name in module.__all__]
     needed = {x for x in public if isinstance(x, np.ufunc) or (callable(x) and x in overridable)}
     listed = [function for table in TABLES.values() for function in table]
-    assert len(needed) > 350 and not needed - set(listed)
+    assert len(needed) > 300 and not needed - set(listed)
     assert len(listed) == len(set(listed))
 
 

@@ -6,13 +6,12 @@ import math
 
 from .._base.backend import Product
 from .._base.checks import Shape
-from .._base.expr import F32, F64
 from .._base.storage import INT8, UINT8
 from .._base.view import View, boxes, inverse
 from . import epilogue
 from .epilogue import Epilogue
-from .job import Formula, Job, Operand, Sums, elements, plain, values
-from .product import narrowed
+from .job import Formula, Job, Operand, Sums, float_type, plain, values
+from .product import narrowed, unpacked
 from .tensor import Tensor
 from .windows import Window, patches
 
@@ -25,7 +24,7 @@ def convolve(job: Job, x: Tensor, w: Tensor, window: Window, groups: int, nhwc: 
     if any(images.varying) or any(w.varying):  # scales along a summed axis
         real = convolve_floats(job, images.transposed(inverse(nhwc)), w, window, groups, nhwc, how)
         return epilogue.rounded(job.part("quantize"), real, how)
-    images, w = images.unblocked([0]), w.unblocked([0])
+    images, w = unpacked(job, images).unblocked([0]), unpacked(job, w).unblocked([0])
     x_scale, x_offset = (view and view.split((view.size, 1, 1, 1)) for view in images.grid[1:3])
     w_scale, w_offset = (view and view.split((1, 1, 1, view.size)) for view in w.grid[1:3])
     assert x_scale is not None and w_scale is not None
@@ -49,7 +48,7 @@ def convolve_floats(
     job: Job, x: Operand, w: Operand, window: Window, groups: int, nhwc: Shape, how: Epilogue
 ) -> Formula:
     """The same in floating point, with the bias and the activation. Patches are gathered a tile at a time."""
-    dtype = F64 if F64 in (elements(x).dtype, elements(w).dtype) else F32
+    dtype = float_type(x, w)
     images, filters = (values(x.transposed(nhwc)), values(w.transposed((2, 3, 1, 0))))
     a = _grouped(patches(job, job.dense(images.then(images.expr.to(dtype))), window, View.of(0, dtype)), groups)
     depth, width = math.prod(a.shape[4:]), w.shape[0] // groups

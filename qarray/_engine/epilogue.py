@@ -11,7 +11,7 @@ import numpy as np
 from .._base import expr as e
 from .._base import rounding
 from .._base.checks import Array, Shape
-from .._base.expr import F32, I32, I64, Expr
+from .._base.expr import F32, I32, I64
 from .._base.fixedpoint import INT32_MAX, INT32_MIN
 from .._base.storage import INT32
 from .._base.view import View
@@ -143,9 +143,7 @@ def _from_integers(job: Job, acc: Formula, grid: Grid, how: Epilogue) -> Tensor:
     if how.bounds is not None:
         # Rounding never changes the order of values, so clamping codes is clamping before it.
         rule = how.rule if how.rule in rounding.FLOAT_RULES else "half_away"
-        limits: list[Expr] = [
-            rounding.encode(e.variable(name, F32), out.grid.form("out"), rule) for name in ("low", "high")
-        ]
+        limits = [rounding.encode(e.variable(name, F32), out.grid.form("out"), rule) for name in ("low", "high")]
         bounds = {name: View.of(bound, F32) for name, bound in zip(("low", "high"), how.bounds)}
         codes = codes.then(e.clamp(codes.expr, *limits), bounds)
     job.store(codes, out.codes)

@@ -39,13 +39,11 @@ def _pick(job: Job, operation: Operation, operands: Sequence[Operand], shape: Sh
     grid = tensors[0].grid
     if not all(grid.equals(x.grid) for x in tensors) or any(isinstance(x, View) and x.read() != 0 for x in choices):
         return None
-    inputs, exprs = grid.inputs("out", shape), []
-    for i, x in enumerate(operands):
-        part = values(x, f"x{i}") if i < len(conditions) or isinstance(x, View) else plain(x.codes, f"x{i}")
-        inputs |= part.inputs
-        exprs.append(
-            part.expr.to(BOOL) if i < len(conditions) else grid.form("out").offset if isinstance(x, View) else part.expr
-        )
+    zero = Formula(grid.form("out").offset, grid.inputs("out", shape), shape)
+    tests = [values(x, f"test{i}") for i, x in enumerate(conditions)]
+    picks = [zero if isinstance(x, View) else plain(x.codes, f"x{i}") for i, x in enumerate(choices)]
+    exprs = [*(part.expr.to(BOOL) for part in tests), *(part.expr for part in picks)]
+    inputs = {name: view for part in tests + picks for name, view in part.inputs.items()}
     codes = Formula(operation.formula(*exprs), inputs, shape, order=order_of(choices, shape))
     return Tensor(job.compute(codes, grid.storage.dtype), grid)
 

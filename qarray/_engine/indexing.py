@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from typing import Any, NamedTuple
 
@@ -121,7 +122,7 @@ def gather(tensor: Tensor, index: Index) -> Tensor:
         "table": codes._replace(shape=(), strides=()),
     }
     formula = Formula(e.lookup("table", codes.dtype, e.variable("start", I64) + e.variable("rest", I64)), inputs, shape)
-    job = Job.on("gather", [inputs["table"]], int(np.prod(shape)))
+    job = Job.on("gather", [inputs["table"]], math.prod(shape))
 
     grid = tensor.grid
     if grid.blocks:
@@ -130,10 +131,8 @@ def gather(tensor: Tensor, index: Index) -> Tensor:
 
         def chosen(view: View) -> View:
             moved = view.read().transpose(*index.arrays, *others)
-            if 0 in moved.shape[: len(owners)]:
-                moved = np.ones(
-                    [n or 1 for n in moved.shape[: len(owners)]] + [*moved.shape[len(owners) :]], view.dtype
-                )
+            if not math.prod(picked):  # nothing is picked, perhaps from nothing
+                moved = np.ones((1,) * len(owners) + moved.shape[len(owners) :], view.dtype)
             taken = moved[tuple(owners)] if varies else moved[(0,) * len(owners)][(None,) * len(picked)]
             return View.of(np.moveaxis(taken, range(len(picked)), range(index.position, index.position + len(picked))))
 

@@ -11,7 +11,7 @@ from .._base import expr as e
 from .._base import rounding
 from .._base.backend import Backend, Fold, Product, Stage
 from .._base.checks import Shape
-from .._base.expr import F64, DType, Expr
+from .._base.expr import F32, F64, DType, Expr
 from .._base.view import View, inverse
 from .tensor import Tensor
 
@@ -62,6 +62,10 @@ def elements(operand: Operand) -> View:
     return operand if isinstance(operand, View) else operand.codes
 
 
+def float_type(*operands: Operand) -> DType:
+    return F64 if any(elements(operand).dtype == F64 for operand in operands) else F32
+
+
 def kept(shape: Shape, axes: Shape) -> Shape:
     return tuple(1 if axis in axes else n for axis, n in enumerate(shape))
 
@@ -85,7 +89,7 @@ class Job(NamedTuple):
         """`size` is the number of elements worked on, where that exceeds every operand's."""
         views = [elements(operand) for operand in operands]
         size = max([size or 0, *(view.size for view in views)])
-        return Job(op, _devices.choose(size, views, any(view.dtype == F64 for view in views)))
+        return Job(op, _devices.choose(size, views, float_type(*views) == F64))
 
     def part(self, op: str) -> Job:
         return Job(op, self.backend)

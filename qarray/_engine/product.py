@@ -8,13 +8,13 @@ from typing import TypeVar
 
 from .._base.backend import Product
 from .._base.checks import Shape
-from .._base.expr import F32, F64
+from .._base.expr import F32
 from .._base.storage import INT8, INT32, UINT8, Storage
 from .._base.view import Key, View
 from . import epilogue, results
 from .epilogue import Epilogue
 from .grid import Fit
-from .job import Job, Operand, Sums, elements, order_of, plain, values
+from .job import Job, Operand, Sums, elements, float_type, order_of, plain, values
 from .tensor import Tensor
 
 T = TypeVar("T", bound=Operand)
@@ -35,15 +35,14 @@ def of_any(job: Job, a: Operand, b: Operand, shape: Shape, how: Epilogue) -> Ope
 
 def _multiply(job: Job, a: Tensor, b: Tensor, shape: Shape, how: Epilogue) -> Tensor:
     left, right = _matrices(a, b)
-    # Dynamic quantization: activations usually lean to one side, and weights do not.
     last = len(left.shape) - 1
-    pairs = ((left, UINT8), (right, INT8))
-    if any(last in x.varying and x.grid.storage is not INT32 for x, _ in pairs):
-        left, right = (narrowed(job, x, kind, range(last)) if x.grid.storage is INT32 else x for x, kind in pairs)
+    # Dynamic quantization: activations usually lean to one side, and weights do not.
+    left, right = narrowed(job, left, UINT8, range(last)), narrowed(job, right, INT8, range(last))
+    if last in left.varying or last in right.varying:
         real = _float_product(job, left, right).split(shape)
         return epilogue.rounded(job.part("quantize"), epilogue.activated(plain(real), how), how)
 
-    left, right = (narrowed(job, x, kind, range(last)).unblocked(range(last)) for x, kind in pairs)
+    left, right = (unpacked(job, x).unblocked(range(last)) for x in (left, right))
     b_offset = right.grid.offset and _swapped(right.grid.offset)
     product = Product(left.codes, right.codes, left.grid.offset, b_offset)
     full = product.shape
@@ -74,12 +73,17 @@ def _swapped(matrices: T) -> T:
     return matrices.transposed([*range(last - 1), last, last - 1]) if last > 0 else matrices  # type: ignore[return-value]
 
 
+def unpacked(job: Job, factor: Tensor) -> Tensor:
+    """Integer products read whole bytes."""
+    if factor.grid.storage.bits != 4:
+        return factor
+    codes = plain(factor.codes)._replace(order=order_of([factor], factor.shape))
+    whole = INT8 if factor.grid.storage.signed else UINT8
+    return Tensor(job.part("unpack").compute(codes, whole.dtype), factor.grid._replace(storage=whole))
+
+
 def narrowed(job: Job, factor: Tensor, storage: Storage, axes: Container[int]) -> Tensor:
-    """An int32 factor fitted to `storage`, with a scale per index of `axes`, or a 4-bit one unpacked."""
-    if factor.grid.storage.bits == 4:
-        codes = plain(factor.codes)._replace(order=order_of([factor], factor.shape))
-        whole = INT8 if factor.grid.storage.signed else UINT8
-        return Tensor(job.part("unpack").compute(codes, whole.dtype), factor.grid._replace(storage=whole))
+    """An int32 factor fitted to `storage`, with a scale per index of `axes`."""
     if factor.grid.storage is not INT32:
         return factor
     blocks = tuple(int(axis in axes and n != 1) for axis, n in enumerate(factor.shape))
@@ -91,7 +95,7 @@ def _float_product(job: Job, left: Operand, right: Operand) -> View:
     """The plain factor, or else the smaller, is held as floats. The other is dequantized as it is read."""
     if (isinstance(left, Tensor), math.prod(left.shape)) > (isinstance(right, Tensor), math.prod(right.shape)):
         return _swapped(_float_product(job, right, left))
-    dtype = F64 if F64 in (elements(left).dtype, elements(right).dtype) else F32
+    dtype = float_type(left, right)
     shape = Product(elements(left), elements(right)).shape
     if 0 in shape or left.shape[-1] == 0:
         return job.full(shape, View.of(0, dtype))

@@ -9,11 +9,10 @@ import numpy as np
 from .._array import operand
 from .._base import checks
 from .._base.checks import Shape
-from .._base.expr import F32, F64
 from .._base.rounding import RULES
 from .._engine import product
 from .._engine.epilogue import Epilogue
-from .._engine.job import Job, Operand, elements, values
+from .._engine.job import Job, Operand, float_type, values
 from .._engine.results import Target
 from .._engine.tensor import Tensor
 from .arguments import bounds_of, delivered, target_of
@@ -40,7 +39,7 @@ def matmul(
     shape = result_shape(left.shape, right.shape)
     addend = None
     if bias is not None:
-        addend = operand("bias", bias, F64 if F64 in (elements(left).dtype, elements(right).dtype) else F32)
+        addend = operand("bias", bias, float_type(left, right))
         checks.broadcasts_to("bias", addend.shape, "the result", shape)
     how = epilogue_of([left, right], addend, activation, target_of(qtype, out, shape), rounding)
     touched = [left, right, how.target] if isinstance(how.target, Tensor) else [left, right]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -46,39 +46,40 @@ def _for_sm_90a(binary: bytes) -> bytes:
     return ptx.replace(b"[%s]" % wanted[2], b"[%s]" % wanted[1])
 
 
-_NVIDIA = ("portable/product.cl", "nvidia/staging.cl")
+_MMA = Variant(
+    "mma",
+    files=("portable/product.cl", "nvidia/staging.cl", "nvidia/mma.cl"),
+    needs=frozenset({"mma"}),
+    tile=lambda _: tuning.MMA,
+    left_type=None,
+    run=16,
+    panels=False,
+)
+_WGMMA = replace(
+    _MMA,
+    name="wgmma",
+    files=("portable/product.cl", "nvidia/staging.cl", "nvidia/wgmma.cl"),
+    needs=frozenset({"wgmma"}),
+    tile=lambda _: tuning.WGMMA,
+    rewrite=_for_sm_90a,
+)
+_AVX2 = Variant(
+    "avx2",
+    files=("portable/product.cl", "x86/avx2.cl"),
+    needs=frozenset({"avx2"}),
+    tile=lambda _: tuning.AVX2,
+    left_type=np.dtype("int16"),
+    run=2,
+    panels=True,
+)
+_PORTABLE = Variant(
+    "portable",
+    files=("portable/product.cl", "portable/matmul.cl"),
+    needs=frozenset(),
+    tile=lambda sizes: sizes.portable,
+    left_type=np.dtype("float32"),
+    run=1,
+    panels=True,
+)
 
-VARIANTS = {
-    variant.name: variant
-    for variant in (
-        Variant(
-            "wgmma",
-            (*_NVIDIA, "nvidia/wgmma.cl"),
-            frozenset({"wgmma"}),
-            lambda _: tuning.WGMMA,
-            None,
-            16,
-            False,
-            _for_sm_90a,
-        ),
-        Variant("mma", (*_NVIDIA, "nvidia/mma.cl"), frozenset({"mma"}), lambda _: tuning.MMA, None, 16, False),
-        Variant(
-            "avx2",
-            ("portable/product.cl", "x86/avx2.cl"),
-            frozenset({"avx2"}),
-            lambda _: tuning.AVX2,
-            np.dtype("int16"),
-            2,
-            True,
-        ),
-        Variant(
-            "portable",
-            ("portable/product.cl", "portable/matmul.cl"),
-            frozenset(),
-            lambda sizes: sizes.portable,
-            np.dtype("float32"),
-            1,
-            True,
-        ),
-    )
-}
+VARIANTS = {variant.name: variant for variant in (_WGMMA, _MMA, _AVX2, _PORTABLE)}

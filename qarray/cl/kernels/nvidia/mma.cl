@@ -35,9 +35,10 @@ void matmul(const Problem p, global const char *a, global const char *b, epilogu
         const uint stage = base + step % 2 * STAGE_BYTES;
         UNROLL for (int piece = 0; piece < LINE / 16; piece += 2) {
             uint rows[4], columns[8];
-            UNROLL for (int j = 0; j < 2; j++)
-                load_blocks(columns + 4 * j,
-                            stage + place_in_stage(LINE, TILE_ROWS + left + 16 * j + t / 16 * 8 + t % 8, piece + t / 8 % 2));
+            UNROLL for (int j = 0; j < 2; j++) {
+                const int line = TILE_ROWS + left + 16 * j + t / 16 * 8 + t % 8;
+                load_blocks(columns + 4 * j, stage + place_in_stage(LINE, line, piece + t / 8 % 2));
+            }
             UNROLL for (int i = 0; i < 4; i++) {
                 load_blocks(rows, stage + place_in_stage(LINE, top + 16 * i + t % 16, piece + t / 16));
                 UNROLL for (int j = 0; j < 4; j++) multiply(sums[i] + 4 * j, rows, columns + 2 * j);

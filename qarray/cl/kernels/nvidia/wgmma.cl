@@ -46,7 +46,8 @@ void matmul(const Problem p, global const char *a, global const char *b, epilogu
 
     int sums[128];
     UNROLL for (int i = 0; i < 128; i++) sums[i] = 0;
-    UNROLL for (int step = 0; step < STAGES - 2; step++) fetch_stage(LINE, base + step * STAGE_BYTES, p, tile, a, b, step);
+    UNROLL for (int step = 0; step < STAGES - 2; step++)
+        fetch_stage(LINE, base + step * STAGE_BYTES, p, tile, a, b, step);
     for (int step = 0; step * LINE < (int)p.depth; step++) {
         asm volatile("cp.async.wait_group %0;" :: "n"(STAGES - 3) : "memory");
         PTX("fence.proxy.async.shared::cta;");

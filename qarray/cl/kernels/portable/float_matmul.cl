@@ -23,8 +23,8 @@ INLINE void store_sums(global REAL *p, int count, V(REAL) x) {
 }
 
 // Adds the terms from `first` on, STRETCH at most, to `height` rows of `count` columns.
-INLINE void add_stretch(const Sizes s, global const REAL *restrict a, global REAL *restrict out, long matrix, long first,
-                        int height, long column, int count, weights_PARAMETERS) {
+INLINE void add_stretch(const Sizes s, global const REAL *restrict a, global REAL *restrict out, long matrix,
+                        long first, int height, long column, int count, weights_PARAMETERS) {
     #pragma OPENCL FP_CONTRACT ON
     const int length = min((long)STRETCH, s.depth - first);
 #if KEEPS_PANEL

@@ -21,8 +21,9 @@ kernel void pack(const Sizes sizes, global const uchar *restrict source, global 
     long outer = first / sizes.inner / sizes.middle;
     for (long k = first; k < CEIL_DIV(end, RUN) * RUN; k++) {
         const long at = outer * sizes.outer_stride + middle * sizes.middle_stride + inner * sizes.inner_stride;
+        global uchar *to = packed + k / RUN * WIDTH * RUN + k % RUN;
         UNROLL for (int j = 0; j < WIDTH; j++)
-            packed[(k / RUN * WIDTH + j) * RUN + k % RUN] = j < width && k < end ? source[at + j * sizes.column_stride] : 0;
+            to[j * RUN] = j < width && k < end ? source[at + j * sizes.column_stride] : 0;
         if (++inner == sizes.inner) inner = 0, middle++;
         if (middle == sizes.middle) middle = 0, outer++;
     }

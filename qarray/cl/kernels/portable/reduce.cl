@@ -89,6 +89,7 @@ kernel void reduce(const Sizes sizes, terms_PARAMETERS, then_PARAMETERS) {
         }
     }
     for (int v = 0; v < VECTORS && v * LANES < width; v++)
-        then(then_ARGUMENTS, part * sizes.kept_rows + kept, column + v * LANES, min(LANES, width - v * LANES) FOLDS(TOTAL_AT));
+        then(then_ARGUMENTS, part * sizes.kept_rows + kept, column + v * LANES,
+             min(LANES, width - v * LANES) FOLDS(TOTAL_AT));
 }
 #endif

@@ -14,7 +14,7 @@ INLINE int8 dot_pairs(int pair, short16 columns) {
     return as_int8(__builtin_ia32_pmaddwd256((words)as_short16((int8)pair), (words)columns));
 }
 
-// `height` is a constant wherever this is inlined.
+// `height` is a constant wherever this is inlined. The prefetch runs on into the next panel.
 INLINE void multiply(const int height, global const int *a, long pitch, global const V(B_CODE) *panel, long pairs,
                      int16 *sums) {
     int8 left[ROWS], right[ROWS];
@@ -51,7 +51,8 @@ kernel void matmul(const Problem p, global const int *restrict a, global const B
             else multiply(1, rows, pitch, panel, pairs, sums + i), i += 1;
         }
         if (tile.columns - j >= LANES)
-            for (int i = 0; i < tile.rows; i++) epilogue(epilogue_ARGUMENTS, tile.row + i, tile.column + j, LANES, sums[i]);
+            for (int i = 0; i < tile.rows; i++)
+                epilogue(epilogue_ARGUMENTS, tile.row + i, tile.column + j, LANES, sums[i]);
         else
             for (int i = 0; i < tile.rows; i++)
                 epilogue(epilogue_ARGUMENTS, tile.row + i, tile.column + j, tile.columns - j, sums[i]);
