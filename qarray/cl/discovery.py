@@ -105,7 +105,12 @@ def _features(handle: Any, kind: str) -> frozenset[str]:
     if handle.double_fp_config:
         features.add("float64")
     if kind == "cpu" and _is_pocl(handle.platform):
-        features |= {"pocl"} | _cpu_flags() & {"avx2"}
+        flags = _cpu_flags()
+        features |= {"pocl"} | flags & {"avx2", "avx512_vnni"}
+        if flags & {"avx_vnni", "avx512_vnni"}:
+            features.add("vnni")
+    if "cl_khr_integer_dot_product" in handle.extensions.split():
+        features.add("dot")
     if handle.platform.name == "NVIDIA CUDA":
         capability = (handle.compute_capability_major_nv, handle.compute_capability_minor_nv)
         features.add("nvidia")

@@ -61,26 +61,36 @@ def _corrected(exprs: tuple[Expr, ...], dtype: DType, a_offset: bool, b_offset: 
 
 
 def _offset_terms(runtime: Runtime, product: Product, dtype: DType) -> dict[str, View]:
-    def sums(factor: View) -> View:
-        outer = factor.shape[: -product.depth_axes]
-        result = runtime.allocate(outer + (1,) * product.depth_axes, dtype)
-        fold = Fold("sum", e.add, e.variable("x", I32).to(dtype))
-        axes = tuple(range(len(outer), factor.ndim))
-        reduce.run(
-            runtime, "code_sums", factor.shape, axes, (fold,), {"x": factor}, Stage((fold.result,), (result,), {})
-        )
-        return result
-
     terms: dict[str, View] = {}
-    b = product.b
     if product.a_offset is not None:
-        outer = b.shape[: -product.depth_axes]
-        kept = b.buffer.remember((runtime, product.depth_axes, dtype, b.layout), lambda: sums(b), math.prod(outer))
-        terms |= {"a_zero": product.a_offset, "b_sums": kept.split((*outer[:-1], 1, outer[-1]))}
+        terms |= {"a_zero": product.a_offset, "b_sums": _column_sums(runtime, product, dtype)}
     if product.b_offset is not None:
-        a_sums = sums(product.a).split((*product.a.shape[: -product.depth_axes], 1))
+        a_sums = _code_sums(runtime, product.a, product.depth_axes, dtype)
         terms |= {"b_zero": product.b_offset, "a_sums": a_sums, "depth": View.of(product.depth, I32)}
     return terms
+
+
+def _code_sums(runtime: Runtime, factor: View, depth_axes: int, dtype: DType) -> View:
+    """With one axis of length 1 for the depth."""
+    outer = factor.shape[:-depth_axes]
+    result = runtime.allocate(outer + (1,) * depth_axes, dtype)
+    fold = Fold("sum", e.add, e.variable("x", I32).to(dtype))
+    then = Stage((fold.result,), (result,), {})
+    reduce.run(runtime, "code_sums", factor.shape, tuple(range(len(outer), factor.ndim)), (fold,), {"x": factor}, then)
+    return result.split((*outer, 1))
+
+
+def _column_sums(runtime: Runtime, product: Product, dtype: DType) -> View:
+    b, axes = product.b, product.depth_axes
+    key, count = (runtime, axes, dtype, b.layout), b.size // product.depth
+    sums = b.buffer.remember(key, lambda: _code_sums(runtime, b, axes, dtype), count * dtype.itemsize)
+    return sums.split((*sums.shape[:-2], 1, sums.shape[-2]))
+
+
+@functools.cache
+def _unshifted(exprs: tuple[Expr, ...], shift: int) -> tuple[Expr, ...]:
+    """`exprs` for a kernel that saw each left code plus `shift`."""
+    return e.substituted(exprs, {RAW: RAW - e.variable("shifted_sums", I32) * shift})
 
 
 def _byte_planes(codes: View) -> list[tuple[View, int]]:
@@ -115,13 +125,18 @@ def _raw_product(runtime: Runtime, variant: Variant, op: str, product: Product, 
     right = packing.right(runtime, variant, b, product.depth_axes)
     a = product.a.broadcast_to(shape[:-1] + depth_shape)
 
+    # Moving the left codes by half their range changes their sign.
+    shift = (128 if a.dtype.kind == "i" else -128) if variant.mixed_signs and a.dtype == b.dtype else 0
+    if shift:
+        sums = {"shifted_sums": _column_sums(runtime, product, I32)}
+        then = Stage(_unshifted(then.exprs, shift), then.outputs, {**then.inputs, **sums})
     inputs = [then.inputs[name] for name in e.names(then.exprs) if name != "raw"]
     program, bound = _plan(
         variant, runtime.tuning, a.dtype, b.dtype, then.exprs, geometry.layouts(inputs, then.outputs)
     )
     epilogue = bound.arguments([*inputs, *then.outputs])
 
-    lying = packing.left_as_it_lies(variant, a, depth)
+    lying = None if shift else packing.left_as_it_lies(variant, a, depth)
     most = math.prod(shape[:-1])
     if lying is None:
         # Packing goes in pieces that are small beside the operands: a convolution's patches never exist at once.
@@ -129,7 +144,7 @@ def _raw_product(runtime: Runtime, variant: Variant, op: str, product: Product, 
         most = max(min(room, runtime.tuning.packed_bytes) // (depth * (variant.left_type or a.dtype).itemsize), 1)
     first = 0
     for box in boxes(shape[:-1], most):
-        left = lying or packing.left(runtime, variant, a.indexed([*box, *map(range, depth_shape)]), depth)
+        left = lying or packing.left(runtime, variant, a.indexed([*box, *map(range, depth_shape)]), depth, shift)
         count = math.prod(map(len, box))
         height = min(count, rows)
         b_start = right.start + first // rows * right.step

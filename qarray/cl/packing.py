@@ -5,7 +5,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from .._base import expr as e
+from .._base.backend import Stage
 from .._base.buffer import Buffer
+from .._base.expr import I32
 from .._base.view import View
 from . import codegen, geometry
 from . import map as mapping
@@ -36,11 +39,12 @@ def left_as_it_lies(variant: Variant, a: View, depth: int) -> Packed | None:
     return None
 
 
-def left(runtime: Runtime, variant: Variant, a: View, depth: int) -> Packed:
-    """The padding stays unwritten: it only ever meets the right factor's zeros."""
+def left(runtime: Runtime, variant: Variant, a: View, depth: int, shift: int) -> Packed:
+    """The codes plus `shift`. The padding stays unwritten: it only ever meets the right factor's zeros."""
     rows, pitch = a.size // depth, padded(depth, variant)
     packed = runtime.allocate((rows, pitch), a.dtype if variant.left_type is None else variant.left_type)
-    mapping.copy(runtime, "pack_left", a, packed.sliced(1, 0, depth).split(a.shape))
+    codes, inside = e.variable("x", I32), packed.sliced(1, 0, depth).split(a.shape)
+    mapping.run(runtime, "pack_left", Stage((codes + shift if shift else codes,), (inside,), {"x": a}))
     return Packed(packed.buffer, 0, pitch)
 
 

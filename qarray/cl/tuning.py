@@ -56,6 +56,6 @@ GPU = Tuning(
     floating=Tile(6, 256, 64, 4),
 )
 
-AVX2 = Tile(48, 64, 1, 16)
+X86 = Tile(48, 64, 1, 16)
 MMA = Tile(128, 128, 256, 4)
 WGMMA = Tile(128, 256, 256, 4)

@@ -27,6 +27,7 @@ class Variant:
     left_type: DType | None
     run: int
     panels: bool  # whether a panel has as many columns as the tile has lanes, or just one
+    mixed_signs: bool = False  # whether one factor must be signed and the other not
     rewrite: Callable[[bytes], bytes] | None = None
 
     def supports(self, features: frozenset[str]) -> bool:
@@ -65,12 +66,29 @@ _WGMMA = replace(
 )
 _AVX2 = Variant(
     "avx2",
-    files=("portable/product.cl", "x86/avx2.cl"),
+    files=("portable/product.cl", "x86/avx2.cl", "portable/words.cl"),
     needs=frozenset({"avx2"}),
-    tile=lambda _: tuning.AVX2,
+    tile=lambda _: tuning.X86,
     left_type=np.dtype("int16"),
     run=2,
     panels=True,
+)
+_VNNI = Variant(
+    "vnni",
+    files=("portable/product.cl", "x86/vnni.cl", "portable/words.cl"),
+    needs=frozenset({"vnni"}),
+    tile=lambda _: tuning.X86,
+    left_type=None,
+    run=4,
+    panels=True,
+    mixed_signs=True,
+)
+_DOT = replace(
+    _VNNI,
+    name="dot",
+    files=("portable/product.cl", "portable/dot.cl", "portable/words.cl"),
+    needs=frozenset({"dot"}),
+    tile=lambda sizes: sizes.portable,
 )
 _PORTABLE = Variant(
     "portable",
@@ -82,4 +100,4 @@ _PORTABLE = Variant(
     panels=True,
 )
 
-VARIANTS = {variant.name: variant for variant in (_WGMMA, _MMA, _AVX2, _PORTABLE)}
+VARIANTS = {variant.name: variant for variant in (_WGMMA, _MMA, _VNNI, _AVX2, _DOT, _PORTABLE)}

@@ -1,0 +1,36 @@
+"""The dot-product variant, on devices that lack the instruction: everything but that one function is real."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from truth import assert_equal, random_qarray, steps
+
+import qarray as qa
+from qarray.cl import codegen
+from qarray.cl.variants import VARIANTS
+
+EMULATION = """
+#undef dot_4x8packed_us_int
+#undef dot_4x8packed_su_int
+#define dot_4x8packed_us_int(u, s) emulated_dot(u, s)
+#define dot_4x8packed_su_int(s, u) emulated_dot(u, s)
+INLINE int emulated_dot(uint u, uint s) {
+    const int4 products = convert_int4(as_uchar4(u)) * convert_int4(as_char4(s));
+    return products.x + products.y + products.z + products.w;
+}
+"""
+EMULATED = dataclasses.replace(VARIANTS["dot"], files=("emulation", *VARIANTS["dot"].files), needs=frozenset())
+
+
+@pytest.mark.parametrize(("left", "right"), [("uint8", "int8"), ("uint8", "uint8"), ("int8", "int8")])
+def test_dot(opencl, monkeypatch, left, right):
+    read = codegen.kernel_file
+    monkeypatch.setattr(codegen, "kernel_file", lambda name: EMULATION if name == "emulation" else read(name))
+    monkeypatch.setitem(VARIANTS, "dot", EMULATED)
+    rng = np.random.default_rng(0)
+    for m, k, n in [(57, 301, 83), (9, 64, 300)]:
+        a, b = random_qarray(rng, left, (m, k)), random_qarray(rng, right, (k, n))
+        with qa.options(variant="dot"), qa.trace() as ran:
+            assert_equal((a @ b).codes, steps(a) @ steps(b))
+        assert ran.events[-1].variant == "dot"
