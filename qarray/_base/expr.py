@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from .elements import DType as DType
 from .elements import on_host
 
-DType = np.dtype[Any]
 BOOL, I32, I64, F32, F64 = (np.dtype(name) for name in ("bool", "int32", "int64", "float32", "float64"))
 
 

@@ -8,10 +8,8 @@ from .._base import expr as e
 from .._base.backend import Fold
 from .._base.checks import Array, Shape
 from .._base.expr import F32, I64, Expr
-from .._base.storage import INT32
 from .._base.view import View
-from . import ranking, results
-from .grid import Fit
+from . import ranking
 from .job import Formula, Job, kept, plain, steps, values
 from .tensor import Tensor
 
@@ -67,10 +65,6 @@ def extreme(job: Job, x: Tensor, axes: Shape, largest: bool) -> Tensor | View:
     if result is None:
         return job.folded(values(x), axes, op)
     return Tensor(job.folded(plain(x.codes), axes, op, x.codes.dtype), result.grid)
-
-
-def widened(job: Job, result: Tensor | View) -> Tensor:
-    return result if isinstance(result, Tensor) else results.quantize(job, plain(result), Fit.usual(INT32))
 
 
 def position(job: Job, x: Tensor, axes: Shape, largest: bool) -> Array:

@@ -65,9 +65,9 @@ def output_stage(acc: Formula, scale: View, out: Tensor, rule: str) -> Formula:
     return acc.then(rounding.saturate(whole, form), inputs)
 
 
-def widened(job: Job, tensor: Tensor) -> Tensor:
+def widened(job: Job, source: Operand) -> Tensor:
     """Dense and on one fitted int32 grid, for when parameters cannot follow their codes."""
-    return quantize(job, values(tensor), Fit.usual(INT32))
+    return quantize(job, values(source), Fit.usual(INT32))
 
 
 def filled(job: Job, out: Tensor) -> Tensor:

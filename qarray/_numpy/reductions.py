@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from .._array import QArray, wrap
 from .._base.checks import Array, Shape
 from .._base.view import View
-from .._engine import reductions
+from .._engine import reductions, results
 from .._engine.job import Job, values
 from .._engine.tensor import Tensor
 from .handlers import ON_DEVICE, Handler, all_quantized, handles, handles_each, into, is_float32
@@ -79,7 +79,8 @@ def _extreme(
 
     def extreme(job: Job, x: Tensor, axes: Shape) -> Result:
         found = reductions.extreme(job, x, axes, name == "max")
-        return found if len(axes) == len(x.shape) and not keepdims else reductions.widened(job, found)
+        is_element = len(axes) == len(x.shape) and not keepdims
+        return found if is_element or isinstance(found, Tensor) else results.widened(job, found)
 
     return NotImplemented if more else _reduce(name, a, axis, out, keepdims, others, extreme)
 
