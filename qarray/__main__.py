@@ -19,7 +19,7 @@ def _info() -> Iterator[str]:
     yield f"default device: {settings.get('device')} ('auto' means {_devices.devices()[0]})"
     for hardware in survey.usable:
         backend = _devices.named(hardware.device)
-        chosen = backend.variant_for(np.dtype("uint8"), np.dtype("int8"))  # type: ignore[attr-defined]
+        chosen = backend.choose("large", np.dtype("uint8"), np.dtype("int8")).variant  # type: ignore[attr-defined]
         supported = [name for name, variant in VARIANTS.items() if variant.supports(hardware.features)]
         yield f"\n{hardware.device}: {hardware.device.name}"
         yield f"  driver:  {hardware.device.driver}"

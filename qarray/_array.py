@@ -22,6 +22,7 @@ from ._base.view import View
 from ._engine import exact, indexing, results
 from ._engine.grid import Grid, resolve
 from ._engine.job import Job, Operand, values
+from ._engine.replay import planned, planned_into
 from ._engine.tensor import Tensor
 from ._methods import Flags, Methods
 
@@ -130,12 +131,11 @@ class QArray(Methods):
 
     def dequantize(self) -> Array:
         """The values, as a new float32 ndarray."""
-        return Job.on("dequantize", [self._tensor]).compute(values(self._tensor)).read()
+        return planned(_dequantized, [self._tensor]).read()
 
     def requantize(self, qtype: Any, *, rounding: str = "half_even") -> QArray:
         """The values rounded once onto ``qtype``'s grid, or onto a fitted one if it has no scale."""
-        rule, target = checks.one_of("rounding", rounding, RULES), resolve(as_qtype(qtype), self.shape)
-        return wrap(results.requantize(Job.on("requantize", [self._tensor]), self._tensor, target, rule))
+        return wrap(planned(_requantized, [self._tensor], qtype, rounding))
 
     def copy(self, order: str = "C") -> QArray:
         order = checks.one_of("order", str(order or "C").upper(), ("C", "F", "A", "K"))
@@ -159,7 +159,7 @@ class QArray(Methods):
             source = source.indexed([0, *map(range, source.shape[1:])])
         checks.broadcasts_to("value", source.shape, "the indexed array", shape)
         chosen = indexing.gather(self._tensor, index) if index.arrays else target
-        results.requantize(Job.on("assign", [chosen, source]), source, chosen)
+        planned_into(chosen, _assigned, [source])
         if index.arrays:
             indexing.scatter(target.codes, index, chosen.codes)
 
@@ -212,6 +212,19 @@ class QArray(Methods):
         return np.array2string(self[np.ix_(*corners)].dequantize(), threshold=0, **style)
 
 
+def _dequantized(tensor: Tensor) -> View:
+    return Job.on("dequantize", [tensor]).compute(values(tensor))
+
+
+def _requantized(tensor: Tensor, qtype: Any, rounding: str) -> Tensor:
+    rule, target = checks.one_of("rounding", rounding, RULES), resolve(as_qtype(qtype), tensor.shape)
+    return results.requantize(Job.on("requantize", [tensor]), tensor, target, rule)
+
+
+def _assigned(target: Tensor, source: Operand) -> Tensor:
+    return results.requantize(Job.on("assign", [target, source]), source, target)
+
+
 def wrap(tensor: Tensor) -> QArray:
     array = object.__new__(QArray)
     array._tensor = tensor
@@ -226,6 +239,8 @@ def operand(name: str, value: Any, dtype: DType | None = None) -> Operand:
     """An argument as the engine takes it. Plain values become `dtype`, or what NumPy makes of them and float32."""
     if isinstance(value, QArray):
         return value._tensor
+    if type(value) is np.ndarray and value.dtype is F32 and (dtype is None or dtype is F32):
+        return View.borrow(value)
     with np.errstate(over="ignore"):
         if is_number(value):
             return View.of(float(value), F32 if dtype is None else dtype)

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import threading
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ._base import notices, settings
 from ._base.backend import Backend, Device
+from ._base.buffer import Buffer, moving
 from ._base.view import View
 from ._reference import HOST, NUMPY
 from .cl import discovery
+
+if TYPE_CHECKING:
+    from .cl.backend import OpenCL
 
 # Under "auto", work on this many elements is done on the host: a launch would cost more, and a first one far more.
 TINY = 1 << 14
@@ -25,7 +30,7 @@ _FORKED = (
     'Start workers with multiprocessing.get_context("spawn").'
 )
 
-_backends: dict[str, Backend] = {}
+_backends: dict[str, OpenCL] = {}
 _starting = threading.Lock()
 _forked = False
 _warned = False
@@ -109,15 +114,39 @@ def _start(name: str) -> Backend:
                 raise RuntimeError(f"device {name!r} is not available; there is {', '.join(devices())}. {_why_none()}")
             from .cl.backend import OpenCL
 
-            _backends[name] = OpenCL(hardware)
+            _backends[name] = OpenCL(hardware, HOST)
         return _backends[name]
 
 
-def _after_fork() -> None:
+def _before_fork() -> None:
+    """The child cannot use a driver. So all work is finished, and arrays on a GPU get a copy on the host."""
+    _starting.acquire()
+    moving.acquire()
+    for backend in _backends.values():
+        backend.lock.acquire()
+    for backend in _backends.values():
+        backend.finish()
+    if not _forked and not all(backend.shares_host for backend in _backends.values()):
+        # Looking for them now spares every allocation the cost of a register.
+        for found in gc.get_objects():
+            if type(found) is Buffer and found.host is None:
+                found.host = found.read(0, found.nbytes)
+
+
+def _release() -> None:
+    for backend in _backends.values():
+        backend.lock.release()
+    moving.release()
+    _starting.release()
+
+
+def _in_child() -> None:
     global _forked
     _forked = _forked or discovery.has_surveyed()
+    for backend in _backends.values():
+        backend.abandon()
+    _release()
 
 
 if hasattr(os, "register_at_fork"):
-    # Finished work is in host memory on a CPU device, where the child can read it without the driver.
-    os.register_at_fork(before=synchronize, after_in_child=_after_fork)
+    os.register_at_fork(before=_before_fork, after_in_parent=_release, after_in_child=_in_child)

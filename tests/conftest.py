@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 
 import qarray as qa
 from qarray import _devices
+from qarray._engine import replay
 from qarray.cl import tuning
 from qarray.cl.variants import VARIANTS
 
@@ -78,6 +79,9 @@ def product(request):
 def gpu_sizes(opencl, monkeypatch):
     """Runs the portable kernels as a GPU would, so that machines without one test work-groups too."""
     monkeypatch.setattr(_devices.named(opencl), "tuning", tuning.GPU)
+    replay.forget()
+    yield
+    replay.forget()
 
 
 @pytest.fixture

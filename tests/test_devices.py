@@ -125,10 +125,10 @@ def test_new_sizes_and_scales_compile_nothing(opencl):
         (a @ b + float(n)).dequantize()
 
     work(21)
-    known = len(_devices.named(opencl)._kernels)
+    known = len(_devices.named(opencl).programs.built)
     for n in (23, 25, 35):
         work(n)
-    assert len(_devices.named(opencl)._kernels) == known
+    assert len(_devices.named(opencl).programs.built) == known
 
 
 @pytest.mark.parametrize("name", OPENCL)
@@ -197,5 +197,7 @@ def test_kernels_that_count_in_64_bits(opencl, monkeypatch):
     assert_equal((a @ a.T).codes, steps(a) @ steps(a).T)
     assert_equal(a.max(0).codes, a.codes.max(0))
     assert any(
-        "#define WIDE 1" in program.source for program in _devices.named(opencl)._kernels if program.kernel == "matmul"
+        "#define WIDE 1" in program.source
+        for program in _devices.named(opencl).programs.built
+        if program.kernel == "matmul"
     )

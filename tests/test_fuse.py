@@ -30,7 +30,7 @@ def test_it_compiles_once_for_all_shapes_scales_and_numbers(opencl):
     for shape, gain in [((30,), 2), ((5, 7), 1), ((2, 3, 999), -1.0)]:
         a, b = (qa.QArray(truth.random_codes(rng, "uint8", shape), rng.uniform(0.01, 0.1), 9) for _ in range(2))
         assert_equal(fused(a, b, gain).codes, truth.quantized(chain(values(a), values(b), gain), GRID, "acl"))
-        counts.add(len(_devices.named(opencl)._kernels))
+        counts.add(len(_devices.named(opencl).programs.built))
     assert len(counts) == 1
 
 

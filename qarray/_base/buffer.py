@@ -6,14 +6,18 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol, TypeVar
 
+from . import recording
 from .checks import Array
 
 T = TypeVar("T")
+# Where one number lies in a buffer, its type, and what to make of it as an array of one.
+Element = tuple[int, Any, Callable[[Array], Any]]
 
 # Parameters are read again and again, so a download this small is kept.
 _KEEP_BYTES = 1 << 18
 _MOST_DERIVED = 64
-_moving = threading.RLock()
+# Held while any buffer changes place.
+moving = threading.RLock()
 
 
 class Memory(Protocol):
@@ -33,7 +37,7 @@ class Buffer:
     user's array, which may change as soon as the call returns.
     """
 
-    __slots__ = ("borrowed", "derived", "handle", "home", "host", "memory", "nbytes")
+    __slots__ = ("__weakref__", "borrowed", "derived", "handle", "home", "host", "memory", "nbytes")
 
     def __init__(
         self, nbytes: int, host: Array | None, memory: Memory | None = None, handle: Any = None, home: Any = None
@@ -48,7 +52,9 @@ class Buffer:
 
     def read(self, start: int, stop: int) -> Array:
         """Those bytes on the host, once the device has written them. They may be the buffer's own."""
-        with _moving:
+        if (recorder := recording.active.get()) is not None:
+            recorder.examine(self)
+        with moving:
             memory = self.memory
             if self.host is None:
                 assert memory is not None
@@ -59,19 +65,37 @@ class Buffer:
                 memory.finish()
             return self.host[start:stop]
 
+    def content(self) -> bytes:
+        """A copy of a small buffer. It is the same object until the buffer is written, so it compares fast."""
+        entry = self.derived.get(bytes)
+        return entry[0] if entry else self.remember(bytes, lambda: self.read(0, self.nbytes).tobytes())
+
+    def number(self, key: Element) -> Any:
+        """One element in the form that a backend wants, kept until the buffer is written."""
+        entry = self.derived.get(key)
+        if entry:
+            return entry[0]
+        position, dtype, convert = key
+        element = self.read(position * dtype.itemsize, (position + 1) * dtype.itemsize).view(dtype)
+        return self.remember(key, lambda: convert(element))
+
     def writable(self) -> Array:
         """All the bytes on the host, to be changed there."""
-        with _moving:
-            self.host = self.read(0, self.nbytes)
-            if self.memory is not None and not self.memory.shares_host:
-                self.memory.finish()
-                self.memory = self.handle = None
+        if (recorder := recording.active.get()) is not None:
+            recorder.spoiled = True
+        with moving:
+            if self.memory is not None:
+                self.host = self.read(0, self.nbytes)
+                if not self.memory.shares_host:
+                    self.memory.finish()
+                    self.memory = self.handle = None
+            assert self.host is not None
             self.derived.clear()
             return self.host
 
     def on(self, memory: Memory, write: bool = False) -> Any:
         """The handle of the bytes in a device's memory, moving them there if need be."""
-        with _moving:
+        with moving:
             if self.memory is not memory:
                 self.host = self.read(0, self.nbytes)
                 if self.memory is not None:
@@ -91,9 +115,10 @@ class Buffer:
         entry = self.derived.get(key)
         if entry is None:
             entry = (make(), nbytes)
-            with _moving:
+            with moving:
                 kept = self.derived
-                while len(kept) >= _MOST_DERIVED or sum(n for _, n in kept.values()) > 2 * self.nbytes + _KEEP_BYTES:
+                room = 2 * self.nbytes + _KEEP_BYTES
+                while len(kept) >= _MOST_DERIVED or (nbytes and sum(n for _, n in kept.values()) > room):
                     del kept[next(iter(kept))]
                 kept[key] = entry
         return entry[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ class QType:
     """
 
     __module__ = "qarray"
-    __slots__ = ("_axis", "_block_size", "_offset", "_scale", "_storage", "_symmetric")
+    __slots__ = ("_axis", "_block_size", "_hash", "_offset", "_scale", "_storage", "_symmetric")
 
     def __init__(
         self,
@@ -39,6 +40,7 @@ class QType:
         self._storage = storage_of(storage)
         self._axis = None if axis is None else checks.integer("axis", axis)
         self._block_size = None if block_size is None else checks.integer("block_size", block_size, 1)
+        self._hash: int | None = None
         self._scale: Array | None = None
         self._offset: Array | None = None
         self._symmetric: bool | None = None
@@ -100,7 +102,9 @@ class QType:
         return self._key() == other._key() if isinstance(other, QType) else NotImplemented
 
     def __hash__(self) -> int:
-        return hash(self._key())
+        if self._hash is None:
+            self._hash = hash(self._key())
+        return self._hash
 
     def __repr__(self) -> str:
         return f"QType({self.storage!r}{''.join(', ' + part for part in describe(self))})"
@@ -136,7 +140,10 @@ def describe(qtype: QType) -> list[str]:
 
 
 def as_qtype(value: Any) -> QType:
-    return value if isinstance(value, QType) else QType(storage_of(value, "qtype").name)
+    return value if isinstance(value, QType) else _to_fit(storage_of(value, "qtype").name)
+
+
+_to_fit = functools.cache(QType)
 
 
 def either_offset(offset: Any, zero_point: Any) -> Any:

@@ -18,3 +18,8 @@ overrides: ContextVar[dict[str, Any] | None] = ContextVar("qarray options", defa
 def get(name: str) -> Any:
     local = overrides.get()
     return local[name] if local and name in local else defaults[name]
+
+
+def current() -> tuple[Any, ...]:
+    local = overrides.get()
+    return tuple((defaults | local if local else defaults).values())

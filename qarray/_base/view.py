@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import elements
+from . import elements, recording
 from .buffer import Buffer
 from .checks import Array, Shape
 from .expr import DType
@@ -55,6 +55,8 @@ class View(NamedTuple):
     def borrow(array: Array) -> View:
         """A view of a user's array for the length of one call, copied only if it must be."""
         shape = array.shape
+        if array.nbytes <= _COPY_BYTES and array.flags.c_contiguous and array.dtype.isnative:
+            return _over(array.copy())
         if 0 in array.strides and array.size:
             array = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
         order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
@@ -79,9 +81,19 @@ class View(NamedTuple):
         return (self.size + 1) // 2 if elements.is_nibble(self.dtype) else self.size * self.dtype.itemsize
 
     @property
-    def layout(self) -> tuple[Any, ...]:
-        """Everything but the buffer."""
-        return self[1:]
+    def extent(self) -> tuple[int, int]:
+        """The position of the lowest element, and the one after the highest."""
+        low = high = self.start
+        for n, stride in zip(self.shape, self.strides):
+            if stride < 0:
+                low += (n - 1) * stride
+            else:
+                high += (n - 1) * stride
+        return low, high + 1
+
+    @property
+    def byte_strides(self) -> list[int]:
+        return [stride * self.dtype.itemsize for stride in self.strides]
 
     def read(self) -> Array:
         """The elements on the host. They may be the buffer's own memory: do not change them."""
@@ -95,19 +107,14 @@ class View(NamedTuple):
             return array
         if self.dtype == elements.POSITION:
             return self.positions()
-        low = high = self.start
-        for extent, stride in zip(self.shape, self.strides):
-            if stride < 0:
-                low += (extent - 1) * stride
-            else:
-                high += (extent - 1) * stride
+        low, high = self.extent
         if elements.is_nibble(self.dtype):
-            memory, skipped = self.buffer.read(low // 2, high // 2 + 1), low // 2 * 2
+            memory, skipped = self.buffer.read(low // 2, (high + 1) // 2), low // 2 * 2
             if high - low > 8 * self.size:
                 return elements.get_nibbles(memory, self.positions() - skipped, self.dtype)
             return self._within(elements.unpacked(memory, self.dtype), self.start - skipped)
         size = self.dtype.itemsize
-        return self._within(self.buffer.read(low * size, (high + 1) * size), self.start - low)
+        return self._within(self.buffer.read(low * size, high * size), self.start - low)
 
     def write(self, values: Array, where: Any = ...) -> None:
         """Sets elements on the host. Integers wrap."""
@@ -143,8 +150,8 @@ class View(NamedTuple):
         return False
 
     def _within(self, memory: Array, start: int) -> Array:
-        size, dtype = self.dtype.itemsize, elements.on_host(self.dtype)
-        return np.ndarray(self.shape, dtype, memory, start * size, [stride * size for stride in self.strides])
+        dtype = elements.on_host(self.dtype)
+        return np.ndarray(self.shape, dtype, memory, start * dtype.itemsize, self.byte_strides)
 
     def spread(self, blocks: Shape, shape: Shape) -> View:
         """Each element repeated over its block of an array of `shape`."""
@@ -199,6 +206,25 @@ class View(NamedTuple):
         view = self.reshaped(shape)
         assert view is not None
         return view
+
+
+def derived(make: Callable[..., View], details: tuple[Hashable, ...], *views: View) -> View:
+    """`make(*details, *views)`, such as packed weights, kept until the first view's buffer is written.
+
+    The other views must be parameters, which are never written.
+    """
+    layouts = [view[1:] for view in views]
+    name = (make, *layouts, *details)
+    layout: list[Any] = []
+
+    def step(buffers: Sequence[Buffer]) -> Buffer:
+        key = (name, *buffers[1:])
+        entry = buffers[0].derived.get(key)
+        view = entry[0] if entry else make(*details, *[View(b, *x) for b, x in zip(buffers, layouts)])
+        layout[:] = view[1:]
+        return view.buffer if entry else buffers[0].remember(key, lambda: view, view.buffer.nbytes).buffer
+
+    return View(recording.perform(step, [view.buffer for view in views]), *layout)
 
 
 def _over(array: Array) -> View:

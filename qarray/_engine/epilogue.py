@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -21,15 +20,15 @@ from .job import Formula, Job, Operand, Sums, plain, values
 from .results import Target
 from .tensor import Tensor
 
+Bounds = tuple[float, float]
 RELU = (0.0, math.inf)
-_CACHED_BYTES = 1 << 15
 
 
 class Epilogue(NamedTuple):
     """`bias` broadcasts to the result, and `bounds` clamp it. With no `target`, the result is int32."""
 
     bias: Operand | None = None
-    bounds: tuple[float, float] | None = None
+    bounds: Bounds | None = None
     target: Target | None = None
     rule: str = "half_even"
 
@@ -42,8 +41,7 @@ def accumulators(sums: Sums, shape: Shape) -> Formula:
 
 def finish(job: Job, acc: Formula, a_scale: View, b_scale: View, how: Epilogue) -> Tensor:
     """The result for accumulators that stand for `acc * a_scale * b_scale`. The scales broadcast to it."""
-    small = max(a_scale.buffer.nbytes, b_scale.buffer.nbytes) <= _CACHED_BYTES
-    grid = (_remembered_grid if small else _accumulator_grid)(a_scale, b_scale, len(acc.shape))
+    grid = _accumulator_grid(a_scale, b_scale, len(acc.shape))
     if grid is None:
         real = acc.expr.to(F32) * e.variable("a_scale", F32) * e.variable("b_scale", F32)
         return rounded(job, activated(acc.then(real, {"a_scale": a_scale, "b_scale": b_scale}), how), how)
@@ -86,15 +84,13 @@ def _real(acc: Formula, grid: Grid) -> Formula:
 
 def _accumulator_grid(a_scale: View, b_scale: View, ndim: int) -> Grid | None:
     """The grid of scale `a_scale * b_scale`, unless they vary along different axes or float32 cannot hold it."""
+    if math.prod(np.broadcast_shapes(a_scale.shape, b_scale.shape)) not in (a_scale.size, b_scale.size):
+        return None
     with np.errstate(over="ignore", under="ignore"):
         scale = np.array(a_scale.read() * b_scale.read(), ndmin=ndim)
-    if scale.size not in (a_scale.size, b_scale.size) or not ((scale >= rounding.TINY) & (scale < np.inf)).all():
+    if not ((scale >= rounding.TINY) & (scale < np.inf)).all():
         return None
     return Grid.of(INT32, scale, 0, tuple(int(n != 1) for n in scale.shape))
-
-
-# Scales are never written, so a layer that runs again finds its grid, already on the device.
-_remembered_grid = functools.lru_cache(maxsize=256)(_accumulator_grid)
 
 
 def _whole_steps(bias: Operand | None, scale: View, rounds: bool) -> Array | None:

@@ -38,11 +38,15 @@ def total(job: Job, x: Tensor, axes: Shape, divisor: float = 1) -> View:
     return _finished(job, terms.then(terms.expr.to(I64)), axes, finish, divisor, scale)
 
 
+def mean(job: Job, x: Tensor, axes: Shape) -> View:
+    return total(job, x, axes, count(x, axes))
+
+
 def variance(job: Job, x: Tensor, axes: Shape, ddof: float, root: bool) -> View:
     n, real = count(x, axes), values(x)
     apart = real.expr - e.variable("mean", F32)
-    squares = real.then(apart * apart, {"mean": total(job, x, axes, n)})
-    result = _finished(job, squares, axes, e.variable("sum", F32), n - ddof, {})
+    squares = real.then(apart * apart, {"mean": mean(job, x, axes)})
+    result = _finished(job, squares, axes, e.variable("sum", F32), n - min(ddof, n), {})
     return job.compute(plain(result).then(e.sqrt(plain(result).expr))) if root else result
 
 

@@ -57,7 +57,12 @@ def output_stage(acc: Formula, scale: View, out: Tensor, rule: str) -> Formula:
     """The codes in `out` of accumulators that stand for `acc * scale`."""
     form, inputs = out.grid.form("out"), out.grid.inputs("out", out.shape)
     if rule in rounding.FLOAT_RULES:
-        ratio = e.variable("acc_scale", F32) / form.scale
+        ratio = e.variable("acc_scale", F32)
+        if scale.size > 1 and scale.buffer.memory is None and scale.blocks is None and not out.grid.blocks:
+            with np.errstate(over="ignore", under="ignore"):  # once for each channel, not for each element
+                scale = View.of(scale.read() / out.grid.scale.read())
+        else:
+            ratio /= form.scale
         return acc.then(rounding.round_steps(acc.expr.to(F32) * ratio, form, rule), inputs | {"acc_scale": scale})
     multiplier, shift = fixedpoint.split_multiplier(scale.read().astype(np.float64) / inputs["out_scale"].read())
     whole = fixedpoint.multiply(acc.expr, e.variable("multiplier", I32), e.variable("shift", I32), rule)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,9 +13,22 @@ from .._base.view import Key, View, matched_axes
 from .grid import Grid, parameter_shape
 
 
-class Tensor(NamedTuple):
-    codes: View
-    grid: Grid
+class Tensor:
+    """Never changed. Tensors with the same `signature` differ only in their `buffers`; `sign` works it out."""
+
+    __slots__ = ("buffers", "codes", "grid", "signature")
+
+    def __init__(self, codes: View, grid: Grid, signature: object = None) -> None:
+        self.codes, self.grid, self.signature = codes, grid, signature
+        _, scale, offset, _ = grid
+        self.buffers = (codes[0], scale[0]) if offset is None else (codes[0], scale[0], offset[0])
+
+    def sign(self) -> object:
+        storage, scale, offset, blocks = self.grid
+        # Whether the scale is on the host decides only how it is best passed, so it does no harm if that changes.
+        on_host = scale.buffer.memory is None
+        self.signature = _token(self.codes[1:], storage, scale[1:], offset and offset[1:], blocks, on_host)
+        return self.signature
 
     @property
     def shape(self) -> Shape:
@@ -99,6 +112,12 @@ class Tensor(NamedTuple):
                 return None
         layout = parameter_shape(tuple(blocks), shape)
         return grid.changed(lambda view: view.reshaped(layout) or View.of(view.read().reshape(layout)), tuple(blocks))
+
+
+@functools.lru_cache(maxsize=8192)
+def _token(*description: object) -> object:
+    """Stands for the description, and hashes faster."""
+    return object()
 
 
 def _split_block(block: int, extent: int, merged: int, extents: list[int]) -> list[int] | None:

@@ -13,22 +13,31 @@ from .._base.checks import Array, Shape
 from .._base.view import View
 from .._engine import reductions, results
 from .._engine.job import Job, values
+from .._engine.replay import planned
 from .._engine.tensor import Tensor
 from .handlers import ON_DEVICE, Handler, all_quantized, handles, handles_each, into, is_float32
 
 Result = Tensor | View | Array
 
 
-def _reduce(name: str, a: Any, axis: Any, out: Any, keepdims: Any, others: dict[str, Any], compute: Handler) -> Any:
-    """Empty reductions, `initial` and `where` are left to NumPy, with its warnings and errors."""
+def _computed(x: Tensor, name: str, axes: Shape, compute: Handler, details: tuple[Any, ...]) -> Result:
+    return compute(Job.on(name, [x]), x, axes, *details)
+
+
+def _reduce(
+    name: str, a: Any, axis: Any, out: Any, keepdims: Any, others: dict[str, Any], compute: Handler, *details: Any
+) -> Any:
+    """`compute(job, tensor, axes, *details)` is planned, so it is a function that depends on nothing else.
+
+    Empty reductions, `initial` and `where` are left to NumPy, with its warnings and errors.
+    """
     usual = (
         others.keys() <= {"dtype", "where"} and others.get("where", True) is True and is_float32(others.get("dtype"))
     )
     if not (usual and all_quantized(a) and a.size and a.ndim and isinstance(keepdims, (int, np.bool_))):
         return NotImplemented
     axes = tuple(sorted(normalize_axis_tuple(range(a.ndim) if axis is None else axis, a.ndim)))
-    job = Job.on(name, [a._tensor])
-    found: Result = compute(job, a._tensor, axes)
+    found = planned(_computed, [a._tensor], name, axes, compute, details)
     result: Any = wrap(found) if isinstance(found, Tensor) else found.read() if isinstance(found, View) else found
     if not keepdims:
         result = result[tuple(0 if i in axes else slice(None) for i in range(a.ndim))]
@@ -46,10 +55,7 @@ def _sum(
 
 @handles(ON_DEVICE, "mean nanmean")
 def _mean(a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: Any = False, **others: Any) -> Any:
-    def mean(job: Job, x: Tensor, axes: Shape) -> View:
-        return reductions.total(job, x, axes, reductions.count(x, axes))
-
-    return _reduce("mean", a, axis, out, keepdims, others | {"dtype": dtype}, mean)
+    return _reduce("mean", a, axis, out, keepdims, others | {"dtype": dtype}, reductions.mean)
 
 
 @handles_each(ON_DEVICE, "var nanvar std nanstd")
@@ -64,11 +70,7 @@ def _variance(
     **others: Any,
 ) -> Any:
     name = function.__name__.removeprefix("nan")
-
-    def variance(job: Job, x: Tensor, axes: Shape) -> View:
-        return reductions.variance(job, x, axes, min(ddof, reductions.count(x, axes)), root=name == "std")
-
-    return _reduce(name, a, axis, out, keepdims, others | {"dtype": dtype}, variance)
+    return _reduce(name, a, axis, out, keepdims, others | {"dtype": dtype}, reductions.variance, ddof, name == "std")
 
 
 @handles_each(ON_DEVICE, "max amax nanmax min amin nanmin")
@@ -76,22 +78,24 @@ def _extreme(
     function: Handler, a: Any, axis: Any = None, out: Any = None, keepdims: Any = False, *more: Any, **others: Any
 ) -> Any:
     name = function.__name__[-3:]
+    return NotImplemented if more else _reduce(name, a, axis, out, keepdims, others, _picked, name == "max", keepdims)
 
-    def extreme(job: Job, x: Tensor, axes: Shape) -> Result:
-        found = reductions.extreme(job, x, axes, name == "max")
-        is_element = len(axes) == len(x.shape) and not keepdims
-        return found if is_element or isinstance(found, Tensor) else results.widened(job, found)
 
-    return NotImplemented if more else _reduce(name, a, axis, out, keepdims, others, extreme)
+def _picked(job: Job, x: Tensor, axes: Shape, largest: bool, keepdims: bool) -> Result:
+    found = reductions.extreme(job, x, axes, largest)
+    if len(axes) == len(x.shape) and not keepdims:
+        return job.dense(values(found))
+    return found if isinstance(found, Tensor) else results.widened(job, found)
 
 
 @handles(ON_DEVICE, "ptp")
 def _ptp(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False) -> Any:
-    def span(job: Job, x: Tensor, axes: Shape) -> Array:
-        high, low = (job.dense(values(reductions.extreme(job, x, axes, largest))).read() for largest in (True, False))
-        return high - low
+    return _reduce("ptp", a, axis, out, keepdims, {}, _span)
 
-    return _reduce("ptp", a, axis, out, keepdims, {}, span)
+
+def _span(job: Job, x: Tensor, axes: Shape) -> Array:
+    high, low = (job.dense(values(reductions.extreme(job, x, axes, largest))).read() for largest in (True, False))
+    return high - low
 
 
 @handles_each(ON_DEVICE, "argmax nanargmax argmin nanargmin")
@@ -99,7 +103,7 @@ def _position(function: Handler, a: Any, axis: Any = None, out: Any = None, *, k
     name = function.__name__.removeprefix("nan")
     if isinstance(axis, tuple) or np.size(a) > 2**32:
         return NotImplemented
-    return _reduce(name, a, axis, out, keepdims, {}, lambda *args: reductions.position(*args, name == "argmax"))  # type: ignore[call-arg]
+    return _reduce(name, a, axis, out, keepdims, {}, reductions.position, name == "argmax")
 
 
 @handles(ON_DEVICE, "count_nonzero")
@@ -109,19 +113,18 @@ def _count_nonzero(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
 
 @handles_each(ON_DEVICE, "any all")
 def _truth(function: Handler, a: Any, axis: Any = None, out: Any = None, keepdims: Any = False, **others: Any) -> Any:
-    def truth(job: Job, x: Tensor, axes: Shape) -> Array:
-        return reductions.nonzero(job, x, axes) >= (1 if function is np.any else reductions.count(x, axes))
+    return _reduce(function.__name__, a, axis, out, keepdims, others, _enough_nonzero, function is np.all)
 
-    return _reduce(function.__name__, a, axis, out, keepdims, others, truth)
+
+def _enough_nonzero(job: Job, x: Tensor, axes: Shape, every: bool) -> Array:
+    return reductions.nonzero(job, x, axes) >= (reductions.count(x, axes) if every else 1)
 
 
 @handles(ON_DEVICE, "linalg.vector_norm")
 def _vector_norm(x: QArray, /, *, axis: Any = None, keepdims: Any = False, ord: Any = 2) -> Any:
     if ord not in (1, 2, math.inf):
         return NotImplemented
-    return _reduce(
-        "norm", x, axis, None, keepdims, {}, lambda job, tensor, axes: reductions.norm(job, tensor, axes, ord)
-    )
+    return _reduce("norm", x, axis, None, keepdims, {}, reductions.norm, ord)
 
 
 @handles(ON_DEVICE, "linalg.norm")

@@ -10,6 +10,7 @@ from .._array import QArray
 from .._base import operations
 from .._base.operations import UFUNCS
 from .._ops.evaluation import evaluate, single
+from .._ops.matmul import matmul
 from . import dask, fallback, tables
 from .handlers import ON_DEVICE, is_real
 
@@ -17,6 +18,11 @@ _REDUCTIONS: dict[Any, Any] = {np.add: np.sum, np.maximum: np.max, np.minimum: n
 
 
 def dispatch(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not kwargs and method == "__call__" and all([type(x) is QArray for x in inputs]):  # the usual call
+        if ufunc in UFUNCS:
+            return _call(ufunc, inputs, None)
+        if ufunc is np.matmul:
+            return matmul(*inputs)
     outputs = kwargs.get("out", ())
     if any(map(_is_foreign, inputs + outputs)):
         return getattr(ufunc, method)(*inputs, **kwargs) if dask.register() else NotImplemented

@@ -12,7 +12,7 @@ from .._base import checks
 from .._base.checks import Array, Shape
 from .._base.qtype import as_qtype
 from .._base.view import View
-from .._engine.epilogue import RELU
+from .._engine.epilogue import RELU, Bounds
 from .._engine.grid import Grid, resolve
 from .._engine.results import Target
 from .._engine.tensor import Tensor
@@ -60,7 +60,7 @@ def delivered(result: Tensor | View, out: Any, where: Any = True) -> Any:
     return out
 
 
-def bounds_of(activation: Any) -> tuple[float, float] | None:
+def bounds_of(activation: Any) -> Bounds | None:
     if activation is None:
         return None
     if isinstance(activation, str):

@@ -17,7 +17,8 @@ from .._base.rounding import FLOAT_RULES, INTEGER_RULES, RULES
 from .._base.view import View
 from .._engine import clipping, fitting, results
 from .._engine.grid import Fit, Grid, resolve
-from .._engine.job import Job, plain, values
+from .._engine.job import Job, Operand, plain, values
+from .._engine.replay import planned
 from .._engine.tensor import Tensor
 
 
@@ -47,6 +48,14 @@ def quantize(
     qtype = _completed(qtype, given | {"symmetric": symmetric})
     how = clipping.checked_method(method, percentile)
     source = operand("x", x, F32)
+    result = planned(_quantized_by, [source], qtype, how, rounding)
+    # A NaN or an infinity makes the fitted scale infinite.
+    if qtype.scale is None and isinstance(source, View) and not np.isfinite(result.grid.scale.read()).all():
+        finite("x", source.read())
+    return wrap(result)
+
+
+def _quantized_by(source: Operand, qtype: QType, how: clipping.Method, rounding: str) -> Tensor:
     rule = float_rule(rounding) if isinstance(source, View) else checks.one_of("rounding", rounding, RULES)
     target = resolve(qtype, source.shape)
     job = Job.on("quantize", [source])
@@ -55,9 +64,7 @@ def quantize(
         target = fitting.from_range(job, *clipping.range_of(data, target, how), target)
     elif isinstance(target, Fit) and isinstance(source, View):
         target = fitting.fit(job, plain(source), target, strict=True)
-        if not np.isfinite(target.scale.read()).all():
-            finite("x", source.read())
-    return wrap(results.requantize(job, source, target, rule))
+    return results.requantize(job, source, target, rule)
 
 
 def dequantize(q: QArray) -> Array:

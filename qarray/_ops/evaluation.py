@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from .._array import QArray, is_number, operand
+from .._array import QArray, is_number, operand, wrap
 from .._base import checks, settings
 from .._base import expr as e
 from .._base.checks import Shape
@@ -21,6 +21,7 @@ from .._base.view import View
 from .._engine import exact, results
 from .._engine.grid import Fit
 from .._engine.job import Formula, Job, Operand, order_of, plain, values
+from .._engine.replay import planned, planned_into
 from .._engine.tensor import Tensor
 from .arguments import delivered, target_of
 from .creation import float_rule
@@ -45,32 +46,48 @@ def evaluate(
     where: Any = True,
 ) -> Any:
     """`where` needs `out`."""
-    rule, overflow = float_rule(rounding), checks.one_of("overflow", overflow, OVERFLOWS)
-    given, counted = list(arguments.values()), _value_arguments(tape)
-    truth = gives_truth(tape)
-    operands, dtype = _operands(
-        arguments, counted, qtype is not None or isinstance(out, QArray), truth and len(tape) == 1
-    )
-    shape = checks.broadcast(**{key: x.shape for key, x in zip(arguments, operands)})
-    target = target_of(qtype, out, shape, broadcasts=True, truth=truth)
+    given = list(arguments.values())
+    if out is None and all([type(x) is QArray for x in given]):  # the usual call, for which nothing is to convert
+        call = (name, tape, tuple(arguments), F32, True, qtype, rounding, overflow)
+        return delivered(planned(_evaluated, [None, None, *[x._tensor for x in given]], call), None)
+    counted, truth = _value_arguments(tape), gives_truth(tape)
+    named = qtype is not None or isinstance(out, QArray)
+    operands, dtype = _operands(arguments, counted, named, truth and len(tape) == 1)
+    if out is not None and not isinstance(out, QArray):
+        target_of(qtype, out, _shape(arguments, operands), broadcasts=True, truth=truth)
     mask = None if where is True else _mask(where, out.shape)
-    job = Job.on(name, [*operands, target] if isinstance(target, Tensor) else operands, math.prod(shape))
+    arrays = [isinstance(given[i], QArray) for i in counted if not is_number(given[i])]
+    call = (name, tape, tuple(arguments), dtype, out is None and any(arrays) and all(arrays), qtype, rounding, overflow)
+    target = out._tensor if isinstance(out, QArray) else None
+    return delivered(planned_into(target, _evaluated, [target and mask, *operands], call), out, where)
 
-    quantized = [isinstance(given[i], QArray) for i in counted if not is_number(given[i])]
-    if target is None and out is None and not truth and quantized and all(quantized):
+
+def _evaluated(out: Tensor | None, mask: View | None, *rest: Any) -> Operand:
+    """The rest are the operands and the call, in which `quantized` says that no array is a plain one."""
+    *operands, (name, tape, names, dtype, quantized, qtype, rounding, overflow) = rest
+    rule, overflow = float_rule(rounding), checks.one_of("overflow", overflow, OVERFLOWS)
+    shape = _shape(names, operands)
+    target = target_of(qtype, out and wrap(out), shape, broadcasts=True)
+    job = Job.on(name, [*operands, out] if out else operands, math.prod(shape))
+
+    if target is None and quantized and not gives_truth(tape):
         if len(tape) == 1 and (result := exact.attempt(job, tape[0][0], [operands[~i] for i in tape[0][1]], shape)):
-            return delivered(result, None)
-        target = fitted_like([operands[i] for i in counted], shape)
+            return result
+        target = fitted_like([operands[i] for i in _value_arguments(tape)], shape)
     real = _by_table(tape, operands) or _formula(tape, operands, dtype, shape)
     real = real._replace(order=order_of(operands, shape))
     if target is None:
-        return delivered(job.compute(real), out, where)
-    if mask is None or not isinstance(target, Tensor):
-        return delivered(results.quantize(job, real, target, rule, overflow), out)
-    new = results.quantize(job, real._replace(shape=out.shape, order=None), target.grid, rule, overflow)
+        return job.compute(real)
+    if mask is None or out is None:
+        return results.quantize(job, real, target, rule, overflow)
+    new = results.quantize(job, real._replace(shape=out.shape, order=None), out.grid, rule, overflow)
     chosen = e.select(e.variable("mask", BOOL), e.variable("new", I32), e.variable("old", I32))
-    job.store(Formula(chosen, {"mask": mask, "new": new.codes, "old": target.codes}, out.shape), target.codes)
+    job.store(Formula(chosen, {"mask": mask, "new": new.codes, "old": out.codes}, out.shape), out.codes)
     return out
+
+
+def _shape(names: Iterable[str], operands: Sequence[Operand]) -> Shape:
+    return checks.broadcast(**{name: x.shape for name, x in zip(names, operands)})
 
 
 def fitted_like(operands: Sequence[Operand], shape: Shape) -> Fit:
@@ -84,11 +101,11 @@ def fitted_like(operands: Sequence[Operand], shape: Shape) -> Fit:
     return Fit.usual(storage, layouts.pop() if len(layouts) == 1 else ())
 
 
-def finished(job: Job, real: Formula, x: Operand, target: results.Target | None, blocks: Shape = ()) -> Any:
+def finished(job: Job, real: Formula, x: Operand, target: results.Target | None, blocks: Shape = ()) -> Operand:
     """A function of `x` alone: on the named grid, or fitted in the storage of `x`, or plain if that is."""
     if target is None and isinstance(x, Tensor):
         target = Fit.usual(fitted_like([x], x.shape).storage, blocks)
-    return delivered(job.dense(real) if target is None else results.quantize(job, real, target), None)
+    return job.dense(real) if target is None else results.quantize(job, real, target)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
-from .._array import operand
+from .._array import QArray, operand, wrap
 from .._base import checks
 from .._base.checks import Shape
 from .._base.rounding import RULES
 from .._engine import product
-from .._engine.epilogue import Epilogue
+from .._engine.epilogue import Bounds, Epilogue
 from .._engine.job import Job, Operand, float_type, values
+from .._engine.replay import planned_into
 from .._engine.results import Target
 from .._engine.tensor import Tensor
 from .arguments import bounds_of, delivered, target_of
@@ -36,26 +35,41 @@ def matmul(
     wherever those can hold the result), and an ndarray factor gives an ndarray.
     """
     left, right = operand("a", a), operand("b", b)
+    addend = None if bias is None else operand("bias", bias, float_type(left, right))
+    target = out._tensor if isinstance(out, QArray) else None
+    plain_out = out is not None and target is None
+    if plain_out:
+        target_of(qtype, out, result_shape(left.shape, right.shape))
+    return delivered(
+        planned_into(target, _multiplied, (left, right, addend), bounds_of(activation), qtype, rounding, plain_out), out
+    )
+
+
+def _multiplied(
+    out: Tensor | None,
+    left: Operand,
+    right: Operand,
+    bias: Operand | None,
+    bounds: Bounds | None,
+    qtype: Any,
+    rounding: str,
+    plain_out: bool,
+) -> Operand:
     shape = result_shape(left.shape, right.shape)
-    addend = None
     if bias is not None:
-        addend = operand("bias", bias, float_type(left, right))
-        checks.broadcasts_to("bias", addend.shape, "the result", shape)
-    how = epilogue_of([left, right], addend, activation, target_of(qtype, out, shape), rounding)
-    touched = [left, right, how.target] if isinstance(how.target, Tensor) else [left, right]
-    job = Job.on("matmul", touched, product.work(shape, left.shape[-1]))
+        checks.broadcasts_to("bias", bias.shape, "the result", shape)
+    how = epilogue_of([left, right], bias, bounds, target_of(qtype, out and wrap(out), shape), rounding)
+    job = Job.on("matmul", [left, right, out] if out else [left, right], product.work(shape, left.shape[-1]))
     result = product.of_any(job, left, right, shape, how)
-    if isinstance(out, np.ndarray):
-        result = job.part("dequantize").dense(values(result))
-    return delivered(result, out)
+    return job.part("dequantize").dense(values(result)) if plain_out else result
 
 
 def epilogue_of(
-    factors: list[Operand], bias: Operand | None, activation: Any, target: Target | None, rounding: str
+    factors: list[Operand], bias: Operand | None, bounds: Bounds | None, target: Target | None, rounding: str
 ) -> Epilogue:
     quantized = all(isinstance(factor, Tensor) for factor in factors)
     rule = checks.one_of("rounding", rounding, RULES) if quantized else float_rule(rounding)
-    return Epilogue(bias, bounds_of(activation), target, rule)
+    return Epilogue(bias, bounds, target, rule)
 
 
 def result_shape(a: Shape, b: Shape) -> Shape:

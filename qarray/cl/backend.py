@@ -1,87 +1,109 @@
-"""The primitives on one OpenCL device, and the choice of product variant."""
+"""The primitives on one OpenCL device, and what stands in for a kernel that cannot be trusted."""
 
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
 from .._base import notices, settings
-from .._base.backend import Fold, Product, Stage
+from .._base.backend import Backend, Fold, Product, Stage
 from .._base.checks import Shape
 from .._base.expr import I32, DType, Expr
 from .._base.view import View
-from . import depthwise, float_matmul, matmul, reduce
+from . import choice, depthwise, float_matmul, matmul, reduce
 from . import map as mapping
+from .choice import Choice
 from .discovery import Hardware
+from .programs import BuildError
 from .runtime import Runtime
+from .tuning import class_of
 from .variants import VARIANTS, Variant
 
 
 class OpenCL(Runtime):
-    def __init__(self, hardware: Hardware) -> None:
+    """Under `"auto"`, `rescuer` does the work of a kernel that the driver cannot build."""
+
+    def __init__(self, hardware: Hardware, rescuer: Backend) -> None:
         super().__init__(hardware)
         self.has_float64 = "float64" in hardware.features
-        self._faults: dict[tuple[Variant, DType, DType], str | None] = {}
-        self._reported: set[Variant] = set()
+        self.tuned = choice.tuned_for(self.device)
+        self._rescuer = rescuer
+        self._faults: dict[tuple[Choice, DType, DType], str | None] = {}
+        self._warned = False
 
     def map(self, op: str, stage: Stage) -> None:
-        mapping.run(self, op, stage)
+        self._attempt(mapping.run, self._rescuer.map, op, stage)
 
     def reduce(
         self, op: str, shape: Shape, axes: Shape, folds: tuple[Fold, ...], inputs: Mapping[str, View], then: Stage
     ) -> None:
-        reduce.run(self, op, shape, axes, folds, inputs, then)
+        self._attempt(reduce.run, self._rescuer.reduce, op, shape, axes, folds, inputs, then)
 
     def matmul(self, op: str, product: Product, then: Stage) -> None:
-        if depthwise.supports(product) and settings.get("variant") is None:
-            depthwise.run(self, op, product, then)
-            return
-        a, b = (np.dtype(f"{factor.dtype.kind}1") for factor in (product.a, product.b))
-        matmul.run(self, self.variant_for(a, b), op, product, then)
+        self._attempt(OpenCL._multiply, self._rescuer.matmul, op, product, then)
 
     def float_matmul(self, op: str, a: View, b: Expr, inputs: Mapping[str, View], out: View) -> None:
-        float_matmul.run(self, op, a, b, inputs, out)
+        self._attempt(float_matmul.run, self._rescuer.float_matmul, op, a, b, inputs, out)
 
     def synchronize(self) -> None:
         self.finish()
 
-    def variant_for(self, a: DType, b: DType) -> Variant:
-        """The forced variant, or the best one that this device supports and that passes its check."""
-        supported = [variant for variant in VARIANTS.values() if variant.supports(self.features)]
-        if (name := settings.get("variant")) is not None:
-            forced = VARIANTS[name]
-            if forced not in supported:
-                names = ", ".join(repr(variant.name) for variant in supported)
-                raise ValueError(f"variant {name!r} does not run on {self.device.name}, which has {names}")
-            if fault := self._fault(forced, a, b):
-                raise RuntimeError(f"variant {name!r} cannot be used on {self.device.name}: {fault}")
-            return forced
-        for variant in supported[:-1]:
-            if not (fault := self._fault(variant, a, b)):
-                return variant
-            if variant not in self._reported:
-                self._reported.add(variant)
-                notices.warn(
-                    f"qarray is using a slower product on {self.device.name}, which a newer driver may cure. "
-                    f"Its {variant.name!r} variant cannot be used: {fault}"
-                )
-        return supported[-1]
+    @property
+    def variants(self) -> list[Variant]:
+        return [variant for variant in VARIANTS.values() if variant.supports(self.features)]
 
-    def _fault(self, variant: Variant, a: DType, b: DType) -> str | None:
-        if variant.needs and (variant, a, b) not in self._faults:
-            # An empty context keeps the check out of the user's trace.
-            self._faults[variant, a, b] = contextvars.Context().run(self._check, variant, a, b)
-        return self._faults.get((variant, a, b))
+    def choose(self, shape_class: str, a: DType, b: DType) -> Choice:
+        """The forced variant, or the best for the class that passes its check."""
+        name = settings.get("variant")
+        variants = [variant for variant in self.variants if name in (None, variant.name)]
+        if not variants:
+            names = ", ".join(repr(variant.name) for variant in self.variants)
+            raise ValueError(f"variant {name!r} does not run on {self.device.name}, which has {names}")
+        for candidate in choice.ranked(variants, self.tuning, self.tuned, shape_class):
+            if not (fault := self._fault(candidate, a, b)):
+                return candidate
+            if name is None:
+                self._warn(f"a slower product. The {candidate.variant.name!r} variant cannot be used: {fault}")
+        raise RuntimeError(f"variant {name!r} cannot be used on {self.device.name}: {fault}")
 
-    def _check(self, variant: Variant, a_type: DType, b_type: DType) -> str | None:
+    def _multiply(self, op: str, product: Product, then: Stage) -> None:
+        if depthwise.supports(product) and settings.get("variant") is None:
+            depthwise.run(self, op, product, then)
+            return
+        a, b = (np.dtype(f"{factor.dtype.kind}1") for factor in (product.a, product.b))
+        shape_class = class_of(matmul.rows_of(product), product.shape[-1], product.depth)
+        matmul.run(self, self.choose(shape_class, a, b), op, product, then)
+
+    def _attempt(self, primitive: Callable[..., None], instead: Callable[..., None], *args: Any) -> None:
+        try:
+            primitive(self, *args)
+        except BuildError as error:
+            if settings.get("device") != "auto" or settings.get("variant") is not None:
+                raise
+            self._warn(f"NumPy for some work, which is slower. {error}")
+            instead(*args)
+
+    def _warn(self, what: str) -> None:
+        if not self._warned:
+            self._warned = True
+            notices.warn(f"On {self.device.name}, which a newer driver may cure, qarray is using {what}")
+
+    def _fault(self, chosen: Choice, a: DType, b: DType) -> str | None:
+        if chosen.variant.needs and (chosen, a, b) not in self._faults:
+            # An empty context keeps the check out of the user's trace, and out of the plan being recorded.
+            self._faults[chosen, a, b] = contextvars.Context().run(self._check, chosen, a, b)
+        return self._faults.get((chosen, a, b))
+
+    def _check(self, chosen: Choice, a_type: DType, b_type: DType) -> str | None:
         """A ragged product of full-range codes, against NumPy."""
         bits = np.random.default_rng(0).integers(0, 256, (2, 48, 301), np.uint8)
         a, b = bits[0, :37].view(a_type), bits[1].view(b_type)
         product, out = Product(View.of(a), View.of(b)), self.allocate((len(a), len(b)), I32)
         try:
-            matmul.run(self, variant, "check", product, Stage((product.acc,), (out,), {}))
-        except RuntimeError as error:
+            matmul.run(self, chosen, "check", product, Stage((product.acc,), (out,), {}))
+        except BuildError as error:
             return str(error)
         return None if np.array_equal(out.read(), a.astype(np.int32) @ b.T) else "it gave a wrong product"

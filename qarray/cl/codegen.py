@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from .._base.expr import BOOL, LOOKUP, DType, Expr, ordered
-from .runtime import Program, kernel_file
+from .programs import Program, kernel_file
 
 _C_TYPES = {
     "bool": "uchar",
@@ -151,8 +151,8 @@ def _interface(function: Function) -> Iterator[str]:
             values.append(f"    {ctype} value{i} __attribute__((aligned(8)));")
             continue
         walks.append(f"    index start{i}, stride{i}[{rank}]{f', block{i}[{rank}]' if any(operand.blocked) else ''};")
-        # A splat is never also an output, and saying so lets its load leave the loop.
-        pointer = "*restrict " if operand.access == "splat" else "*"
+        # No element is read after it is written, and saying so lets loads move ahead of stores.
+        pointer = "*restrict " if operand.variable else "*"
         parameters.append(f"global {'const ' if operand.variable else ''}{ctype} {pointer}{name}_{i}")
         arguments.append(f"{name}_{i}")
     yield from ["typedef struct {", *values, f"    index extent[{rank}] __attribute__((aligned(8)));", *walks]

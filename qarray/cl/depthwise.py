@@ -9,11 +9,12 @@ import numpy as np
 from .._base import expr as e
 from .._base.backend import Product, Stage
 from .._base.expr import I32, Expr
-from .._base.view import View
+from .._base.view import View, derived
 from . import codegen, geometry, matmul
 from . import map as mapping
 from .geometry import Bound, Layouts
-from .runtime import Launch, Program, Runtime
+from .programs import Program
+from .runtime import Launch, Runtime
 from .tuning import Tuning
 
 # The result's axes are (channel, image, y, x, filter); the kernel's are (filter, image, y, x, channel).
@@ -28,18 +29,7 @@ def supports(product: Product) -> bool:
 
 def run(runtime: Runtime, op: str, product: Product, then: Stage) -> None:
     a, b, b_offset = product.a, product.b, product.b_offset
-
-    def pack() -> View:
-        """As int16 with their offsets taken off, so that no sums of the image are needed."""
-        steps = runtime.allocate((*b.shape[1:], b.shape[0]), np.dtype("int16")).transposed((6, *range(6)))
-        zero = View.of(0, I32)
-        if b_offset is not None:
-            zero = b_offset.transposed((0, 1, 2, 4, 3)).split((b_offset.shape[0], 1, 1, b_offset.shape[4], 1, 1, 1))
-        difference = e.variable("codes", I32) - e.variable("zero", I32)
-        mapping.run(runtime, "pack_right", Stage((difference,), (steps,), {"codes": b, "zero": zero}))
-        return steps
-
-    weights = b.buffer.remember((runtime, "depthwise", b.layout, b_offset), pack, 2 * b.size)
+    weights = derived(_steps, (runtime,), b, *filter(None, [b_offset]))
     then = matmul.on_raw_sums(runtime, product._replace(b=weights, b_offset=None), then, I32)
     inputs = [then.inputs[name] for name in e.names(then.exprs) if name != "raw"]
     lanes, group = runtime.tuning.portable.lanes, runtime.tuning.group
@@ -51,6 +41,17 @@ def run(runtime: Runtime, op: str, product: Product, then: Stage) -> None:
     sizes = geometry.struct_of(a.start, *a.strides[1:6], *a.shape[:6], filters, pixels, span)
     arguments = [sizes, a.buffer, weights.buffer, *bound.arguments([*inputs, *then.outputs])]
     runtime.run(op, "depthwise", Launch(program, -(-items // group), group), arguments, then.outputs)
+
+
+def _steps(runtime: Runtime, b: View, offset: View | None = None) -> View:
+    """As int16 with their offsets taken off, so that no sums of the image are needed."""
+    steps = runtime.allocate((*b.shape[1:], b.shape[0]), np.dtype("int16")).transposed((6, *range(6)))
+    zero = View.of(0, I32)
+    if offset is not None:
+        zero = offset.transposed((0, 1, 2, 4, 3)).split((offset.shape[0], 1, 1, offset.shape[4], 1, 1, 1))
+    difference = e.variable("codes", I32) - e.variable("zero", I32)
+    mapping.run(runtime, "pack_right", Stage((difference,), (steps,), {"codes": b, "zero": zero}))
+    return steps
 
 
 @functools.lru_cache(maxsize=1024)

@@ -11,10 +11,11 @@ from .._base.backend import Fold, Stage
 from .._base.checks import Shape
 from .._base.expr import Expr
 from .._base.view import View
-from . import codegen, geometry, reduce
+from . import codegen, geometry, reduce, thin
 from . import map as mapping
 from .geometry import Bound, Layouts
-from .runtime import Launch, Program, Runtime
+from .programs import Program
+from .runtime import Launch, Runtime
 from .tuning import Tuning
 
 _FEW_ROWS = 4
@@ -26,6 +27,8 @@ def run(runtime: Runtime, op: str, a: View, b: Expr, inputs: Mapping[str, View],
     views = [inputs[name] for name in e.names((b,))]
     if all(math.prod(view.shape[:-2]) == 1 for view in views):
         batch, rows = [1] * len(batch), rows * math.prod(batch)
+    if thin.attempt(runtime, op, a, b, inputs, out):
+        return
     if rows <= _FEW_ROWS or columns == 1:
         _dot_products(runtime, op, a, b, inputs, out)
         return

@@ -7,10 +7,12 @@ import struct
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from .._base.checks import Shape
-from .._base.expr import DType, Expr, tables, variable
+from .._base.buffer import Buffer, Element
+from .._base.checks import Array, Shape
+from .._base.expr import DType, Expr, tables, variable, widened
 from .._base.view import View
 from .codegen import Function, Operand
+from .runtime import Struct
 from .tuning import Tuning
 
 # Kernels count in 32 bits below this, which leaves room to round a launch up to whole tiles.
@@ -122,15 +124,18 @@ class Bound(NamedTuple):
 
     def arguments(self, views: Sequence[View]) -> list[Any]:
         """The function's struct, then its buffers."""
-        values, buffers = [], []
+        values: list[tuple[Buffer, Element]] = []
+        buffers = []
         for operand, view in zip(self.function.operands, views):
             if operand.access == "value":
-                size = view.dtype.itemsize
-                number = view.buffer.read(view.start * size, (view.start + 1) * size).view(view.dtype)
-                values.append(number.astype(operand.dtype).tobytes().ljust(8, b"\0"))
+                values.append((view.buffer, (view.start, view.dtype, _as_field)))
             else:
                 buffers.append(view.buffer)
-        return [b"".join(values) + self.numbers, *buffers]
+        return [Struct(values, self.numbers) if values else self.numbers, *buffers]
+
+
+def _as_field(number: Array) -> bytes:
+    return number.astype(widened(number.dtype)).tobytes().ljust(8, b"\0")
 
 
 def bind(

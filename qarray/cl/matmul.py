@@ -19,26 +19,27 @@ from .._base import expr as e
 from .._base.backend import INT32_DEPTH, Fold, Product, Stage
 from .._base.checks import Shape
 from .._base.expr import I32, I64, DType, Expr
-from .._base.view import View, boxes
+from .._base.view import View, boxes, derived
 from . import codegen, geometry, packing, reduce
 from . import map as mapping
+from .choice import Choice
 from .geometry import Bound, Layouts
-from .runtime import Launch, Program, Runtime
-from .tuning import Tuning
-from .variants import Variant
+from .programs import Program
+from .runtime import Launch, Runtime
+from .tuning import Tile, Tuning
 
 RAW = e.variable("raw", I32)
 _LEAST_PACKED_BYTES = 1 << 17
 
 
-def run(runtime: Runtime, variant: Variant, op: str, product: Product, then: Stage) -> None:
+def run(runtime: Runtime, chosen: Choice, op: str, product: Product, then: Stage) -> None:
     dtype = product.acc.dtype
     then = on_raw_sums(runtime, product, then, dtype)
     if dtype == I32:
-        _raw_product(runtime, variant, op, product, then)
+        _raw_product(runtime, chosen, op, product, then)
     else:
         mapping.run(
-            runtime, op, then._replace(inputs={**then.inputs, "raw": _wide_product(runtime, variant, op, product)})
+            runtime, op, then._replace(inputs={**then.inputs, "raw": _wide_product(runtime, chosen, op, product)})
         )
 
 
@@ -65,12 +66,12 @@ def _offset_terms(runtime: Runtime, product: Product, dtype: DType) -> dict[str,
     if product.a_offset is not None:
         terms |= {"a_zero": product.a_offset, "b_sums": _column_sums(runtime, product, dtype)}
     if product.b_offset is not None:
-        a_sums = _code_sums(runtime, product.a, product.depth_axes, dtype)
+        a_sums = _code_sums(runtime, product.depth_axes, dtype, product.a)
         terms |= {"b_zero": product.b_offset, "a_sums": a_sums, "depth": View.of(product.depth, I32)}
     return terms
 
 
-def _code_sums(runtime: Runtime, factor: View, depth_axes: int, dtype: DType) -> View:
+def _code_sums(runtime: Runtime, depth_axes: int, dtype: DType, factor: View) -> View:
     """With one axis of length 1 for the depth."""
     outer = factor.shape[:-depth_axes]
     result = runtime.allocate(outer + (1,) * depth_axes, dtype)
@@ -81,9 +82,7 @@ def _code_sums(runtime: Runtime, factor: View, depth_axes: int, dtype: DType) ->
 
 
 def _column_sums(runtime: Runtime, product: Product, dtype: DType) -> View:
-    b, axes = product.b, product.depth_axes
-    key, count = (runtime, axes, dtype, b.layout), b.size // product.depth
-    sums = b.buffer.remember(key, lambda: _code_sums(runtime, b, axes, dtype), count * dtype.itemsize)
+    sums = derived(_code_sums, (runtime, product.depth_axes, dtype), product.b)
     return sums.split((*sums.shape[:-2], 1, sums.shape[-2]))
 
 
@@ -101,7 +100,7 @@ def _byte_planes(codes: View) -> list[tuple[View, int]]:
     return [(low, 0), (low._replace(dtype=np.dtype(f"{codes.dtype.kind}1"), start=low.start + 1), 8)]
 
 
-def _wide_product(runtime: Runtime, variant: Variant, op: str, product: Product) -> View:
+def _wide_product(runtime: Runtime, chosen: Choice, op: str, product: Product) -> View:
     total = runtime.allocate(product.shape, I64)
     expr = e.variable("so_far", I64) + RAW.to(I64) * e.variable("weight", I64)
     so_far = View.of(0, I64)
@@ -109,20 +108,27 @@ def _wide_product(runtime: Runtime, variant: Variant, op: str, product: Product)
     for stretch, *planes in itertools.product(stretches, _byte_planes(product.a), _byte_planes(product.b)):
         a, b = (view.indexed([*map(range, view.shape[: -len(stretch)]), *stretch]) for view, _ in planes)
         inputs = {"so_far": so_far, "weight": View.of(1 << sum(shift for _, shift in planes), I64)}
-        _raw_product(runtime, variant, op, product._replace(a=a, b=b), Stage((expr,), (total,), inputs))
+        _raw_product(runtime, chosen, op, product._replace(a=a, b=b), Stage((expr,), (total,), inputs))
         so_far = total
     return total
 
 
-def _raw_product(runtime: Runtime, variant: Variant, op: str, product: Product, then: Stage) -> None:
+def rows_of(product: Product) -> int:
+    return math.prod(product.shape[_matrix_axes(product) : -1])
+
+
+def _matrix_axes(product: Product) -> int:
+    """The leading axes that tell right matrices apart. Later batch axes count as more rows."""
+    return max((axis + 1 for axis in range(len(product.shape) - 2) if product.b.shape[axis] > 1), default=0)
+
+
+def _raw_product(runtime: Runtime, chosen: Choice, op: str, product: Product, then: Stage) -> None:
     """Runs the kernel, with the sum of raw codes as the stage's variable `raw`."""
-    shape, depth, tile = product.shape, product.depth, variant.tile(runtime.tuning)
-    depth_shape = product.a.shape[-product.depth_axes :]
-    # Trailing batch axes that share one right matrix count as more rows.
-    distinct = max((axis + 1 for axis in range(len(shape) - 2) if product.b.shape[axis] > 1), default=0)
-    rows, columns = math.prod(shape[distinct:-1]), shape[-1]
+    (variant, tile), shape, depth = chosen, product.shape, product.depth
+    depth_shape, distinct = product.a.shape[-product.depth_axes :], _matrix_axes(product)
+    rows, columns = rows_of(product), shape[-1]
     b = product.b.broadcast_to(shape[:distinct] + product.b.shape[distinct:])
-    right = packing.right(runtime, variant, b, product.depth_axes)
+    right = packing.right(runtime, variant, tile.lanes, b, product.depth_axes)
     a = product.a.broadcast_to(shape[:-1] + depth_shape)
 
     # Moving the left codes by half their range changes their sign.
@@ -130,13 +136,13 @@ def _raw_product(runtime: Runtime, variant: Variant, op: str, product: Product, 
     if shift:
         sums = {"shifted_sums": _column_sums(runtime, product, I32)}
         then = Stage(_unshifted(then.exprs, shift), then.outputs, {**then.inputs, **sums})
+    lying = None if shift else packing.left_as_it_lies(variant, a, product.depth_axes)
     inputs = [then.inputs[name] for name in e.names(then.exprs) if name != "raw"]
-    program, bound = _plan(
-        variant, runtime.tuning, a.dtype, b.dtype, then.exprs, geometry.layouts(inputs, then.outputs)
-    )
+    layouts, patches = geometry.layouts(inputs, then.outputs), bool(lying and lying.width)
+    program, bound = _plan(chosen, runtime.tuning, a.dtype, b.dtype, patches, then.exprs, layouts)
     epilogue = bound.arguments([*inputs, *then.outputs])
+    resident = variant.defines(tile).get("RESIDENT", math.inf) * runtime.tuning.units
 
-    lying = None if shift else packing.left_as_it_lies(variant, a, depth)
     most = math.prod(shape[:-1])
     if lying is None:
         # Packing goes in pieces that are small beside the operands: a convolution's patches never exist at once.
@@ -147,23 +153,36 @@ def _raw_product(runtime: Runtime, variant: Variant, op: str, product: Product, 
         left = lying or packing.left(runtime, variant, a.indexed([*box, *map(range, depth_shape)]), depth, shift)
         count = math.prod(map(len, box))
         height = min(count, rows)
+        cut = _cut(tile, count // height, height, columns, runtime.tuning.units)
         b_start = right.start + first // rows * right.step
-        sizes = geometry.struct_of(
-            left.start, left.pitch, b_start, right.pitch, right.step, height, columns, depth, first
-        )
-        groups = count // height * -(-height // tile.rows) * -(-columns // tile.columns)
+        sizes = geometry.struct_of(*left[1:], b_start, right.pitch, right.step, height, columns, depth, first, *cut)
         arguments = [sizes, left.buffer, right.buffer, *epilogue]
-        runtime.run(op, variant.name, Launch(program, groups, tile.group), arguments, then.outputs)
+        runtime.run(op, variant.name, Launch(program, int(min(cut[2], resident)), tile.group), arguments, then.outputs)
         first += count
         del left, arguments  # so that the next piece takes the same memory
 
 
+def _cut(tile: Tile, matrices: int, rows: int, columns: int, units: int) -> tuple[int, int, int]:
+    """The rows and columns of a tile, and the number of tiles. On a CPU they are even, and fill every core."""
+    down, across = -(-rows // tile.rows), -(-columns // tile.columns)
+    if tile.group > 1:
+        return tile.rows, tile.columns, matrices * down * across
+    while True:
+        high, broad = -(-rows // (12 * down)) * 12, -(-columns // (32 * across)) * 32
+        tiles = matrices * -(-rows // high) * -(-columns // broad)
+        if tiles % units == 0 or tiles >= 6 * units or (high <= 24 and broad <= 32):
+            return high, broad, tiles
+        down, across = (down + 1, across) if high > broad or broad <= 32 else (down, across + 1)
+
+
 @functools.lru_cache(maxsize=4096)
 def _plan(
-    variant: Variant, tuning: Tuning, a: DType, b: DType, exprs: tuple[Expr, ...], layouts: Layouts
+    chosen: Choice, tuning: Tuning, a: DType, b: DType, patches: bool, exprs: tuple[Expr, ...], layouts: Layouts
 ) -> tuple[Program, Bound]:
-    tile = variant.tile(tuning)
-    bound = bind_epilogue(tuning, exprs, layouts, tile.lanes)
+    variant, tile = chosen
+    # Where no panel fixes them, lanes make up one vector of the result.
+    lanes = tile.lanes if variant.panels else min(max(tuning.vector_bytes // layouts[-1][0].itemsize, 4), tile.lanes)
+    bound = bind_epilogue(tuning, exprs, layouts, lanes)
     program = codegen.program(
         "matmul",
         variant.files,
@@ -172,8 +191,11 @@ def _plan(
         GROUP=tile.group,
         TILE_ROWS=tile.rows,
         TILE_COLUMNS=tile.columns,
+        STAGES=tile.stages,
+        PATCHES=int(patches),
         A_SIGNED=int(variant.left_type is None and a.kind == "i"),
         B_SIGNED=int(b.kind == "i"),
+        **variant.defines(tile),
     )
     return program, bound
 

@@ -9,7 +9,7 @@ from .._base import expr as e
 from .._base.backend import Stage
 from .._base.buffer import Buffer
 from .._base.expr import I32
-from .._base.view import View
+from .._base.view import View, derived
 from . import codegen, geometry
 from . import map as mapping
 from .runtime import Launch, Runtime
@@ -17,59 +17,90 @@ from .variants import Variant
 
 # Kernels keep offsets within a tile in 32 bits.
 _MOST_PITCH = 1 << 22
+_SHORTEST_SEGMENT = 16
 
 
-class Packed(NamedTuple):
-    """Rows or panels `pitch` elements apart from `start` on, and matrices `step` apart."""
+class Right(NamedTuple):
+    """Panels `pitch` elements apart from `start` on, and matrices `step` apart."""
 
     buffer: Buffer
     start: int
     pitch: int
-    step: int = 0
+    step: int
 
 
-def padded(depth: int, variant: Variant) -> int:
-    return -(-depth // variant.run) * variant.run
+class Left(NamedTuple):
+    """The buffer, then the fields that `product.cl` has for `a`."""
+
+    buffer: Buffer
+    start: int
+    pitch: int
+    width: int = 0  # for patches only, like all that follow but `length`
+    y_stride: int = 0
+    height: int = 0
+    n_stride: int = 0
+    length: int = 0
+    segment_stride: int = 0
 
 
-def left_as_it_lies(variant: Variant, a: View, depth: int) -> Packed | None:
-    rows = a.reshaped((a.size // depth, depth))
-    if variant.left_type is None and rows is not None and _readable(variant, rows):
-        return Packed(rows.buffer, rows.start, rows.strides[0])
-    return None
+def _padded(depth: int, variant: Variant) -> int:
+    step = variant.depth_step or variant.run
+    return -(-depth // step) * step
 
 
-def left(runtime: Runtime, variant: Variant, a: View, depth: int, shift: int) -> Packed:
+def left_as_it_lies(variant: Variant, a: View, depth_axes: int) -> Left | None:
+    if variant.left_type is not None:
+        return None
+    axes = geometry.axes_of(a.shape, geometry.slots(geometry.layouts((), [a])))
+    rows, along = (
+        [(axis.extent, *axis.strides) for axis in geometry.merged(part)]
+        for part in (axes[:-depth_axes], axes[-depth_axes:])
+    )
+    *segments, (length, inner) = along or [(1, 1)]
+    strides = [stride for _, stride in rows + segments]
+    if inner != 1 or any(n % (variant.left_step or variant.run) for n in (a.start, length, *strides)):
+        return None
+    if len(rows) <= 1 and not segments:
+        return Left(a.buffer, a.start, strides[0] if strides else 0, length=length)
+    if not variant.reads_patches or len(rows) > 3 or len(segments) > 1 or length < _SHORTEST_SEGMENT:
+        return None
+    (_, n_stride), (height, y_stride), (width, pitch) = [(1, 0)] * (3 - len(rows)) + rows
+    return Left(a.buffer, a.start, pitch, width, y_stride, height, n_stride, length, segments[0][1] if segments else 0)
+
+
+def left(runtime: Runtime, variant: Variant, a: View, depth: int, shift: int) -> Left:
     """The codes plus `shift`. The padding stays unwritten: it only ever meets the right factor's zeros."""
-    rows, pitch = a.size // depth, padded(depth, variant)
+    rows, pitch = a.size // depth, _padded(depth, variant)
     packed = runtime.allocate((rows, pitch), a.dtype if variant.left_type is None else variant.left_type)
     codes, inside = e.variable("x", I32), packed.sliced(1, 0, depth).split(a.shape)
     mapping.run(runtime, "pack_left", Stage((codes + shift if shift else codes,), (inside,), {"x": a}))
-    return Packed(packed.buffer, 0, pitch)
+    return Left(packed.buffer, packed.start, pitch, length=depth)
 
 
-def right(runtime: Runtime, variant: Variant, b: View, depth_axes: int) -> Packed:
+def right(runtime: Runtime, variant: Variant, lanes: int, b: View, depth_axes: int) -> Right:
     """The packing is kept on the buffer, so weights pay for it once."""
+    columns, depth = b.shape[-depth_axes - 1], math.prod(b.shape[-depth_axes:])
+    packed = b.reshaped((math.prod(b.shape[: -depth_axes - 1]), columns, depth))
+    if variant.panels or packed is None or not _readable(variant, packed):
+        layout = (lanes if variant.panels else 1, variant.run, _padded(depth, variant), depth_axes)
+        packed = derived(_pack, (runtime, *layout), b)
+    return Right(packed.buffer, packed.start, packed.strides[1], packed.strides[0])
+
+
+def _pack(runtime: Runtime, width: int, run: int, length: int, depth_axes: int, b: View) -> View:
+    """`(matrices, panels, width * length)`."""
     columns, depth_shape = b.shape[-depth_axes - 1], b.shape[-depth_axes:]
-    shape = matrices, _, depth = math.prod(b.shape[: -depth_axes - 1]), columns, math.prod(depth_shape)
-    lying = b.reshaped(shape)
-    if not variant.panels and lying is not None and _readable(variant, lying):
-        return Packed(b.buffer, lying.start, lying.strides[1], lying.strides[0])
-    width = variant.tile(runtime.tuning).lanes if variant.panels else 1
-    panels, pitch = -(-columns // width), padded(depth, variant) * width
-
-    def pack() -> Packed:
-        source = mapping.reshaped(runtime, "pack_right", b, (matrices, columns, *(1, 1, *depth_shape)[-3:]))
-        packed = runtime.allocate((matrices, panels, pitch), b.dtype)
-        span, group = runtime.tuning.pack_span, runtime.tuning.group
-        spans = -(-depth // span)
-        program = codegen.program("pack", ("portable/pack.cl",), LANES=4, WIDE=1, WIDTH=width, RUN=variant.run)
-        sizes = geometry.struct_of(source.start, *source.strides, *shape, *source.shape[-2:], span)
-        launch = Launch(program, -(-matrices * panels * spans // group), group)
-        runtime.run("pack_right", variant.name, launch, [sizes, source.buffer, packed.buffer], [packed])
-        return Packed(packed.buffer, 0, pitch, panels * pitch)
-
-    return b.buffer.remember((runtime, width, variant.run, shape, b.layout), pack, matrices * panels * pitch)
+    matrices, panels = math.prod(b.shape[: -depth_axes - 1]), -(-columns // width)
+    source = mapping.reshaped(runtime, "pack_right", b, (matrices, columns, *(1, 1, *depth_shape)[-3:]))
+    packed = runtime.allocate((matrices, panels, width * length), b.dtype)
+    span, group = runtime.tuning.pack_span, runtime.tuning.group
+    program = codegen.program("pack", ("portable/pack.cl",), LANES=4, WIDE=1, WIDTH=width, RUN=run)
+    sizes = geometry.struct_of(
+        source.start, *source.strides, matrices, columns, math.prod(depth_shape), length, *source.shape[-2:], span
+    )
+    launch = Launch(program, -(-matrices * panels * -(-length // span) // group), group)
+    runtime.run("pack_right", "portable", launch, [sizes, source.buffer, packed.buffer], [packed])
+    return packed
 
 
 def _readable(variant: Variant, view: View) -> bool:

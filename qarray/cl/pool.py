@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import gc
+import math
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyopencl as cl
 
 from .._base.checks import Array
 from .discovery import Hardware
+
+T = TypeVar("T")
 
 _ALIGNMENT = 128
 _HELD_ON_HOST = 1 << 28
@@ -42,11 +46,12 @@ class Lease:
 class Pool:
     """It takes no lock, because leases die wherever the collector runs. `_held` is only a guide."""
 
-    def __init__(self, context: Any, hardware: Hardware, shares_host: bool, finish: Callable[[], None]) -> None:
-        self._context, self._shares_host, self._finish = context, shares_host, finish
+    def __init__(self, queue: Any, hardware: Hardware, shares_host: bool, finish: Callable[[], None]) -> None:
+        self._queue, self._context, self._shares_host, self._finish = queue, queue.context, shares_host, finish
+        self._capacity = hardware.handle.global_mem_size
         self._device = hardware.device
         self._largest = hardware.handle.max_mem_alloc_size
-        self._most_held = _HELD_ON_HOST if shares_host else hardware.handle.global_mem_size // 8
+        self._most_held: float = _HELD_ON_HOST if shares_host else self._capacity // 8
         self._free: defaultdict[int, list[Block]] = defaultdict(list)
         self._held = 0
 
@@ -69,24 +74,51 @@ class Pool:
     def empty(self) -> None:
         self._free, self._held = defaultdict(list), 0
 
+    def keep_everything(self) -> None:
+        self._most_held = math.inf
+
+    def retried(self, attempt: Callable[[], T], wanted: str) -> T:
+        """A second attempt at something that ran out of memory, after freeing all that can be freed."""
+        gc.collect()
+        self._finish()
+        self.empty()
+        try:
+            return attempt()
+        except (cl.Error, MemoryError) as error:
+            raise MemoryError(
+                f"{self._device.name} has no room for {wanted}. It has {self._capacity:,} bytes in all, "
+                f"and one array may take {self._largest:,}. ({error})"
+            ) from None
+
     def wrap(self, host: Array) -> Block:
         """Host memory as a shared device's own, without a copy."""
-        self._check(host.nbytes)
+        if host.nbytes > self._largest:
+            self.retried(lambda: self._check(host.nbytes), f"{host.nbytes:,} bytes")
         access = cl.mem_flags.READ_WRITE if host.flags.writeable else cl.mem_flags.READ_ONLY
         return Block(cl.Buffer(self._context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=host))
 
     def _check(self, nbytes: int) -> None:
         if nbytes > self._largest:
-            raise MemoryError(f"{nbytes:,} bytes is more than one allocation on {self._device.name}: {self._largest:,}")
+            raise MemoryError("that is more than one allocation may hold")
 
     def _new(self, size: int, nbytes: int) -> Block:
-        self._check(nbytes)
         if self._held + size > self._most_held:
             self.empty()
         if size >= _LARGE:
             self._finish()  # so that blocks the pool had no room for are really freed
+        try:
+            return self._allocated(size, nbytes)
+        except (cl.Error, MemoryError):
+            pass
+        return self.retried(lambda: self._allocated(size, nbytes), f"{nbytes:,} more bytes")
+
+    def _allocated(self, size: int, nbytes: int) -> Block:
+        self._check(nbytes)
         if not self._shares_host:
-            return Block(cl.Buffer(self._context, cl.mem_flags.READ_WRITE, min(size, self._largest)), size)
+            memory = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, min(size, self._largest))
+            # Drivers allocate at first use. Failing then would be too late to retry.
+            cl.enqueue_migrate_mem_objects(self._queue, [memory], cl.mem_migration_flags.CONTENT_UNDEFINED)
+            return Block(memory, size)
         raw = np.empty(size + _ALIGNMENT, np.uint8)
         skip = -raw.ctypes.data % _ALIGNMENT
         return Block(self.wrap(raw[skip : skip + min(size, self._largest)]).memory, size, raw.ctypes.data + skip)

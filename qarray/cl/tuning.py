@@ -1,4 +1,4 @@
-"""The sizes that kernels work in, as data."""
+"""The sizes that kernels work in, and the kernel for each class of product, as data."""
 
 from __future__ import annotations
 
@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 
 class Tile(NamedTuple):
-    """The outputs of one work-group of a product, and the work-items in it."""
+    """The outputs of one work-group of a product, the work-items in it, and the stages of its pipeline."""
 
     rows: int
     columns: int
     group: int
     lanes: int
+    stages: int = 0
 
 
 class Tuning(NamedTuple):
@@ -26,6 +27,7 @@ class Tuning(NamedTuple):
     packed_bytes: int  # most memory for the packed left factor at a time
     portable: Tile
     floating: Tile
+    units: int = 1  # the device's cores or multiprocessors
 
 
 # A CPU driver runs work-groups as tasks, so each is one work-item with plenty to do.
@@ -56,6 +58,48 @@ GPU = Tuning(
     floating=Tile(6, 256, 64, 4),
 )
 
-X86 = Tile(48, 64, 1, 16)
-MMA = Tile(128, 128, 256, 4)
-WGMMA = Tile(128, 256, 256, 4)
+
+class ShapeClass(NamedTuple):
+    """The products within these limits that no earlier class has. `tune` times the `samples`, each M x K x N."""
+
+    samples: tuple[tuple[int, int, int], ...]
+    rows: float = float("inf")
+    columns: float = float("inf")
+    depth: float = float("inf")
+    outputs: float = float("inf")
+
+
+CLASSES = {
+    "thin": ShapeClass(((1, 3072, 3072), (12, 2048, 6144)), rows=32),
+    "strip": ShapeClass(((6000, 1280, 10), (3000, 2560, 24)), columns=24),
+    "shallow": ShapeClass(((3000, 48, 320), (640, 64, 1536)), depth=96),
+    "narrow": ShapeClass(((20000, 320, 48), (6000, 1280, 64)), columns=64),
+    "medium": ShapeClass(((10000, 640, 96), (3000, 1280, 128)), columns=128),
+    "small": ShapeClass(((96, 1280, 1280), (640, 640, 640)), outputs=1 << 21),
+    "large": ShapeClass(((1536, 1536, 1536), (3072, 640, 1280))),
+}
+
+
+def class_of(rows: int, columns: int, depth: int) -> str:
+    return next(
+        name
+        for name, limit in CLASSES.items()
+        if rows <= limit.rows and columns <= limit.columns and depth <= limit.depth and rows * columns <= limit.outputs
+    )
+
+
+# Each variant's tiles: the classes that a tile takes by default, if any, and "*" for the rest. A class that no tile
+# of a variant takes goes to the next variant. `tune` tries every tile for every class.
+TILES: dict[str, dict[Tile, str]] = {
+    "wgmma": {
+        Tile(128, 256, 256, 8, 4): "large",
+        Tile(128, 128, 256, 8, 3): "*",
+        Tile(128, 64, 256, 8, 4): "narrow",
+        Tile(64, 64, 128, 8, 6): "thin strip",
+        Tile(64, 64, 128, 8, 4): "",
+    },
+    "mma": {Tile(128, 128, 256, 8, 2): "*"},
+    "vnni": {Tile(48, 64, 1, 16): "*", Tile(96, 128, 1, 16): ""},
+    "strassen": {Tile(192, 256, 1, 16): "narrow medium small large", Tile(96, 512, 1, 16): ""},
+    "avx2": {Tile(48, 64, 1, 16): "*", Tile(96, 128, 1, 16): ""},
+}

@@ -9,25 +9,28 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from .._base.expr import DType
-from . import tuning
-from .tuning import Tile, Tuning
+from .tuning import Tile
 
 
 @dataclass(frozen=True, eq=False)
 class Variant:
-    """The left factor is read as rows of `left_type` (None: its own) that start at multiples of `run` codes.
+    """The left factor is read as rows of `left_type` (None: its own) that start at multiples of `left_step` codes.
 
-    The right factor is read as `[panel][depth / run][panel's columns][run]`, padded with zeros.
+    The right factor is read as `[panel][depth / run][panel's columns][run]`, its depth padded with zeros to a multiple
+    of `depth_step`. Both steps are `run` unless they are given. The variant's tiles are in `tuning.py`.
     """
 
     name: str
     files: tuple[str, ...]
     needs: frozenset[str]
-    tile: Callable[[Tuning], Tile]
     left_type: DType | None
     run: int
     panels: bool  # whether a panel has as many columns as the tile has lanes, or just one
     mixed_signs: bool = False  # whether one factor must be signed and the other not
+    left_step: int = 0
+    depth_step: int = 0
+    reads_patches: bool = False  # whether the left factor may be a convolution's view of an image
+    defines: Callable[[Tile], dict[str, int]] = lambda _: {}  # with RESIDENT, so many groups per unit do all the tiles
     rewrite: Callable[[bytes], bytes] | None = None
 
     def supports(self, features: frozenset[str]) -> bool:
@@ -41,43 +44,57 @@ def _for_sm_90a(binary: bytes) -> bytes:
     """
     ptx = re.sub(rb"\.target\s+sm_90\b", b".target sm_90a", binary)
     ptx = re.sub(rb"/\*sm_90a(.*?)\*/", rb"\1", ptx, flags=re.DOTALL)
-    wanted = re.search(rb"/\*local_bytes (\d+) replaces (\d+)\*/", ptx)
+    wanted = re.search(rb"/\*local_bytes (\d+) replaces (\d+), resident (\d+)\*/", ptx)
     if wanted is None:
         raise RuntimeError("the driver's PTX lacks the kernel's request for local memory")
+    ptx = re.sub(rb"(\.reqntid[^\n]*\n)", rb"\1.minnctapersm %s\n" % wanted[3], ptx)
     return ptx.replace(b"[%s]" % wanted[2], b"[%s]" % wanted[1])
+
+
+def _wgmma_defines(tile: Tile) -> dict[str, int]:
+    local_bytes = tile.stages * (tile.rows + tile.columns) * 128 + 2048
+    return {"LINE": 128, "WARP_COLUMNS": tile.columns, "RESIDENT": 228 * 1024 // local_bytes}
 
 
 _MMA = Variant(
     "mma",
     files=("portable/product.cl", "nvidia/staging.cl", "nvidia/mma.cl"),
     needs=frozenset({"mma"}),
-    tile=lambda _: tuning.MMA,
     left_type=None,
     run=16,
     panels=False,
+    reads_patches=True,
+    defines=lambda _: {"LINE": 64, "WARP_COLUMNS": 32},
 )
 _WGMMA = replace(
     _MMA,
     name="wgmma",
     files=("portable/product.cl", "nvidia/staging.cl", "nvidia/wgmma.cl"),
     needs=frozenset({"wgmma"}),
-    tile=lambda _: tuning.WGMMA,
+    defines=_wgmma_defines,
     rewrite=_for_sm_90a,
 )
 _AVX2 = Variant(
     "avx2",
     files=("portable/product.cl", "x86/avx2.cl", "portable/words.cl"),
     needs=frozenset({"avx2"}),
-    tile=lambda _: tuning.X86,
     left_type=np.dtype("int16"),
     run=2,
     panels=True,
+)
+_STRASSEN = replace(
+    _AVX2,
+    name="strassen",
+    files=("portable/product.cl", "x86/avx2.cl", "x86/strassen.cl"),
+    left_type=None,
+    left_step=1,
+    depth_step=4,
+    reads_patches=True,
 )
 _VNNI = Variant(
     "vnni",
     files=("portable/product.cl", "x86/vnni.cl", "portable/words.cl"),
     needs=frozenset({"vnni"}),
-    tile=lambda _: tuning.X86,
     left_type=None,
     run=4,
     panels=True,
@@ -88,16 +105,14 @@ _DOT = replace(
     name="dot",
     files=("portable/product.cl", "portable/dot.cl", "portable/words.cl"),
     needs=frozenset({"dot"}),
-    tile=lambda sizes: sizes.portable,
 )
 _PORTABLE = Variant(
     "portable",
     files=("portable/product.cl", "portable/matmul.cl"),
     needs=frozenset(),
-    tile=lambda sizes: sizes.portable,
     left_type=np.dtype("float32"),
     run=1,
     panels=True,
 )
 
-VARIANTS = {variant.name: variant for variant in (_WGMMA, _MMA, _VNNI, _AVX2, _DOT, _PORTABLE)}
+VARIANTS = {variant.name: variant for variant in (_WGMMA, _MMA, _VNNI, _STRASSEN, _AVX2, _DOT, _PORTABLE)}

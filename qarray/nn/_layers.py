@@ -7,16 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from .._array import QArray, operand, wrap
+from .._array import QArray, operand
 from .._base import checks
 from .._base.checks import Shape
 from .._base.expr import F32
 from .._base.storage import INT8, UINT8
 from .._base.view import inverse
 from .._engine import convolution, epilogue, local, product
+from .._engine.epilogue import Bounds
 from .._engine.job import Job, Operand
+from .._engine.replay import planned, typed
 from .._engine.tensor import Tensor
-from .._ops.arguments import delivered, target_of
+from .._ops.arguments import bounds_of, delivered, target_of
 from .._ops.geometry import image_axes, window_on
 from .._ops.matmul import epilogue_of, matmul
 
@@ -50,7 +52,21 @@ def conv2d(
     ``padding`` adds real zeros: a number, a pair, ``((top, bottom), (left, right))``, ``"same"`` or ``"valid"``.
     ``bias``, of shape ``(O,)``, and the result follow ``qarray.matmul``.
     """
-    images, filters = operand("x", x), operand("w", w)
+    operands = operand("x", x), operand("w", w), None if bias is None else operand("bias", bias, F32)
+    geometry = typed(stride, padding, dilation, groups, layout)
+    return delivered(planned(_convolved, operands, geometry, bounds_of(activation), qtype, rounding), None)
+
+
+def _convolved(
+    images: Operand,
+    filters: Operand,
+    bias: Operand | None,
+    geometry: Any,
+    bounds: Bounds | None,
+    qtype: Any,
+    rounding: str,
+) -> Operand:
+    stride, padding, dilation, groups, layout = geometry[0]
     axes, groups = image_axes(images.shape, layout), checks.integer("groups", groups, 1)
     shapes = f"x of shape {images.shape} ({layout}) and w of shape {filters.shape}"
     if len(filters.shape) != 4 or 0 in filters.shape:
@@ -61,15 +77,14 @@ def conv2d(
     window = window_on(images.shape, axes, filters.shape[2:], stride, padding, dilation, f" of w {filters.shape}")
     nhwc = (images.shape[0], *window.positions([images.shape[axis] for axis in axes[1:3]]), count)
     shape = tuple(nhwc[axis] for axis in inverse(axes))
-    addend = _bias(bias, (count,), shapes)
-    if addend is not None:
-        addend = addend.indexed([range(count), *[None] * (3 - axes[3])])
-    how = epilogue_of([images, filters], addend, activation, target_of(qtype, None, shape), rounding)
+    if bias is not None:
+        bias = _checked_bias(bias, (count,), shapes).indexed([range(count), *[None] * (3 - axes[3])])
+    how = epilogue_of([images, filters], bias, bounds, target_of(qtype, None, shape), rounding)
     job = Job.on("conv2d", [images, filters], product.work(shape, math.prod(filters.shape[1:])))
     if isinstance(images, Tensor) and isinstance(filters, Tensor):
-        return wrap(convolution.convolve(job, images, filters, window, groups, axes, how))
+        return convolution.convolve(job, images, filters, window, groups, axes, how)
     real = convolution.convolve_floats(job, images, filters, window, groups, axes, how)
-    return delivered(epilogue.plain_result(job, real, how), None)
+    return epilogue.plain_result(job, real, how)
 
 
 def locally_connected2d(
@@ -97,16 +112,15 @@ def locally_connected2d(
     if filters.shape[0] != height * width:
         raise ValueError(f"w needs weights for {height} x {width} = {height * width} positions; got {shapes}")
     shape = (images.shape[0], filters.shape[1], height, width)
-    addend = _bias(bias, filters.shape[:2], shapes)
-    how = epilogue_of([images, filters], addend, activation, target_of(qtype, None, shape), rounding)
+    addend = None if bias is None else _checked_bias(operand("bias", bias, F32), filters.shape[:2], shapes)
+    how = epilogue_of([images, filters], addend, bounds_of(activation), target_of(qtype, None, shape), rounding)
     job = Job.on("locally_connected2d", [images, filters], product.work(shape, math.prod(filters.shape[2:])))
     if isinstance(images, Tensor) and isinstance(filters, Tensor):
         images, filters = product.narrowed(job, images, UINT8, ()), product.narrowed(job, filters, INT8, (1,))
     return delivered(local.layer(job, images, filters, window, how), None)
 
 
-def _bias(bias: Any, shape: Shape, shapes: str) -> Operand | None:
-    addend = None if bias is None else operand("bias", bias, F32)
-    if addend is not None and addend.shape != shape:
-        raise ValueError(f"bias must have shape {shape} for {shapes}; got {addend.shape}")
-    return addend
+def _checked_bias(bias: Operand, shape: Shape, shapes: str) -> Operand:
+    if bias.shape != shape:
+        raise ValueError(f"bias must have shape {shape} for {shapes}; got {bias.shape}")
+    return bias

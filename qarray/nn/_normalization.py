@@ -8,17 +8,24 @@ from typing import Any
 from .._array import is_number, operand
 from .._base import checks
 from .._base import expr as e
+from .._base.checks import Shape
 from .._base.expr import F32
 from .._base.view import View
-from .._engine.job import Job, plain, values
-from .._ops.arguments import target_of
+from .._engine.job import Job, Operand, plain, values
+from .._engine.replay import planned
+from .._ops.arguments import delivered, target_of
 from .._ops.evaluation import finished
+
+_AFFINE = ("weight", "bias")
 
 
 def softmax(x: Any, dim: int | None = None, *, axis: int | None = None, qtype: Any = None) -> Any:
     """``exp(x) / sum(exp(x))`` along ``dim`` (or ``axis``), by default the last."""
     source = operand("x", x)
-    axes = (dim_of(dim, axis, len(source.shape)),)
+    return delivered(planned(_softmax, [source], (dim_of(dim, axis, len(source.shape)),), qtype), None)
+
+
+def _softmax(source: Operand, axes: Shape, qtype: Any) -> Operand:
     target, job = target_of(qtype, None, source.shape), Job.on("softmax", [source])
     real = values(source)
     peak = plain(job.folded(real, axes, e.at_least), "peak")
@@ -36,8 +43,14 @@ def layer_norm(
         raise ValueError(f"normalized_shape {inner} must be the last axes of x of shape {source.shape}")
     if not is_number(eps) or not 0 <= eps < math.inf:
         raise ValueError(f"eps must be a number, 0 or more; got {eps!r}")
-    given = {"weight": weight, "bias": bias}
-    affine = {name: values(operand(name, value, F32), name) for name, value in given.items() if value is not None}
+    affine = [None if value is None else operand(name, value, F32) for name, value in zip(_AFFINE, (weight, bias))]
+    return delivered(planned(_layer_norm, [source, *affine], inner, float(eps), qtype), None)
+
+
+def _layer_norm(
+    source: Operand, weight: Operand | None, bias: Operand | None, inner: Shape, eps: float, qtype: Any
+) -> Operand:
+    affine = {name: values(value, name) for name, value in zip(_AFFINE, (weight, bias)) if value is not None}
     for name, formula in affine.items():
         if formula.shape != inner:
             raise ValueError(f"{name} must have the normalized_shape {inner}; got {formula.shape}")

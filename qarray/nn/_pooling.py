@@ -14,6 +14,7 @@ from .._base.expr import F32, I32, I64
 from .._base.view import View, inverse
 from .._engine import results
 from .._engine.job import Job, Operand, elements, plain
+from .._engine.replay import planned, typed
 from .._engine.tensor import Tensor
 from .._engine.windows import Window, patches
 from .._ops.arguments import delivered, target_of
@@ -34,7 +35,12 @@ def max_pool2d(
     layout: str = "NCHW",
 ) -> Any:
     """The greatest value in each window, exactly and on the grid of ``x``. Padding never wins."""
-    source = operand("x", x)
+    geometry = typed(kernel_size, stride, padding, dilation, ceil_mode, layout)
+    return delivered(planned(_max_pooled, [operand("x", x)], geometry), None)
+
+
+def _max_pooled(source: Operand, geometry: Any) -> Operand:
+    kernel_size, stride, padding, dilation, ceil_mode, layout = geometry[0]
     axes = image_axes(source.shape, layout)
     window = _extended(
         source.shape, axes, _window(source.shape, axes, kernel_size, stride, padding, dilation, ceil_mode), ceil_mode
@@ -47,7 +53,7 @@ def max_pool2d(
     pooled = job.folded(windows, _WINDOW_AXES, e.at_least if isinstance(images, Tensor) else e.maximum, codes.dtype)
     pooled = pooled.split((*pooled.shape[:3], pooled.shape[5]))
     result = Tensor(pooled, images.grid) if isinstance(images, Tensor) else pooled
-    return delivered(result.transposed(inverse(axes)), None)
+    return result.transposed(inverse(axes))
 
 
 def avg_pool2d(
@@ -63,7 +69,12 @@ def avg_pool2d(
     layout: str = "NCHW",
 ) -> Any:
     """The mean of each window, from an exact sum of codes, rounded onto ``qtype`` or a fitted grid."""
-    source = operand("x", x)
+    geometry = typed(kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, layout)
+    return delivered(planned(_averaged, [operand("x", x)], geometry, qtype), None)
+
+
+def _averaged(source: Operand, geometry: Any, qtype: Any) -> Operand:
+    kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, layout = geometry[0]
     axes = image_axes(source.shape, layout)
     given = _window(source.shape, axes, kernel_size, stride, padding, 1, ceil_mode)
     window, image = _extended(source.shape, axes, given, ceil_mode), [source.shape[axis] for axis in axes[1:3]]

@@ -1,11 +1,17 @@
-// What the tensor-core kernels share: the way codes enter local memory, and the way sums leave it.
+// What the tensor-core kernels share: the way codes enter local memory, and the way sums leave the registers.
 //
-//     a: [row][k]     b: [column][k]     both as codes, rows on 16-byte boundaries, b zero past the depth
+//     a: [row][k]     b: [column][k]     both as codes, in pieces on 16-byte boundaries, b zero past the depth
 //
-// A stage of local memory holds the tile's rows of `a`, then its columns of `b`, `line` bytes of each. The
+// A stage of local memory holds the tile's rows of `a`, then its columns of `b`, a line of LINE bytes for each. The
 // 16-byte pieces of a line are permuted by its number, so that eight lines fall in different banks.
+//
+// Of each 8 lines of `b`, the tensor cores give thread t the sums for lines 2 * (t % 4) and the next. The columns
+// are dealt to the lines so that these make up whole vectors of LANES neighbouring columns.
 
 #define PTX(text) asm volatile(text ::: "memory")
+#define PIECES (LINE / 16)
+#define LINES_AT_ONCE (GROUP / PIECES)
+#define STAGE_BYTES ((TILE_ROWS + TILE_COLUMNS) * LINE)
 
 #if A_SIGNED
 #define A_PTX ".s8"
@@ -18,56 +24,76 @@
 #define B_PTX ".u8"
 #endif
 
-INLINE uint place_in_stage(const int line, int number, int piece) {
-    const int pieces = line / 16;
-    return number * line + 16 * (piece ^ (number * pieces / 8 % pieces));
+INLINE uint place_in_stage(uint line, uint piece) { return line * LINE + 16 * (piece ^ (line * PIECES / 8 % PIECES)); }
+
+INLINE uint line_of(uint column) {
+    const uint within = column % (4 * LANES);
+    return TILE_ROWS + column - within + within % LANES / 2 * 8 + within / LANES * 2 + within % 2;
 }
 
-// Starts copying `total` lines from depth `k` on. Lines past `inside` repeat the last; depth past the end is zero.
-INLINE void fetch(const int line, const int total, uint to, global const char *from, int pitch, int inside, int k,
-                  int depth) {
-    const int pieces = line / 16, piece = get_local_id(0) % pieces, number = get_local_id(0) / pieces;
-    const int at = k + 16 * piece, size = at < depth ? 16 : 0;
-    to += place_in_stage(line, number, piece);
-    from += at < depth ? at : 0;
-    UNROLL for (int i = 0; i < total; i += GROUP / pieces)
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                     :: "r"(to + i * line), "l"((ulong)(from + (uint)(min(number + i, inside - 1) * pitch))), "r"(size)
-                     : "memory");
+// Where this thread's lines of a tile begin, and how many lines from its first lie inside the factors.
+typedef struct {
+    global const char *a[TILE_ROWS / LINES_AT_ONCE], *b;
+    int rows, columns;
+} Source;
+
+INLINE Source source_of(const Problem p, const Tile tile, global const char *a, global const char *b) {
+    const int number = get_local_id(0) / PIECES;
+    Source source;
+    UNROLL for (int i = 0; i < TILE_ROWS / LINES_AT_ONCE; i++)
+        source.a[i] = a + row_start(p, tile.a_row + number + i * LINES_AT_ONCE);
+    source.b = b + tile.b + (tile.column + number) * p.b_pitch;
+    source.rows = tile.rows - number, source.columns = tile.columns - number;
+    return source;
 }
 
-INLINE void fetch_stage(const int line, uint stage, const Problem p, const Tile tile, global const char *a,
-                        global const char *b, int step) {
-    if (step * line < (int)p.depth) {
-        fetch(line, TILE_ROWS, stage, a + tile.a, p.a_pitch, tile.rows, step * line, p.depth);
-        fetch(line, TILE_COLUMNS, stage + TILE_ROWS * line, b + tile.b + tile.column * p.b_pitch, p.b_pitch,
-              tile.columns, step * line, p.depth);
-    }
-    PTX("cp.async.commit_group;");
+// Starts copying `size` bytes, and zeros to make up 16, if `wanted`.
+INLINE void copy_piece(uint to, global const char *from, int size, int wanted) {
+    asm volatile("{.reg .pred wanted; setp.gt.s32 wanted, %3, 0; "
+                 "@wanted cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;}"
+                 :: "r"(to), "l"((ulong)from), "r"(size), "r"(wanted) : "memory");
 }
 
-// A warp's sums for 16 rows of `width` columns. Of each 8 columns, thread t holds columns 2 * (t % 4) and the
-// next, in rows t / 4 and t / 4 + 8. Local memory turns that into whole vectors along rows for the epilogue.
-#define EXCHANGE_BYTES(width) (16 * ((width) + 8) * 4)
+// From depth `k` on. Lines outside the factors keep what they held, since their sums are never stored.
+INLINE void fetch_stage(uint stage, const Problem p, const Source source, int k) {
+    const uint piece = get_local_id(0) % PIECES, number = get_local_id(0) / PIECES;
+    const int size = k + 16 * (int)piece < (int)p.depth ? 16 : 0;
+    const uint at = size ? k + 16 * piece : 0;
+#if PATCHES
+    const long in_a = at / (uint)p.length * p.segment_stride + at % (uint)p.length;
+#else
+    const long in_a = at;
+#endif
+    UNROLL for (int i = 0; i < TILE_ROWS; i += LINES_AT_ONCE)
+        copy_piece(stage + place_in_stage(number, piece) + i * LINE, source.a[i / LINES_AT_ONCE] + in_a, size,
+                   source.rows - i);
+    UNROLL for (int i = 0; i < TILE_COLUMNS; i += LINES_AT_ONCE)
+        copy_piece(stage + place_in_stage(line_of(number + i % 64), piece) + i / 64 * 64 * LINE,
+                   source.b + (at + i * (uint)p.b_pitch), size, source.columns - i);
+}
 
-INLINE void finish_rows(const int width, const int *sums, uint exchange, const Tile tile, int top, int left,
-                        epilogue_PARAMETERS) {
-    const int t = get_local_id(0) % 32, pitch = (width + 8) * 4;
-    UNROLL for (int j = 0; j < width / 4; j++)
-        asm volatile("st.shared.v2.b32 [%0], {%1, %2};"
-                     :: "r"(exchange + (t / 4 + j % 2 * 8) * pitch + j / 2 * 32 + t % 4 * 8),
-                        "r"(sums[2 * j]), "r"(sums[2 * j + 1]) : "memory");
-    PTX("bar.warp.sync -1;");
-    const int across = min(width / LANES, 32);
-    for (int j = t % across * LANES; j < width && left + j < tile.columns; j += across * LANES) {
-        const int count = min(LANES, tile.columns - left - j);
-        _Pragma("unroll 4") for (int i = t / across; i < 16; i += 32 / across) {
-            int x, y, z, w;
-            asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-                         : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "r"(exchange + i * pitch + j * 4));
-            if (top + i < tile.rows)
-                epilogue(epilogue_ARGUMENTS, tile.row + top + i, tile.column + left + j, count, (int4)(x, y, z, w));
+// A warp's sums for 16 rows of WARP_COLUMNS columns. Thread t has rows t / 4 and t / 4 + 8.
+#define SUM_AT(lower, vector, lane) ((vector) * 2 * LANES + (lane) / 2 * 4 + 2 * (lower) + (lane) % 2)
+#define VECTORS (WARP_COLUMNS / (4 * LANES))
+
+INLINE void finish_rows(const int *sums, const Tile tile, int top, int left, epilogue_PARAMETERS) {
+    const int t = get_local_id(0) % 32, row = top + t / 4, column = left + t % 4 * LANES;
+    V(int) x;
+    if (left + WARP_COLUMNS <= tile.columns && top + 16 <= tile.rows) {
+        UNROLL for (int v = 0; v < VECTORS; v++)
+            UNROLL for (int lower = 0; lower < 2; lower++) {
+                UNROLL for (int i = 0; i < LANES; i++) LANE(int, x, i) = sums[SUM_AT(lower, v, i)];
+                epilogue(epilogue_ARGUMENTS, tile.row + row + 8 * lower, tile.column + column + 4 * LANES * v, LANES, x);
+            }
+    } else if (top < tile.rows) {
+        // At an edge the sums go through memory, so that the epilogue is compiled just once more.
+        int copy[WARP_COLUMNS / 2];
+        UNROLL for (int i = 0; i < WARP_COLUMNS / 2; i++) copy[i] = sums[i];
+        _Pragma("unroll 1") for (int n = 0; n < 2 * VECTORS; n++) {
+            const int v = n / 2, lower = n % 2, count = min(LANES, tile.columns - column - 4 * LANES * v);
+            UNROLL for (int i = 0; i < LANES; i++) LANE(int, x, i) = copy[SUM_AT(lower, v, i)];
+            if (count > 0 && row + 8 * lower < tile.rows)
+                epilogue(epilogue_ARGUMENTS, tile.row + row + 8 * lower, tile.column + column + 4 * LANES * v, count, x);
         }
     }
-    PTX("bar.warp.sync -1;");
 }

@@ -11,7 +11,7 @@
 kernel void matmul(const Problem p, global const float *restrict a, global const B_CODE *restrict b,
                    epilogue_PARAMETERS) {
     #pragma OPENCL FP_CONTRACT ON
-    const Tile tile = my_tile(p);
+    const Tile tile = tile_at(p, get_group_id(0));
     const int depth = p.depth;
     for (int j = get_local_id(0) * LANES; j < tile.columns; j += GROUP * LANES) {
         global const V(B_CODE) *panel = (global const V(B_CODE) *)(b + tile.b + (tile.column + j) / LANES * p.b_pitch);
@@ -19,7 +19,7 @@ kernel void matmul(const Problem p, global const float *restrict a, global const
             global const float *rows[ROWS];
             V(int) sums[ROWS];
             UNROLL for (int r = 0; r < ROWS; r++) {
-                rows[r] = a + tile.a + min(i + r, tile.rows - 1) * p.a_pitch;
+                rows[r] = a + row_start(p, tile.a_row + min(i + r, tile.rows - 1));
                 sums[r] = 0;
             }
             for (int first = 0; first < depth; first += STRETCH) {

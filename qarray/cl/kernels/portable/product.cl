@@ -4,10 +4,21 @@
 //
 // The codes are raw: offsets, bias, activation and requantization all belong to the generated `epilogue`.
 // Rows of `a` are a_pitch elements apart. Panels of `b` are b_pitch apart and its matrices b_step.
-// A work-group makes one tile of TILE_ROWS x TILE_COLUMNS outputs.
+// A work-group makes tiles of at most TILE_ROWS x TILE_COLUMNS outputs.
+//
+// With PATCHES, `a` is a convolution's view of an image. Its rows are then [n][height][width], and each is
+// made of segments of `length` codes, segment_stride apart.
 
-typedef struct { long a_start, a_pitch, b_start, b_pitch, b_step, rows, columns, depth, first_row; } Problem;
+typedef struct {
+    long a_start, a_pitch, width, y_stride, height, n_stride, length, segment_stride;
+    long b_start, b_pitch, b_step, rows, columns, depth, first_row, tile_rows, tile_columns, tiles;
+} Problem;
 
+#if A_SIGNED
+#define A_CODE char
+#else
+#define A_CODE uchar
+#endif
 #if B_SIGNED
 #define B_CODE char
 #else
@@ -15,25 +26,45 @@ typedef struct { long a_start, a_pitch, b_start, b_pitch, b_step, rows, columns,
 #endif
 
 typedef struct {
-    long a, b;          // where the tile's first row of `a`, and its matrix of `b`, start
+    index a_row;        // the tile's first row of `a`
+    long b;             // where its matrix of `b` starts
     index row, column;  // of its first output
     int rows, columns;  // that lie inside the result
 } Tile;
 
+INLINE long row_start(const Problem p, index row) {
+#if PATCHES
+    const index line = QUOTIENT(row, p.width);
+    return p.a_start + REMAINDER(row, p.width) * p.a_pitch + REMAINDER(line, p.height) * p.y_stride
+         + QUOTIENT(line, p.height) * p.n_stride;
+#else
+    return p.a_start + row * p.a_pitch;
+#endif
+}
+
+// A CPU has few tiles, so the host cuts them evenly.
+#if GROUP == 1
+#define HIGH p.tile_rows
+#define BROAD p.tile_columns
+#else
+#define HIGH TILE_ROWS
+#define BROAD TILE_COLUMNS
+#endif
+
 // Tiles go down bands of BAND tile rows, so that those running together share their factors in the cache.
 #define BAND 16
 
-INLINE Tile my_tile(const Problem p) {
-    const uint down = CEIL_DIV(p.rows, TILE_ROWS), across = CEIL_DIV(p.columns, TILE_COLUMNS);
-    const uint matrix = (uint)get_group_id(0) / (down * across), id = (uint)get_group_id(0) % (down * across);
+INLINE Tile tile_at(const Problem p, uint number) {
+    const uint down = CEIL_DIV(p.rows, HIGH), across = CEIL_DIV(p.columns, BROAD);
+    const uint matrix = number / (down * across), id = number % (down * across);
     const uint top = id / (BAND * across) * BAND, height = min((uint)BAND, down - top), within = id % (BAND * across);
-    const long row = (long)(top + within % height) * TILE_ROWS;
+    const long row = (long)(top + within % height) * HIGH;
     Tile tile;
-    tile.a = p.a_start + (matrix * p.rows + row) * p.a_pitch;
+    tile.a_row = matrix * p.rows + row;
     tile.b = p.b_start + matrix * p.b_step;
-    tile.row = p.first_row + matrix * p.rows + row;
-    tile.column = (index)(within / height) * TILE_COLUMNS;
-    tile.rows = min((long)TILE_ROWS, p.rows - row);
-    tile.columns = min((long)TILE_COLUMNS, p.columns - tile.column);
+    tile.row = p.first_row + tile.a_row;
+    tile.column = (index)(within / height) * BROAD;
+    tile.rows = min((long)HIGH, p.rows - row);
+    tile.columns = min((long)BROAD, p.columns - tile.column);
     return tile;
 }

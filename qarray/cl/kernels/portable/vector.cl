@@ -10,6 +10,7 @@
 #define UNROLL _Pragma("unroll")
 #define JOIN_(a, b) a##b
 #define JOIN(a, b) JOIN_(a, b)
+#define PREFETCH(p) __builtin_prefetch((const char *)(size_t)(p))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
 #if WIDE

@@ -21,7 +21,7 @@ INLINE void multiply(const int height, global const int *a, long pitch, global c
     }
     _Pragma("unroll 2") for (long k = 0; k < words; k++) {
 #ifdef HAS_POCL
-        __builtin_prefetch((const char *)(size_t)(panel + RUN * LANES * k + 1024));
+        PREFETCH(panel + RUN * LANES * k + 1024);
 #endif
         const Columns columns = load_columns(panel + RUN * LANES * k);
         UNROLL for (int r = 0; r < ROWS; r++) if (r < height) sums[r] = add_dots(sums[r], rows[r][k], columns);
@@ -31,13 +31,13 @@ INLINE void multiply(const int height, global const int *a, long pitch, global c
 
 kernel void matmul(const Problem p, global const int *restrict a, global const B_CODE *restrict b,
                    epilogue_PARAMETERS) {
-    const Tile tile = my_tile(p);
+    const Tile tile = tile_at(p, get_group_id(0));
     const long words = CEIL_DIV(p.depth, RUN), pitch = p.a_pitch / RUN;
     for (int j = get_local_id(0) * LANES; j < tile.columns; j += GROUP * LANES) {
         global const B_CODE *panel = b + tile.b + (tile.column + j) / LANES * p.b_pitch;
         V(int) sums[TILE_ROWS];
         for (int i = 0; i < tile.rows;) {
-            global const int *rows = a + tile.a / RUN + i * pitch;
+            global const int *rows = a + row_start(p, tile.a_row + i) / RUN;
             if (tile.rows - i >= ROWS) multiply(ROWS, rows, pitch, panel, words, sums + i), i += ROWS;
             else if (tile.rows - i >= 2) multiply(2, rows, pitch, panel, words, sums + i), i += 2;
             else multiply(1, rows, pitch, panel, words, sums + i), i += 1;

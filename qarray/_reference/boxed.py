@@ -1,23 +1,18 @@
-"""The NumPy backend. It defines every answer, and does the work where there is no OpenCL driver."""
+"""The primitives on views of any size and layout, a box at a time."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ._base import expr as e
-from ._base import tracing
-from ._base.backend import Device, Fold, Product, Stage
-from ._base.buffer import Buffer
-from ._base.checks import Array, Shape
-from ._base.elements import bytes_for
-from ._base.expr import DType, Expr
-from ._base.view import View, boxes, dense_strides
-
-DEVICE = Device("numpy", "NumPy reference", f"NumPy {np.__version__}")
+from .._base import expr as e
+from .._base.backend import Fold, Product, Stage
+from .._base.checks import Array, Shape
+from .._base.expr import Expr
+from .._base.view import View, boxes
+from . import evaluation
 
 # Work goes in boxes of this many elements, so that temporaries stay small.
 _BOX = 1 << 16
@@ -26,55 +21,8 @@ _FACTOR_BOX = 1 << 18
 Box = Sequence[range]
 
 
-class Reference:
-    """`claims` says whether results stay with this backend, or only passed through because they were tiny."""
-
-    device = DEVICE
-    has_float64 = True
-
-    def __init__(self, claims: bool) -> None:
-        self._home = self if claims else None
-
-    def allocate(self, shape: Shape, dtype: DType) -> View:
-        nbytes = bytes_for(math.prod(shape), dtype)
-        return View(Buffer(nbytes, np.empty(nbytes, np.uint8), home=self._home), dtype, shape, dense_strides(shape))
-
-    def map(self, op: str, stage: Stage) -> None:
-        _run(op, lambda: _finish(stage, {}))
-
-    def reduce(
-        self, op: str, shape: Shape, axes: Shape, folds: tuple[Fold, ...], inputs: Mapping[str, View], then: Stage
-    ) -> None:
-        _run(op, lambda: _finish(then, _folded(shape, axes, folds, inputs)))
-
-    def matmul(self, op: str, product: Product, then: Stage) -> None:
-        _run(op, lambda: _multiply(product, then))
-
-    def float_matmul(self, op: str, a: View, b: Expr, inputs: Mapping[str, View], out: View) -> None:
-        _run(op, lambda: out.write(_float_product(a.read(), b, inputs, out.shape)))
-
-    def synchronize(self) -> None:
-        """Host work is done when its call returns."""
-
-
-NUMPY, HOST = Reference(claims=True), Reference(claims=False)
-
-
-def _run(op: str, work: Callable[[], None]) -> None:
-    with np.errstate(all="ignore"):
-        tracing.timed(op, DEVICE, "reference", work)
-
-
 def _evaluate(exprs: tuple[Expr, ...], values: Mapping[str, Any]) -> list[Array]:
-    known: dict[Expr, Any] = {}
-    for node in e.ordered(exprs):
-        if node.op is e.LOOKUP:
-            known[node] = values[node.name or ""].look_up(known[node.args[0]]).astype(node.dtype)
-        elif node.op is not None:
-            known[node] = node.op.numpy(*[known[arg] for arg in node.args])
-        else:
-            known[node] = node.value if node.name is None else values[node.name].astype(node.dtype, copy=False)
-    return [known[expr] for expr in exprs]
+    return evaluation.evaluator(exprs)([values[name] for name in e.names(exprs)])
 
 
 def _slices(shape: Shape, box: Box) -> tuple[slice, ...]:
@@ -109,7 +57,7 @@ class _Inputs:
         return array[np.ix_(*(np.arange(r.start, r.stop) // block if n > 1 else [0] for r, block, n in axes))]
 
 
-def _finish(stage: Stage, given: Mapping[str, Array]) -> None:
+def finish(stage: Stage, given: Mapping[str, Array]) -> None:
     inputs = _Inputs(stage.exprs, stage.inputs, given)
     for box in boxes(stage.outputs[0].shape, _BOX):
         _store(stage, box, inputs.within(box))
@@ -120,13 +68,11 @@ def _store(stage: Stage, box: Box, values: Mapping[str, Array]) -> None:
         output.indexed(box).write(result)
 
 
-def _folded(shape: Shape, axes: Shape, folds: tuple[Fold, ...], views: Mapping[str, View]) -> dict[str, Array]:
+def folded(shape: Shape, axes: Shape, folds: tuple[Fold, ...], views: Mapping[str, View]) -> dict[str, Array]:
     exprs = tuple(fold.expr for fold in folds)
     inputs = _Inputs(exprs, views, {})
     kept = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
-    # Floats are summed in float64, so the order of the boxes hardly shows.
-    types = [np.float64 if fold.op is e.add and fold.expr.dtype.kind == "f" else fold.expr.dtype for fold in folds]
-    totals = [np.full(kept, fold.identity, dtype) for fold, dtype in zip(folds, types)]
+    totals = [np.full(kept, fold.identity, evaluation.total_type(fold)) for fold in folds]
     for box in boxes(shape, _BOX):
         for fold, total, values in zip(folds, totals, _evaluate(exprs, inputs.within(box))):
             ufunc: Any = fold.op.numpy
@@ -136,7 +82,7 @@ def _folded(shape: Shape, axes: Shape, folds: tuple[Fold, ...], views: Mapping[s
     return {fold.name: total for fold, total in zip(folds, totals)}
 
 
-def _multiply(product: Product, then: Stage) -> None:
+def multiply(product: Product, then: Stage) -> None:
     """Box by box, each small beside the operands, so that a convolution's patches never exist at once."""
     held = product.a.buffer.nbytes + product.b.buffer.nbytes + then.outputs[0].nbytes
     inputs = _Inputs(then.exprs, then.inputs, {"acc": np.zeros(())})
@@ -171,7 +117,7 @@ def _accumulators(product: Product, budget: int) -> Iterator[tuple[Box, Array]]:
             yield box, acc
 
 
-def _float_product(a: Array, b: Expr, views: Mapping[str, View], shape: Shape) -> Array:
+def float_product(a: Array, b: Expr, views: Mapping[str, View], shape: Shape) -> Array:
     inputs = _Inputs((b,), views, {})
     batch = np.broadcast_shapes((1,) * len(shape), *(view.shape for view in views.values()))[:-2]
     out = np.empty(shape, a.dtype)

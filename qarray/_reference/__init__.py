@@ -1,0 +1,102 @@
+"""The NumPy backend. It defines every answer, and does the work where there is no OpenCL driver."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._base import recording, tracing
+from .._base.backend import Device, Fold, Product, Stage
+from .._base.buffer import Buffer
+from .._base.checks import Shape
+from .._base.elements import bytes_for
+from .._base.expr import DType, Expr
+from .._base.recording import Step
+from .._base.view import View, dense_strides
+from . import boxed, direct
+
+DEVICE = Device("numpy", "NumPy reference", f"NumPy {np.__version__}")
+
+
+class Reference:
+    """`claims` says whether results stay with this backend, or only passed through because they were tiny."""
+
+    device = DEVICE
+    has_float64 = True
+
+    def __init__(self, claims: bool) -> None:
+        self._home = self if claims else None
+
+    def allocate(self, shape: Shape, dtype: DType) -> View:
+        nbytes, home = bytes_for(math.prod(shape), dtype), self._home
+        buffer = recording.perform(lambda _: Buffer(nbytes, np.empty(nbytes, np.uint8), None, None, home))
+        return View(buffer, dtype, shape, dense_strides(shape))
+
+    def map(self, op: str, stage: Stage) -> None:
+        if direct.takes(stage.outputs[0].shape, stage.exprs, stage.inputs, stage.outputs):
+            _perform(op, *direct.mapping(stage))
+        else:
+            _perform_on_views(op, lambda stage: boxed.finish(stage, {}), stage)
+
+    def reduce(
+        self, op: str, shape: Shape, axes: Shape, folds: tuple[Fold, ...], inputs: Mapping[str, View], then: Stage
+    ) -> None:
+        exprs = tuple(fold.expr for fold in folds)
+        if direct.takes(shape, exprs, inputs) and direct.takes((), then.exprs, then.inputs, then.outputs):
+            _perform(op, *direct.reduction(shape, axes, folds, inputs, then))
+        else:
+            _perform_on_views(
+                op, lambda inputs, then: boxed.finish(then, boxed.folded(shape, axes, folds, inputs)), inputs, then
+            )
+
+    def matmul(self, op: str, product: Product, then: Stage) -> None:
+        _perform_on_views(op, boxed.multiply, product, then)
+
+    def float_matmul(self, op: str, a: View, b: Expr, inputs: Mapping[str, View], out: View) -> None:
+        def work(a: View, inputs: Mapping[str, View], out: View) -> None:
+            out.write(boxed.float_product(a.read(), b, inputs, out.shape))
+
+        _perform_on_views(op, work, a, inputs, out)
+
+    def synchronize(self) -> None:
+        """Host work is done when its call returns."""
+
+
+NUMPY, HOST = Reference(claims=True), Reference(claims=False)
+
+
+def _perform(op: str, work: Step, buffers: Sequence[Buffer]) -> None:
+    quiet = np.errstate(all="ignore")(work)
+
+    def step(buffers: Sequence[Buffer]) -> None:
+        if tracing.active.get():
+            tracing.timed(op, DEVICE, "reference", lambda: quiet(buffers))
+        else:
+            quiet(buffers)
+
+    recording.perform(step, buffers)
+
+
+def _perform_on_views(op: str, work: Callable[..., None], *args: Any) -> None:
+    """A step holds no buffers, so the views in `args` get theirs each time."""
+    taken: list[Buffer] = []
+    hollow = _with_buffers(args, taken.append)
+
+    def rebound(buffers: Sequence[Buffer]) -> None:
+        given = iter(buffers)
+        work(*_with_buffers(hollow, lambda _: next(given)))
+
+    _perform(op, rebound, taken)
+
+
+def _with_buffers(value: Any, change: Callable[[Buffer], Any]) -> Any:
+    if isinstance(value, View):
+        return View(change(value.buffer), *value[1:])
+    if isinstance(value, Mapping):
+        return {name: _with_buffers(item, change) for name, item in value.items()}
+    if isinstance(value, tuple):
+        return tuple.__new__(type(value), [_with_buffers(item, change) for item in value])
+    return value

@@ -1,0 +1,106 @@
+"""Float rows times one matrix of 4- or 8-bit weights, read once and as they lie. The time goes on reading them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from .._base import expr as e
+from .._base import rounding
+from .._base.backend import Fold, Stage
+from .._base.elements import is_nibble, on_host
+from .._base.expr import F32, Expr
+from .._base.rounding import GridForm
+from .._base.storage import STORAGES
+from .._base.view import View
+from . import codegen, geometry, reduce
+from . import map as mapping
+from .runtime import Launch, Runtime
+
+# Both kernels take the depth in steps of this, within which the parameters must not change.
+_STEP = 32
+_ALIGNMENT = 16
+_MOST_PITCH = 1 << 24
+# Past this many rows, a CPU does better to dequantize a panel once for all of them.
+_MOST_CPU_ROWS = 16
+
+_DECODINGS = {
+    rounding.decode(GridForm("b", storage, has_offset))
+    for storage in STORAGES.values()
+    if storage.bits <= 8
+    for has_offset in (False, True)
+}
+
+
+def attempt(runtime: Runtime, op: str, a: View, b: Expr, inputs: Mapping[str, View], out: View) -> bool:
+    """Does the product if a kernel here can."""
+    on_gpu = "mma" in runtime.features
+    rows, depth, columns = math.prod(a.shape[:-1]), a.shape[-1], out.shape[-1]
+    if b not in _DECODINGS or not (on_gpu or ("pocl" in runtime.features and rows <= _MOST_CPU_ROWS)):
+        return False
+    codes, scale = inputs["b"], inputs["b_scale"]
+    views = [codes, scale, inputs.get("b_offset", scale)]
+    if codes.dtype.itemsize > 1 or math.prod(codes.shape[:-2]) > 1 or depth % _STEP:
+        return False
+    if "b_offset" in inputs and inputs["b_offset"].dtype != on_host(codes.dtype):
+        return False
+    k, n = geometry.axes_of((depth, columns), geometry.slots(geometry.layouts((), views)))
+    down = k.strides[0] == 1
+    pitch = n.strides[0] if down else k.strides[0]
+    if not down and (n.strides[0] != 1 or columns % _ALIGNMENT or not {*n.strides[1:]} <= {0, 1}):
+        return False
+    if codes.start % _ALIGNMENT or pitch % _ALIGNMENT or not 0 <= pitch < _MOST_PITCH:
+        return False
+    if max(n.blocks) > 1 or any(stride and block % _STEP for stride, block in zip(k.strides[1:], k.blocks[1:])):
+        return False
+
+    left = mapping.reshaped(runtime, op, a, (rows, depth))
+    if left.strides[1] != 1 or left.start % 4 or left.strides[0] % 4:
+        dense = runtime.allocate(left.shape, F32)
+        mapping.copy(runtime, op, left, dense)
+        left = dense
+    high, span, group, stretch = (_cut_gpu if on_gpu else _cut_cpu)(runtime.tuning.units, down, rows, depth, columns)
+    parts = -(-depth // stretch)
+    partials = out if parts == 1 else runtime.allocate((parts, rows, columns), F32)
+    program = codegen.program(
+        "thin",
+        ("portable/weights.cl", "nvidia/thin.cl" if on_gpu else "portable/thin.cl"),
+        LANES=16,
+        WIDE=1,
+        ROWS=high,
+        SPAN=span,
+        DOWN=int(down),
+        BITS=4 if is_nibble(codes.dtype) else 8,
+        SIGNED=int(on_host(codes.dtype).kind == "i"),
+        HAS_OFFSET=int("b_offset" in inputs),
+    )
+    block = max(k.blocks) if any(k.strides[1:]) else depth
+    parameters = [number for i in (1, 2) for number in (views[i].start, k.strides[i], n.strides[i])]
+    layout = (left.start, left.strides[0], codes.start, pitch, *parameters, partials.start)
+    sizes = geometry.struct_of(*layout, rows, columns, depth, block, stretch)
+    tasks = parts * -(-rows // high) * -(-columns // span)
+    launch = Launch(program, -(-tasks * 32 // group) if on_gpu else tasks, group)
+    runtime.run(op, "thin", launch, [sizes, left.buffer, *(view.buffer for view in views), partials.buffer], [partials])
+    if parts > 1:
+        fold = Fold("sum", e.add, e.variable("part", F32))
+        then = Stage((fold.result,), (out.split((1, rows, columns)),), {})
+        reduce.run(runtime, op, partials.shape, (0,), (fold,), {"part": partials}, then)
+    return True
+
+
+def _cut_cpu(units: int, down: bool, rows: int, depth: int, columns: int) -> tuple[int, int, int, int]:
+    """The rows and columns of a task, the work-items in a group, and the depth of a task.
+
+    The depth is short enough for a float32 sum to stay accurate.
+    """
+    high, span, longest = 1 if rows == 1 else 4, 64 if down else 4096, 16384 if down else 1024
+    return high, span, 1, _stretch(depth, max(-(-depth // longest), 2 * units * span // max(columns, span)))
+
+
+def _cut_gpu(units: int, down: bool, rows: int, depth: int, columns: int) -> tuple[int, int, int, int]:
+    high = 8 if rows <= 8 else 16
+    return high, 64, 128, _stretch(depth, (16 if high == 8 else 12) * units // (-(-rows // high) * -(-columns // 64)))
+
+
+def _stretch(depth: int, parts: int) -> int:
+    return max(-(-depth // (max(parts, 1) * 8 * _STEP)), 1) * 8 * _STEP
