@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import os
+import sys
 from collections.abc import Iterator
 
 import numpy as np
 
 from . import __version__, _devices
 from ._base import settings
+from ._io import table
 from .cl import discovery
 from .cl.variants import VARIANTS
 
@@ -31,11 +34,30 @@ def _info() -> Iterator[str]:
         yield f"\n{_devices.GET_A_DRIVER}"
 
 
+def _inspect(path: str) -> None:
+    try:
+        text = "\n".join(table.lines(path))
+    except OSError as error:
+        sys.exit(table.printable(f"error: cannot read {error.filename or path}: {error.strerror or error}"))
+    except (ValueError, ImportError) as error:
+        sys.exit(table.printable(f"error: {error}"))
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:  # as under `head`; Python flushes once more on its way out
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m qarray", description="Quantized arrays on OpenCL.")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="list the devices, their kernels, and why any driver was passed over")
-    parser.parse_args()
+    inspect = commands.add_parser("inspect", help="list the tensors of a safetensors, ONNX, GGUF or TFLite file")
+    inspect.add_argument("file", metavar="FILE")
+    arguments = parser.parse_args()
+    if arguments.command == "inspect":
+        _inspect(arguments.file)
+        return
     for line in _info():
         print(line)
 

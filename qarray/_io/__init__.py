@@ -1,0 +1,1 @@
+"""Files: qarray's own format, and other projects' models."""

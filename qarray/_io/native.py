@@ -1,0 +1,195 @@
+"""qarray's own format: safetensors, with metadata that says which tensors make up each array. See docs/files.md."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from .._array import QArray, wrap
+from .._base import checks, elements
+from .._base.buffer import Buffer
+from .._base.checks import Array, Shape
+from .._base.elements import DType
+from .._base.storage import storage_of
+from .._base.view import View, boxes, dense_strides
+from .._engine.grid import Grid, parameter_shape, per_axis
+from .._engine.tensor import Tensor
+from . import atomic, safetensors
+from .entries import Contents, Entry, Source, blaming, granularity, unused
+from .safetensors import Outgoing, Reader, Stored
+
+VERSION = 1
+_VERSION_KEY, _CONTENTS_KEY = "qarray.version", "qarray.contents"
+_PIECE = 1 << 22  # elements written at a time
+
+
+def save(path: str, value: Any) -> None:
+    bare = not isinstance(value, Mapping)
+    arrays = {"array": value} if bare else dict(value)
+    for name, array in arrays.items():
+        _check(name, array, "what is saved" if bare else f"the value of {name!r}")
+    tensors: dict[str, Outgoing] = {}
+    taken = {safetensors.METADATA, *arrays}
+
+    def add(name: str, tensor: Outgoing, own: bool = False) -> str:
+        name = name if own else unused(name, taken)
+        taken.add(name)
+        tensors[name] = tensor
+        return name
+
+    records = []
+    for name, array in arrays.items():
+        data = _codes(array) if isinstance(array, QArray) else _plain(np.asarray(array))
+        record: dict[str, Any] = {"name": name, "data": add(name, data, own=name != safetensors.METADATA)}
+        if isinstance(array, QArray):
+            qtype = array.qtype
+            record |= {"storage": qtype.storage, "shape": array.shape, "axis": qtype.axis}
+            record |= {"block_size": qtype.block_size, "offset": None}
+            record["scale"] = add(f"{name}.scale", _plain(np.asarray(qtype.scale)))
+            offset = np.asarray(qtype.offset, storage_of(qtype.storage).unpacked)
+            if offset.any():
+                offset = np.asarray(offset.flat[0]) if offset.min() == offset.max() else offset
+                record["offset"] = add(f"{name}.offset", _plain(offset))
+        records.append(record)
+    contents = json.dumps({"bare": bare, "arrays": records}, ensure_ascii=False, separators=(",", ":"))
+    header, ordered = safetensors.encoded(tensors, {_VERSION_KEY: str(VERSION), _CONTENTS_KEY: contents})
+    with atomic.replacing(path) as file:
+        safetensors.write(file, header, ordered)
+
+
+def _check(name: Any, array: Any, what: str) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"the keys of a dict to save must be strings; got {name!r}")
+    if any("\ud800" <= character <= "\udfff" for character in name):
+        raise ValueError(f"the key {name!r} cannot be written as UTF-8")
+    if isinstance(array, QArray):
+        return
+    if not isinstance(array, (np.ndarray, np.generic)):
+        raise TypeError(f"{what} must be a QArray or an ndarray; got {type(array).__name__}")
+    if array.dtype.name not in safetensors.TAGS:
+        raise TypeError(f"{what} has dtype {array.dtype}; a file can hold {', '.join(safetensors.TAGS)}")
+    if type(array) is not np.ndarray and np.ma.is_masked(array):
+        raise TypeError(f"{what} has masked elements, which a file cannot hold; fill them first")
+
+
+def _plain(array: Array) -> Outgoing:
+    keys = (tuple(slice(run.start, run.stop) for run in box) for box in boxes(array.shape, _PIECE))
+    return Outgoing(array.dtype, array.shape, (array[key] for key in keys))
+
+
+def _codes(array: QArray) -> Outgoing:
+    view = array._tensor.codes
+    if elements.is_nibble(view.dtype):
+        return Outgoing(np.dtype(np.uint8), (elements.bytes_for(view.size, view.dtype),), _packed(_pieces(view)))
+    return Outgoing(view.dtype, view.shape, _pieces(view))
+
+
+def _pieces(view: View) -> Iterator[Array]:
+    if view.size > _PIECE:
+        view = view.on_host()
+    for box in boxes(view.shape, _PIECE):
+        yield view.indexed(box).read()
+
+
+def _packed(pieces: Iterator[Array]) -> Iterator[Array]:
+    """Codes that do not fill a word wait for the next piece."""
+    waiting = np.empty(0, np.uint8)
+    for piece in pieces:
+        codes = np.concatenate([waiting, piece.reshape(-1).view(np.uint8)])
+        whole = codes.size // 8 * 8
+        yield elements.packed(codes[:whole])
+        waiting = codes[whole:]
+    yield elements.packed(waiting)
+
+
+def contents(source: Source) -> Contents:
+    reader = Reader(source)
+    version = reader.metadata.get(_VERSION_KEY)
+    if version is None and _CONTENTS_KEY not in reader.metadata:
+        return Contents("safetensors", {name: reader.entry(tensor) for name, tensor in reader.tensors.items()})
+    if version != str(VERSION):
+        if version and version.isdecimal() and int(version) > VERSION:
+            raise ValueError(f"it has format version {version}; upgrade qarray, which reads version {VERSION}")
+        raise ValueError(f"{_VERSION_KEY} is {version!r}, which is not a format version")
+    listed = safetensors.json_object(reader.metadata.get(_CONTENTS_KEY, ""), _CONTENTS_KEY)
+    bare, records = listed.get("bare"), listed.get("arrays")
+    if not isinstance(bare, bool) or not isinstance(records, list) or (bare and len(records) != 1):
+        raise ValueError(f"{_CONTENTS_KEY} does not list the file's arrays")
+    entries = {}
+    unclaimed = dict(reader.tensors)
+    for record in records:
+        name = record.get("name") if isinstance(record, dict) else None
+        if not isinstance(name, str) or name in entries:
+            raise ValueError(f"{_CONTENTS_KEY} has an array with no name of its own")
+        with blaming(f"array {name!r}"):
+            data = _claim(unclaimed, record, "data")
+            entries[name] = _quantized(reader, record, data, unclaimed) if "storage" in record else reader.entry(data)
+    if unclaimed:
+        raise ValueError(f"tensor {next(iter(unclaimed))!r} is not in {_CONTENTS_KEY}")
+    return Contents(f"qarray format {version}", entries, bare)
+
+
+def _claim(unclaimed: dict[str, Stored], record: dict[str, Any], field: str) -> Stored:
+    name = record.get(field)
+    if not isinstance(name, str) or name not in unclaimed:
+        raise ValueError(f"its {field} tensor, {name!r}, is missing or belongs to another array")
+    return unclaimed.pop(name)
+
+
+def _expect(field: str, tensor: Stored, dtype: DType, shape: Shape) -> None:
+    tag = safetensors.TAGS[dtype.name]
+    if (tensor.tag, tensor.shape) != (tag, shape):
+        raise ValueError(f"its {field} must be {tag} of shape {shape}; got {tensor.tag} of shape {tensor.shape}")
+
+
+def _quantized(reader: Reader, record: dict[str, Any], data: Stored, unclaimed: dict[str, Stored]) -> Entry:
+    """Builds on the file's own bytes. QArray's constructor would copy them, and so defeat a mapping."""
+    storage = storage_of(record["storage"])
+    if not safetensors.is_shape(record.get("shape")):
+        raise ValueError(f"its shape is {record.get('shape')!r}")
+    shape, axis, block_size = tuple(record["shape"]), record.get("axis"), record.get("block_size")
+    blocks: Shape = ()
+    if axis is not None:
+        blocks = per_axis(checks.integer("axis", axis, 0, len(shape) - 1), len(shape))
+    if block_size is not None:
+        if axis is None:
+            raise ValueError("it has a block_size but no axis")
+        checks.integer("block_size", block_size, 1, (1 << 63) - 1)
+        blocks = tuple(block_size if here else 1 for here in blocks)
+    layout = parameter_shape(blocks, shape)
+    if storage.bits == 4:
+        _expect("data", data, np.dtype(np.uint8), (elements.bytes_for(math.prod(shape), storage.dtype),))
+    else:
+        _expect("data", data, storage.dtype, shape)
+    scale = _claim(unclaimed, record, "scale")
+    _expect("scale", scale, np.dtype(np.float32), layout if axis is None or block_size else (shape[axis],))
+    offset = None if record.get("offset") is None else _claim(unclaimed, record, "offset")
+    if offset is not None:
+        _expect("offset", offset, storage.unpacked, offset.shape and scale.shape)
+
+    def read() -> QArray:
+        for piece in reader.scan(scale):
+            if not (piece.min() > 0 and piece.max() < np.inf):
+                raise ValueError("its scales are not all positive and finite")
+        offsets = None
+        if offset is not None:
+            for piece in reader.scan(offset) if storage.bits == 4 else ():
+                checks.integer_array("offset", piece, storage.low, storage.high, storage.name)
+            offsets = _view(reader, offset, storage.unpacked, offset.shape and layout).broadcast_to(layout)
+        grid = Grid(storage, _view(reader, scale, np.dtype(np.float32), layout), offsets, blocks)
+        return wrap(Tensor(_view(reader, data, storage.dtype, shape), grid))
+
+    nbytes = data.nbytes + scale.nbytes + (offset.nbytes if offset else 0)
+    return Entry(storage.name, shape, nbytes, read, granularity(axis, block_size))
+
+
+def _view(reader: Reader, tensor: Stored, dtype: DType, shape: Shape) -> View:
+    """Kernels may take a buffer's first byte as aligned, so a mapped view can start a little way into its buffer."""
+    nibbles = elements.is_nibble(dtype)
+    memory, before = reader.memory(tensor, word=4 if nibbles else 1)
+    start = 2 * before if nibbles else before // dtype.itemsize
+    return View(Buffer(memory.nbytes, memory), dtype, shape, dense_strides(shape), start)

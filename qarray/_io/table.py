@@ -1,0 +1,23 @@
+"""The table that `python -m qarray inspect` prints. It comes from the file's description of its tensors."""
+
+from __future__ import annotations
+
+from .files import FilePath, opened
+
+
+def lines(path: FilePath) -> list[str]:
+    with opened(path) as contents:
+        entries = contents.entries
+    rows = [("name", "type", "shape", "bytes", "scales")]
+    for name, entry in entries.items():
+        note = entry.note if entry.read else f"not loaded: {entry.note}"
+        rows.append((printable(name), entry.type, str(entry.shape), f"{entry.nbytes:,}", note))
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    table = ["  ".join(f"{cell:{side}{n}}" for cell, side, n in zip(row, "<<<><", widths)).rstrip() for row in rows]
+    count, total = len(entries), sum(entry.nbytes for entry in entries.values())
+    return [*table, f"{contents.format}: {count:,} tensor{'s' * (count != 1)}, {total:,} bytes"]
+
+
+def printable(text: str) -> str:
+    """With escapes for whatever a terminal would act on instead of showing."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
