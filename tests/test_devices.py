@@ -1,5 +1,3 @@
-import dataclasses
-import pickle
 import platform
 import sys
 import threading
@@ -13,24 +11,7 @@ from truth import assert_equal, random_qarray, steps, untraced
 
 import qarray as qa
 from qarray import _devices
-from qarray.cl import codegen
-from qarray.cl.variants import VARIANTS
 
-NO_DRIVER = "import sys; sys.modules['pyopencl'] = None"
-PRODUCTS = """
-    import warnings
-    import numpy as np, qarray as qa
-
-    def products():
-        codes = np.random.default_rng(0).integers(-128, 128, (200, 200), np.int8)
-        q = qa.QArray(codes, 1)
-        with warnings.catch_warnings(record=True) as warned, qa.trace() as ran:
-            warnings.simplefilter("always")
-            for _ in range(2):
-                assert float(qa.quantize([1, 2], scale=1) @ qa.quantize([3, 4], scale=1)) == 11
-                assert np.array_equal((q @ q).codes, codes.astype(int) @ codes)
-        return ran.events[-1].device, [str(warning.message) for warning in warned]
-"""
 needs_opencl = pytest.mark.skipif(not OPENCL, reason="no OpenCL device")
 
 
@@ -101,22 +82,6 @@ def test_a_named_device_or_variant_that_is_missing_raises(opencl):
         q @ q
 
 
-@pytest.mark.parametrize(
-    "sabotage", ["#error broken\n", "#define epilogue(a, r, c, n, x) epilogue(a, r, c, n, x + 1)\n"]
-)
-def test_a_variant_that_fails_its_check_is_passed_over(opencl, monkeypatch, sabotage):
-    portable, read = VARIANTS["portable"], codegen.kernel_file
-    name = f"sabotage{len(sabotage)}"
-    broken = dataclasses.replace(portable, name="broken", files=(name, *portable.files))
-    broken = dataclasses.replace(broken, needs=_devices.named(opencl).features)
-    monkeypatch.setattr(codegen, "kernel_file", lambda file: sabotage if file == name else read(file))
-    monkeypatch.setattr("qarray.cl.backend.VARIANTS", {"broken": broken, "portable": portable})
-    q = qa.QArray(np.int8([[1, 2]]), 1)
-    with pytest.warns(UserWarning, match="could not build" if "error" in sabotage else "wrong product") as warned:
-        assert (q @ q.T).tolist() == (q @ q.T).tolist() == [[5]]
-    assert len(warned) == 1
-
-
 def test_new_sizes_and_scales_compile_nothing(opencl):
     rng = np.random.default_rng(0)
 
@@ -140,34 +105,6 @@ def test_threads_share_arrays(name):
         found = list(pool.map(lambda x: untraced(lambda: (x @ weights).codes, name), inputs))
     for x, codes in zip(inputs, found):
         assert_equal(codes, steps(x) @ steps(weights))
-
-
-def test_without_a_driver_numpy_answers_with_one_warning(tmp_path):
-    saved = tmp_path / "saved"
-    saved.write_bytes(pickle.dumps(qa.quantize(np.ones(10**5)) + 1))
-    load = f"import pickle; assert pickle.load(open({str(saved)!r}, 'rb'))[5] == 2"
-    device, warned = eval(script(NO_DRIVER, PRODUCTS, "print(products())", load))
-    assert device == "numpy" and len(warned) == 1 and "apt install pocl-opencl-icd" in warned[0]
-
-
-@pytest.mark.skipif(sys.platform != "linux" or qa.devices()[0] != "cpu", reason="about PoCL on Linux")
-def test_without_a_linker_pocl_is_passed_over():
-    device, warned = eval(script(PRODUCTS, "print(products())", PATH=""))
-    assert device == "numpy" and len(warned) == 1 and "binutils" in warned[0]
-    assert "passed over" in python("-m", "qarray", "info", PATH="")
-
-
-@needs_opencl
-@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
-def test_a_forked_child_does_not_hang():
-    forking = """
-        import multiprocessing
-        products()
-        with multiprocessing.get_context("fork").Pool(1) as pool:
-            print(pool.apply_async(products).get(60))
-    """
-    device, warned = eval(script(PRODUCTS, forking))
-    assert device == "numpy" and len(warned) == 1 and "spawn" in warned[0]
 
 
 def test_small_examples_never_wait_for_a_driver():

@@ -31,11 +31,12 @@ _surveying = threading.Lock()
 _loaded = False
 
 
-def survey() -> Survey:
+def survey(retry: bool = False) -> Survey:
+    """Looks once per process. With `retry`, a fault remembered from another process is looked into again."""
     global _found
     if _found is None:
         with _surveying:
-            _found = _found or _survey()
+            _found = _found or _survey(retry)
     return _found
 
 
@@ -44,16 +45,22 @@ def has_surveyed() -> bool:
     return _loaded
 
 
-def _survey() -> Survey:
+def _survey(retry: bool) -> Survey:
     from . import installed, verdicts
 
     usual = installed.pocl_cache()
     pocl_cache = usual if installed.writable(usual) else installed.stand_in("pocl")
-    changes: dict[str, str | None] = {"POCL_CACHE_DIR": pocl_cache} if pocl_cache not in (usual, None) else {}
+    changes: dict[str, str | None] = {}
+    if pocl_cache and (pocl_cache != usual or "HOME" not in os.environ):  # with no HOME, users would share one
+        changes["POCL_CACHE_DIR"] = pocl_cache
+
+    fresh = False
 
     def find() -> Verdict | None:
         from . import trial
 
+        nonlocal fresh
+        fresh = True
         assert extension is not None
         return trial.run(extension, pocl_cache, meanwhile=_pyopencl)
 
@@ -61,6 +68,8 @@ def _survey() -> Survey:
     extension = None if "oclgrind" in os.environ.get("LD_PRELOAD", "") else installed.extension()
     fingerprint = f"{installed.fingerprint(extension)}{'' if pocl_cache else '-uncached'}" if extension else None
     verdict = verdicts.recall(fingerprint, find) if fingerprint else None
+    if fingerprint and verdict and retry and verdict.has_faults() and not fresh:
+        verdict = verdicts.recall(fingerprint, find, outdated=verdict)
     cl = _pyopencl()
     if isinstance(cl, Exception):
         return Survey((), (f"pyopencl cannot be imported ({cl})",))
@@ -82,12 +91,12 @@ def _survey() -> Survey:
     started = sorted(_threads() - before)
 
     labels = [verdicts.label(handle.platform.name, handle.driver_version, handle.name) for handle in handles]
-    if fingerprint and verdict and not verdict.devices.keys() >= set(labels):  # new hardware, or a new driver
+    if fingerprint and verdict and not fresh and set(labels) - set(verdict.devices):  # new hardware or a new driver
         verdict = verdicts.recall(fingerprint, find, outdated=verdict)
     tried = verdict.devices if verdict else {}
     usable: list[Hardware] = []
     for label, handle in zip(labels, handles):
-        reason = _objection(cl, handle) or tried.get(label)
+        reason = tried.get(label) or _objection(cl, handle)
         if label not in tried and _is_pocl(handle.platform) and installed.lacks_linker():
             reason = installed.NO_LINKER
         if reason:

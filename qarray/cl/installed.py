@@ -108,6 +108,8 @@ def pocl_cache() -> str:
 
 def writable(folder: str) -> bool:
     """Makes the folder if need be. Only writing tells of a full disk or a quota."""
+    if folder.startswith("~"):  # there is no home
+        return False
     try:
         os.makedirs(folder, mode=0o700, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder, buffering=0) as file:

@@ -5,6 +5,7 @@ It reaches the drivers through the loader that this module is linked with, so it
 Every step is announced first, so that the last report says where a driver crashed or hung.
 """
 
+import contextlib
 import ctypes
 import os
 import sys
@@ -14,6 +15,7 @@ MARK = "qarray-trial "  # drivers print too
 _SOURCE = b"__kernel void trial(__global int *out) { *out = 42; }"
 _ALL_DEVICES, _READ_WRITE = c_uint64(0xFFFFFFFF), c_uint64(1)
 _PLATFORM_NAME, _DEVICE_NAME, _DRIVER_VERSION, _BUILD_LOG = 0x902, 0x102B, 0x102D, 0x1183
+_QUICK = b"-D_OPENCL_H_"
 _MOST = 256
 
 
@@ -65,6 +67,19 @@ def list_devices(cl: Loader) -> dict[tuple[str, str, str], c_void_p]:
     return dict(sorted(devices.items()))
 
 
+def _program(cl: Loader, context: c_void_p) -> c_void_p:
+    return cl.create("clCreateProgramWithSource", context, 1, byref(c_char_p(_SOURCE)), None)
+
+
+def _build(cl: Loader, context: c_void_p, device: c_void_p, options: bytes) -> c_void_p:
+    program = _program(cl, context)
+    try:
+        cl.call("clBuildProgram", program, 1, byref(device), options, None, None)
+    except RuntimeError as error:
+        raise RuntimeError(f"{error} {cl.text('clGetProgramBuildInfo', program, device, _BUILD_LOG)}") from None
+    return program
+
+
 def try_device(cl: Loader, device: c_void_p, platform: str, version: str) -> None:
     report("step", "opening the device")
     context = cl.create("clCreateContext", None, 1, byref(device), None, None)
@@ -72,17 +87,15 @@ def try_device(cl: Loader, device: c_void_p, platform: str, version: str) -> Non
     out = cl.create("clCreateBuffer", context, _READ_WRITE, c_size_t(4), None)
 
     report("step", "building a kernel")
-    pocl = platform == "Portable Computing Language"
-    options = b"-D_OPENCL_H_" if pocl else b""  # skips most of the header
-    program = cl.create("clCreateProgramWithSource", context, 1, byref(c_char_p(_SOURCE)), None)
-    try:
-        if pocl and version.startswith("3.0"):
-            # The wheel's PoCL then finds the program in its cache, and does not spend 0.7 s reading its built-ins.
-            cl.call("clCompileProgram", program, 1, byref(device), options, 0, None, None, None, None)
-            program = cl.create("clCreateProgramWithSource", context, 1, byref(c_char_p(_SOURCE)), None)
-        cl.call("clBuildProgram", program, 1, byref(device), options, None, None)
-    except RuntimeError as error:
-        raise RuntimeError(f"{error} {cl.text('clGetProgramBuildInfo', program, device, _BUILD_LOG)}") from None
+    program = None
+    if platform == "Portable Computing Language":
+        with contextlib.suppress(RuntimeError):  # shortcuts only: the plain build decides if they fail
+            # The option skips most of the header. After compiling, the wheel's PoCL finds the program in its cache,
+            # and does not spend 0.7 s reading its built-in functions.
+            if version.startswith("3.0"):
+                cl.call("clCompileProgram", _program(cl, context), 0, None, _QUICK, 0, None, None, None, None)
+            program = _build(cl, context, device, _QUICK)
+    program = program or _build(cl, context, device, b"")
     kernel = cl.create("clCreateKernel", program, b"trial")
 
     report("step", "running a kernel")

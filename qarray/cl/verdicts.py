@@ -14,7 +14,7 @@ from typing import NamedTuple
 from . import installed
 
 # Not every cure changes the fingerprint, so a fault is looked into again after this many seconds.
-_FAULTS_LAST = 600
+_FAULTS_LAST = 3600
 _LONGEST_WAIT = 120
 
 
@@ -22,6 +22,9 @@ class Verdict(NamedTuple):
     devices: dict[str, str | None]  # the fault of each, by `label`
     hidden: dict[str, str]  # the fault of each driver that must not even be loaded
     lasting: bool = True
+
+    def has_faults(self) -> bool:
+        return bool(self.hidden) or any(self.devices.values())
 
 
 def label(platform: str, version: str, name: str) -> str:
@@ -53,7 +56,7 @@ def _read(path: str) -> Verdict | None:
         recent = abs(time.time() - os.path.getmtime(path)) < _FAULTS_LAST
     except (OSError, ValueError, TypeError, KeyError):
         return None
-    return verdict if recent or not (verdict.hidden or any(verdict.devices.values())) else None
+    return verdict if recent or not verdict.has_faults() else None
 
 
 def _write(path: str, verdict: Verdict) -> None:
