@@ -12,7 +12,8 @@ ROOT = Path(__file__).parent.parent
 
 def start(*arguments, **environment):
     """A variable given as None is unset."""
-    environment = {**os.environ, "QARRAY_DEVICE": None, **environment}
+    # Without stored bytecode, every child would compile qarray's Python again.
+    environment = {**os.environ, "QARRAY_DEVICE": None, "PYTHONDONTWRITEBYTECODE": None, **environment}
     return subprocess.Popen(
         [sys.executable, *arguments],
         env={name: str(value) for name, value in environment.items() if value is not None},
