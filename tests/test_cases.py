@@ -80,6 +80,15 @@ def test_padding_with_code_0():
     q = qa.QArray(np.uint8([[101, 102], [103, 104]]), 1, 100)
     assert_equal(np.pad(q, 1).codes, np.pad(q.codes, 1, constant_values=100))
     assert_equal(np.zeros_like(q).codes, np.full((2, 2), 100))
+    ones = qa.QArray(np.ones((1, 1, 3, 3), np.int8), 1)
+    assert qa.nn.conv2d(q[None, None], ones, padding=1).tolist() == [[[[10, 10], [10, 10]]]]
+
+
+def test_bad_convolution_shapes():
+    x, w = (qa.QArray(np.ones(shape, np.int8), 1) for shape in ((1, 8, 5, 5), (6, 2, 3, 3)))
+    with qa.trace() as ran, pytest.raises(ValueError, match="groups=4"):
+        qa.nn.conv2d(x, w, groups=4)
+    assert not ran.events
 
 
 def test_stale_axis():

@@ -58,7 +58,8 @@
     DEFINE_RUN_ACCESS(half, float, aligned, true, LOAD_HALVES, STORE_HALVES, p + at)
 
 // Nibbles lie two to a byte, the even one low; `sign` is 8 if they are signed. The other half of a byte may
-// belong to another work-item, so a single nibble is changed atomically.
+// belong to another work-item, so a single nibble is changed atomically. The smallest atomic is a word, so
+// it meets others' plain loads and stores, which Oclgrind calls a race; but it flips no bit outside its own nibble.
 #define HALF_OF_4(T) T##2
 #define HALF_OF_8(T) T##4
 #define HALF_OF_16(T) T##8

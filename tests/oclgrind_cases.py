@@ -1,0 +1,106 @@
+"""Small, ragged work for each portable kernel, checked against NumPy. test_oclgrind.py runs it under Oclgrind."""
+
+import sys
+
+import numpy as np
+import pyopencl
+import truth
+from truth import F32, assert_equal, random_qarray, steps, values
+
+import qarray as qa
+from qarray import _devices
+from qarray.cl import tuning
+from qarray.cl.pool import Lease
+
+
+def maps(rng):
+    x, qtype = rng.normal(size=(3, 37)).astype(F32), truth.random_qtype(rng, "uint8", (3, 37), 1, 5)
+    a = qa.quantize(x, qtype)
+    assert_equal(a.codes, truth.quantized(x, qtype))
+    b, qtype = random_qarray(rng, "int16", (37, 3), 0).T[::-1], qa.QType("int8", 0.1, 3)
+    assert_equal(qa.add(a, b, qtype=qtype).codes, truth.quantized(values(a) + values(b), qtype, "acl"))
+
+
+def nibbles(rng):
+    x, qtype = rng.normal(size=(3, 48)).astype(F32), truth.random_qtype(rng, "int4", (3, 48), 0)
+    q = qa.quantize(x, qtype)
+    assert_equal(q.codes, truth.quantized(x, qtype))
+    assert_equal(q[:, 1:-2].dequantize(), values(q)[:, 1:-2])
+
+
+def shared_bytes(rng):
+    """Odd rows make neighbouring work-items share bytes, and the last byte is half used."""
+    x, qtype = rng.normal(size=(5, 37)).astype(F32), truth.random_qtype(rng, "int4", (5, 37), 0)
+    q = qa.quantize(x, qtype)
+    assert_equal(q.codes, truth.quantized(x, qtype))
+    for key in (np.s_[:, :], np.s_[1:, 3:-2], np.s_[::-1, ::3]):
+        q = random_qarray(rng, "uint4", (5, 37), 0)
+        codes, view = q.codes.copy(), q[key]
+        codes[key] = np.clip(2 * steps(view) + view.offset[:, None], 0, 15)
+        view += view
+        assert_equal(q.codes, codes)
+
+
+def reductions(rng):
+    for storage, shape, axis in [("int8", (3, 531), 1), ("uint4", (67, 19), 0), ("int8", (131, 131), None)]:
+        q = random_qarray(rng, storage, shape)
+        assert_equal(q.sum(axis), steps(q).sum(axis).astype(F32) * q.scale)
+
+
+def products(rng):
+    a, b = random_qarray(rng, "uint8", (19, 19)), random_qarray(rng, "int4", (19, 21), 1)
+    for left in (a, a[:3]):
+        assert_equal((left @ b).codes, steps(left) @ steps(b))
+
+
+def float_products(rng):
+    w = random_qarray(rng, "int4", (37, 19), 0, 16)
+    for rows in (2, 41):
+        x = rng.normal(size=(rows, 37)).astype(F32)
+        expected = x.astype(float) @ values(w)
+        np.testing.assert_allclose(x @ w, expected, atol=1e-5 * np.abs(expected).max())
+
+
+def depthwise(rng):
+    x, w = random_qarray(rng, "uint8", (1, 19, 4, 3)), random_qarray(rng, "int8", (19, 1, 3, 3))
+    expected = truth.convolution(steps(x), steps(w), 19, padding=((1, 1), (1, 1)))
+    assert_equal(qa.nn.conv2d(x, w, padding=1, groups=19).codes, expected)
+
+
+CASES = {case.__name__: case for case in (maps, nibbles, shared_bytes, reductions, products, float_products, depthwise)}
+FAULTS = {
+    "overrun": ("if (i < count) write_", "if (i <= count) write_"),
+    "race": ("atomic_xor(", "*(global uint *)p = (uint)("),
+}
+
+
+def allocate_exactly(backend):
+    """The pool rounds sizes up, which would hide short overruns."""
+    pool = backend._pool
+    pool.take = lambda nbytes: Lease(pool, pool._new(max(nbytes, 1), nbytes), nbytes)
+    pool.give_back = lambda block: None
+
+
+def plant(right, wrong):
+    program = pyopencl.Program
+    pyopencl.Program = lambda context, source: program(context, source.replace(right, wrong))
+
+
+def main(sizes, *names):
+    """Runs the named cases with a tuning's sizes. The name of a fault plants it in every kernel."""
+    (device,) = (device for device in qa.devices() if "Oclgrind" in device.name)
+    backend = _devices.named(device)
+    backend.tuning = getattr(tuning, sizes)
+    allocate_exactly(backend)
+    for name in FAULTS.keys() & names:
+        plant(*FAULTS[name])
+    for name in (name for name in names if name not in FAULTS):
+        print(f"case {name}", file=sys.stderr, flush=True)
+        with qa.options(device=device, fallback="error"), qa.trace() as ran:
+            CASES[name](np.random.default_rng(0))
+        assert {event.device for event in ran.events} == {device}
+        print(*{f"{event.op}:{event.variant}" for event in ran.events})
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

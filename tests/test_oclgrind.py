@@ -1,0 +1,46 @@
+"""The portable kernels under Oclgrind, a simulator that reports invalid accesses and data races."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from children import ROOT
+
+pytestmark = pytest.mark.skipif(not shutil.which("oclgrind"), reason="needs Oclgrind")
+
+CASES = ["maps", "nibbles", "shared_bytes", "reductions", "products", "float_products", "depthwise"]
+
+
+def simulated(*arguments):
+    """The finished child, and Oclgrind's reports by case."""
+    oclgrind = ["oclgrind", "--data-races", "--num-threads", "1", "--max-errors", "100000"]
+    command = [*oclgrind, sys.executable, "tests/oclgrind_cases.py", *arguments]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=400)
+    reports = []
+    for case, text in re.findall(r"^case (\w+)\n(.*?)(?=^case |\Z)", done.stderr, re.MULTILINE | re.DOTALL):
+        found = filter(str.strip, re.split(r"^(?=\S)", text, flags=re.MULTILINE))
+        reports += [report for report in found if not (case == "shared_bytes" and is_an_atomic_nibble(report))]
+    return done, reports
+
+
+def is_an_atomic_nibble(report):
+    """A lone nibble is written by an atomic on its whole word, which flips no other bit. Oclgrind cannot see that."""
+    return "data race" in report.splitlines()[0] and "atomic_xor" in report
+
+
+@pytest.mark.parametrize("sizes", ["CPU", "GPU"])
+def test_no_invalid_access_or_race(sizes):
+    done, reports = simulated(sizes, *CASES)
+    assert not reports, "".join(reports[:8])
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert re.findall(r"^case (\w+)$", done.stderr, re.MULTILINE) == CASES
+    assert {"pack_right:portable", "matmul:portable", "conv2d:depthwise"} <= set(done.stdout.split())
+
+
+@pytest.mark.parametrize(
+    ("fault", "case", "words"), [("overrun", "maps", "Invalid write"), ("race", "shared_bytes", "data race")]
+)
+def test_a_planted_fault_is_reported(fault, case, words):
+    assert any(words in report for report in simulated("GPU", fault, case)[1])
