@@ -24,17 +24,17 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import numpy as np
 import truth
-
-import qarray as qa
 from long import families
 from long.operands import Array
+
+import qarray as qa
 from qarray import _devices
 from qarray.cl.variants import VARIANTS
 
 REPEATS = 4
-FAMILIES = 200  # in a run, unless their size is given
+ROUNDS = 8  # families of each kind, unless their size is given: enough to meet every operation
 TRACE_EVERY = 25  # geometries; a trace waits for each kernel, which would hide faults of ordering
-MOST_SHOWN = 20
+MOST_SHOWN = 3  # mismatches in one family
 
 
 class Run(NamedTuple):
@@ -169,15 +169,15 @@ def main(arguments=None):
     parser.add_argument("--start", type=int, default=0, help="the number of the first case")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=1, help="processes")
-    parser.add_argument("--per-family", type=int, help=f"cases in a family; by default there are {FAMILIES} families")
+    parser.add_argument("--per-family", type=int, help=f"cases in a family; by default each kind gets {ROUNDS}")
     given = parser.parse_args(arguments)
-    per_family = given.per_family or REPEATS * max(given.cases // (FAMILIES * REPEATS), 1)
-    if per_family % REPEATS or min(per_family, given.cases, given.jobs) < 1 or min(given.start, given.seed) < 0:
-        parser.error(f"counts must be positive, and --per-family a multiple of {REPEATS}")
     variants = ()
     if given.device != "numpy":
         features = _devices.named(given.device).features
         variants = tuple(name for name, variant in VARIANTS.items() if variant.supports(features))
+    per_family = given.per_family or REPEATS * max(given.cases // (ROUNDS * len(families.kinds(variants)) * REPEATS), 1)
+    if per_family % REPEATS or min(per_family, given.cases, given.jobs) < 1 or min(given.start, given.seed) < 0:
+        parser.error(f"counts must be positive, and --per-family a multiple of {REPEATS}")
     run, start, stop = Run(str(given.device), variants, given.seed, per_family), given.start, given.start + given.cases
     firsts = range(start - start % per_family, stop, per_family)
     pieces = [range(max(first, start), min(first + per_family, stop)) for first in firsts]
@@ -185,7 +185,7 @@ def main(arguments=None):
     began, counts, wrong = time.perf_counter(), Counter(), 0
     for done, (more, mismatches) in enumerate(outcomes(run, pieces, given.jobs), 1):
         counts += more
-        for mismatch in mismatches[: 2 if wrong >= MOST_SHOWN else MOST_SHOWN]:
+        for mismatch in mismatches[:MOST_SHOWN]:
             print("MISMATCH", mismatch, flush=True)
         wrong += len(mismatches)
         if done % 25 == 0:

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 import truth
+from long.operands import LAYOUTS, Array, Form, Value, WholeBias, chance, extent, extents, grid, number, pick
 
 import qarray as qa
-from long.operands import LAYOUTS, Array, Form, Value, WholeBias, chance, extent, extents, grid, number, pick
 
 STORAGES = [*truth.STORAGES, "uint8", "int8", "uint8", "int8"]
 FLOAT_RULES = ["half_even", "acl", "half_away"]

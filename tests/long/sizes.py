@@ -1,8 +1,8 @@
 """Checks at sizes that take too long for CI. Each exits with 1 if it fails.
 
-    python tests/long/sizes.py --device cpu huge      arrays of more than 2**31 elements, checked exactly
-    python tests/long/sizes.py --device cpu bounded   100,000 operations leave nothing behind
-    python tests/long/sizes.py --device cpu growth    time and memory at ten times the work
+python tests/long/sizes.py --device cpu huge      arrays of more than 2**31 elements, checked exactly
+python tests/long/sizes.py --device cpu bounded   100,000 operations leave nothing behind
+python tests/long/sizes.py --device cpu growth    time and memory at ten times the work
 """
 
 import argparse
@@ -240,7 +240,7 @@ def growth(device, given):
         (t, m), (t10, m10) = found
         times = f"{t * 1e3:>9.2f}{t10 * 1e3:>9.2f}{t10 / t:>7.1f}"
         print(f"{name:<10}{times}{m / MB:>9.0f}{m10 / MB:>9.0f}{m10 / m:>7.1f}", flush=True)
-        worst = max(worst, t10 / t, m10 / m)
+        worst = max(worst, t10 / t, m10 / max(m, 16 * MB))  # less than that may be memory used again
     return worst <= 30  # work that fits a cache only at 1x takes more than ten times as long
 
 
