@@ -1,0 +1,1 @@
+"""The groups for an NVIDIA GPU. Operands are resident, and PyTorch makes the data and the ground truth there."""
