@@ -21,7 +21,7 @@ TASKS = {
     "search": ("models", ["examples/semantic_search.py"]),
     "resnet": ("models", ["examples/resnet.py"]),
     "cluster": ("cluster", ["examples/cluster_search.py"]),
-    "benchmark": ("benchmarks", ["benchmarks/matmul.py"]),
+    "benchmark": ("benchmarks", ["benchmarks/run.py"]),
     "test": ("test", ["-m", "pytest", "-n", "auto"]),
     "ruff": ("lint", ["-m", "ruff"]),
     "mypy": ("lint", ["-m", "mypy"]),

@@ -5,6 +5,7 @@ from ._array import QArray
 from ._base.qtype import QType
 from ._base.tracing import trace
 from ._devices import devices, synchronize
+from ._io.files import load, save
 from ._ops.calibrator import Calibrator
 from ._ops.creation import dequantize, empty, quantize, requantize, zeros
 from ._ops.elementwise import add, divide, maximum, minimum, multiply, prelu, squared_difference, subtract
@@ -25,6 +26,7 @@ __all__ = [
     "divide",
     "empty",
     "fuse",
+    "load",
     "lowp",
     "matmul",
     "maximum",
@@ -35,6 +37,7 @@ __all__ = [
     "prelu",
     "quantize",
     "requantize",
+    "save",
     "set_options",
     "squared_difference",
     "subtract",

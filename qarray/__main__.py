@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from . import __version__, _devices
+from . import __version__, _devices, _tune
 from ._base import settings
 from ._io import table
 from .cl import discovery
@@ -17,7 +17,7 @@ from .cl.variants import VARIANTS
 
 
 def _info() -> Iterator[str]:
-    survey = discovery.survey()
+    survey = discovery.survey(retry=True)
     yield f"qarray {__version__}, NumPy {np.__version__}"
     yield f"default device: {settings.get('device')} ('auto' means {_devices.devices()[0]})"
     for hardware in survey.usable:
@@ -54,12 +54,17 @@ def main() -> None:
     commands.add_parser("info", help="list the devices, their kernels, and why any driver was passed over")
     inspect = commands.add_parser("inspect", help="list the tensors of a safetensors, ONNX, GGUF or TFLite file")
     inspect.add_argument("file", metavar="FILE")
+    tune = commands.add_parser("tune", help="find and save the fastest product kernels for a device")
+    tune.add_argument("--device", default="auto")
     arguments = parser.parse_args()
     if arguments.command == "inspect":
         _inspect(arguments.file)
         return
-    for line in _info():
-        print(line)
+    try:
+        for line in _info() if arguments.command == "info" else _tune.tune(arguments.device):
+            print(line, flush=True)
+    except (ValueError, RuntimeError, OSError) as error:
+        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

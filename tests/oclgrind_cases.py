@@ -69,8 +69,8 @@ def depthwise(rng):
 
 CASES = {case.__name__: case for case in (maps, nibbles, shared_bytes, reductions, products, float_products, depthwise)}
 FAULTS = {
-    "overrun": ("if (i < count) write_", "if (i <= count) write_"),
-    "race": ("atomic_xor(", "*(global uint *)p = (uint)("),
+    "overrun": ("i++) if (i < count)", "i++) if (i <= count)"),
+    "race": ("atomic_or(word, ", "*word = *word | ("),
 }
 
 

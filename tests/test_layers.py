@@ -12,7 +12,7 @@ LAYERS = [
     {"_engine", "_options", "_methods"},
     {"_array"},
     {"_ops"},
-    {"_numpy", "lowp", "nn"},
+    {"_numpy", "lowp", "nn", "_io", "_tune"},
     {"__init__", "__version__"},
     {"__main__"},
 ]

@@ -14,20 +14,14 @@ CASES = ["maps", "nibbles", "shared_bytes", "reductions", "products", "float_pro
 
 
 def simulated(*arguments):
-    """The finished child, and Oclgrind's reports by case."""
+    """The finished child, and Oclgrind's reports."""
     oclgrind = ["oclgrind", "--data-races", "--num-threads", "1", "--max-errors", "100000"]
     command = [*oclgrind, sys.executable, "tests/oclgrind_cases.py", *arguments]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=400)
-    reports = []
-    for case, text in re.findall(r"^case (\w+)\n(.*?)(?=^case |\Z)", done.stderr, re.MULTILINE | re.DOTALL):
-        found = filter(str.strip, re.split(r"^(?=\S)", text, flags=re.MULTILINE))
-        reports += [report for report in found if not (case == "shared_bytes" and is_an_atomic_nibble(report))]
-    return done, reports
-
-
-def is_an_atomic_nibble(report):
-    """A lone nibble is written by an atomic on its whole word, which flips no other bit. Oclgrind cannot see that."""
-    return "data race" in report.splitlines()[0] and "atomic_xor" in report
+    texts = re.findall(r"^case \w+\n(.*?)(?=^case |\Z)", done.stderr, re.MULTILINE | re.DOTALL)
+    return done, [
+        report for text in texts for report in re.split(r"^(?=\S)", text, flags=re.MULTILINE) if report.strip()
+    ]
 
 
 @pytest.mark.parametrize("sizes", ["CPU", "GPU"])

@@ -11,6 +11,7 @@ from .._base import expr as e
 from .._base import rounding
 from .._base.backend import Backend, Fold, Product, Stage
 from .._base.checks import Shape
+from .._base.elements import is_nibble
 from .._base.expr import F32, F64, DType, Expr
 from .._base.view import View, inverse
 from .tensor import Tensor
@@ -121,7 +122,9 @@ class Job(NamedTuple):
     def store(self, formula: Formula, out: View) -> None:
         """Writes `out` as if every input had been read first."""
         tables = e.tables((formula.expr,))
-        hazard = any(v.buffer is out.buffer and (v != out or name in tables) for name, v in formula.inputs.items())
+        shared = [(name, view) for name, view in formula.inputs.items() if view.buffer is out.buffer]
+        # A nibble shares its byte with one that another work-item may be writing.
+        hazard = any(view != out or name in tables or is_nibble(out.dtype) for name, view in shared)
         if formula.sums is not None:
             product = formula.sums.product
             hazard |= out.buffer in (product.a.buffer, product.b.buffer)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from .._base.buffer import Buffer, Element
 from .._base.checks import Array, Shape
+from .._base.elements import is_nibble
 from .._base.expr import DType, Expr, tables, variable, widened
 from .._base.view import View
 from .codegen import Function, Operand
@@ -165,6 +166,8 @@ def bind(
             access = "splat"
         elif blocks[-1] > 1:
             access = "blocks"
+        elif stored and is_nibble(slot.dtype) and any(n % 2 for n in (slot.start, *strides[:-1], column.extent)):
+            access = "strided"
         elif strides[-1] == 1:
             access = "run" if not aligns or any(n % lanes for n in (slot.start, *strides[:-1])) else "aligned"
         else:

@@ -28,24 +28,39 @@
         UNROLL for (int i = 0; i < LANES; i++) if (i < count) write_##T(p, at + i * stride, LANE(U, x, i));            \
     }
 
-// Lanes side by side move as one vector where `whole` holds.
-#define DEFINE_RUN_ACCESS(T, U, access, whole, LOAD, STORE, place)               \
-    INLINE V(U) load_##access##_##T(global const T *p, index at, int count) {    \
-        if (count == LANES && (whole)) return LOAD(T, place);                    \
-        return load_strided_##T(p, at, 1, count);                                \
-    }                                                                            \
-    INLINE void store_##access##_##T(global T *p, index at, int count, V(U) x) { \
-        if (count == LANES && (whole)) STORE(T, place, x);                       \
-        else store_strided_##T(p, at, 1, count, x);                              \
+// The last, partial vector of a row. Unrolled, it would take most of PoCL's compiling time; rolled, a GPU would
+// have to keep the vector in memory.
+#ifdef HAS_POCL
+#define EACH_LANE(i, count) ROLLED for (int i = 0; i < count; i++)
+#else
+#define EACH_LANE(i, count) UNROLL for (int i = 0; i < LANES; i++) if (i < count)
+#endif
+#define DEFINE_PARTIAL_LOAD(T, U)                                          \
+    INLINE V(U) load_partial_##T(global const T *p, index at, int count) { \
+        V(U) x = read_##T(p, at + count - 1);                              \
+        EACH_LANE(i, count - 1) LANE(U, x, i) = read_##T(p, at + i);       \
+        return x;                                                          \
     }
 
-#define DEFINE_ACCESS(T)                                                        \
-    UNALIGNED(T)                                                                \
-    INLINE T read_##T(global const T *p, long at) { return p[at]; }             \
-    INLINE void write_##T(global T *p, long at, T x) { p[at] = x; }             \
-    DEFINE_LANE_ACCESS(T, T)                                                    \
-    DEFINE_RUN_ACCESS(T, T, run, true, LOAD_RUN, STORE_RUN, p + at)             \
-    DEFINE_RUN_ACCESS(T, T, aligned, true, LOAD_ALIGNED, STORE_ALIGNED, p + at)
+// Lanes side by side move as one vector.
+#define DEFINE_RUN_ACCESS(T, U, access, LOAD, STORE)                                  \
+    INLINE V(U) load_##access##_##T(global const T *p, index at, int count) {         \
+        if (count == LANES) return LOAD(T, p + at);                                   \
+        return load_partial_##T(p, at, count);                                        \
+    }                                                                                 \
+    INLINE void store_##access##_##T(global T *p, index at, int count, V(U) x) {      \
+        if (count == LANES) STORE(T, p + at, x);                                      \
+        else { V(U) y = x; EACH_LANE(i, count) write_##T(p, at + i, LANE(U, y, i)); } \
+    }
+
+#define DEFINE_ACCESS(T)                                            \
+    UNALIGNED(T)                                                    \
+    INLINE T read_##T(global const T *p, long at) { return p[at]; } \
+    INLINE void write_##T(global T *p, long at, T x) { p[at] = x; } \
+    DEFINE_LANE_ACCESS(T, T)                                        \
+    DEFINE_PARTIAL_LOAD(T, T)                                       \
+    DEFINE_RUN_ACCESS(T, T, run, LOAD_RUN, STORE_RUN)               \
+    DEFINE_RUN_ACCESS(T, T, aligned, LOAD_ALIGNED, STORE_ALIGNED)
 
 // Halves are only a format in memory, which needs no cl_khr_fp16.
 #define LOAD_HALVES(T, p) JOIN(vload_half, LANES)(0, p)
@@ -54,12 +69,13 @@
     INLINE float read_half(global const half *p, long at) { return vload_half(0, p + at); }     \
     INLINE void write_half(global half *p, long at, float x) { vstore_half_rte(x, 0, p + at); } \
     DEFINE_LANE_ACCESS(half, float)                                                             \
-    DEFINE_RUN_ACCESS(half, float, run, true, LOAD_HALVES, STORE_HALVES, p + at)                \
-    DEFINE_RUN_ACCESS(half, float, aligned, true, LOAD_HALVES, STORE_HALVES, p + at)
+    DEFINE_PARTIAL_LOAD(half, float)                                                            \
+    DEFINE_RUN_ACCESS(half, float, run, LOAD_HALVES, STORE_HALVES)                              \
+    DEFINE_RUN_ACCESS(half, float, aligned, LOAD_HALVES, STORE_HALVES)
 
-// Nibbles lie two to a byte, the even one low; `sign` is 8 if they are signed. The other half of a byte may
-// belong to another work-item, so a single nibble is changed atomically. The smallest atomic is a word, so
-// it meets others' plain loads and stores, which Oclgrind calls a race; but it flips no bit outside its own nibble.
+// Nibbles lie two to a byte, the even one low; `sign` is 8 if they are signed. An output whose rows are whole bytes
+// is stored as runs. In any other the rest of a byte may belong to another work-item, so the host calls it strided,
+// and all of it is written by atomics.
 #define HALF_OF_4(T) T##2
 #define HALF_OF_8(T) T##4
 #define HALF_OF_16(T) T##8
@@ -72,14 +88,23 @@ typedef HALF_V(uchar) __attribute__((aligned(1))) nibble_run;
 #define LOAD_BYTES(p) HALF_V(convert_int)(HALF_V(vload)(0, p))
 #define STORE_BYTES(p, x) HALF_V(vstore)(HALF_V(convert_uchar)(x), 0, p)
 #endif
-#define LOAD_NIBBLES(T, p) unpack_##T(LOAD_BYTES(p))
-#define STORE_NIBBLES(T, p, x) STORE_BYTES(p, ((x).even & 15) | ((x).odd & 15) << 4)
+#define DEFINE_NIBBLE_RUNS(T, access, whole)                                                                       \
+    INLINE V(int) load_##access##_##T(global const T *p, index at, int count) {                                    \
+        if (count == LANES && (whole)) return unpack_##T(LOAD_BYTES(p + (at >> 1)));                               \
+        return load_partial_##T(p, at, count);                                                                     \
+    }                                                                                                              \
+    INLINE void store_##access##_##T(global T *p, index at, int count, V(int) x) {                                 \
+        HALF_V(int) bytes = (x.even & 15) | (x.odd & 15) << 4;                                                     \
+        if (count == LANES) STORE_BYTES(p + (at >> 1), bytes);                                                     \
+        else EACH_LANE(i, count / 2) p[(at >> 1) + i] = LANE(int, bytes, i);                                       \
+    }
 #define DEFINE_NIBBLE_ACCESS(T, sign)                                                                             \
     typedef uchar T;                                                                                              \
     INLINE int read_##T(global const T *p, long at) { return ((p[at >> 1] >> 4 * (at & 1) & 15) ^ sign) - sign; } \
     INLINE void write_##T(global T *p, long at, int x) {                                                          \
-        const uint shift = 4 * (at & 7), old = p[at >> 1] >> 4 * (at & 1);                                        \
-        atomic_xor((volatile global uint *)p + (at >> 3), ((old ^ x) & 15) << shift);                             \
+        volatile global uint *word = (volatile global uint *)p + (at >> 3);                                       \
+        atomic_and(word, ~(15u << 4 * (at & 7)));                                                                 \
+        atomic_or(word, (x & 15u) << 4 * (at & 7));                                                               \
     }                                                                                                             \
     INLINE V(int) unpack_##T(HALF_V(int) bytes) {                                                                 \
         V(int) x;                                                                                                 \
@@ -88,8 +113,9 @@ typedef HALF_V(uchar) __attribute__((aligned(1))) nibble_run;
         return (x ^ sign) - sign;                                                                                 \
     }                                                                                                             \
     DEFINE_LANE_ACCESS(T, int)                                                                                    \
-    DEFINE_RUN_ACCESS(T, int, run, (at & 1) == 0, LOAD_NIBBLES, STORE_NIBBLES, p + (at >> 1))                     \
-    DEFINE_RUN_ACCESS(T, int, aligned, true, LOAD_NIBBLES, STORE_NIBBLES, p + (at >> 1))
+    DEFINE_PARTIAL_LOAD(T, int)                                                                                   \
+    DEFINE_NIBBLE_RUNS(T, run, (at & 1) == 0)                                                                     \
+    DEFINE_NIBBLE_RUNS(T, aligned, true)
 
 // A position is not stored anywhere: it is its own `at`.
 #define DEFINE_POSITION_ACCESS                                                      \

@@ -1,8 +1,6 @@
 // The built-in functions that the kernels call, for PoCL. Its own header declares every one that OpenCL has, and
 // reading that takes longer than compiling a kernel. If a program fails to build without it, it is used after all.
 
-#include <opencl-c-base.h>
-
 #define BUILTIN __attribute__((overloadable))
 #define PURE __attribute__((overloadable, const))
 
@@ -16,7 +14,6 @@ void BUILTIN __attribute__((convergent)) barrier(cl_mem_fence_flags);
 DECLARE_ORDER(int) DECLARE_ORDER(uint) DECLARE_ORDER(long) DECLARE_ORDER(ulong)
 uint BUILTIN atomic_and(volatile global uint *, uint);
 uint BUILTIN atomic_or(volatile global uint *, uint);
-uint BUILTIN atomic_xor(volatile global uint *, uint);
 
 #define DECLARE_MATH(T)                                                                                    \
     T PURE floor(T), PURE ceil(T), PURE trunc(T), PURE rint(T), PURE fabs(T), PURE sqrt(T), PURE cbrt(T);  \

@@ -15,7 +15,7 @@ typedef struct { long kept_rows, folded_rows, columns, rows_each, row_parts, spa
 
 #define JOIN_LANES(i, T, FOLD, identity)                                                        \
     T single##i = identity;                                                                     \
-    UNROLL for (int j = 0; j < LANES; j++) single##i = FOLD(T, LANE(T, total##i, j), single##i);
+    EACH_LANE(j, LANES) single##i = FOLD(T, LANE(T, total##i, j), single##i);
 #define DECLARE_SHARED(i, T, FOLD, identity) local T shared##i[GROUP];
 #define SHARE(i, T, FOLD, identity) shared##i[me] = single##i;
 #define JOIN_ITEMS(i, T, FOLD, identity) shared##i[me] = single##i = FOLD(T, shared##i[me + step], single##i);

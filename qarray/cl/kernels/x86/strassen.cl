@@ -33,10 +33,10 @@ INLINE void gather(const Problem p, global const A_CODE *row, int first, int cou
         const int n = min(length - within, count);
         global const A_CODE *from = row + within;
         if (n >= LANES) {
-            for (int i = 0; i < n - LANES; i += LANES) *(Codes *)(to + i) = *(global const Codes *)(from + i);
+            ROLLED for (int i = 0; i < n - LANES; i += LANES) *(Codes *)(to + i) = *(global const Codes *)(from + i);
             *(Codes *)(to + n - LANES) = *(global const Codes *)(from + n - LANES);
         } else {
-            for (int i = 0; i < n; i++) to[i] = from[i];
+            ROLLED for (int i = 0; i < n; i++) to[i] = from[i];
         }
         to += n, count -= n, row += p.segment_stride, within = 0;
     }
@@ -68,26 +68,26 @@ kernel void matmul(const Problem p, global const A_CODE *restrict a, global cons
     const int upper = CEIL_DIV(tile.rows, 2), panels = CEIL_DIV(tile.columns, LANES), depth = p.depth;
     const int stretch = CEIL_DIV(depth, 4 * CEIL_DIV(depth, STRETCH)) * 4;
     b += tile.b + tile.column / LANES * p.b_pitch;
-    for (int j = 0; j < panels + panels % 2; j++)
-        for (int i = 0; i < 2 * upper; i++) sums[j][i] = 0;
+    ROLLED for (int j = 0; j < panels + panels % 2; j++)
+        ROLLED for (int i = 0; i < 2 * upper; i++) sums[j][i] = 0;
 
-    for (int first = 0; first < depth; first += stretch) {
+    ROLLED for (int first = 0; first < depth; first += stretch) {
         const int count = min(stretch, depth - first), words = CEIL_DIV(count, 4);
-        for (int i = 0; i < 2 * upper; i++)
+        ROLLED for (int i = 0; i < 2 * upper; i++)
             gather(p, a + row_start(p, tile.a_row + min(i, tile.rows - 1)), first, count, left + i * LEFT_PITCH);
-        for (int m = 0; m < 7; m++) {
+        ROLLED for (int m = 0; m < 7; m++) {
             const Term t = terms[m];
 #define A_QUARTER(q) (left + (q) / 2 * upper * LEFT_PITCH + (q) % 2 * 2 * words)
 #define B_QUARTER(q, j) (b + min((j) + (q) % 2, panels - 1) * p.b_pitch + (first + (q) / 2 * 2 * words) * LANES)
-            for (int i = 0; i < upper; i++) {
+            ROLLED for (int i = 0; i < upper; i++) {
                 const Codes *x = (const Codes *)(A_QUARTER(t.a[0]) + i * LEFT_PITCH);
                 const Codes *y = (const Codes *)(A_QUARTER(t.a[1]) + i * LEFT_PITCH);
                 V(short) *to = (V(short) *)(mixed + i * MIXED_PITCH);
-                for (long k = 0; k * LANES < 2 * words; k++) to[k] = CONVERT(short, x[k]) + t.a[2] * CONVERT(short, y[k]);
+                ROLLED for (long k = 0; k * LANES < 2 * words; k++) to[k] = CONVERT(short, x[k]) + t.a[2] * CONVERT(short, y[k]);
             }
-            for (int j = 0; j < panels; j += 2) {
+            ROLLED for (int j = 0; j < panels; j += 2) {
                 global const B_CODE *x = B_QUARTER(t.b[0], j), *y = B_QUARTER(t.b[1], j);
-                for (long k = 0; k < words; k++) {
+                ROLLED for (long k = 0; k < words; k++) {
                     const Columns u = load_columns(x + RUN * LANES * k), v = load_columns(y + RUN * LANES * k);
                     panel[k] = (Columns){u.left + t.b[2] * v.left, u.right + t.b[2] * v.right};
                 }
@@ -96,10 +96,10 @@ kernel void matmul(const Problem p, global const A_CODE *restrict a, global cons
                 x = B_QUARTER(next.b[0], j + 2 < panels ? j + 2 : 0), y = B_QUARTER(next.b[1], j + 2 < panels ? j + 2 : 0);
                 const int share = CEIL_DIV(words, 2 * CEIL_DIV(upper, ROWS));
                 V(uint) *one = sums[j + t.c[0] % 2] + t.c[0] / 2 * upper, *other = sums[j + t.c[1] % 2] + t.c[1] / 2 * upper;
-                for (int i = 0; i < upper;) {
+                ROLLED for (int i = 0; i < upper;) {
                     const short *rows = mixed + i * MIXED_PITCH;
                     if (upper - i >= ROWS) {
-                        for (int line = 0; line < share; line++, x += 64, y += 64) PREFETCH(x), PREFETCH(y);
+                        ROLLED for (int line = 0; line < share; line++, x += 64, y += 64) PREFETCH(x), PREFETCH(y);
                         multiply(ROWS, rows, panel, words, one + i, other + i, t.c[2]), i += ROWS;
                     } else if (upper - i >= 2) {
                         multiply(2, rows, panel, words, one + i, other + i, t.c[2]), i += 2;
@@ -110,9 +110,9 @@ kernel void matmul(const Problem p, global const A_CODE *restrict a, global cons
             }
         }
     }
-    for (int i = 0; i < tile.rows; i++) {
+    ROLLED for (int i = 0; i < tile.rows; i++) {
         int j = 0;
-        for (; j < tile.columns / LANES; j++)
+        ROLLED for (; j < tile.columns / LANES; j++)
             epilogue(epilogue_ARGUMENTS, tile.row + i, tile.column + j * LANES, LANES, AS(int, sums[j][i]));
         if (j < panels)
             epilogue(epilogue_ARGUMENTS, tile.row + i, tile.column + j * LANES, tile.columns % LANES, AS(int, sums[j][i]));
