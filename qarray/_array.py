@@ -19,6 +19,7 @@ from ._base.qtype import PICKLE_VERSION, QType, as_qtype, describe, either_offse
 from ._base.rounding import RULES
 from ._base.storage import INT32, STORAGES, storage_of
 from ._base.view import View
+from ._display.card import card
 from ._engine import exact, indexing, results
 from ._engine.grid import Grid, resolve
 from ._engine.job import Job, Operand, values
@@ -196,6 +197,9 @@ class QArray(Methods):
         text = self._text(summarised, separator=", ", prefix="QArray(")
         gap = "\n       " if "\n" in text or len(text) + len(details) > 90 else " "
         return f"QArray({text},{gap}{details})"
+
+    def _repr_html_(self) -> str:
+        return card(self._tensor)
 
     def __str__(self) -> str:
         return self._text(self.size > np.get_printoptions()["threshold"])

@@ -7,7 +7,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from .trace_table import trace_table
 
 T = TypeVar("T")
 
@@ -36,6 +38,12 @@ class Trace:
         for (op, device, variant), seconds in totals.items():
             rows.append(f"{op:<20}{device:<8}{variant:<11}{len(seconds):>6}{sum(seconds) * 1e3:>10.3f}")
         return "\n".join(rows)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str:
+        return trace_table(self.events)
 
 
 active: ContextVar[tuple[Trace, ...]] = ContextVar("qarray traces", default=())

@@ -1,0 +1,114 @@
+"""A QArray's HTML repr: what it is, a histogram of its codes, and its values."""
+
+from __future__ import annotations
+
+import sys
+
+import numpy as np
+
+from .. import _devices
+from .._base.checks import Array
+from .._base.markup import Html, bar, note, output, tag
+from .._base.storage import Storage
+from .._base.view import View
+from .._engine.tensor import Tensor
+from .reading import points_of, sample
+
+_BINS, _WIDTH, _HEIGHT = 32, 256, 56
+_MOST_VALUES, _EDGE = 100, 3
+_RULE = "1px solid rgba(128,128,128,0.45)"
+
+
+def card(tensor: Tensor) -> str:
+    codes, grid = tensor
+    device = _devices.device_of(codes)
+    facts = {
+        "grid": _granularity(tensor),
+        "scale": _extent(grid.scale),
+        "offset": "0" if grid.offset is None else _extent(grid.offset),
+        "bytes": _bytes(codes.nbytes + grid.nbytes, codes.size * 4),
+        "device": device if device.kind == "numpy" else f"{device} ({device.name})",
+    }
+    label = "display:inline-block;width:56px;opacity:0.75"
+    lines = (tag("div", tag("span", f"{name} ", style=label), fact) for name, fact in facts.items())
+    parts = [
+        tag("div", tag("b", f"QArray {grid.storage.name}"), f", shape {codes.shape}", style="margin-bottom:4px"),
+        tag("div", *lines, style="display:inline-block;vertical-align:top;margin-right:28px;max-width:460px"),
+    ]
+    if codes.size:
+        parts += [_histogram(sample(codes), codes.size, grid.storage), _values(tensor)]
+    frame = f"display:inline-block;max-width:95%;padding:8px 12px;border:{_RULE};border-radius:6px"
+    return output(tag("div", *parts, style=frame))
+
+
+def _granularity(tensor: Tensor) -> str:
+    blocks = dict(enumerate(tensor.grid.blocks))
+    cut = [f"{block} along axis {axis}" for axis, block in blocks.items() if block > 1]
+    single = [str(axis) for axis, block in blocks.items() if block == 1]
+    if not cut and not single:
+        return "per tensor"
+    count = tensor.grid.scale.size
+    kind = f"blocks of {' by '.join(cut)}" if cut else f"per index of ax{'ie'[len(single) > 1]}s {', '.join(single)}"
+    return f"{kind}, {count:,} scale{'s' * (count != 1)}"
+
+
+def _extent(parameter: View) -> str:
+    seen = sample(parameter)
+    if not seen.size:
+        return "none"
+    low, high = (f"{end:.5g}" if seen.dtype.kind == "f" else str(end) for end in (seen.min(), seen.max()))
+    text = low if low == high else f"{low} to {high}"
+    return text if seen.size == parameter.size else f"{text} in a sample"
+
+
+def _bytes(stored: int, as_floats: int) -> str:
+    if stored == as_floats:
+        return f"{_size(stored)}, the same as float32"
+    if stored > as_floats:
+        return f"{_size(stored)}, {_size(stored - as_floats)} more than float32"
+    return f"{_size(stored)}, saving {_size(as_floats - stored)} ({1 - stored / as_floats:.0%}) on float32"
+
+
+def _size(nbytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if nbytes < 999.5:
+            return f"{nbytes:.3g} {unit}"
+        nbytes /= 1000
+    return f"{nbytes:,.1f} TB"
+
+
+def _histogram(codes: Array, size: int, storage: Storage) -> Html:
+    """Over the storage's whole range, to show how much of it is used. Accumulators never fill theirs."""
+    low, high = (int(codes.min()), int(codes.max())) if storage.bits == 32 else (storage.low, storage.high)
+    each = -(-(high - low + 1) // _BINS)
+    counts = np.bincount((codes.astype(np.int64) - low) // each, minlength=(high - low) // each + 1)
+    width = min(_WIDTH // len(counts), _WIDTH // 8)
+    bars = []
+    for first, count in zip(range(low, high + 1, each), counts):
+        span = f"code {first}" if each == 1 else f"codes {first} to {min(first + each - 1, high)}"
+        height = max(_HEIGHT * count / counts.max(), 1) if count else 0
+        bars.append(bar(width, height, title=f"{span}: {count:,}"))
+    ends = tag("span", low), tag("span", high if high > low else "", style="float:right")
+    caption = f"a sample of {codes.size:,} codes" if codes.size < size else f"all {size:,} codes"
+    return tag(
+        "div",
+        tag("div", *bars, style=f"font-size:0;line-height:0;white-space:nowrap;border-bottom:{_RULE}"),
+        tag("div", *ends, style="font-size:11px;opacity:0.75"),
+        note("one code" if size == 1 else caption),
+        style="display:inline-block;vertical-align:top;margin-top:2px",
+    )
+
+
+def _values(tensor: Tensor) -> Html:
+    """All of a small array, or else the corners of its first matrix."""
+    shape, whole = tensor.shape, tensor.codes.size <= _MOST_VALUES
+    fixed = 0 if whole else max(len(shape) - 2, 0)
+    lines = [np.arange(n) if whole or n <= 2 * _EDGE else np.r_[: _EDGE + 1, n - _EDGE : n] for n in shape[fixed:]]
+    values = points_of(tensor, [*np.zeros(fixed, np.int64), *np.ix_(*lines)]).values()
+    text = np.array2string(values, max_line_width=100, threshold=sys.maxsize if whole else 0, edgeitems=_EDGE)
+    return tag(
+        "div",
+        note(f"values at [{', '.join('0' * fixed)}]") if fixed else "",
+        tag("pre", text, style="margin:0;padding:0;font-size:12px;line-height:1.4;white-space:pre"),
+        style=f"margin-top:6px;padding-top:6px;border-top:{_RULE};max-height:220px;overflow:auto",
+    )

@@ -1,0 +1,88 @@
+"""Reads parts of an array to the host, and no more bytes than lie around those parts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .._base import elements
+from .._base.checks import Array
+from .._base.view import View
+from .._engine.tensor import Tensor
+
+# Elements this close together are fetched by one read.
+_PAGE = 1 << 10
+# A view that spans no more elements than this is cheap enough to read whole.
+_WHOLE = 1 << 20
+_RUNS, _RUN_LENGTH = 256, 64
+
+
+class Part(NamedTuple):
+    """Some codes, with the parameters that broadcast to them."""
+
+    codes: Array
+    scale: Array
+    offset: Array
+
+    def values(self) -> Array:
+        steps = self.codes.astype(np.int64) - self.offset if self.offset.any() else self.codes
+        with np.errstate(over="ignore"):
+            return np.asarray(steps.astype(np.float32) * self.scale)
+
+
+def box_of(tensor: Tensor, box: Sequence[range]) -> Part:
+    """A rising, non-empty range of each axis."""
+
+    def parameter(view: View) -> Array:
+        blocks = tensor.grid.blocks
+        spans = [range(r[0] // block, r[-1] // block + 1) if block else range(1) for r, block in zip(box, blocks)]
+        array = view.indexed([r if block == 1 else span for r, block, span in zip(box, blocks, spans)]).read()
+        for axis, (r, block) in enumerate(zip(box, blocks)):
+            if block > 1:
+                array = array.take(np.arange(r.start, r.stop, r.step) // block - r.start // block, axis)
+        return array
+
+    return _part(tensor, tensor.codes.indexed(box).read(), parameter)
+
+
+def points_of(tensor: Tensor, index: Sequence[Array]) -> Part:
+    """The elements at one index array per axis."""
+    owners = [i // block if block else np.zeros_like(i) for i, block in zip(index, tensor.grid.blocks)]
+    return _part(tensor, _picked(tensor.codes, index), lambda view: _picked(view, owners))
+
+
+def sample(view: View) -> Array:
+    """All the elements if that is cheap, or else short runs from random places, the same at every call. 1-D."""
+    span = sum((n - 1) * abs(stride) for n, stride in zip(view.shape, view.strides))
+    if view.size == 0 or max(span, view.size) <= _WHOLE:
+        return view.read().reshape(-1)
+    if view.size <= _RUNS:
+        return _picked(view, np.indices(view.shape, sparse=True)).reshape(-1)
+    return _picked(view, sample_index(view))
+
+
+def sample_index(view: View, runs: int = _RUNS) -> list[Array]:
+    """Runs follow the axis whose elements are nearest in memory, and wrap, so that every element is as likely."""
+    along = min(range(view.ndim), key=lambda axis: (view.shape[axis] == 1, abs(view.strides[axis])))
+    length = min(_RUN_LENGTH, view.shape[along], view.size // runs, _PAGE // (abs(view.strides[along]) or 1)) or 1
+    random = np.random.default_rng(0)
+    index = [random.integers(n, size=runs).repeat(length) for n in view.shape]
+    index[along] = (index[along] + np.tile(np.arange(length), runs)) % view.shape[along]
+    return index
+
+
+def _part(tensor: Tensor, codes: Array, parameter: Callable[[View], Array]) -> Part:
+    grid = tensor.grid
+    return Part(codes, parameter(grid.scale), np.zeros((), np.int8) if grid.offset is None else parameter(grid.offset))
+
+
+def _picked(view: View, index: Sequence[Array]) -> Array:
+    positions = np.asarray(sum((i * stride for i, stride in zip(index, view.strides)), np.int64(view.start)))
+    wanted, places = np.unique(positions.reshape(-1), return_inverse=True)
+    found = [np.empty(0, elements.on_host(view.dtype))]
+    for near in np.split(wanted, np.flatnonzero(np.diff(wanted // _PAGE)) + 1) if wanted.size else ():
+        stretch = View(view.buffer, view.dtype, (int(near[-1] - near[0]) + 1,), (1,), int(near[0]))
+        found.append(stretch.read()[near - near[0]])
+    return np.concatenate(found)[places].reshape(positions.shape)
