@@ -1,0 +1,66 @@
+"""compare: one pass over both arrays, in bounded memory."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, overload
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .._array import QArray
+from .._base.checks import Array
+from .._base.storage import Storage
+from .._display.reading import Part, box_of
+from .pieces import Source, pair, pieces, read
+from .report import Comparison, Comparisons, Sums
+
+# A fitted range may end half a step past the last code, and a little more since its scale was rounded to float32.
+_SLACK = 1 + 2.0**-22
+
+
+@overload
+def compare(reference: Mapping[str, Any], q: Mapping[str, Any]) -> Comparisons: ...
+@overload
+def compare(reference: ArrayLike, q: ArrayLike) -> Comparison: ...
+def compare(reference: Any, q: Any) -> Comparison:
+    """How far the values of ``q`` lie from ``reference``: ``max_error``, ``rmse``, ``sqnr_db`` and ``clipped``.
+
+    The two have one shape, and each may be a QArray or plain. Given two dicts, it compares the tensors that both name,
+    and the result is also a mapping from those names. It works on the host, a piece at a time, and moves no array.
+    """
+    if isinstance(reference, Mapping) != isinstance(q, Mapping):
+        kinds = f"{type(reference).__name__} and {type(q).__name__}"
+        raise TypeError(f"reference and q must be two arrays or two dicts of arrays; got {kinds}")
+    if not isinstance(q, Mapping):
+        return _measured(*pair(reference, q))
+    pairs = {name: pair(reference[name], q[name], f"[{name!r}]") for name in reference if name in q}
+    if not pairs:
+        raise ValueError(f"reference and q share no name; they begin {list(reference)[:3]} and {list(q)[:3]}")
+    unmatched = tuple(name for name in (*reference, *q) if name not in pairs)
+    return Comparisons({name: _measured(*both) for name, both in pairs.items()}, unmatched)
+
+
+def beyond(reference: Array, part: Part, storage: Storage) -> Array:
+    """Where float64 values lie over half a step outside their grid."""
+    offset, scale = part.offset.astype(np.float64), part.scale.astype(np.float64) * _SLACK
+    return (reference < (storage.low - 0.5 - offset) * scale) | (reference > (storage.high + 0.5 - offset) * scale)
+
+
+def _measured(reference: Source, q: Source) -> Comparison:
+    sums = Sums(nbytes=q.nbytes)
+    for box in pieces(q):
+        true, clipped = read(reference, box).astype(np.float64), 0
+        if isinstance(q, QArray):
+            part = box_of(q._tensor, box)
+            values, clipped = part.values(), int(np.count_nonzero(beyond(true, part, q._tensor.grid.storage)))
+        else:
+            values = read(q, box)
+        size, finite = true.size, np.isfinite(true)
+        if not finite.all():
+            true, values = true[finite], values[finite]
+        with np.errstate(over="ignore"):
+            error = np.abs(values - true)
+            signal, noise = float(np.square(true).sum()), float(np.square(error).sum())
+        sums = sums.plus(Sums(float(error.max(initial=0)), signal, noise, size, size - true.size, clipped))
+    return Comparison(sums, q._tensor.grid.storage.name if isinstance(q, QArray) else q.dtype.name)

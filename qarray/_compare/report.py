@@ -1,0 +1,133 @@
+"""What `compare` returns, and its tables."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from .._base import markup
+
+_COLUMNS = ("storage", "values", "bits/value", "max error", "RMSE", "SQNR (dB)", "clipped")
+_MOST_ROWS, _MOST_UNMATCHED = 500, 5
+
+
+class Sums(NamedTuple):
+    largest: float = 0.0
+    signal: float = 0.0
+    noise: float = 0.0
+    size: int = 0
+    skipped: int = 0
+    clipped: int = 0
+    nbytes: int = 0
+
+    def plus(self, other: Sums) -> Sums:
+        largest = float(np.maximum(self.largest, other.largest))  # unlike max, it keeps a NaN
+        return Sums._make([largest, *(a + b for a, b in zip(self[1:], other[1:]))])
+
+
+class Comparison:
+    """The error of an array against its reference. It shows as a table."""
+
+    def __init__(self, sums: Sums, storage: str) -> None:
+        self._sums, self._storage = sums, storage
+
+    @property
+    def max_error(self) -> float:
+        """The largest absolute difference."""
+        return self._sums.largest
+
+    @property
+    def rmse(self) -> float:
+        """The root of the mean squared difference."""
+        return math.sqrt(self._sums.noise / max(self.size - self.skipped, 1))
+
+    @property
+    def sqnr_db(self) -> float:
+        """``10 * log10(sum(reference**2) / sum(difference**2))``; infinite where there is no difference."""
+        signal, noise = self._sums.signal, self._sums.noise
+        if noise == 0 or signal == 0:
+            return -math.inf if noise else math.inf
+        return 10 * (math.log10(signal) - math.log10(noise))
+
+    @property
+    def clipped(self) -> int:
+        """How many of the reference's values lie over half a step outside their grid."""
+        return self._sums.clipped
+
+    @property
+    def size(self) -> int:
+        """How many values there are."""
+        return self._sums.size
+
+    @property
+    def skipped(self) -> int:
+        """How many of the reference's values are NaN or infinite, and so are left out of the errors."""
+        return self._sums.skipped
+
+    @property
+    def bits_per_value(self) -> float:
+        """What is stored for each value, parameters included."""
+        return 8 * self._sums.nbytes / max(self.size, 1)
+
+    def __repr__(self) -> str:
+        header, rows, align = self._table()
+        widths = [max(map(len, column)) for column in zip(header, *rows)]
+        lines = ["  ".join(f"{cell:{a}{n}}" for cell, a, n in zip(row, align, widths)) for row in (header, *rows)]
+        return "\n".join([*lines, *self._notes()])
+
+    def _repr_html_(self) -> str:
+        table = markup.tag("div", markup.table(*self._table()), style="max-height:480px;overflow:auto")
+        return markup.output(table, *map(markup.note, self._notes()))
+
+    def _cells(self) -> tuple[str, ...]:
+        share = f" ({100 * self.clipped / self.size:.3g}%)" if self.clipped else ""
+        figures = f"{self.bits_per_value:.2f}", f"{self.max_error:.3g}", f"{self.rmse:.3g}", f"{self.sqnr_db:.1f}"
+        return (self._storage, f"{self.size:,}", *figures, f"{self.clipped:,}{share}")
+
+    def _table(self) -> tuple[tuple[str, ...], list[tuple[str, ...]], str]:
+        return _COLUMNS, [self._cells()], "<>>>>>>"
+
+    def _notes(self) -> list[str]:
+        return [f"NaN or infinite in the reference, and left out: {self.skipped:,}"] if self.skipped else []
+
+
+class Comparisons(Comparison, Mapping[str, Comparison]):
+    """A Comparison for each name. Its own figures are those of all the tensors together.
+
+    ``unmatched`` holds the names that only one of the two dicts had.
+    """
+
+    def __init__(self, tensors: dict[str, Comparison], unmatched: tuple[str, ...]) -> None:
+        super().__init__(functools.reduce(Sums.plus, (each._sums for each in tensors.values())), "")
+        self._tensors, self.unmatched = tensors, unmatched
+
+    def __getitem__(self, name: str) -> Comparison:
+        return self._tensors[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def _table(self) -> tuple[tuple[str, ...], list[tuple[str, ...]], str]:
+        rows = [(printable(name), *self[name]._cells()) for name in list(self)[:_MOST_ROWS]]
+        return ("tensor", *_COLUMNS), [*rows, ("(all)", *self._cells())], "<<>>>>>>"
+
+    def _notes(self) -> list[str]:
+        notes = super()._notes()
+        if len(self) > _MOST_ROWS:
+            notes.append(f"Showing the first {_MOST_ROWS} of {len(self):,} tensors")
+        if self.unmatched:
+            names, more = map(printable, self.unmatched[:_MOST_UNMATCHED]), len(self.unmatched) - _MOST_UNMATCHED
+            notes.append(f"In only one of the two: {', '.join(names)}{f' and {more:,} more' * (more > 0)}")
+        return notes
+
+
+def printable(name: object) -> str:
+    """Names come from files, and may hold line breaks or a terminal's escape codes."""
+    return str(name) if str(name).isprintable() else repr(name)
