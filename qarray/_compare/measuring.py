@@ -15,8 +15,8 @@ from .._display.reading import Part, box_of
 from .pieces import Source, pair, pieces, read
 from .report import Comparison, Comparisons, Sums
 
-# A fitted range may end half a step past the last code, and a little more since its scale was rounded to float32.
-_SLACK = 1 + 2.0**-22
+# A fitted range may end half a step past the last code, and a little more since it was fitted in float32.
+_SLACK = 2.0**-22
 
 
 @overload
@@ -43,8 +43,9 @@ def compare(reference: Any, q: Any) -> Comparison:
 
 def beyond(reference: Array, part: Part, storage: Storage) -> Array:
     """Where float64 values lie over half a step outside their grid."""
-    offset, scale = part.offset.astype(np.float64), part.scale.astype(np.float64) * _SLACK
-    return (reference < (storage.low - 0.5 - offset) * scale) | (reference > (storage.high + 0.5 - offset) * scale)
+    offset, scale = part.offset.astype(np.float64), part.scale.astype(np.float64)
+    half = 0.5 + (storage.high - storage.low) * _SLACK
+    return (reference < (storage.low - half - offset) * scale) | (reference > (storage.high + half - offset) * scale)
 
 
 def _measured(reference: Source, q: Source) -> Comparison:

@@ -109,6 +109,6 @@ def _values(tensor: Tensor) -> Html:
     return tag(
         "div",
         note(f"values at [{', '.join('0' * fixed)}]") if fixed else "",
-        tag("pre", text, style="margin:0;padding:0;font-size:12px;line-height:1.4;white-space:pre"),
+        tag("pre", text, style="margin:0;padding:0;font-family:monospace;font-size:12px;white-space:pre"),
         style=f"margin-top:6px;padding-top:6px;border-top:{_RULE};max-height:220px;overflow:auto",
     )

@@ -16,6 +16,8 @@ from .._engine.tensor import Tensor
 _PAGE = 1 << 10
 # A view that spans no more elements than this is cheap enough to read whole.
 _WHOLE = 1 << 20
+# A box that spans no more than this is read at once, whatever its gaps.
+_NARROW = 1 << 16
 _RUNS, _RUN_LENGTH = 256, 64
 
 
@@ -38,13 +40,13 @@ def box_of(tensor: Tensor, box: Sequence[range]) -> Part:
     def parameter(view: View) -> Array:
         blocks = tensor.grid.blocks
         spans = [range(r[0] // block, r[-1] // block + 1) if block else range(1) for r, block in zip(box, blocks)]
-        array = view.indexed([r if block == 1 else span for r, block, span in zip(box, blocks, spans)]).read()
+        array = _read(view.indexed([r if block == 1 else span for r, block, span in zip(box, blocks, spans)]))
         for axis, (r, block) in enumerate(zip(box, blocks)):
             if block > 1:
                 array = array.take(np.arange(r.start, r.stop, r.step) // block - r.start // block, axis)
         return array
 
-    return _part(tensor, tensor.codes.indexed(box).read(), parameter)
+    return _part(tensor, _read(tensor.codes.indexed(box)), parameter)
 
 
 def points_of(tensor: Tensor, index: Sequence[Array]) -> Part:
@@ -55,8 +57,7 @@ def points_of(tensor: Tensor, index: Sequence[Array]) -> Part:
 
 def sample(view: View) -> Array:
     """All the elements if that is cheap, or else short runs from random places, the same at every call. 1-D."""
-    span = sum((n - 1) * abs(stride) for n, stride in zip(view.shape, view.strides))
-    if view.size == 0 or max(span, view.size) <= _WHOLE:
+    if view.size == 0 or max(_span(view), view.size) <= _WHOLE:
         return view.read().reshape(-1)
     if view.size <= _RUNS:
         return _picked(view, np.indices(view.shape, sparse=True)).reshape(-1)
@@ -71,6 +72,19 @@ def sample_index(view: View, runs: int = _RUNS) -> list[Array]:
     index = [random.integers(n, size=runs).repeat(length) for n in view.shape]
     index[along] = (index[along] + np.tile(np.arange(length), runs)) % view.shape[along]
     return index
+
+
+def _span(view: View) -> int:
+    return sum((n - 1) * abs(stride) for n, stride in zip(view.shape, view.strides))
+
+
+def _read(view: View) -> Array:
+    """`view.read()`, which fetches all that lies between its ends, in parts that leave out the wide gaps."""
+    if _span(view) <= max(4 * view.size, _NARROW):
+        return view.read()
+    axis = max(range(view.ndim), key=lambda axis: (view.shape[axis] > 1, abs(view.strides[axis])))
+    n = view.shape[axis]
+    return np.concatenate([_read(view.sliced(axis, 0, n // 2)), _read(view.sliced(axis, n // 2, n))], axis)
 
 
 def _part(tensor: Tensor, codes: Array, parameter: Callable[[View], Array]) -> Part:

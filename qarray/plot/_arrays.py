@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MOST_VALUES, _RUNS = 1 << 20, 1 << 11
-_MOST_ERRORS, _MOST_CELLS = 1 << 24, 256
+_MOST_ERRORS, _MOST_CELLS = 1 << 24, 128
 _MOST_CHANNELS, _MOST_LINES = 1024, 64
 
 
@@ -76,7 +76,8 @@ def values(
         ax.axvline(at(high), color="C3", linestyle="--", linewidth=1)
     if log:
         ax.set_yscale("log")
-    ax.legend(fontsize="small")
+    ax.margins(y=0.22)
+    ax.legend(fontsize="small", ncols=3, loc="upper center", columnspacing=0.8, handlelength=1.2, framealpha=1)
     return ax
 
 
@@ -114,7 +115,10 @@ def error_map(
     top = (worst.max() or 1) if vmax is None else vmax
     image = ax.imshow(worst, cmap="magma", vmin=0, vmax=top, extent=extent, aspect="auto", interpolation="nearest")
     ax.locator_params(integer=True, min_n_ticks=1)
-    ax.figure.colorbar(image, ax=ax, label="absolute error" if worst.size == real.size else "worst error in each cell")
+    label = "absolute error" if worst.size == real.size else "worst error in each cell"
+    ax.figure.colorbar(
+        image, ax=ax, label=label, extend="max" if vmax is not None and worst.max() > vmax else "neither"
+    )
     return ax
 
 
@@ -141,7 +145,9 @@ def ranges(x: ArrayLike, axis: int = 0, *, title: str | None = None, ax: Axes | 
     ax = prepared(ax, title, f"index of axis {axis}", "value")
     edges = np.minimum(each * np.arange(len(low) + 1), count) - 0.5
     label = "each channel" if each == 1 else f"each {each:,} channels"
-    ax.stairs(high, edges, baseline=low, fill=True, color="C0", label=label).sticky_edges.y.clear()
+    # The outline keeps an outlier visible where its channel is narrower than a pixel.
+    ax.stairs(high, edges, baseline=low, fill=True, color="C0", linewidth=0.8, label=label)
+    ax.use_sticky_edges = False
     ax.axhline(np.nanmin(low), color="C3", linestyle="--", linewidth=1, label="whole array")
     ax.axhline(np.nanmax(high), color="C3", linestyle="--", linewidth=1)
     ax.margins(x=0, y=0.2)

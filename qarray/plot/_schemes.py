@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -44,7 +44,7 @@ def error_by_bits(
     for label, block in schemes.items():
         ax.plot(widths, trial.sqnr_db(block, widths), "o-", markersize=4, label=label)
     ax.set_xticks(widths)
-    return _finished(ax)
+    return _finished(ax, "upper left")
 
 
 def error_by_block_size(
@@ -72,8 +72,10 @@ def error_by_block_size(
         ax.plot([blocks[0], blocks[-1]], trial.sqnr_db(size, [width]) * 2, "--", color=color, label=label)
     ax.set_xscale("log", base=2)
     ax.set_xticks(blocks, [str(block) for block in blocks])
-    ax.margins(0.1)
-    return _finished(ax)
+    ax.margins(0.12)
+    bottom, top = ax.get_ylim()
+    ax.set_ylim(top=top + 0.3 * (top - bottom))  # room for the legend
+    return _finished(ax, "upper right")
 
 
 def error_by_tensor(comparisons: Mapping[str, Comparison], *, title: str | None = None, ax: Axes | None = None) -> Axes:
@@ -87,7 +89,7 @@ def error_by_tensor(comparisons: Mapping[str, Comparison], *, title: str | None 
     xlabel = _SQNR if len(worst) == len(comparisons) else f"{_SQNR}\n({len(worst)} of {len(comparisons):,} tensors)"
     axes = prepared(ax, title, xlabel, "")
     if ax is None:
-        axes.figure.figure.set_size_inches(7.5, 1.2 + 0.2 * len(worst))
+        axes.figure.figure.set_size_inches(7, 1.2 + 0.16 * len(worst))
     bars = axes.barh(range(len(worst)), [comparisons[name].sqnr_db for name in worst])
     axes.bar_label(bars, fmt="%.1f", padding=2, fontsize="small")
     axes.set_yticks(range(len(worst)), [literal(_shortened(str(name))) for name in worst], fontsize="small")
@@ -143,7 +145,7 @@ def _shortened(name: str) -> str:
     return name if len(name) <= _LONGEST_NAME else f"{name[:half]}…{name[1 - half :]}"
 
 
-def _finished(ax: Axes) -> Axes:
+def _finished(ax: Axes, corner: Literal["upper left", "upper right"]) -> Axes:
     ax.grid(alpha=0.3)
-    ax.legend(fontsize="small")
+    ax.legend(fontsize="small", loc=corner)
     return ax
