@@ -1,0 +1,77 @@
+"""The notebooks run, and their stored copies are fit to read."""
+
+import re
+
+import pytest
+from children import ROOT
+
+nbformat = pytest.importorskip("nbformat")
+
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+PRIVATE = re.compile(r"/(tmp|home|root|work|Users|usr|opt)/|site-packages|[A-Z]:\\\\|\d%\||\d(it|B)/s")
+
+# Run after a notebook that has a slider. It records what is displayed, which a widget would otherwise swallow.
+MOVE_THE_SLIDER = """
+pictures = []
+get_ipython().display_pub.publish = lambda data, *args, **kwargs: pictures.append(data.get("image/png"))
+slider.value = slider.options[0]
+slider.value = slider.options[-1]
+assert len(set(pictures) - {None}) == 2, "the slider does not change the picture"
+"""
+
+
+def read(path):
+    return nbformat.reads(path.read_text(encoding="utf-8"), as_version=4)
+
+
+def code_cells(notebook):
+    return [cell for cell in notebook.cells if cell.cell_type == "code"]
+
+
+def marked(path):
+    return pytest.param(path, marks=[pytest.mark.model] * ("hf_hub_download" in path.read_text(encoding="utf-8")))
+
+
+def assert_no_complaints(notebook):
+    for cell in code_cells(notebook):
+        for output in cell.outputs:
+            assert output.output_type != "error" and output.get("name") != "stderr", output
+
+
+def test_the_manual_lists_every_notebook():
+    listed = re.findall(r"\(\.\./notebooks/(.+?)\)", (ROOT / "docs/jupyter.md").read_text(encoding="utf-8"))
+    assert NOTEBOOKS and {path.name for path in NOTEBOOKS} <= set(listed)
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_the_stored_copy(path):
+    notebook = read(path)
+    nbformat.validate(notebook)
+    cells = code_cells(notebook)
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    assert sum(bool(cell.outputs) for cell in cells) > len(cells) / 2
+    assert_no_complaints(notebook)
+    for output in (output for cell in cells for output in cell.outputs):
+        texts = [output.get("text", ""), *(text for kind, text in output.get("data", {}).items() if "text/" in kind)]
+        assert not PRIVATE.search("\n".join(texts)), output
+    assert path.stat().st_size < 700_000
+
+
+@pytest.mark.parametrize("path", [marked(path) for path in NOTEBOOKS], ids=lambda path: path.stem)
+def test_it_runs(path, monkeypatch, tmp_path):
+    nbclient = pytest.importorskip("nbclient")
+    notebook = read(path)
+    source = "\n".join(cell.source for cell in code_cells(notebook))
+    for module in {"ipykernel", *re.findall(r"^(?:import|from) (\w+)", source, re.MULTILINE)} - {"qarray"}:
+        pytest.importorskip(module)
+    for model in re.findall(r'hf_hub_download\("(.+?)", "(.+?)"', source):
+        try:
+            pytest.importorskip("huggingface_hub").hf_hub_download(*model)
+        except OSError as error:
+            pytest.skip(f"{model[0]} cannot be downloaded: {error}")
+    if "ipywidgets" in source:
+        notebook.cells.append(nbformat.v4.new_code_cell(MOVE_THE_SLIDER))
+    monkeypatch.setenv("QARRAY_DEVICE", "numpy")  # compiling kernels would take most of the time
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    monkeypatch.delenv("MPLBACKEND", raising=False)
+    nbclient.NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
