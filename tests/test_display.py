@@ -8,7 +8,10 @@ from pages import HOSTILE, Page
 from remote import Remote
 
 import qarray as qa
+from qarray._array import wrap
+from qarray._base.buffer import Buffer
 from qarray._base.tracing import Event, Trace
+from qarray._base.view import View
 
 STORAGES = ["uint4", "int4", "uint8", "int8", "uint16", "int16", "int32"]
 GRIDS = [{}, {"axis": 0}, {"axis": 1, "block_size": 4}]
@@ -101,6 +104,16 @@ def test_a_huge_array_is_neither_read_nor_moved(storage, blocks):
         assert 0 < sum(memory.downloads) < 1 << 20 and len(memory.downloads) < 1000
         assert not ran.events and memory.holds_everything()
     assert ("0.74706 in a sample" in text) == (storage == "int4")
+
+
+def test_a_mapped_file_stays_on_disk(opencl, tmp_path, monkeypatch):
+    mapped = np.memmap(tmp_path / "codes", np.uint8, "w+", shape=1 << 30)
+    codes = View(Buffer(mapped.size, mapped), mapped.dtype, (1 << 15, 1 << 15), (1 << 15, 1))
+    q = wrap(qa.QArray(np.uint8(0), 0.5)._tensor._replace(codes=codes))
+    sizes, read = [], Buffer.read
+    monkeypatch.setattr(Buffer, "read", lambda self, start, stop: sizes.append(stop - start) or read(self, start, stop))
+    assert "1.07 GB, saving 3.22 GB" in Page(q).text
+    assert 0 < sum(sizes) < 1 << 20 and len(sizes) < 1000 and q.device == "numpy"
 
 
 def test_an_array_on_a_device(opencl):

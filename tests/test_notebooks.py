@@ -1,11 +1,10 @@
 """The notebooks run, and their stored copies are fit to read."""
 
 import re
+from importlib.util import find_spec
 
 import pytest
 from children import ROOT
-
-nbformat = pytest.importorskip("nbformat")
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 PRIVATE = re.compile(r"/(tmp|home|root|work|Users|usr|opt)/|site-packages|[A-Z]:\\\\|\d%\||\d(it|B)/s")
@@ -20,8 +19,10 @@ assert len(set(pictures) - {None}) == 2, "the slider does not change the picture
 """
 
 
-def read(path):
-    return nbformat.reads(path.read_text(encoding="utf-8"), as_version=4)
+@pytest.fixture
+def nbformat():
+    """Slow to import, so not imported at collection."""
+    return pytest.importorskip("nbformat")
 
 
 def code_cells(notebook):
@@ -32,38 +33,33 @@ def marked(path):
     return pytest.param(path, marks=[pytest.mark.model] * ("hf_hub_download" in path.read_text(encoding="utf-8")))
 
 
-def assert_no_complaints(notebook):
-    for cell in code_cells(notebook):
-        for output in cell.outputs:
-            assert output.output_type != "error" and output.get("name") != "stderr", output
-
-
 def test_the_manual_lists_every_notebook():
     listed = re.findall(r"\(\.\./notebooks/(.+?)\)", (ROOT / "docs/jupyter.md").read_text(encoding="utf-8"))
     assert NOTEBOOKS and {path.name for path in NOTEBOOKS} <= set(listed)
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_the_stored_copy(path):
-    notebook = read(path)
+def test_the_stored_copy(path, nbformat):
+    notebook = nbformat.read(path, as_version=4)
     nbformat.validate(notebook)
     cells = code_cells(notebook)
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
     assert sum(bool(cell.outputs) for cell in cells) > len(cells) / 2
-    assert_no_complaints(notebook)
     for output in (output for cell in cells for output in cell.outputs):
+        assert output.output_type != "error" and output.get("name") != "stderr", output
         texts = [output.get("text", ""), *(text for kind, text in output.get("data", {}).items() if "text/" in kind)]
         assert not PRIVATE.search("\n".join(texts)), output
     assert path.stat().st_size < 700_000
 
 
 @pytest.mark.parametrize("path", [marked(path) for path in NOTEBOOKS], ids=lambda path: path.stem)
-def test_it_runs(path, monkeypatch, tmp_path):
+def test_it_runs(path, nbformat, monkeypatch, tmp_path):
     nbclient = pytest.importorskip("nbclient")
-    notebook = read(path)
+    notebook = nbformat.read(path, as_version=4)
     source = "\n".join(cell.source for cell in code_cells(notebook))
     for module in {"ipykernel", *re.findall(r"^(?:import|from) (\w+)", source, re.MULTILINE)} - {"qarray"}:
-        pytest.importorskip(module)
+        if find_spec(module) is None:
+            pytest.skip(f"{module} is not installed")
     for model in re.findall(r'hf_hub_download\("(.+?)", "(.+?)"', source):
         try:
             pytest.importorskip("huggingface_hub").hf_hub_download(*model)

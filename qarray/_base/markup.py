@@ -41,7 +41,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], align: str) -
     """`align` has "<" or ">" for each column."""
 
     def row(kind: str, cells: Sequence[object]) -> Html:
-        styles = ("text-align:left" if side == "<" else "text-align:right" for side in align)
+        styles = ("text-align:left" if side == "<" else "text-align:right;white-space:nowrap" for side in align)
         return tag("tr", *(tag(kind, cell, style=style) for cell, style in zip(cells, styles, strict=True)))
 
     body = tag("tbody", *(row("td", cells) for cells in rows))

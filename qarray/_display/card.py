@@ -23,7 +23,7 @@ def card(tensor: Tensor) -> str:
     codes, grid = tensor
     device = _devices.device_of(codes)
     facts = {
-        "grid": _granularity(tensor),
+        "grid": granularity(tensor),
         "scale": _extent(grid.scale),
         "offset": "0" if grid.offset is None else _extent(grid.offset),
         "bytes": _bytes(codes.nbytes + grid.nbytes, codes.size * 4),
@@ -41,7 +41,7 @@ def card(tensor: Tensor) -> str:
     return output(tag("div", *parts, style=frame))
 
 
-def _granularity(tensor: Tensor) -> str:
+def granularity(tensor: Tensor) -> str:
     blocks = dict(enumerate(tensor.grid.blocks))
     cut = [f"{block} along axis {axis}" for axis, block in blocks.items() if block > 1]
     single = [str(axis) for axis, block in blocks.items() if block == 1]

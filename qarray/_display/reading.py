@@ -55,9 +55,13 @@ def points_of(tensor: Tensor, index: Sequence[Array]) -> Part:
     return _part(tensor, _picked(tensor.codes, index), lambda view: _picked(view, owners))
 
 
+def is_small(view: View) -> bool:
+    return view.size == 0 or max(_span(view), view.size) <= _WHOLE
+
+
 def sample(view: View) -> Array:
     """All the elements if that is cheap, or else short runs from random places, the same at every call. 1-D."""
-    if view.size == 0 or max(_span(view), view.size) <= _WHOLE:
+    if is_small(view):
         return view.read().reshape(-1)
     if view.size <= _RUNS:
         return _picked(view, np.indices(view.shape, sparse=True)).reshape(-1)

@@ -74,6 +74,8 @@ def values(
         label = f"grid's ends: {100 * clipped:.3g}% clipped" if clipped else "grid's ends"
         ax.axvline(at(low), color="C3", linestyle="--", linewidth=1, label=label)
         ax.axvline(at(high), color="C3", linestyle="--", linewidth=1)
+    if grid.blocks:
+        ax.locator_params("x", integer=True)
     if log:
         ax.set_yscale("log")
     ax.margins(y=0.22)
@@ -146,7 +148,7 @@ def ranges(x: ArrayLike, axis: int = 0, *, title: str | None = None, ax: Axes | 
     edges = np.minimum(each * np.arange(len(low) + 1), count) - 0.5
     label = "each channel" if each == 1 else f"each {each:,} channels"
     # The outline keeps an outlier visible where its channel is narrower than a pixel.
-    ax.stairs(high, edges, baseline=low, fill=True, color="C0", linewidth=0.8, label=label)
+    ax.stairs(high, edges, baseline=low, fill=True, facecolor="C0", edgecolor="C0", linewidth=0.8, label=label)
     ax.use_sticky_edges = False
     ax.axhline(np.nanmin(low), color="C3", linestyle="--", linewidth=1, label="whole array")
     ax.axhline(np.nanmax(high), color="C3", linestyle="--", linewidth=1)
