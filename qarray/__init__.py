@@ -1,9 +1,10 @@
 """Quantized arrays that drop into NumPy code."""
 
-from . import _numpy, lowp, nn  # noqa: F401
+from . import _numpy, lowp, nn, plot  # noqa: F401
 from ._array import QArray
 from ._base.qtype import QType
 from ._base.tracing import trace
+from ._compare import compare
 from ._devices import devices, synchronize
 from ._io.files import load, save
 from ._ops.calibrator import Calibrator
@@ -21,6 +22,7 @@ __all__ = [
     "QArray",
     "QType",
     "add",
+    "compare",
     "dequantize",
     "devices",
     "divide",
@@ -34,6 +36,7 @@ __all__ = [
     "multiply",
     "nn",
     "options",
+    "plot",
     "prelu",
     "quantize",
     "requantize",

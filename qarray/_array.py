@@ -19,7 +19,8 @@ from ._base.qtype import PICKLE_VERSION, QType, as_qtype, describe, either_offse
 from ._base.rounding import RULES
 from ._base.storage import INT32, STORAGES, storage_of
 from ._base.view import View
-from ._display.card import card
+from ._display.card import card, granularity
+from ._display.reading import is_small, points_of
 from ._engine import exact, indexing, results
 from ._engine.grid import Grid, resolve
 from ._engine.job import Job, Operand, values
@@ -191,9 +192,10 @@ class QArray(Methods):
         QArray.__init__(self, **pickled_fields(state))
 
     def __repr__(self) -> str:
-        qtype, summarised = self.qtype, self.size > np.get_printoptions()["threshold"]
+        grid, summarised = self._tensor.grid, self.size > np.get_printoptions()["threshold"]
         parts = [f"shape={self.shape}"] if summarised or (self.size == 0 and self.ndim > 1) else []
-        details = ", ".join([*parts, f"storage={qtype.storage!r}", *describe(qtype)])
+        parameters = describe(self.qtype) if is_small(grid.scale) else [granularity(self._tensor)]
+        details = ", ".join([*parts, f"storage={grid.storage.name!r}", *parameters])
         text = self._text(summarised, separator=", ", prefix="QArray(")
         gap = "\n       " if "\n" in text or len(text) + len(details) > 90 else " "
         return f"QArray({text},{gap}{details})"
@@ -213,7 +215,7 @@ class QArray(Methods):
             return np.array2string(self.dequantize(), threshold=sys.maxsize, **style)
         edge = np.get_printoptions()["edgeitems"]
         corners = [np.r_[: edge + 1, n - edge : n] if n > 2 * edge else np.arange(n) for n in self.shape]
-        return np.array2string(self[np.ix_(*corners)].dequantize(), threshold=0, **style)
+        return np.array2string(points_of(self._tensor, np.ix_(*corners)).values(), threshold=0, **style)
 
 
 def _dequantized(tensor: Tensor) -> View:

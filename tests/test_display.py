@@ -100,6 +100,7 @@ def test_a_huge_array_is_neither_read_nor_moved(storage, blocks):
         memory.downloads.clear()
         with qa.trace() as ran:
             text = Page(view).text
+            assert f"shape={view.shape}" in repr(view)  # a notebook asks for both
         assert "a sample of" in text and "scale 0.74706" in text
         assert 0 < sum(memory.downloads) < 1 << 20 and len(memory.downloads) < 1000
         assert not ran.events and memory.holds_everything()

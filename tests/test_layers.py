@@ -10,9 +10,10 @@ LAYERS = [
     {"_reference", "cl"},
     {"_devices"},
     {"_engine", "_options", "_methods"},
+    {"_display"},
     {"_array"},
-    {"_ops"},
-    {"_numpy", "lowp", "nn", "_io", "_tune"},
+    {"_ops", "_compare"},
+    {"_numpy", "lowp", "nn", "_io", "_tune", "plot", "testing"},
     {"__init__", "__version__"},
     {"__main__"},
 ]

@@ -32,10 +32,10 @@ def total(job: Job, x: Tensor, axes: Shape, divisor: float = 1) -> View:
     result = _kept_grid(x, axes)
     if result is None:
         return _finished(job, values(x), axes, e.variable("sum", F32), divisor, {})
-    terms = steps(x)
-    scale = {"scale": result.grid.spread(result.grid.scale, result.shape)}
-    finish = e.variable("sum", I64).to(F32) * e.variable("scale", F32)
-    return _finished(job, terms.then(terms.expr.to(I64)), axes, finish, divisor, scale)
+    codes, form = plain(x.codes), result.grid.form("out")
+    whole = e.variable("sum", I64) - e.variable("count", I64) * form.offset.to(I64)
+    inputs = result.grid.inputs("out", result.shape) | {"count": View.of(count(x, axes), I64)}
+    return _finished(job, codes.then(codes.expr.to(I64)), axes, whole.to(F32) * form.scale, divisor, inputs)
 
 
 def mean(job: Job, x: Tensor, axes: Shape) -> View:

@@ -1,0 +1,140 @@
+"""Every tile of every variant, and the thin float product, between guard bytes; and the tuning that picks them."""
+
+import json
+
+import numpy as np
+import pytest
+import truth
+from children import python
+from conftest import OPENCL, PRODUCTS
+from truth import F32, assert_equal, on_grid, random_qarray, steps, values
+
+import qarray as qa
+from qarray import _devices, _tune
+from qarray._engine import replay
+from qarray.cl import choice, tuning
+from qarray.cl.variants import VARIANTS
+
+GUARD, MARK = 4096, 0xA5
+TILES = [
+    (device, choice.Choice(VARIANTS[name], tile))
+    for device, name in PRODUCTS
+    for tile in choice.tiles_of(VARIANTS[name], _devices.named(device).tuning)
+]
+
+
+class Guards:
+    """Fills every new buffer with a mark, and checks that the mark still follows its end."""
+
+    def __init__(self, device, monkeypatch):
+        import pyopencl as cl
+
+        self.backend, self.leases = _devices.named(device), []
+        take = self.backend._pool.take
+
+        def guarded(nbytes):
+            lease = take(nbytes + GUARD)
+            cl.enqueue_fill_buffer(self.backend._queue, lease.memory, np.uint8(MARK), 0, nbytes + GUARD).wait()
+            self.leases.append((lease, nbytes))
+            lease._nbytes = nbytes
+            return lease
+
+        monkeypatch.setattr(self.backend._pool, "take", guarded)
+        replay.forget()
+
+    def are_whole(self):
+        replay.forget()
+        assert self.leases
+        return all((self.backend.download(lease, n, n + GUARD) == MARK).all() for lease, n in self.leases)
+
+
+@pytest.mark.parametrize(("name", "chosen"), TILES, ids=[f"{d}-{c.variant.name}-{tuple(c.tile)}" for d, c in TILES])
+def test_every_tile_stays_inside_its_output(name, chosen, monkeypatch):
+    monkeypatch.setattr(_devices.named(name), "tuned", dict.fromkeys(tuning.CLASSES, choice.as_json(chosen)))
+    guards, rng, grid = Guards(name, monkeypatch), np.random.default_rng(0), qa.QType("uint8", 0.75, 128)
+    # On a GPU, more tiles than stay on it at once.
+    many = (2100, 272, 4100) if name.startswith("gpu") else (401, 1100, 530)
+    with qa.options(device=name), qa.trace() as ran:
+        for m, k, n in [(1, 1, 1), (7, 33, 17), (chosen.tile.rows + 1, 144, chosen.tile.columns - 1), many]:
+            a, b = random_qarray(rng, "uint8", (m, k)), random_qarray(rng, "int8", (k, n), offset=False)
+            exact = (steps(a).astype(float) @ steps(b)).astype(np.int64)
+            assert_equal((a @ b).codes, exact)
+            frame = on_grid(np.full((m + 4, n + 37), MARK, np.uint8), grid)
+            qa.matmul(a, b, out=frame[2:-2, 18:-19])
+            inside = np.clip(np.rint(exact.astype(F32) * (a.scale * b.scale / grid.scale)) + 128, 0, 255)
+            assert_equal(frame.codes, np.pad(inside, ((2, 2), (18, 19)), constant_values=MARK))
+        for channels, stride in [(16, (1, 1)), (48, (2, 3))]:
+            x = random_qarray(rng, "uint8", (3, channels, 21, 19))
+            w = random_qarray(rng, "int8", (70, channels, 3, 3), offset=False)
+            expected = truth.convolution(steps(x), steps(w), stride=stride, padding=((1, 1), (1, 1)))
+            assert_equal(qa.nn.conv2d(x, w, stride=stride, padding=1).codes, expected)
+    assert {event.variant for event in ran.events if event.op in ("matmul", "conv2d")} == {chosen.variant.name}
+    assert guards.are_whole()
+
+
+def test_the_guards_notice_an_overrun(opencl, monkeypatch):
+    guards = Guards(opencl, monkeypatch)
+    q = qa.zeros(10, qa.QType("uint8", 1, 3))
+    assert guards.are_whole()
+    q._tensor = type(q._tensor)(q._tensor.codes._replace(shape=(11,)), q._tensor.grid)
+    q[...] = 1
+    assert not guards.are_whole()
+
+
+@pytest.mark.parametrize("transposed", [False, True], ids=["across", "down"])
+@pytest.mark.parametrize(
+    ("storage", "block_size", "offset"), [("int8", None, False), ("uint8", 96, True), ("int4", 32, False), ("uint4", 64, True)]
+)  # fmt: skip
+def test_thin_float_products(opencl, monkeypatch, transposed, storage, block_size, offset):
+    if not {"pocl", "mma"} & _devices.named(opencl).features:
+        pytest.skip("no thin kernel for this device")
+    guards, rng = Guards(opencl, monkeypatch), np.random.default_rng(0)
+    more = [(17, 32, 80), (70, 1056, 144)] if opencl.startswith("gpu") else []
+    for m, k, n in [(1, 32, 16), (1, 2144, 4176), (5, 96, 48), (16, 1120, 208), *more]:
+        summed, shape = (1, (n + 3, k)) if transposed else (0, (k, n))
+        w = random_qarray(rng, storage, shape, summed if block_size else 1 - summed, block_size, offset)
+        w, x = w.T if transposed else w, rng.normal(size=(m, k)).astype(F32)
+        with qa.trace() as ran:
+            found = x @ w
+        expected = x.astype(float) @ values(w)
+        assert "thin" in {event.variant for event in ran.events}
+        np.testing.assert_allclose(found, expected, rtol=0, atol=3e-6 * np.abs(expected).max())
+    assert guards.are_whole()
+
+
+def test_thin_products_keep_small_values_beside_large_and_infinite_ones(device):
+    w, x = qa.QArray(np.eye(32, dtype=np.int8), 1), np.zeros((2, 32), F32)
+    x[0, :2], x[1, 0] = (1e30, 1.234567e-20), np.inf
+    found = x @ w
+    np.testing.assert_allclose(found[0], x[0], rtol=1e-6)
+    assert found[1, 0] == np.inf and np.isnan(found[1, 1:]).all()
+
+
+def test_every_class_has_a_default_and_samples_of_its_own():
+    for name, limit in tuning.CLASSES.items():
+        assert {tuning.class_of(m, n, k) for m, k, n in limit.samples} == {name}
+    for tiles in tuning.TILES.values():
+        words = " ".join(tiles.values()).split()
+        assert len(words) == len(set(words)) and set(words) <= {*tuning.CLASSES, "*"}
+
+
+@pytest.mark.parametrize("name", OPENCL[:1])
+def test_tuning_is_saved_and_used(name, monkeypatch, tmp_path):
+    backend, path = _devices.named(name), tmp_path / "new" / "tuning.json"
+    monkeypatch.setenv("QARRAY_TUNING", str(path))
+    monkeypatch.setattr(backend, "tuned", {})
+    monkeypatch.setattr(_tune, "CLASSES", {"thin": tuning.CLASSES["thin"]._replace(samples=((3, 64, 64),))})
+    monkeypatch.setattr(_tune, "_ROUNDS", 1)
+    assert str(path) in list(_tune.tune(name))[-1]
+    replay.forget()
+    ((key, saved),) = json.loads(path.read_text()).items()
+    assert saved["thin"] in [choice.as_json(chosen) for device, chosen in TILES if device == name]
+
+    using = f"""import qarray as qa
+q = qa.quantize([[1, 2]])
+with qa.options(device={str(name)!r}), qa.trace() as ran: q @ q.T
+print(ran.events[-1].variant)"""
+    path.write_text(json.dumps({key: {"thin": ["portable", *backend.tuning.portable], "large": "nonsense"}}))
+    assert python("-c", using).strip() == "portable"
+    path.write_text("{")
+    assert choice.tuned_for(backend.device) == {}
