@@ -1,0 +1,149 @@
+"""Assertions on codes and values. They compute on the host, and need no Hypothesis."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .._array import QArray
+from .._base import checks
+from .._base.checks import Array, Shape
+from .._base.qtype import QType
+from .._base.storage import STORAGES
+from . import _diagnosis
+from ._parameters import per_element
+
+
+def assert_codes_equal(
+    actual: QArray | ArrayLike,
+    expected: QArray | ArrayLike,
+    *,
+    atol: int = 0,
+    unrounded: QArray | ArrayLike | None = None,
+) -> None:
+    """Raises AssertionError unless the shapes are equal and no two codes are more than ``atol`` apart.
+
+    Each is a QArray or plain integer codes, which take the other's scale and offset. Two QArrays must agree on those.
+    ``unrounded`` is what was rounded to give the codes: real values, or a QArray such as the accumulators. With it, a
+    failure names the rounding rules that give exactly the actual codes.
+    """
+    __tracebackhide__ = True
+    atol = checks.integer("atol", atol, 0)
+    got, wanted = _codes("actual", actual), _codes("expected", expected)
+    _same_shape("expected", got.shape, wanted.shape)
+    grids = [side.qtype for side in (expected, actual) if isinstance(side, QArray)]
+    if unrounded is not None:
+        unrounded = unrounded if isinstance(unrounded, QArray) else checks.real_array("unrounded", unrounded)
+        if not grids:
+            raise TypeError("unrounded needs a grid to be rounded onto: make actual or expected a QArray")
+        if unrounded.shape != got.shape:
+            raise ValueError(f"unrounded must have the codes' shape {got.shape}; got {unrounded.shape}")
+    parameters = [per_element(qtype, got.shape) for qtype in grids]
+    same_grid = len(grids) < 2 or all(map(np.array_equal, *parameters))
+    distance = np.maximum(got, wanted).astype(np.uint64).ravel() - np.minimum(got, wanted).astype(np.uint64).ravel()
+    wrong = distance > atol
+    if same_grid and not wrong.any():
+        return
+
+    lines = []
+    if not same_grid:
+        lines += [
+            "The scales or offsets differ, so equal codes are not equal values. Pass `.codes` to compare only those.",
+            f"  actual:   {grids[1]}",
+            f"  expected: {grids[0]}",
+        ]
+    if wrong.any():
+        worst = _index(distance.argmax(), got.shape)
+        beyond = f" by more than {atol}" if atol else ""
+        lines += [
+            f"{_share(wrong)} codes differ{beyond}. The worst is at index {worst}, off by {distance.max()}:",
+            f"  actual:   {_element(got, worst, parameters[-1] if grids else None)}",
+            f"  expected: {_element(wanted, worst, parameters[0] if grids else None)}",
+        ]
+        if same_grid and unrounded is not None:
+            lines += _diagnosis.by_rounding(got, grids[0], unrounded) or ["No rounding rule gives the actual codes."]
+        elif same_grid and grids and distance.max() == 1:
+            lines += _diagnosis.by_pattern(got, wanted, grids[0])
+    raise AssertionError("\n".join(lines))
+
+
+def assert_within_steps(q: QArray | ArrayLike, reference: QArray | ArrayLike, steps: float = 0.5) -> None:
+    """Raises AssertionError unless the shapes are equal and each value of ``q`` is within ``steps`` of ``reference``.
+
+    A step is the element's own scale. Float32's rounding is allowed for, so a correctly rounded ``q`` is within half a
+    step. Plain integer codes take the scale and offset of ``reference`` if it is a QArray, and else 1 and 0.
+    """
+    __tracebackhide__ = True
+    if isinstance(steps, bool) or not isinstance(steps, numbers.Real):
+        raise TypeError(f"steps must be a number; got {steps!r}")
+    if not 0 <= steps < math.inf:
+        raise ValueError(f"steps must be finite and at least 0; got {steps}")
+    codes, wanted = _codes("q", q), _values(reference)
+    _same_shape("the reference", codes.shape, wanted.shape)
+    qtype = next((side.qtype for side in (q, reference) if isinstance(side, QArray)), QType("int32", 1))
+    scale, offset = per_element(qtype, codes.shape)
+    with np.errstate(all="ignore"):
+        exact = wanted / scale
+        distance = np.abs(codes - exact - offset)
+        # An output stage rounds to float32 four times on the way to its steps, and "acl" once more with the offset.
+        slack = 2.0**-22 * np.abs(exact) + 2.0**-24 * np.abs(exact + offset)
+        wrong = ~(np.isfinite(distance) & (distance <= steps + slack))
+    if not wrong.any():
+        return
+
+    worst = _index(np.argmax(np.where(wrong, distance, 0)), codes.shape)
+    lines = [
+        f"{_share(wrong)} values are more than {steps:g} steps from the reference. "
+        f"The worst is at index {worst}, off by {distance[worst]:.6g} steps of {scale[worst]!s}:",
+        f"  actual:    {_element(codes, worst, (scale, offset))}",
+        f"  reference: code {exact[worst] + offset[worst]:.12g}, value {wanted[worst]:.9g}",
+    ]
+    storage, place = STORAGES[qtype.storage], exact + offset
+    clipped = ((codes == storage.low) & (place < storage.low)) | ((codes == storage.high) & (place > storage.high))
+    if clipped[wrong].all():
+        lines.append(f"All of them saturated: the reference is outside the range of this {storage.name} grid.")
+    elif not np.isnan(distance).any():
+        lines += _diagnosis.by_rounding(codes, qtype, reference if isinstance(reference, QArray) else wanted)
+    raise AssertionError("\n".join(lines))
+
+
+def _codes(name: str, value: Any) -> Array:
+    if isinstance(value, QArray):
+        return value.codes.astype(np.int64)
+    array = checks.real_array(name, value)
+    if array.dtype.kind not in "iu" and array.size:
+        raise TypeError(f"{name} must be a QArray or integer codes; got {array.dtype}")
+    return checks.integer_array(name, array, -(2**63), 2**63 - 1, "int64").astype(np.int64) if array.size else array
+
+
+def _values(reference: Any) -> Array:
+    if not isinstance(reference, QArray):
+        return checks.real_array("reference", reference).astype(np.float64)
+    scale, offset = per_element(reference.qtype, reference.shape)
+    return np.asarray((reference.codes - offset) * scale.astype(np.float64))
+
+
+def _same_shape(other: str, actual: Shape, expected: Shape) -> None:
+    __tracebackhide__ = True
+    if actual != expected:
+        raise AssertionError(f"The shapes differ: actual has {actual}, and {other} has {expected}.")
+
+
+def _share(wrong: Array) -> str:
+    return f"{np.count_nonzero(wrong):,} of {wrong.size:,}"
+
+
+def _index(flat: Any, shape: Shape) -> Shape:
+    return tuple(map(int, np.unravel_index(flat, shape)))
+
+
+def _element(codes: Array, index: Shape, parameters: tuple[Array, Array] | None) -> str:
+    code = int(codes[index])
+    if parameters is None:
+        return f"code {code}"
+    scale, offset = (parameter[index].item() for parameter in parameters)
+    return f"code {code}, value {(code - offset) * scale:.8g}"
