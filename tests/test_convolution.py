@@ -3,21 +3,14 @@ import pytest
 import truth
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from truth import F32, assert_equal, assert_within_half_a_step, convolution, random_qarray, seeds, steps, values
+from truth import F32, assert_equal, assert_within_half_a_step, convolution, random_qarray, steps, values
 
 import qarray as qa
 from qarray import nn
+from qarray.testing import assert_codes_equal, conv2d_operands
 
 ONE = {"padding": ((1, 1), (1, 1))}
-
-
-def pairs(low, high):
-    return st.tuples(st.integers(low, high), st.integers(low, high))
-
-
-geometries = st.fixed_dictionaries(
-    {"stride": pairs(1, 3), "dilation": pairs(1, 2), "padding": st.tuples(pairs(0, 2), pairs(0, 2))}
-)
+margins = st.tuples(st.integers(0, 2), st.integers(0, 2))
 GEOMETRIES = {
     "3x3": ((2, 16, 9, 11), (35, 16, 3, 3), ONE),
     "1x1": ((2, 32, 5, 6), (19, 32, 1, 1), {}),
@@ -28,16 +21,15 @@ GEOMETRIES = {
 
 
 @settings(max_examples=150)
-@given(rng=seeds, geometry=geometries, size=pairs(1, 3), widths=pairs(1, 3), groups=st.integers(1, 3), data=st.data())
-def test_the_reference_is_exact(host, rng, geometry, size, widths, groups, data):
-    storages = data.draw(st.tuples(*[st.sampled_from(["uint8", "int8"])] * 2))
-    x_axis, w_axis = data.draw(st.sampled_from([(None, None), (None, 0), (0, None)]))
-    x = random_qarray(rng, storages[0], (2, groups * widths[0], 6, 7), x_axis)
-    w = random_qarray(rng, storages[1], (groups * widths[1], widths[0], *size), w_axis)
-    expected = convolution(steps(x), steps(w), groups, **geometry)
-    assert_equal(nn.conv2d(x, w, groups=groups, **geometry).codes, expected)
-    nhwc = nn.conv2d(x.transpose(0, 2, 3, 1), w, groups=groups, layout="NHWC", **geometry)
-    assert_equal(nhwc.codes, expected.transpose(0, 2, 3, 1))
+@given(axes=st.sampled_from([(None, None), (None, 0), (0, None)]), data=st.data())
+def test_the_reference_is_exact(host, axes, data):
+    x_qtype, w_qtype = (
+        qa.QType(data.draw(st.sampled_from(["uint8", "int8"])), axis=axis, symmetric=False) for axis in axes
+    )
+    x, w, geometry = data.draw(conv2d_operands(x_qtype=x_qtype, w_qtype=w_qtype, padding=st.tuples(margins, margins)))
+    expected = convolution(steps(x), steps(w), **geometry)
+    assert_codes_equal(nn.conv2d(x, w, **geometry), expected)
+    assert_codes_equal(nn.conv2d(x.transpose(0, 2, 3, 1), w, layout="NHWC", **geometry), expected.transpose(0, 2, 3, 1))
 
 
 @pytest.mark.parametrize("name", GEOMETRIES)

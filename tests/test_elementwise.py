@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
 import truth
+from drawing import vectors, with_offset
 from hypothesis import given
 from hypothesis import strategies as st
-from truth import F32, assert_equal, assert_within_half_a_step, random_qarray, random_qtype, seeds, values
+from truth import F32, assert_equal, assert_within_half_a_step, random_qarray, values
 
 import qarray as qa
+from qarray.testing import assert_codes_equal
 
 FORMULAS = {
     "add": lambda x, y: x + y,
@@ -34,14 +36,14 @@ def expected(name, a, b, qtype, rounding="acl", overflow="saturate"):
     ],
     ids=["acl", "wrapping", "wide"],
 )
-@given(rng=seeds, size=st.integers(2, 150))
-def test_formula(device, name, storages, rounding, overflow, rng, size):
-    a, b = (random_qarray(rng, storage, (size,)) for storage in storages[:2])
+@given(size=st.integers(2, 150), data=st.data())
+def test_formula(device, name, storages, rounding, overflow, size, data):
+    a, b = (data.draw(vectors(storage, size)) for storage in storages[:2])
     a[0] = b[0] = b[1] = 0
-    qtype = random_qtype(rng, storages[2])
+    qtype = data.draw(with_offset(storages[2]))
     result = getattr(qa, name)(a, b, qtype=qtype, rounding=rounding, overflow=overflow)
     assert result.qtype == qtype
-    assert_equal(result.codes, expected(name, a, b, qtype, rounding, overflow))
+    assert_codes_equal(result, expected(name, a, b, qtype, rounding, overflow))
 
 
 @pytest.mark.parametrize(("offset", "differing"), [(127, 25834), (128, 5984)])

@@ -3,11 +3,13 @@ import itertools
 import numpy as np
 import pytest
 import truth
+from drawing import with_offset
 from hypothesis import given
 from hypothesis import strategies as st
-from truth import F32, assert_equal, assert_within_half_a_step, random_qarray, seeds, steps, values
+from truth import F32, assert_equal, assert_within_half_a_step, random_qarray, steps, values
 
 import qarray as qa
+from qarray.testing import assert_codes_equal, matmul_operands
 
 EIGHT_BITS = ["uint8", "int8"]
 # Sizes on both sides of every kernel's tile edges.
@@ -24,12 +26,13 @@ def real(a, b):
 
 
 @pytest.mark.parametrize(("left", "right"), list(itertools.product(EIGHT_BITS, EIGHT_BITS)))
-@given(rng=seeds, m=edges, k=edges, n=edges)
-def test_accumulators_are_exact(product, left, right, rng, m, k, n):
-    a, b = random_qarray(rng, left, (m, k)), random_qarray(rng, right, (k, n))
+@given(data=st.data())
+def test_accumulators_are_exact(product, left, right, data):
+    types = {"a_qtype": with_offset(left), "b_qtype": with_offset(right)}
+    a, b = data.draw(matmul_operands(m=edges, k=edges, n=edges, **types, views=False))
     result = a @ b
     assert result.qtype == qa.QType("int32", a.scale * b.scale)
-    assert_equal(result.codes, steps(a) @ steps(b))
+    assert_codes_equal(result, exact(a, b))
 
 
 @pytest.mark.parametrize("shape", [(700, 1100, 530), (2300, 48, 272), (1, 4099, 1), (3, 1, 600)])

@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
 import truth
+from drawing import vectors, with_offset
 from hypothesis import given
 from hypothesis import strategies as st
 from truth import F32, STORAGES, assert_equal, assert_within_half_a_step, seeds
 
 import qarray as qa
+from qarray.testing import assert_codes_equal, quantize_operands
 
 SPECIAL = [np.nan, np.inf, -np.inf, 3e9, -3e9, 3e38, 0.0, -0.0, 1e-42]
 TIES = [0.5, 1.5, 2.5, -0.5, -1.5, 0.49999997, 0.50000006, 8388607.5, 4194304.5, 2147483520.0, 2.0**31, -(2.0**31)]
@@ -13,19 +15,18 @@ TIES = [0.5, 1.5, 2.5, -0.5, -1.5, 0.49999997, 0.50000006, 8388607.5, 4194304.5,
 
 @pytest.mark.parametrize("rounding", ["half_even", "acl", "half_away"])
 @pytest.mark.parametrize("storage", STORAGES)
-@given(rng=seeds, size=st.integers(2, 70), plain=st.booleans())
-def test_quantize_onto_a_named_grid(device, storage, rounding, rng, size, plain):
-    qtype = truth.random_qtype(rng, storage)
-    if plain:
-        qtype = qa.QType(storage, 1, 0 if storage == "int32" else 3)
-    x = np.r_[SPECIAL, TIES, rng.normal(0, 6, size), (rng.integers(-99, 99, size) + 0.5) * qtype.scale].astype(F32)
-    assert_equal(qa.quantize(x, qtype, rounding=rounding).codes, truth.quantized(x, qtype, rounding))
+@given(size=st.integers(2, 140), plain=st.booleans(), data=st.data())
+def test_quantize_onto_a_named_grid(device, storage, rounding, size, plain, data):
+    grids = qa.QType(storage, 1, 0 if storage == "int32" else 3) if plain else with_offset(storage)
+    x, qtype = data.draw(quantize_operands(shape=size, qtype=grids))
+    x = np.r_[SPECIAL, TIES, x].astype(F32)
+    assert_codes_equal(qa.quantize(x, qtype, rounding=rounding), truth.quantized(x, qtype, rounding), unrounded=x)
 
 
 @pytest.mark.parametrize("storage", STORAGES)
-@given(rng=seeds, size=st.integers(2, 200))
-def test_dequantize(device, storage, rng, size):
-    q = truth.random_qarray(rng, storage, (size,))
+@given(data=st.data())
+def test_dequantize(device, storage, data):
+    q = data.draw(vectors(storage, st.integers(2, 200)))
     result = q.dequantize()
     assert result.dtype == F32 and result.flags.writeable
     assert_equal(result, truth.values(q))
