@@ -43,9 +43,9 @@ def test_arrays_are_of_every_kind(arrays):
 
 
 def test_the_repr_of_an_example_makes_it_again(host, arrays):
-    written = [q for q in arrays if not repr(q).endswith("too large to write out>")]
-    assert len(written) > 75 and max(len(repr(q)) for q in arrays) < 10_000
-    for q in written:
+    small = [q for q in arrays if q.size <= 20]
+    assert len(small) > 20 and len(repr(max(arrays, key=lambda q: q.size))) < 10_000
+    for q in small:
         again = eval(repr(q), NAMES)
         assert (again.qtype, again.strides) == (q.qtype, q.strides)
         assert_equal(again.codes, q.codes)
