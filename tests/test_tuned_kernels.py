@@ -83,8 +83,9 @@ def test_the_guards_notice_an_overrun(opencl, monkeypatch):
 
 @pytest.mark.parametrize("transposed", [False, True], ids=["across", "down"])
 @pytest.mark.parametrize(
-    ("storage", "block_size", "offset"), [("int8", None, False), ("uint8", 96, True), ("int4", 32, False), ("uint4", 64, True)]
-)  # fmt: skip
+    ("storage", "block_size", "offset"),
+    [("int8", None, False), ("uint8", 96, True), ("int4", 32, False), ("uint4", 64, True)],
+)
 def test_thin_float_products(opencl, monkeypatch, transposed, storage, block_size, offset):
     if not {"pocl", "mma"} & _devices.named(opencl).features:
         pytest.skip("no thin kernel for this device")

@@ -20,7 +20,7 @@ _RULE = "1px solid rgba(128,128,128,0.45)"
 
 
 def card(tensor: Tensor) -> str:
-    codes, grid = tensor
+    codes, grid = tensor.codes, tensor.grid
     device = _devices.device_of(codes)
     facts = {
         "grid": granularity(tensor),

@@ -34,7 +34,7 @@ def memory(field):
 def held(device):
     """The counts of queued launches and of compiled programs."""
     backend = _devices.named(device)
-    return len(backend._in_flight), len(backend._kernels)
+    return len(backend._in_flight), len(backend.programs.built)
 
 
 def expect(what, found, expected):
