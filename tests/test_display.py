@@ -12,6 +12,7 @@ from qarray._array import wrap
 from qarray._base.buffer import Buffer
 from qarray._base.tracing import Event, Trace
 from qarray._base.view import View
+from qarray._engine.tensor import Tensor
 
 STORAGES = ["uint4", "int4", "uint8", "int8", "uint16", "int16", "int32"]
 GRIDS = [{}, {"axis": 0}, {"axis": 1, "block_size": 4}]
@@ -110,7 +111,7 @@ def test_a_huge_array_is_neither_read_nor_moved(storage, blocks):
 def test_a_mapped_file_stays_on_disk(opencl, tmp_path, monkeypatch):
     mapped = np.memmap(tmp_path / "codes", np.uint8, "w+", shape=1 << 30)
     codes = View(Buffer(mapped.size, mapped), mapped.dtype, (1 << 15, 1 << 15), (1 << 15, 1))
-    q = wrap(qa.QArray(np.uint8(0), 0.5)._tensor._replace(codes=codes))
+    q = wrap(Tensor(codes, qa.QArray(np.uint8(0), 0.5)._tensor.grid))
     sizes, read = [], Buffer.read
     monkeypatch.setattr(Buffer, "read", lambda self, start, stop: sizes.append(stop - start) or read(self, start, stop))
     assert "1.07 GB, saving 3.22 GB" in Page(q).text

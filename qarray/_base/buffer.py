@@ -54,6 +54,9 @@ class Buffer:
         """Those bytes on the host, once the device has written them. They may be the buffer's own."""
         if (recorder := recording.active.get()) is not None:
             recorder.examine(self)
+        host = self.host
+        if self.memory is None and host is not None:
+            return host[start:stop]
         with moving:
             memory = self.memory
             if self.host is None:
@@ -77,7 +80,9 @@ class Buffer:
             return entry[0]
         position, dtype, convert = key
         element = self.read(position * dtype.itemsize, (position + 1) * dtype.itemsize).view(dtype)
-        return self.remember(key, lambda: convert(element))
+        if len(self.derived) >= _MOST_DERIVED:
+            return convert(element)
+        return self.derived.setdefault(key, (convert(element), 0))[0]
 
     def writable(self) -> Array:
         """All the bytes on the host, to be changed there."""
@@ -118,7 +123,7 @@ class Buffer:
             with moving:
                 kept = self.derived
                 room = 2 * self.nbytes + _KEEP_BYTES
-                while len(kept) >= _MOST_DERIVED or (nbytes and sum(n for _, n in kept.values()) > room):
-                    del kept[next(iter(kept))]
+                while len(kept) >= _MOST_DERIVED or (nbytes and sum(n for _, n in list(kept.values())) > room):
+                    del kept[next(iter(kept.copy()))]
                 kept[key] = entry
         return entry[0]

@@ -7,6 +7,7 @@ they are loaded, and outputs wrap as they are stored. Equal expressions are the 
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -114,6 +115,7 @@ def _typed(arg: Expr | float, dtype: DType) -> Expr:
     return arg
 
 
+@functools.cache
 def widened(dtype: DType) -> DType:
     """The type that elements of `dtype` are computed in."""
     dtype = on_host(dtype)
@@ -181,7 +183,7 @@ def substituted(roots: tuple[Expr, ...], replacements: Mapping[Expr, Expr]) -> t
 
 
 def _cast(dtype: DType) -> Op:
-    return Op(f"to_{dtype}", lambda x: x.astype(dtype), "CONVERT({T}, {0})", dtype)
+    return Op(f"to_{dtype}", operator.methodcaller("astype", dtype), "CONVERT({T}, {0})", dtype)
 
 
 def _comparison(ufunc: np.ufunc, symbol: str) -> Op:

@@ -46,10 +46,11 @@ def evaluate(
     where: Any = True,
 ) -> Any:
     """`where` needs `out`."""
-    given = list(arguments.values())
-    if out is None and all([type(x) is QArray for x in given]):  # the usual call, for which nothing is to convert
+    tensors = [x._tensor for x in arguments.values() if isinstance(x, QArray)]
+    if out is None and len(tensors) == len(arguments):  # the usual call, for which nothing is to convert
         call = (name, tape, tuple(arguments), F32, True, qtype, rounding, overflow)
-        return delivered(planned(_evaluated, [None, None, *[x._tensor for x in given]], call), None)
+        return delivered(planned(_evaluated, [None, None, *tensors], call), None)
+    given = list(arguments.values())
     counted, truth = _value_arguments(tape), gives_truth(tape)
     named = qtype is not None or isinstance(out, QArray)
     operands, dtype = _operands(arguments, counted, named, truth and len(tape) == 1)

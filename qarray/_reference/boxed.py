@@ -21,8 +21,8 @@ _FACTOR_BOX = 1 << 18
 Box = Sequence[range]
 
 
-def _evaluate(exprs: tuple[Expr, ...], values: Mapping[str, Any]) -> list[Array]:
-    return evaluation.evaluator(exprs)([values[name] for name in e.names(exprs)])
+def _evaluate(exprs: tuple[Expr, ...], values: Mapping[str, Any]) -> Sequence[Array]:
+    return evaluation.evaluator(exprs)()(*[values[name] for name in e.names(exprs)])
 
 
 def _slices(shape: Shape, box: Box) -> tuple[slice, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -27,63 +28,78 @@ def takes(shape: Shape, exprs: tuple[Expr, ...], inputs: Mapping[str, View], out
 
 
 def mapping(stage: Stage) -> tuple[Step, list[Buffer]]:
-    views = [stage.inputs[name] for name in e.names(stage.exprs)]
-    read, evaluate, write = _reader(views), evaluator(stage.exprs), _writer(stage.outputs)
-    return lambda buffers: write(buffers, evaluate(read(buffers))), [view.buffer for view in (*views, *stage.outputs)]
+    taken: list[Buffer] = []
+    evaluate, write = _evaluation(stage.exprs, stage.inputs, taken), _writer(stage.outputs, taken)
+    return lambda buffers: write(buffers, evaluate(buffers)), taken
 
 
 def reduction(
     shape: Shape, axes: Shape, folds: tuple[Fold, ...], inputs: Mapping[str, View], then: Stage
 ) -> tuple[Step, list[Buffer]]:
-    exprs, folded = tuple(fold.expr for fold in folds), [fold.name for fold in folds]
-    later = [name for name in e.names(then.exprs) if name not in folded]
-    views = [*(inputs[name] for name in e.names(exprs)), *(then.inputs[name] for name in later)]
-    first = len(views) - len(later)
-    order = [[*later, *folded].index(name) for name in e.names(then.exprs)]
-    read, terms, finish, write = _reader(views), evaluator(exprs), evaluator(then.exprs), _writer(then.outputs)
-    reducers: list[Any] = [(fold.op.numpy.reduce, total_type(fold), fold.identity) for fold in folds]  # type: ignore[attr-defined]
-    keeps = len(axes) < len(shape)
+    taken: list[Buffer] = []
+    terms, write = _evaluation(tuple(fold.expr for fold in folds), inputs, taken), _writer(then.outputs, taken)
+    keeps, folded = len(axes) < len(shape), tuple(fold.name for fold in folds)
+    # Totals that are single numbers are best treated as such.
+    numbers = tuple(name for name in e.names(then.exprs) if name not in folded and then.inputs[name].size == 1)
+    arrays = [name for name in e.names(then.exprs) if name not in numbers]
+    prepare = evaluator(then.exprs, numbers if keeps else (*numbers, *arrays))
+    read_numbers = _number_reader([then.inputs[name] for name in numbers], taken)
+    readers = {name: _array_reader(then.inputs[name], taken) for name in arrays if name not in folded}
+    ufuncs: list[Any] = [fold.op.numpy for fold in folds]
+    reducers = [(fold.name, total_type(fold), fold.identity, fold.expr.dtype.type) for fold in folds]
 
     def work(buffers: Sequence[Buffer]) -> None:
-        values = read(buffers)
-        known = values[first:]
-        for (reduce, dtype, identity), term in zip(reducers, terms(values)):
+        known = {name: read(buffers) for name, read in readers.items()}
+        for ufunc, (name, wide, identity, own), term in zip(ufuncs, reducers, terms(buffers)):
             whole = term if term.shape == shape else np.broadcast_to(term, shape)
-            known.append(reduce(whole, axes, dtype, None, keeps, identity))
-        write(buffers, finish([known[i] for i in order]))
+            known[name] = own(ufunc.reduce(whole, axes, wide, None, keeps, identity))
+        rest, first = [known[name] for name in arrays], read_numbers(buffers)
+        write(buffers, prepare(*first)(*rest) if keeps else prepare(*first, *rest)())
 
-    return work, [view.buffer for view in (*views, *then.outputs)]
+    return work, taken
+
+
+def _evaluation(exprs: tuple[Expr, ...], inputs: Mapping[str, View], taken: list[Buffer]) -> Step:
+    """Like every function below, it adds the buffers that it will need to `taken`."""
+    numbers = tuple(name for name in e.names(exprs) if inputs[name].size == 1)
+    prepare, read_numbers = evaluator(exprs, numbers), _number_reader([inputs[name] for name in numbers], taken)
+    readers = [_array_reader(inputs[name], taken) for name in e.names(exprs) if name not in numbers]
+    latest: list[Any] = [(None, None)]
+
+    def evaluate(buffers: Sequence[Buffer]) -> Sequence[Any]:
+        found, (before, prepared) = read_numbers(buffers), latest[0]
+        if before is None or not all(map(operator.is_, found, before)):
+            latest[0] = _, prepared = found, prepare(*found)
+        return prepared(*[read(buffers) for read in readers])
+
+    return evaluate
 
 
 def _as_number(element: Array) -> Any:
-    return element.astype(e.widened(element.dtype))[0]
+    return e.widened(element.dtype).type(element[0])
 
 
-def _reader(views: Sequence[View]) -> Callable[[Sequence[Buffer]], list[Any]]:
-    """Of the first buffers."""
-    ways: list[Any] = []
-    for view in views:
-        size, (low, high) = view.dtype.itemsize, view.extent
-        window = (low * size, high * size, view.shape, view.dtype, (view.start - low) * size, view.byte_strides)
-        ways.append(((view.start, view.dtype, _as_number), None) if view.size == 1 else (None, window))
-
-    def read(buffers: Sequence[Buffer]) -> list[Any]:
-        return [
-            buffer.number(element) if element else np.ndarray(w[2], w[3], buffer.read(w[0], w[1]), w[4], w[5])
-            for buffer, (element, w) in zip(buffers, ways)
-        ]
-
-    return read
+def _number_reader(views: Sequence[View], taken: list[Buffer]) -> Callable[[Sequence[Buffer]], list[Any]]:
+    elements = [(i, (view.start, view.dtype, _as_number)) for i, view in enumerate(views, len(taken))]
+    taken += [view.buffer for view in views]
+    return lambda buffers: [buffers[i].number(element) for i, element in elements]
 
 
-def _writer(views: Sequence[View]) -> Callable[[Sequence[Buffer], list[Any]], None]:
-    """To the last buffers."""
+def _array_reader(view: View, taken: list[Buffer]) -> Step:
+    i, size, (low, high) = len(taken), view.dtype.itemsize, view.extent
+    shape, dtype, skipped, strides = view.shape, view.dtype, (view.start - low) * size, view.byte_strides
+    taken.append(view.buffer)
+    return lambda buffers: np.ndarray(shape, dtype, buffers[i].read(low * size, high * size), skipped, strides)
+
+
+def _writer(views: Sequence[View], taken: list[Buffer]) -> Callable[[Sequence[Buffer], Sequence[Any]], None]:
     ways = [
         (i, view.shape, view.dtype, view.start * view.dtype.itemsize, view.byte_strides)
-        for i, view in enumerate(views, -len(views))
+        for i, view in enumerate(views, len(taken))
     ]
+    taken += [view.buffer for view in views]
 
-    def write(buffers: Sequence[Buffer], results: list[Any]) -> None:
+    def write(buffers: Sequence[Buffer], results: Sequence[Any]) -> None:
         for (i, shape, dtype, start, strides), result in zip(ways, results):
             np.ndarray(shape, dtype, buffers[i].writable(), start, strides)[...] = np.asarray(result)
 

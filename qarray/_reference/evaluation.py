@@ -22,30 +22,54 @@ _OPERATORS: dict[Any, Callable[..., Any]] = {
     np.negative: operator.neg,
     np.less: operator.lt,
     np.equal: operator.eq,
+    np.where: lambda condition, yes, no: yes if condition else no,
+    np.fmax: lambda x, bound: x if x > bound or bound != bound else bound,
+    np.fmin: lambda x, bound: x if x < bound or bound != bound else bound,
 }
+
+Evaluate = Callable[..., Sequence[Any]]
 
 
 @functools.lru_cache(maxsize=4096)
-def evaluator(exprs: tuple[Expr, ...]) -> Callable[[Sequence[Any]], list[Any]]:
-    """A function of the variables in the order of `names`: arrays, or views for those that are tables."""
-    names, nodes = e.names(exprs), e.ordered(exprs)
-    label = {node: f"v{i}" for i, node in enumerate(nodes)}
-    scope: dict[str, Any] = {}
-    lines = ["def evaluate(given):"]
+def evaluator(exprs: tuple[Expr, ...], numbers: tuple[str, ...] = ()) -> Callable[..., Evaluate]:
+    """`evaluator(exprs, numbers)(*those numbers)(*the other variables)`, the latter in the order of `names`.
+
+    The numbers have their variables' types, and what depends on them alone is done in the first call. The others are
+    arrays, or views for tables. It is straight-line code: on a hundred elements, walking the tree would cost more
+    than the arithmetic.
+    """
+    parameter = {name: f"x{i}" for i, name in enumerate(e.names(exprs))}
+    label = {node: f"v{i}" for i, node in enumerate(e.ordered(exprs))}
+    scope: dict[str, Any] = {"asarray": np.asarray}
+    early: dict[Expr, str] = {}
+    late, passed = [], {}
     for node, v in label.items():
         args = ", ".join(label[arg] for arg in node.args)
-        if node.name is not None:
-            scope[f"{v}_type"], source = node.dtype, f"given[{names.index(node.name)}]"
-            lines.append(f"    {v} = {source}" + (f".look_up({args})" if node.op is e.LOOKUP else ""))
-            lines.append(f"    if {v}.dtype is not {v}_type: {v} = {v}.astype({v}_type)")
-        elif node.op is not None:
-            scope[f"{v}_op"] = _OPERATORS.get(node.op.numpy, node.op.numpy)
-            lines.append(f"    {v} = {v}_op({args})")
+        if node.name in numbers:
+            early[node] = f"{v} = {parameter[node.name]}"
+        elif node.name is not None:
+            scope[f"{v}_type"], source = node.dtype, parameter[node.name]
+            source += f".look_up({args})" if node.args else ""
+            late.append(f"{v} = {source}.astype({v}_type, copy=False)")
+        elif node.op is None:
+            scope[f"{v}_value"], early[node] = node.value, f"{v} = {v}_value"
+        elif all(arg in early for arg in node.args):
+            scope[f"{v}_op"], early[node] = _OPERATORS.get(node.op.numpy, node.op.numpy), f"{v} = {v}_op({args})"
         else:
-            scope[v] = node.value
-    # As straight-line code: on a hundred elements, walking the tree would cost more than the arithmetic.
-    exec("\n".join([*lines, f"    return [{', '.join(label[expr] for expr in exprs)}]"]), scope)
-    return scope["evaluate"]
+            scope[f"{v}_op"] = node.op.numpy
+            late.append(f"{v} = {v}_op({args})")
+            # Ufuncs take a 0-d array faster than a number.
+            passed |= {label[arg]: f"{label[arg]} = asarray({label[arg]})" for arg in node.args if arg in early}
+    lines = [
+        f"def prepare({', '.join(parameter[name] for name in numbers)}):",
+        *(f" {line}" for line in (*early.values(), *passed.values())),
+        f" def evaluate({', '.join(x for name, x in parameter.items() if name not in numbers)}):",
+        *(f"  {line}" for line in late),
+        f"  return {''.join(f'{label[expr]}, ' for expr in exprs)}",
+        " return evaluate",
+    ]
+    exec("\n".join(lines), scope)
+    return scope["prepare"]
 
 
 def total_type(fold: Fold) -> DType:

@@ -4,7 +4,8 @@ A function `f` evaluates its expressions at `count` (at most LANES) neighbouring
 
     f(f_ARGUMENTS, row, column, count, given values..., pointers to the results if it stores none...)
 
-and the kernel declares `f_PARAMETERS` for it. Sizes, strides and scales are all arguments, never text.
+and the kernel declares `f_PARAMETERS` for it. `f_ahead(f_ARGUMENTS, row, column)` starts fetching what such a call
+will touch. Sizes, strides and scales are all arguments, never text.
 """
 
 from __future__ import annotations
@@ -111,11 +112,7 @@ def _function(function: Function) -> Iterator[str]:
     if not outputs:
         extra += [f", V({computed_type(x.dtype)}) *result{i}" for i, x in enumerate(function.exprs)]
     yield f"INLINE void {name}({name}_PARAMETERS, index row, index column, int count{''.join(extra)}) {{"
-    for axis in range(function.rank - 2, 0, -1):
-        yield f"    const index i{axis} = REMAINDER(row, {name}_at.extent[{axis}]);"
-        yield f"    row = QUOTIENT(row, {name}_at.extent[{axis}]);"
-    yield f"    const index i0 = row, i{function.rank - 1} = column;"
-
+    yield from _indices(function)
     text = {x: f"given{i}" for i, x in enumerate(function.given)}
     tables = {op.variable.name: i for i, op in enumerate(operands) if op.variable and op.access == "table"}
     text |= {op.variable: _load(name, i, op) for i, op in enumerate(operands) if op.variable and op.access != "table"}
@@ -139,6 +136,19 @@ def _function(function: Function) -> Iterator[str]:
             else f"    *result{i} = {labels[expr]};"
         )
     yield "}"
+    yield f"INLINE void {name}_ahead({name}_PARAMETERS, index row, index column) {{"
+    yield from _indices(function)
+    for i, operand in enumerate(operands):
+        if operand.access == "run" and not operand.dtype.names and operand.dtype.itemsize >= 4:  # narrow ones keep up
+            yield f"    PREFETCH({_address(name, i, operand).replace(', ', ' + (', 1)}));"
+    yield "}"
+
+
+def _indices(function: Function) -> Iterator[str]:
+    for axis in range(function.rank - 2, 0, -1):
+        yield f"    const index i{axis} = REMAINDER(row, {function.name}_at.extent[{axis}]);"
+        yield f"    row = QUOTIENT(row, {function.name}_at.extent[{axis}]);"
+    yield f"    const index i0 = row, i{function.rank - 1} = column;"
 
 
 def _interface(function: Function) -> Iterator[str]:

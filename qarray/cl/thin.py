@@ -93,7 +93,7 @@ def _cut_cpu(units: int, down: bool, rows: int, depth: int, columns: int) -> tup
 
     The depth is short enough for a float32 sum to stay accurate.
     """
-    high, span, longest = 1 if rows == 1 else 4, 64 if down else 4096, 16384 if down else 1024
+    high, span, longest = 1 if rows == 1 else 4, 64 if down else 8192, 16384 if down else 1024
     return high, span, 1, _stretch(depth, max(-(-depth // longest), 2 * units * span // max(columns, span)))
 
 

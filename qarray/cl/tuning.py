@@ -100,6 +100,6 @@ TILES: dict[str, dict[Tile, str]] = {
     },
     "mma": {Tile(128, 128, 256, 8, 2): "*"},
     "vnni": {Tile(48, 64, 1, 16): "*", Tile(96, 128, 1, 16): ""},
-    "strassen": {Tile(192, 256, 1, 16): "narrow medium small large", Tile(96, 512, 1, 16): ""},
+    "strassen": {Tile(192, 256, 1, 16): "strip narrow medium small large", Tile(96, 512, 1, 16): ""},
     "avx2": {Tile(48, 64, 1, 16): "*", Tile(96, 128, 1, 16): ""},
 }

@@ -16,7 +16,10 @@ kernel void map(const Sizes sizes, stage_PARAMETERS) {
     const index end = min(first_column + (index)sizes.span, columns);
     for (index row = first_row; row < end_row; row++) {
         index column = first_column;
-        for (; column + LANES <= end; column += LANES) stage(stage_ARGUMENTS, row, column, LANES);
+        for (; column + LANES <= end; column += LANES) {
+            stage_ahead(stage_ARGUMENTS, row, column + 512);
+            stage(stage_ARGUMENTS, row, column, LANES);
+        }
         if (column < end) stage(stage_ARGUMENTS, row, column, end - column);
     }
 #else

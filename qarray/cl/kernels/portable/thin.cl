@@ -4,8 +4,8 @@ typedef V(CODE) __attribute__((aligned(1))) Codes;
 typedef V(float) __attribute__((aligned(4))) Floats;
 typedef int __attribute__((aligned(1))) Word;
 
-// The values of 16 neighbouring codes.
-INLINE V(float) weights_at(global const uchar *p, V(int) offset, V(float) scale) {
+// Of 16 neighbouring codes.
+INLINE V(float) steps_at(global const uchar *p, V(int) offset) {
 #if BITS == 8
     V(int) x = CONVERT(int, *(global const Codes *)p);
 #else
@@ -14,7 +14,7 @@ INLINE V(float) weights_at(global const uchar *p, V(int) offset, V(float) scale)
     V(int) x = (V(int))(first << raise, second << raise);
     x = SIGNED ? x >> 28 : AS(int, AS(uint, x) >> 28);
 #endif
-    return CONVERT(float, HAS_OFFSET ? x - offset : x) * scale;
+    return CONVERT(float, HAS_OFFSET ? x - offset : x);
 }
 
 #if DOWN
@@ -31,7 +31,7 @@ kernel void thin(THIN_PARAMETERS) {
     for (long j = 0; j < apart; j++) {
         long column[COLUMNS];
         global const uchar *from[COLUMNS];
-        V(float) sums[COLUMNS][ROWS];
+        float8 sums[COLUMNS][ROWS];
         UNROLL for (int c = 0; c < COLUMNS; c++) {
             column[c] = task.column + min(j + c * apart, width - 1);
             from[c] = codes + BYTES(s.start + column[c] * s.pitch);
@@ -44,16 +44,16 @@ kernel void thin(THIN_PARAMETERS) {
                 const float scale = scales[s.scale_start + column[c] * s.scale_j + block * s.scale_k];
                 const int offset = HAS_OFFSET ? offsets[s.offset_start + column[c] * s.offset_j + block * s.offset_k] : 0;
                 PREFETCH(from[c] + BYTES(k) + 512);
-                UNROLL for (int i = 0; i < 32; i += LANES) {
-                    const V(float) w = weights_at(from[c] + BYTES(k) + BYTES(i), offset, scale);
-                    UNROLL for (int r = 0; r < ROWS; r++) sums[c][r] += *(global const Floats *)(rows[r] + k + i) * w;
+                const V(float) v = steps_at(from[c] + BYTES(k), offset), w = steps_at(from[c] + BYTES(k) + BYTES(16), offset);
+                UNROLL for (int r = 0; r < ROWS; r++) {
+                    const V(float) x = ((global const Floats *)(rows[r] + k))[0], y = ((global const Floats *)(rows[r] + k))[1];
+                    sums[c][r] += (x.lo * v.lo + x.hi * v.hi + y.lo * w.lo + y.hi * w.hi) * scale;
                 }
             }
         }
         UNROLL for (int c = 0; c < COLUMNS; c++)
             UNROLL for (int r = 0; r < ROWS; r++) {
-                const float8 eight = sums[c][r].lo + sums[c][r].hi;
-                const float4 four = eight.lo + eight.hi;
+                const float4 four = sums[c][r].lo + sums[c][r].hi;
                 if (task.row + r < s.rows)
                     out[s.out_start + (task.part * s.rows + task.row + r) * s.columns + column[c]] =
                         (four.x + four.y) + (four.z + four.w);
@@ -78,14 +78,13 @@ kernel void thin(THIN_PARAMETERS) {
         UNROLL for (int i = 0; i < SWEPT; i++)
             UNROLL for (int r = 0; r < ROWS; r++) x[i][r] = a[s.a_start + min(task.row + r, s.rows - 1) * s.a_pitch + k + i];
         for (ulong v = 0; v < vectors; v++, from += BYTES(LANES)) {
-            // Between them, the steps along one cache line fetch that line of each row in the next sweep.
-            UNROLL for (int i = 0; i < BITS / 4; i++) PREFETCH(from + (SWEPT + (v * (BITS / 4) + i) % SWEPT) * pitch);
+            UNROLL for (int i = 0; i < BITS / 4; i++) PREFETCH(from + (v * (BITS / 4) + i) % SWEPT * pitch + 256);
             const V(float) scale = s.scale_j ? ((global const Floats *)scale_at)[v] : *scale_at;
             V(int) offset = 0;
             if (HAS_OFFSET) offset = s.offset_j ? CONVERT(int, ((global const Codes *)offset_at)[v]) : (int)*offset_at;
             V(float) part[ROWS];
             UNROLL for (int i = 0; i < SWEPT; i++) {
-                const V(float) steps = weights_at(from + i * pitch, offset, 1);
+                const V(float) steps = steps_at(from + i * pitch, offset);
                 UNROLL for (int r = 0; r < ROWS; r++) part[r] = i ? part[r] + x[i][r] * steps : x[i][r] * steps;
             }
             UNROLL for (int r = 0; r < ROWS; r++) sums[v][r] += part[r] * scale;

@@ -11,7 +11,6 @@
 #define ROLLED _Pragma("nounroll")
 #define JOIN_(a, b) a##b
 #define JOIN(a, b) JOIN_(a, b)
-#define PREFETCH(p) __builtin_prefetch((const char *)(size_t)(p))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
 #if WIDE
@@ -33,6 +32,7 @@ typedef uint uindex;
 
 // PoCL's library functions go lane by lane; Clang's own vector operations do not.
 #ifdef HAS_POCL
+#define PREFETCH(p) __builtin_prefetch((const char *)(size_t)(p))
 #define CONVERT(T, x) __builtin_convertvector(x, V(T))
 #define UNALIGNED(T) typedef V(T) __attribute__((aligned(1))) unaligned_##T;
 #define LOAD_RUN(T, p) (*(global const unaligned_##T *)(p))
@@ -40,6 +40,7 @@ typedef uint uindex;
 #define LOAD_ALIGNED LOAD_RUN  // users' arrays are used in place, wherever they start
 #define STORE_ALIGNED STORE_RUN
 #else
+#define PREFETCH(p)
 #define CONVERT(T, x) JOIN(convert_, V(T))(x)
 #define UNALIGNED(T)
 #define LOAD_RUN(T, p) VLOAD(p)

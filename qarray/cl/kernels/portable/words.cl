@@ -20,9 +20,7 @@ INLINE void multiply(const int height, global const int *a, long pitch, global c
 #endif
     }
     _Pragma("unroll 2") for (long k = 0; k < words; k++) {
-#ifdef HAS_POCL
         PREFETCH(panel + RUN * LANES * k + 1024);
-#endif
         const Columns columns = load_columns(panel + RUN * LANES * k);
         UNROLL for (int r = 0; r < ROWS; r++) if (r < height) sums[r] = add_dots(sums[r], rows[r][k], columns);
     }
@@ -38,6 +36,7 @@ kernel void matmul(const Problem p, global const int *restrict a, global const B
         V(int) sums[TILE_ROWS];
         for (int i = 0; i < tile.rows;) {
             global const int *rows = a + row_start(p, tile.a_row + i) / RUN;
+            ROLLED for (int r = 0; r < ROWS; r++) epilogue_ahead(epilogue_ARGUMENTS, tile.row + i + r, tile.column + j);
             if (tile.rows - i >= ROWS) multiply(ROWS, rows, pitch, panel, words, sums + i), i += ROWS;
             else if (tile.rows - i >= 2) multiply(2, rows, pitch, panel, words, sums + i), i += 2;
             else multiply(1, rows, pitch, panel, words, sums + i), i += 1;
