@@ -56,7 +56,7 @@ def _timed(backend: Any, name: str, every: list[Choice]) -> dict[Choice, float]:
     growth = _GPU_GROWTH if backend.device.kind == "gpu" else 1
     least: dict[Choice, list[float]] = {chosen: [math.inf] * len(limit.samples) for chosen in every}
     for i, (m, k, n) in enumerate(limit.samples):
-        bounded = limit.rows, limit.depth, limit.columns
+        bounded = limit.rows, math.inf, limit.columns
         m, k, n = (x * growth if bound == math.inf else x for x, bound in zip((m, k, n), bounded))
         if m * n > limit.outputs:
             m, n = m // growth, n // growth

@@ -53,7 +53,7 @@ def test_every_tile_stays_inside_its_output(name, chosen, monkeypatch):
     monkeypatch.setattr(_devices.named(name), "tuned", dict.fromkeys(tuning.CLASSES, choice.as_json(chosen)))
     guards, rng, grid = Guards(name, monkeypatch), np.random.default_rng(0), qa.QType("uint8", 0.75, 128)
     # On a GPU, more tiles than stay on it at once.
-    many = (2100, 272, 4100) if name.startswith("gpu") else (401, 1100, 530)
+    many = (2100, 272, 4100) if name.startswith("gpu") else (101, 2100, 530)
     with qa.options(device=name), qa.trace() as ran:
         for m, k, n in [(1, 1, 1), (7, 33, 17), (chosen.tile.rows + 1, 144, chosen.tile.columns - 1), many]:
             a, b = random_qarray(rng, "uint8", (m, k)), random_qarray(rng, "int8", (k, n), offset=False)
@@ -113,10 +113,10 @@ def test_thin_products_keep_small_values_beside_large_and_infinite_ones(device):
 
 def test_every_class_has_a_default_and_samples_of_its_own():
     for name, limit in tuning.CLASSES.items():
-        assert {tuning.class_of(m, n, k) for m, k, n in limit.samples} == {name}
+        assert {tuning.class_of(m, n) for m, _, n in limit.samples} == {name}
     for tiles in tuning.TILES.values():
         words = " ".join(tiles.values()).split()
-        assert len(words) == len(set(words)) and set(words) <= {*tuning.CLASSES, "*"}
+        assert len(words) == len(set(words)) and {"*"} <= set(words) <= {*tuning.CLASSES, "*"}
 
 
 @pytest.mark.parametrize("name", OPENCL[:1])

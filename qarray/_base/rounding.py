@@ -51,12 +51,14 @@ def steps(grid: GridForm) -> Expr:
 
 @functools.cache
 def decode(grid: GridForm) -> Expr:
-    return steps(grid).to(F32) * grid.scale
+    whole = steps(grid)
+    return (e.small_to_float(whole) if grid.storage.bits < 32 else whole.to(F32)) * grid.scale
 
 
 @functools.cache
 def encode(value: Expr, grid: GridForm, rule: str, overflow: str = "saturate") -> Expr:
-    return round_steps(value.to(F32) / grid.scale, grid, rule, overflow)
+    divide = e.small_divide if grid.storage.bits < 32 and overflow == "saturate" else e.divide
+    return round_steps(divide(value.to(F32), grid.scale), grid, rule, overflow)
 
 
 @functools.cache
@@ -79,7 +81,8 @@ def _rounded(t: Expr, grid: GridForm, rule: str, overflow: str) -> Expr:
         saturated = e.select(t < 0, e.constant(storage.low, I32), storage.high)
         return e.select(abs(t) < np.inf, wrapped.to(I32), saturated)
     if storage.bits < 32:
-        whole = _to_int32(e.clamp(t, (storage.low - offset).to(F32), (storage.high - offset).to(F32)), rule)
+        t = e.clamp(t, (storage.low - offset).to(F32), (storage.high - offset).to(F32))
+        whole = _to_int32(t, rule) if rule == "half_away" else e.small_nearest(t)
         return whole + offset if grid.has_offset else whole
     if grid.has_offset:
         return saturate(_to_int64(e.clamp(t, -(2.0**33), 2.0**33), rule), grid)

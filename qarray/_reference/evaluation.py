@@ -42,7 +42,8 @@ def evaluator(exprs: tuple[Expr, ...], numbers: tuple[str, ...] = ()) -> Callabl
     label = {node: f"v{i}" for i, node in enumerate(e.ordered(exprs))}
     scope: dict[str, Any] = {"asarray": np.asarray}
     early: dict[Expr, str] = {}
-    late, passed = [], {}
+    passed: dict[str, str] = {}
+    late = []
     for node, v in label.items():
         args = ", ".join(label[arg] for arg in node.args)
         if node.name in numbers:

@@ -74,7 +74,7 @@ class OpenCL(Runtime):
             depthwise.run(self, op, product, then)
             return
         a, b = (np.dtype(f"{factor.dtype.kind}1") for factor in (product.a, product.b))
-        shape_class = class_of(matmul.rows_of(product), product.shape[-1], product.depth)
+        shape_class = class_of(matmul.rows_of(product), product.shape[-1])
         matmul.run(self, self.choose(shape_class, a, b), op, product, then)
 
     def _attempt(self, primitive: Callable[..., None], instead: Callable[..., None], *args: Any) -> None:

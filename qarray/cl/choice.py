@@ -23,14 +23,13 @@ def tiles_of(variant: Variant, tuning: Tuning) -> dict[Tile, str]:
 
 
 def ranked(variants: list[Variant], tuning: Tuning, tuned: Mapping[str, object], shape_class: str) -> Iterator[Choice]:
-    """Best first. The last variant takes every class."""
+    """Best first."""
     every = [Choice(variant, tile) for variant in variants for tile in tiles_of(variant, tuning)]
     yield from (choice for choice in every if tuned.get(shape_class) == as_json(choice))
     for variant in variants:
         tiles = tiles_of(variant, tuning)
-        named = [tile for word in (shape_class, "*") for tile, classes in tiles.items() if word in classes.split()]
-        if named or variant is variants[-1]:
-            yield Choice(variant, (named or list(tiles))[0])
+        named = (tile for word in (shape_class, "*") for tile, classes in tiles.items() if word in classes.split())
+        yield Choice(variant, next(named))
 
 
 def as_json(choice: Choice) -> list[object]:

@@ -116,6 +116,7 @@ def _function(function: Function) -> Iterator[str]:
     text = {x: f"given{i}" for i, x in enumerate(function.given)}
     tables = {op.variable.name: i for i, op in enumerate(operands) if op.variable and op.access == "table"}
     text |= {op.variable: _load(name, i, op) for i, op in enumerate(operands) if op.variable and op.access != "table"}
+    uniform = {op.variable for op in operands if op.access in ("value", "splat")}
     labels: dict[Expr, str] = {}
     for node in ordered(function.exprs):
         ctype = computed_type(node.dtype)
@@ -124,7 +125,8 @@ def _function(function: Function) -> Iterator[str]:
             table = f"{name}_{i}, {name}_at.start{i}"
             value = f"CONVERT({ctype}, look_up_{stored_type(operands[i].dtype)}({table}, CONVERT(long, {position})))"
         elif node.op is not None:
-            value = node.op.c.format(*(labels[arg] for arg in node.args), T=ctype)
+            template = (node.args[-1] in uniform and node.op.c_by_one_number) or node.op.c
+            value = template.format(*(labels[arg] for arg in node.args), T=ctype)
         else:
             value = text[node] if node.name else f"SPLAT({ctype}, {literal(node.value, node.dtype)})"
         labels[node] = f"v{len(labels)}"

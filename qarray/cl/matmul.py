@@ -28,13 +28,13 @@ from .programs import Program
 from .runtime import Launch, Runtime
 from .tuning import Tile, Tuning
 
-RAW = e.variable("raw", I32)
+RAW, ROW_SUMS = e.variable("raw", I32), e.variable("a_sums", I32)
 _LEAST_PACKED_BYTES = 1 << 17
 
 
 def run(runtime: Runtime, chosen: Choice, op: str, product: Product, then: Stage) -> None:
     dtype = product.acc.dtype
-    then = on_raw_sums(runtime, product, then, dtype)
+    then = on_raw_sums(runtime, product, then, dtype, kernel_sums_rows=dtype == I32 and chosen.variant.gathers)
     if dtype == I32:
         _raw_product(runtime, chosen, op, product, then)
     else:
@@ -43,10 +43,17 @@ def run(runtime: Runtime, chosen: Choice, op: str, product: Product, then: Stage
         )
 
 
-def on_raw_sums(runtime: Runtime, product: Product, then: Stage, dtype: DType) -> Stage:
+def on_raw_sums(runtime: Runtime, product: Product, then: Stage, dtype: DType, kernel_sums_rows: bool = False) -> Stage:
     """The stage that takes the variable `raw`, the sum of products of codes, where `then` takes `acc`."""
     exprs = _corrected(then.exprs, dtype, product.a_offset is not None, product.b_offset is not None)
-    return Stage(exprs, then.outputs, {**then.inputs, **_offset_terms(runtime, product, dtype)})
+    inputs = dict(then.inputs)
+    if product.a_offset is not None:
+        inputs |= {"a_zero": product.a_offset, "b_sums": _column_sums(runtime, product, dtype)}
+    if product.b_offset is not None:
+        inputs |= {"b_zero": product.b_offset, "depth": View.of(product.depth, I32)}
+        if not kernel_sums_rows:
+            inputs["a_sums"] = _code_sums(runtime, product.depth_axes, dtype, product.a)
+    return Stage(exprs, then.outputs, inputs)
 
 
 @functools.cache
@@ -59,16 +66,6 @@ def _corrected(exprs: tuple[Expr, ...], dtype: DType, a_offset: bool, b_offset: 
     if b_offset:
         acc = acc - zb * a_sums
     return e.substituted(exprs, {e.variable("acc", dtype): acc})
-
-
-def _offset_terms(runtime: Runtime, product: Product, dtype: DType) -> dict[str, View]:
-    terms: dict[str, View] = {}
-    if product.a_offset is not None:
-        terms |= {"a_zero": product.a_offset, "b_sums": _column_sums(runtime, product, dtype)}
-    if product.b_offset is not None:
-        a_sums = _code_sums(runtime, product.depth_axes, dtype, product.a)
-        terms |= {"b_zero": product.b_offset, "a_sums": a_sums, "depth": View.of(product.depth, I32)}
-    return terms
 
 
 def _code_sums(runtime: Runtime, depth_axes: int, dtype: DType, factor: View) -> View:
@@ -136,10 +133,11 @@ def _raw_product(runtime: Runtime, chosen: Choice, op: str, product: Product, th
     if shift:
         sums = {"shifted_sums": _column_sums(runtime, product, I32)}
         then = Stage(_unshifted(then.exprs, shift), then.outputs, {**then.inputs, **sums})
+    kernel_shift, shift = (shift, 0) if variant.gathers else (0, shift)
     lying = None if shift else packing.left_as_it_lies(variant, a, product.depth_axes)
-    inputs = [then.inputs[name] for name in e.names(then.exprs) if name != "raw"]
+    inputs = [then.inputs[name] for name in e.names(then.exprs) if name in then.inputs]
     layouts, patches = geometry.layouts(inputs, then.outputs), bool(lying and lying.width)
-    program, bound = _plan(chosen, runtime.tuning, a.dtype, b.dtype, patches, then.exprs, layouts)
+    program, bound = _plan(chosen, runtime.tuning, a.dtype, b.dtype, kernel_shift, patches, then.exprs, layouts)
     epilogue = bound.arguments([*inputs, *then.outputs])
     resident = variant.defines(tile).get("RESIDENT", math.inf) * runtime.tuning.units
 
@@ -168,21 +166,29 @@ def _cut(tile: Tile, matrices: int, rows: int, columns: int, units: int) -> tupl
     if tile.group > 1:
         return tile.rows, tile.columns, matrices * down * across
     while True:
-        high, broad = -(-rows // (12 * down)) * 12, -(-columns // (32 * across)) * 32
+        high, broad = -(-rows // (6 * down)) * 6, -(-columns // (16 * across)) * 16
         tiles = matrices * -(-rows // high) * -(-columns // broad)
         if tiles % units == 0 or tiles >= 6 * units or (high <= 24 and broad <= 32):
             return high, broad, tiles
-        down, across = (down + 1, across) if high > broad or broad <= 32 else (down, across + 1)
+        down, across = (down + 1, across) if high > 24 else (down, across + 1)
 
 
 @functools.lru_cache(maxsize=4096)
 def _plan(
-    chosen: Choice, tuning: Tuning, a: DType, b: DType, patches: bool, exprs: tuple[Expr, ...], layouts: Layouts
+    chosen: Choice,
+    tuning: Tuning,
+    a: DType,
+    b: DType,
+    shift: int,
+    patches: bool,
+    exprs: tuple[Expr, ...],
+    layouts: Layouts,
 ) -> tuple[Program, Bound]:
     variant, tile = chosen
     # Where no panel fixes them, lanes make up one vector of the result.
     lanes = tile.lanes if variant.panels else min(max(tuning.vector_bytes // layouts[-1][0].itemsize, 4), tile.lanes)
-    bound = bind_epilogue(tuning, exprs, layouts, lanes)
+    row_sums = variant.gathers and ROW_SUMS in e.ordered(exprs)
+    bound = bind_epilogue(tuning, exprs, layouts, lanes, given=(RAW, ROW_SUMS) if row_sums else (RAW,))
     program = codegen.program(
         "matmul",
         variant.files,
@@ -193,6 +199,9 @@ def _plan(
         TILE_COLUMNS=tile.columns,
         STAGES=tile.stages,
         PATCHES=int(patches),
+        GATHERS=int(variant.gathers),
+        ROW_SUMS=int(row_sums),
+        A_SHIFT=shift,
         A_SIGNED=int(variant.left_type is None and a.kind == "i"),
         B_SIGNED=int(b.kind == "i"),
         **variant.defines(tile),
@@ -200,12 +209,19 @@ def _plan(
     return program, bound
 
 
-def bind_epilogue(tuning: Tuning, exprs: tuple[Expr, ...], layouts: Layouts, lanes: int, order: Shape = ()) -> Bound:
+def bind_epilogue(
+    tuning: Tuning,
+    exprs: tuple[Expr, ...],
+    layouts: Layouts,
+    lanes: int,
+    order: Shape = (),
+    given: tuple[Expr, ...] = (RAW,),
+) -> Bound:
     """The kernels' `epilogue` over the result's axes in `order`."""
     operands = geometry.slots(layouts)
     shape = operands[-1].shape
     axes, form = geometry.axes_of(shape, operands), geometry.form_for(tuning, lanes, shape, operands)
     *rows, column = [axes[i] for i in order] or axes
-    variables = [name for name in e.names(exprs) if name != "raw"]
+    variables = [name for name in e.names(exprs) if all(name != x.name for x in given)]
     rows = geometry.merged(rows)
-    return geometry.bind("epilogue", exprs, variables, operands, rows, column, form=form, given=(RAW,))
+    return geometry.bind("epilogue", exprs, variables, operands, rows, column, form=form, given=given)

@@ -44,8 +44,7 @@ class Left(NamedTuple):
 
 
 def _padded(depth: int, variant: Variant) -> int:
-    step = variant.depth_step or variant.run
-    return -(-depth // step) * step
+    return -(-depth // variant.run) * variant.run
 
 
 def left_as_it_lies(variant: Variant, a: View, depth_axes: int) -> Left | None:
@@ -58,7 +57,7 @@ def left_as_it_lies(variant: Variant, a: View, depth_axes: int) -> Left | None:
     )
     *segments, (length, inner) = along or [(1, 1)]
     strides = [stride for _, stride in rows + segments]
-    if inner != 1 or any(n % (variant.left_step or variant.run) for n in (a.start, length, *strides)):
+    if inner != 1 or (not variant.gathers and any(n % variant.run for n in (a.start, length, *strides))):
         return None
     if len(rows) <= 1 and not segments:
         return Left(a.buffer, a.start, strides[0] if strides else 0, length=length)
@@ -82,15 +81,15 @@ def right(runtime: Runtime, variant: Variant, lanes: int, b: View, depth_axes: i
     columns, depth = b.shape[-depth_axes - 1], math.prod(b.shape[-depth_axes:])
     packed = b.reshaped((math.prod(b.shape[: -depth_axes - 1]), columns, depth))
     if variant.panels or packed is None or not _readable(variant, packed):
-        layout = (lanes if variant.panels else 1, variant.run, _padded(depth, variant), depth_axes)
-        packed = derived(_pack, (runtime, *layout), b)
+        packed = derived(_pack, (runtime, lanes if variant.panels else 1, variant.run, depth_axes), b)
     return Right(packed.buffer, packed.start, packed.strides[1], packed.strides[0])
 
 
-def _pack(runtime: Runtime, width: int, run: int, length: int, depth_axes: int, b: View) -> View:
-    """`(matrices, panels, width * length)`."""
+def _pack(runtime: Runtime, width: int, run: int, depth_axes: int, b: View) -> View:
+    """`(matrices, panels, width * padded depth)`."""
     columns, depth_shape = b.shape[-depth_axes - 1], b.shape[-depth_axes:]
     matrices, panels = math.prod(b.shape[: -depth_axes - 1]), -(-columns // width)
+    length = -(-math.prod(depth_shape) // run) * run
     source = mapping.reshaped(runtime, "pack_right", b, (matrices, columns, *(1, 1, *depth_shape)[-3:]))
     packed = runtime.allocate((matrices, panels, width * length), b.dtype)
     span, group = runtime.tuning.pack_span, runtime.tuning.group

@@ -65,14 +65,11 @@ class ShapeClass(NamedTuple):
     samples: tuple[tuple[int, int, int], ...]
     rows: float = float("inf")
     columns: float = float("inf")
-    depth: float = float("inf")
     outputs: float = float("inf")
 
 
 CLASSES = {
     "thin": ShapeClass(((1, 3072, 3072), (12, 2048, 6144)), rows=32),
-    "strip": ShapeClass(((6000, 1280, 10), (3000, 2560, 24)), columns=24),
-    "shallow": ShapeClass(((3000, 48, 320), (640, 64, 1536)), depth=96),
     "narrow": ShapeClass(((20000, 320, 48), (6000, 1280, 64)), columns=64),
     "medium": ShapeClass(((10000, 640, 96), (3000, 1280, 128)), columns=128),
     "small": ShapeClass(((96, 1280, 1280), (640, 640, 640)), outputs=1 << 21),
@@ -80,26 +77,25 @@ CLASSES = {
 }
 
 
-def class_of(rows: int, columns: int, depth: int) -> str:
+def class_of(rows: int, columns: int) -> str:
     return next(
         name
         for name, limit in CLASSES.items()
-        if rows <= limit.rows and columns <= limit.columns and depth <= limit.depth and rows * columns <= limit.outputs
+        if rows <= limit.rows and columns <= limit.columns and rows * columns <= limit.outputs
     )
 
 
-# Each variant's tiles: the classes that a tile takes by default, if any, and "*" for the rest. A class that no tile
-# of a variant takes goes to the next variant. `tune` tries every tile for every class.
+# Each variant's tiles: the classes that a tile takes by default, if any, and "*" for the rest.
+# `tune` tries every tile for every class.
 TILES: dict[str, dict[Tile, str]] = {
     "wgmma": {
         Tile(128, 256, 256, 8, 4): "large",
         Tile(128, 128, 256, 8, 3): "*",
         Tile(128, 64, 256, 8, 4): "narrow",
-        Tile(64, 64, 128, 8, 6): "thin strip",
+        Tile(64, 64, 128, 8, 6): "thin",
         Tile(64, 64, 128, 8, 4): "",
     },
     "mma": {Tile(128, 128, 256, 8, 2): "*"},
-    "vnni": {Tile(48, 64, 1, 16): "*", Tile(96, 128, 1, 16): ""},
-    "strassen": {Tile(192, 256, 1, 16): "strip narrow medium small large", Tile(96, 512, 1, 16): ""},
-    "avx2": {Tile(48, 64, 1, 16): "*", Tile(96, 128, 1, 16): ""},
+    "vnni": {Tile(48, 256, 1, 16): "*", Tile(24, 512, 1, 16): "narrow"},
+    "avx2": {Tile(48, 256, 1, 16): "*", Tile(24, 512, 1, 16): "narrow"},
 }

@@ -14,10 +14,10 @@ from .tuning import Tile
 
 @dataclass(frozen=True, eq=False)
 class Variant:
-    """The left factor is read as rows of `left_type` (None: its own) that start at multiples of `left_step` codes.
+    """The left factor is read as rows of `left_type` (None: its own) that start at multiples of `run` codes.
 
-    The right factor is read as `[panel][depth / run][panel's columns][run]`, its depth padded with zeros to a multiple
-    of `depth_step`. Both steps are `run` unless they are given. The variant's tiles are in `tuning.py`.
+    The right factor is read as `[panel][depth / run][panel's columns][run]`, padded with zeros.
+    The variant's tiles are in `tuning.py`.
     """
 
     name: str
@@ -27,8 +27,7 @@ class Variant:
     run: int
     panels: bool  # whether a panel has as many columns as the tile has lanes, or just one
     mixed_signs: bool = False  # whether one factor must be signed and the other not
-    left_step: int = 0
-    depth_step: int = 0
+    gathers: bool = False  # whether the kernel itself aligns, widens, shifts and sums the rows of the left factor
     reads_patches: bool = False  # whether the left factor may be a convolution's view of an image
     defines: Callable[[Tile], dict[str, int]] = lambda _: {}  # with RESIDENT, so many groups per unit do all the tiles
     rewrite: Callable[[bytes], bytes] | None = None
@@ -78,26 +77,18 @@ _AVX2 = Variant(
     "avx2",
     files=("portable/product.cl", "x86/avx2.cl", "portable/words.cl"),
     needs=frozenset({"avx2"}),
-    left_type=np.dtype("int16"),
+    left_type=None,
     run=2,
     panels=True,
-)
-_STRASSEN = replace(
-    _AVX2,
-    name="strassen",
-    files=("portable/product.cl", "x86/avx2.cl", "x86/strassen.cl"),
-    left_type=None,
-    left_step=1,
-    depth_step=4,
+    gathers=True,
     reads_patches=True,
 )
-_VNNI = Variant(
-    "vnni",
+_VNNI = replace(
+    _AVX2,
+    name="vnni",
     files=("portable/product.cl", "x86/vnni.cl", "portable/words.cl"),
     needs=frozenset({"vnni"}),
-    left_type=None,
     run=4,
-    panels=True,
     mixed_signs=True,
 )
 _DOT = replace(
@@ -105,6 +96,8 @@ _DOT = replace(
     name="dot",
     files=("portable/product.cl", "portable/dot.cl", "portable/words.cl"),
     needs=frozenset({"dot"}),
+    gathers=False,
+    reads_patches=False,
 )
 _PORTABLE = Variant(
     "portable",
@@ -115,4 +108,4 @@ _PORTABLE = Variant(
     panels=True,
 )
 
-VARIANTS = {variant.name: variant for variant in (_WGMMA, _MMA, _VNNI, _STRASSEN, _AVX2, _DOT, _PORTABLE)}
+VARIANTS = {variant.name: variant for variant in (_WGMMA, _MMA, _VNNI, _AVX2, _DOT, _PORTABLE)}

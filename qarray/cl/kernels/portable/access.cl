@@ -42,6 +42,20 @@
         return x;                                                          \
     }
 
+// NVIDIA's compiler moves unaligned vectors lane by lane. Bytes come faster from the aligned words around them.
+#if defined(HAS_NVIDIA) && LANES == 16
+INLINE uint4 load_by_words(global const void *p) {
+    global const uint *w = (global const uint *)((ulong)p & ~3UL);
+    const uint skip = (ulong)p & 3, words[5] = {w[0], w[1], w[2], w[3], skip ? w[4] : 0};
+    uint4 x;
+    UNROLL for (int i = 0; i < 4; i++)
+        asm("shf.r.wrap.b32 %0, %1, %2, %3;" : "=r"(LANE(uint, x, i)) : "r"(words[i]), "r"(words[i + 1]), "r"(8 * skip));
+    return x;
+}
+#undef LOAD_RUN
+#define LOAD_RUN(T, p) (sizeof(T) == 1 ? CONVERT(T, as_uchar16(load_by_words(p))) : VLOAD(p))
+#endif
+
 // Lanes side by side move as one vector.
 #define DEFINE_RUN_ACCESS(T, U, access, LOAD, STORE)                                  \
     INLINE V(U) load_##access##_##T(global const T *p, index at, int count) {         \

@@ -1,4 +1,4 @@
-// The step of portable/words.cl on AVX2: sums += a[0] * b[0] + a[1] * b[1], with `a` as int16.
+// The step of portable/words.cl on AVX2: sums += a[0] * b[0] + a[1] * b[1], with `a` gathered as int16.
 //
 // pmaddwd multiplies pairs of int16 and adds each pair into an int32, so nothing saturates. (pmaddubsw is
 // faster, but clips its sums to 16 bits.) Twelve registers hold 6 x 16 sums, two hold the panel's next pair

@@ -1,6 +1,6 @@
 // The step of portable/words.cl on VNNI: sums += a[0] * b[0] + ... + a[3] * b[3].
 //
-// vpdpbusd multiplies unsigned bytes by signed ones, so the host gives `a` the sign that `b` lacks. It is written
+// vpdpbusd multiplies unsigned bytes by signed ones, so `a` is shifted to the sign that `b` lacks. It is written
 // as assembly because PoCL compiles for a generic CPU, which need not have it.
 
 #define RUN 4
