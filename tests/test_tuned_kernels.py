@@ -90,8 +90,8 @@ def test_thin_float_products(opencl, monkeypatch, transposed, storage, block_siz
     if not {"pocl", "mma"} & _devices.named(opencl).features:
         pytest.skip("no thin kernel for this device")
     guards, rng = Guards(opencl, monkeypatch), np.random.default_rng(0)
-    more = [(17, 32, 80), (70, 1056, 144)] if opencl.startswith("gpu") else []
-    for m, k, n in [(1, 32, 16), (1, 2144, 4176), (5, 96, 48), (16, 1120, 208), *more]:
+    more = [(17, 32, 96), (70, 1056, 288)] if opencl.startswith("gpu") else []
+    for m, k, n in [(1, 32, 32), (1, 1120, 288), (2, 32, 8224), (5, 96, 96), (16, 1120, 224), *more]:
         summed, shape = (1, (n + 3, k)) if transposed else (0, (k, n))
         w = random_qarray(rng, storage, shape, summed if block_size else 1 - summed, block_size, offset)
         w, x = w.T if transposed else w, rng.normal(size=(m, k)).astype(F32)

@@ -64,12 +64,40 @@ class Fold(NamedTuple):
         return high if self.op is e.at_most else low
 
 
+class Border(NamedTuple):
+    """Images `(N, H, W, C)` with `fill` around them, `before` and `after` their rows and columns."""
+
+    images: View
+    fill: View
+    before: Shape
+    after: Shape
+
+    @property
+    def shape(self) -> Shape:
+        count, *sides, channels = self.images.shape
+        return (count, *map(sum, zip(sides, self.before, self.after)), channels)
+
+    def padded(self, backend: Backend) -> View:
+        whole, (top, left), (_, height, width, _) = (
+            backend.allocate(self.shape, self.images.dtype),
+            self.before,
+            self.images.shape,
+        )
+        inside = whole.sliced(1, top, top + height).sliced(2, left, left + width)
+        for source, target in ((self.fill, whole), (self.images, inside)):
+            if target.size:
+                backend.map("pad", Stage((e.variable("x", source.dtype),), (target,), {"x": source}))
+        return whole
+
+
 class Product(NamedTuple):
     """`acc[..., i, j] = sum over k of (a[..., i, k] - a_offset) * (b[..., j, k] - b_offset)`, exactly.
 
     `k` runs over the last `depth_axes` axes of both factors, so a convolution is a product with a view of patches.
     The factors have the same rank, and their batch axes broadcast. Offsets broadcast to the result; None is zero.
     They lie in their factor's range, or with `far_offsets` within 2**16 of zero.
+
+    With a `border`, `a` has the strides that it would have on the padded images, which a backend may never make.
     """
 
     a: View
@@ -78,6 +106,12 @@ class Product(NamedTuple):
     b_offset: View | None = None
     depth_axes: int = 1
     far_offsets: bool = False
+    border: Border | None = None
+
+    def without_border(self, backend: Backend) -> Product:
+        if self.border is None:
+            return self
+        return self._replace(a=self.a._replace(buffer=self.border.padded(backend).buffer), border=None)
 
     @property
     def depth(self) -> int:

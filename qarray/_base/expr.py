@@ -212,9 +212,6 @@ at_least = Op("at_least", np.fmax, "AT_LEAST({T}, {0}, {1})")
 at_most = Op("at_most", np.fmin, "AT_MOST({T}, {0}, {1})")
 # float32 to the nearest int32, ties to even. The argument must be in range.
 nearest = Op("nearest", lambda x: np.rint(x).astype(I32), "NEAREST({0})", I32)
-# For values that become codes of at most 16 bits, or come from them. Some devices have shortcuts.
-small_nearest = Op("small_nearest", nearest.numpy, "SMALL_NEAREST({0})", I32)
-small_to_float = Op("small_to_float", _CASTS[F32].numpy, "SMALL_TO_FLOAT({0})", F32)
 # Need be right only where the quotient lies between 2**-20 and 2**20 in size, and otherwise on the same side of that.
 small_divide = Op("small_divide", np.divide, "{0} / {1}", c_by_one_number="SMALL_DIVIDE({0}, {1})")
 bits_of = Op("bits_of", lambda x: x.view(I32), "AS(int, {0})", I32)

@@ -51,8 +51,7 @@ def steps(grid: GridForm) -> Expr:
 
 @functools.cache
 def decode(grid: GridForm) -> Expr:
-    whole = steps(grid)
-    return (e.small_to_float(whole) if grid.storage.bits < 32 else whole.to(F32)) * grid.scale
+    return steps(grid).to(F32) * grid.scale
 
 
 @functools.cache
@@ -81,8 +80,7 @@ def _rounded(t: Expr, grid: GridForm, rule: str, overflow: str) -> Expr:
         saturated = e.select(t < 0, e.constant(storage.low, I32), storage.high)
         return e.select(abs(t) < np.inf, wrapped.to(I32), saturated)
     if storage.bits < 32:
-        t = e.clamp(t, (storage.low - offset).to(F32), (storage.high - offset).to(F32))
-        whole = _to_int32(t, rule) if rule == "half_away" else e.small_nearest(t)
+        whole = _to_int32(e.clamp(t, (storage.low - offset).to(F32), (storage.high - offset).to(F32)), rule)
         return whole + offset if grid.has_offset else whole
     if grid.has_offset:
         return saturate(_to_int64(e.clamp(t, -(2.0**33), 2.0**33), rule), grid)

@@ -13,7 +13,7 @@ from .epilogue import Epilogue
 from .job import Formula, Job, Operand, Sums, float_type, plain, values
 from .product import narrowed, unpacked
 from .tensor import Tensor
-from .windows import Window, patches
+from .windows import Window, patches, patches_within
 
 _FLOAT_TILE = 1 << 15
 
@@ -35,9 +35,12 @@ def convolve(job: Job, x: Tensor, w: Tensor, window: Window, groups: int, nhwc: 
         split = (1, 1) if filters == 1 else (groups, filters // groups)
         return view.split((*view.shape[:3], *split)).transposed((3, 0, 1, 2, 4))
 
-    a = _grouped(patches(job, images.codes, window, x_offset or View.of(0, images.codes.dtype)), groups)
+    a, border = patches_within(job, images.codes, window, x_offset or View.of(0, images.codes.dtype))
+    a = _grouped(a, groups)
     b = w.codes.transposed((0, 2, 3, 1)).split((groups, 1, 1, w.shape[0] // groups, *a.shape[4:]))
-    product = Product(a, b, x_offset and by_group(x_offset), w_offset and by_group(w_offset), depth_axes=3)
+    product = Product(
+        a, b, x_offset and by_group(x_offset), w_offset and by_group(w_offset), depth_axes=3, border=border
+    )
     shape = (*a.shape[1:4], w.shape[0])
     sums = Sums(product, lambda view: by_group(view.transposed(nhwc)))
     acc = epilogue.accumulators(sums, tuple(shape[axis] for axis in inverse(nhwc)))._replace(order=nhwc)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from .._base.backend import Border
 from .._base.checks import Shape
-from .._base.view import View
-from .job import Job, plain
+from .._base.view import View, dense_strides
+from .job import Job
 
 Pair = tuple[int, int]
 
@@ -36,15 +37,20 @@ def patches(job: Job, images: View, window: Window, fill: View) -> View:
 
     `fill`, which broadcasts to (N, 1, 1, C), is what lies outside the images.
     """
+    view, border = patches_within(job, images, window, fill)
+    return view if border is None else view._replace(buffer=border.padded(job.backend).buffer)
+
+
+def patches_within(job: Job, images: View, window: Window, fill: View) -> tuple[View, Border | None]:
+    """`patches`, but with the padding still to be done, as a `Product` takes them."""
     count, height, width, channels = images.shape
-    (top, _), (left, _) = window.padding
-    shape = (count, *window.padded((height, width)), channels)
-    if shape != images.shape:
-        padded = job.part("pad").full(shape, fill, images.dtype)
-        job.part("pad").store(plain(images), padded.sliced(1, top, top + height).sliced(2, left, left + width))
-        images = padded
+    border = Border(images, fill, *zip(*window.padding))
+    pads = border.shape != images.shape
+    if pads:
+        images = View(images.buffer, images.dtype, border.shape, dense_strides(border.shape))
     elif channels > 1 and images.strides[3] != 1:
         images = job.part("pad").copy(images)
     n, y, x, c = images.strides
     strides = (n, y * window.stride[0], x * window.stride[1], y * window.dilation[0], x * window.dilation[1], c)
-    return images._replace(shape=(count, *window.positions((height, width)), *window.size, channels), strides=strides)
+    shape = (count, *window.positions((height, width)), *window.size, channels)
+    return images._replace(shape=shape, strides=strides), border if pads else None

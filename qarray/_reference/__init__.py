@@ -53,7 +53,7 @@ class Reference:
             )
 
     def matmul(self, op: str, product: Product, then: Stage) -> None:
-        _perform_on_views(op, boxed.multiply, product, then)
+        _perform_on_views(op, boxed.multiply, product.without_border(self), then)
 
     def float_matmul(self, op: str, a: View, b: Expr, inputs: Mapping[str, View], out: View) -> None:
         def work(a: View, inputs: Mapping[str, View], out: View) -> None:

@@ -13,7 +13,7 @@ from .._base.backend import Backend, Fold, Product, Stage
 from .._base.checks import Shape
 from .._base.expr import I32, DType, Expr
 from .._base.view import View
-from . import choice, depthwise, float_matmul, matmul, reduce
+from . import choice, depthwise, float_matmul, matmul, packing, reduce
 from . import map as mapping
 from .choice import Choice
 from .discovery import Hardware
@@ -71,11 +71,14 @@ class OpenCL(Runtime):
 
     def _multiply(self, op: str, product: Product, then: Stage) -> None:
         if depthwise.supports(product) and settings.get("variant") is None:
-            depthwise.run(self, op, product, then)
+            depthwise.run(self, op, product.without_border(self), then)
             return
         a, b = (np.dtype(f"{factor.dtype.kind}1") for factor in (product.a, product.b))
         shape_class = class_of(matmul.rows_of(product), product.shape[-1])
-        matmul.run(self, self.choose(shape_class, a, b), op, product, then)
+        chosen = self.choose(shape_class, a, b)
+        if packing.left_in_border(chosen.variant, product) is None:
+            product = product.without_border(self)
+        matmul.run(self, chosen, op, product, then)
 
     def _attempt(self, primitive: Callable[..., None], instead: Callable[..., None], *args: Any) -> None:
         try:

@@ -129,10 +129,15 @@ class Bound(NamedTuple):
         buffers = []
         for operand, view in zip(self.function.operands, views):
             if operand.access == "value":
-                values.append((view.buffer, (view.start, view.dtype, _as_field)))
+                values.append(field(view))
             else:
                 buffers.append(view.buffer)
         return [Struct(values, self.numbers) if values else self.numbers, *buffers]
+
+
+def field(number: View) -> tuple[Buffer, Element]:
+    """For a `Struct`: the number in its widened type, in eight bytes."""
+    return number.buffer, (number.start, number.dtype, _as_field)
 
 
 def _as_field(number: Array) -> bytes:

@@ -25,7 +25,7 @@ from . import map as mapping
 from .choice import Choice
 from .geometry import Bound, Layouts
 from .programs import Program
-from .runtime import Launch, Runtime
+from .runtime import Launch, Runtime, Struct
 from .tuning import Tile, Tuning
 
 RAW, ROW_SUMS = e.variable("raw", I32), e.variable("a_sums", I32)
@@ -134,9 +134,14 @@ def _raw_product(runtime: Runtime, chosen: Choice, op: str, product: Product, th
         sums = {"shifted_sums": _column_sums(runtime, product, I32)}
         then = Stage(_unshifted(then.exprs, shift), then.outputs, {**then.inputs, **sums})
     kernel_shift, shift = (shift, 0) if variant.gathers else (0, shift)
-    lying = None if shift else packing.left_as_it_lies(variant, a, product.depth_axes)
+    lying = (
+        None
+        if shift
+        else packing.left_in_border(variant, product) or packing.left_as_it_lies(variant, a, product.depth_axes)
+    )
+    fill = [geometry.field(product.border.fill)] if product.border else []
     inputs = [then.inputs[name] for name in e.names(then.exprs) if name in then.inputs]
-    layouts, patches = geometry.layouts(inputs, then.outputs), bool(lying and lying.width)
+    layouts, patches = geometry.layouts(inputs, then.outputs), variant.gathers or bool(lying and not lying.is_plain)
     program, bound = _plan(chosen, runtime.tuning, a.dtype, b.dtype, kernel_shift, patches, then.exprs, layouts)
     epilogue = bound.arguments([*inputs, *then.outputs])
     resident = variant.defines(tile).get("RESIDENT", math.inf) * runtime.tuning.units
@@ -153,8 +158,10 @@ def _raw_product(runtime: Runtime, chosen: Choice, op: str, product: Product, th
         height = min(count, rows)
         cut = _cut(tile, count // height, height, columns, runtime.tuning.units)
         b_start = right.start + first // rows * right.step
+        if left.is_plain:
+            left = left._replace(width=count)
         sizes = geometry.struct_of(*left[1:], b_start, right.pitch, right.step, height, columns, depth, first, *cut)
-        arguments = [sizes, left.buffer, right.buffer, *epilogue]
+        arguments = [Struct(fill, sizes) if fill else bytes(8) + sizes, left.buffer, right.buffer, *epilogue]
         runtime.run(op, variant.name, Launch(program, int(min(cut[2], resident)), tile.group), arguments, then.outputs)
         first += count
         del left, arguments  # so that the next piece takes the same memory

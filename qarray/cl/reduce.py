@@ -137,6 +137,8 @@ class _Cut(NamedTuple):
 
 
 def _cut_across(tuning: Tuning, kept: int, rows: int, columns: int, lanes: int) -> _Cut:
+    if tuning.group > 64 and rows == 1 and kept >= 16 * tuning.units and 64 * lanes < columns <= 2048 * lanes:
+        return _Cut(1, columns, 64)  # enough rows to fill a GPU, with several loads for each work-item
     group = tuning.group if columns > 64 * lanes else min(tuning.group, 32)
     share = max(tuning.fold_span * group, min(kept * rows * columns * group // tuning.fold_items, group << 16))
     step = lanes * group

@@ -19,8 +19,7 @@ from .runtime import Launch, Runtime
 
 # Both kernels take the depth in steps of this, within which the parameters must not change.
 _STEP = 32
-_ALIGNMENT = 16
-_MOST_PITCH = 1 << 24
+_MOST_PITCH = 1 << 22
 # Past this many rows, a CPU does better to dequantize a panel once for all of them.
 _MOST_CPU_ROWS = 16
 
@@ -46,10 +45,10 @@ def attempt(runtime: Runtime, op: str, a: View, b: Expr, inputs: Mapping[str, Vi
         return False
     k, n = geometry.axes_of((depth, columns), geometry.slots(geometry.layouts((), views)))
     down = k.strides[0] == 1
-    pitch = n.strides[0] if down else k.strides[0]
-    if not down and (n.strides[0] != 1 or columns % _ALIGNMENT or not {*n.strides[1:]} <= {0, 1}):
+    pitch, piece = n.strides[0] if down else k.strides[0], 32 if is_nibble(codes.dtype) else 16
+    if not down and (n.strides[0] != 1 or columns % piece or not {*n.strides[1:]} <= {0, 1}):
         return False
-    if codes.start % _ALIGNMENT or pitch % _ALIGNMENT or not 0 <= pitch < _MOST_PITCH:
+    if codes.start % piece or pitch % piece or not 0 <= pitch < _MOST_PITCH:
         return False
     if max(n.blocks) > 1 or any(stride and block % _STEP for stride, block in zip(k.strides[1:], k.blocks[1:])):
         return False
@@ -73,13 +72,14 @@ def attempt(runtime: Runtime, op: str, a: View, b: Expr, inputs: Mapping[str, Vi
         BITS=4 if is_nibble(codes.dtype) else 8,
         SIGNED=int(on_host(codes.dtype).kind == "i"),
         HAS_OFFSET=int("b_offset" in inputs),
+        BLOCKED=int(on_gpu and any(k.strides[1:])),
     )
     block = max(k.blocks) if any(k.strides[1:]) else depth
     parameters = [number for i in (1, 2) for number in (views[i].start, k.strides[i], n.strides[i])]
     layout = (left.start, left.strides[0], codes.start, pitch, *parameters, partials.start)
     sizes = geometry.struct_of(*layout, rows, columns, depth, block, stretch)
     tasks = parts * -(-rows // high) * -(-columns // span)
-    launch = Launch(program, -(-tasks * 32 // group) if on_gpu else tasks, group)
+    launch = Launch(program, tasks, group)
     runtime.run(op, "thin", launch, [sizes, left.buffer, *(view.buffer for view in views), partials.buffer], [partials])
     if parts > 1:
         fold = Fold("sum", e.add, e.variable("part", F32))
@@ -99,7 +99,7 @@ def _cut_cpu(units: int, down: bool, rows: int, depth: int, columns: int) -> tup
 
 def _cut_gpu(units: int, down: bool, rows: int, depth: int, columns: int) -> tuple[int, int, int, int]:
     high = 8 if rows <= 8 else 16
-    return high, 64, 128, _stretch(depth, (16 if high == 8 else 12) * units // (-(-rows // high) * -(-columns // 64)))
+    return high, 256, 128, _stretch(depth, 4 * units // (-(-rows // high) * -(-columns // 256)))
 
 
 def _stretch(depth: int, parts: int) -> int:

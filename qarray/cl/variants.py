@@ -27,6 +27,7 @@ class Variant:
     run: int
     panels: bool  # whether a panel has as many columns as the tile has lanes, or just one
     mixed_signs: bool = False  # whether one factor must be signed and the other not
+    line: int = 0  # packed rows longer than this are padded to a multiple of it
     gathers: bool = False  # whether the kernel itself aligns, widens, shifts and sums the rows of the left factor
     reads_patches: bool = False  # whether the left factor may be a convolution's view of an image
     defines: Callable[[Tile], dict[str, int]] = lambda _: {}  # with RESIDENT, so many groups per unit do all the tiles
@@ -61,6 +62,7 @@ _MMA = Variant(
     needs=frozenset({"mma"}),
     left_type=None,
     run=16,
+    line=128,
     panels=False,
     reads_patches=True,
     defines=lambda _: {"LINE": 64, "WARP_COLUMNS": 32},

@@ -32,16 +32,31 @@ INLINE uint line_of(uint column) {
 }
 
 // Where this thread's lines of a tile begin, and how many lines from its first lie inside the factors.
+#define A_LINES (TILE_ROWS / LINES_AT_ONCE)
 typedef struct {
-    global const char *a[TILE_ROWS / LINES_AT_ONCE], *b;
-    int rows, columns;
+    global const char *a[A_LINES], *b;
+    int line[A_LINES], along[A_LINES], rows, columns;
 } Source;
+
+// The value that the thread with piece `i` of this thread's line has.
+INLINE uint from_piece(uint x, int i) {
+    asm volatile("shfl.sync.idx.b32 %0, %0, %1, %2, -1;" : "+r"(x) : "r"(i), "n"((32 - PIECES) << 8 | 31));
+    return x;
+}
 
 INLINE Source source_of(const Problem p, const Tile tile, global const char *a, global const char *b) {
     const int number = get_local_id(0) / PIECES;
     Source source;
-    UNROLL for (int i = 0; i < TILE_ROWS / LINES_AT_ONCE; i++)
-        source.a[i] = a + row_start(p, tile.a_row + number + i * LINES_AT_ONCE);
+#if PATCHES
+    // The threads of a line work out one row each.
+    const Row row = row_at(p, tile.a_row + number + get_local_id(0) % A_LINES * LINES_AT_ONCE);
+    UNROLL for (int i = 0; i < A_LINES; i++) {
+        source.a[i] = a + (long)upsample(from_piece(row.start >> 32, i), from_piece(row.start, i));
+        source.line[i] = from_piece(row.line, i), source.along[i] = from_piece(row.along, i);
+    }
+#else
+    UNROLL for (int i = 0; i < A_LINES; i++) source.a[i] = a + row_at(p, tile.a_row + number + i * LINES_AT_ONCE).start;
+#endif
     source.b = b + tile.b + (tile.column + number) * p.b_pitch;
     source.rows = tile.rows - number, source.columns = tile.columns - number;
     return source;
@@ -59,14 +74,19 @@ INLINE void fetch_stage(uint stage, const Problem p, const Source source, int k)
     const uint piece = get_local_id(0) % PIECES, number = get_local_id(0) / PIECES;
     const int size = k + 16 * (int)piece < (int)p.depth ? 16 : 0;
     const uint at = size ? k + 16 * piece : 0;
+    UNROLL for (int i = 0; i < A_LINES; i++) {
+        const uint to = stage + place_in_stage(number, piece) + i * LINES_AT_ONCE * LINE;
 #if PATCHES
-    const long in_a = at / (uint)p.length * p.segment_stride + at % (uint)p.length;
+        const uint segment = at / (uint)p.length, within = at % (uint)p.length, fill = (p.fill & 255) * 0x01010101u;
+        const bool inside = source.line[i] + segment * (uint)p.segment_step < (uint)p.lines
+                          & source.along[i] + within < (uint)p.line_length;
+        copy_piece(to, source.a[i] + (segment * p.segment_stride + within), size, inside ? source.rows - i * LINES_AT_ONCE : 0);
+        asm volatile("{.reg .pred outside; setp.eq.s32 outside, %2, 0; @outside st.shared.v4.b32 [%0], {%1, %1, %1, %1};}"
+                     :: "r"(to), "r"(fill), "r"((int)inside) : "memory");
 #else
-    const long in_a = at;
+        copy_piece(to, source.a[i] + at, size, source.rows - i * LINES_AT_ONCE);
 #endif
-    UNROLL for (int i = 0; i < TILE_ROWS; i += LINES_AT_ONCE)
-        copy_piece(stage + place_in_stage(number, piece) + i * LINE, source.a[i / LINES_AT_ONCE] + in_a, size,
-                   source.rows - i);
+    }
     UNROLL for (int i = 0; i < TILE_COLUMNS; i += LINES_AT_ONCE)
         copy_piece(stage + place_in_stage(line_of(number + i % 64), piece) + i / 64 * 64 * LINE,
                    source.b + (at + i * (uint)p.b_pitch), size, source.columns - i);

@@ -3,8 +3,9 @@
 // They multiply tf32, which has 11 bits. That holds `code - offset` exactly, and each float of `a` goes in as two
 // such parts, which hold 22 of its 24 bits. The scale is applied in float32, after every 32 terms.
 //
-// A warp is a task. In one step it takes 32 values of k for 64 columns, and thread t = 4 * g + q has the 8 x 8 codes
-// from k = 8 * q and column 8 * g on, in eight loads. It holds the sums of those columns for rows 2 * q and the next.
+// A work-group is a task, and each of its four warps takes 64 columns. In one step of 32 values of k, thread
+// t = 4 * g + q has 8 x 8 codes: k from 8 * q on, in columns 8 * g + j (with DOWN, 8 * j + g). It holds those columns'
+// sums for rows 2 * q and the next. Codes, scales and rows come through local memory, STEPS steps to a stage.
 
 #if BITS == 8
 typedef uint2 Eight;
@@ -13,7 +14,23 @@ typedef uint Eight;
 #endif
 #define BIAS (SIGNED ? 1 << (BITS - 1) : 0)
 #define GROUPS (ROWS / 8)
-#define AHEAD 4
+#define STEPS (8 / BITS)
+#define STAGES 3
+#define LINE (DOWN ? 32 : BYTES(SPAN))
+#define ROW_PITCH (32 * STEPS + 4)
+
+typedef struct {
+    uchar codes[SPAN * 32];
+    float scales[STEPS][SPAN], rows[ROWS][ROW_PITCH];
+} __attribute__((aligned(16))) Stage;
+
+// Lines hold a column's codes with DOWN, and a row's without. Their pieces are permuted to spread a warp over the banks.
+INLINE uint place(uint line, uint byte) {
+    return line * LINE + (byte ^ (DOWN ? line / 4 % 2 * 16 * (BITS == 4) : line / 8 % 4 * BYTES(64)));
+}
+
+#define COPY(how, size, to, from) \
+    asm volatile("cp.async." how " [%0], [%1], " #size ";" :: "r"((uint)(size_t)(to)), "l"((ulong)(from)) : "memory")
 
 // Each code plus BIAS, in the low bits of the float 2^23.
 INLINE void unpack(Eight eight, float *to) {
@@ -35,70 +52,91 @@ INLINE void multiply(float *sums, float w0, float w1, float w2, float w3, float 
         : "r"(as_uint(w0)), "r"(as_uint(w1)), "r"(as_uint(w2)), "r"(as_uint(w3)), "r"(as_uint(x0)), "r"(as_uint(x1)));
 }
 
-INLINE void fetch_to_cache(global const void *p) { asm volatile("prefetch.global.L2 [%0];" :: "l"((ulong)p)); }
+// What lies outside the operands is not fetched: its sums are never stored. The pointers are at the task's corner.
+INLINE void fetch(local Stage *stage, const Sizes s, int k, int length, int height, int width, uint first,
+                  global const float *a, global const uchar *codes, global const float *scales) {
+    const uint me = get_local_id(0), pitch = BYTES(s.pitch), byte = me % (LINE / 16) * 16;
+    UNROLL for (int i = 0; i < 4; i++) {
+        const int line = (me + 128 * i) / (LINE / 16), along = byte * STEPS;
+        if ((DOWN ? line : along) < width && k + (DOWN ? along : line) < length)
+            COPY("cg.shared.global.L2::256B", 16, stage->codes + place(line, byte),
+                 codes + (DOWN ? BYTES((ulong)k) : k * (ulong)pitch) + (line * pitch + byte));
+    }
+    if (BLOCKED) {
+        const int step = DOWN ? me % STEPS : me / (128 / STEPS), j = DOWN ? me / STEPS : me % (128 / STEPS);
+        scales += (first + k + 32 * step) / (uint)s.block * s.scale_k + j * s.scale_j;
+        UNROLL for (int i = 0; i < SPAN; i += 128 / STEPS)
+            if (j + i < width && k + 32 * step < length)
+                COPY("ca.shared.global.L2::128B", 4, &stage->scales[step][j + i], scales + i * s.scale_j);
+    }
+    UNROLL for (int i = 0; i < ROWS * 8 * STEPS; i += 128) {
+        const int row = (me + i) / (8 * STEPS), along = me % (8 * STEPS) * 4;
+        if (row < height && k + along < length)
+            COPY("cg.shared.global", 16, &stage->rows[row][along], a + row * s.a_pitch + k + along);
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
 
 kernel __attribute__((reqd_work_group_size(128, 1, 1))) void thin(THIN_PARAMETERS) {
-    const Task task = task_at(s, get_global_id(0) / 32);
-    if (task.first >= task.end) return;
-    const int t = get_local_id(0) % 32, g = t / 4, q = t % 4, length = task.end - task.first;
-    // Threads past the last column repeat it.
-    const long column = min(task.column + 8 * g, s.columns - (DOWN ? 1 : 8));
-    const int last = min(s.columns - 1 - column, 7L);
-    const uint pitch = BYTES(s.pitch);
-    const long step = DOWN ? BYTES(32) : 32L * pitch;
-    codes += BYTES(s.start) + (DOWN ? column * pitch + BYTES(task.first + 8 * q) : (task.first + 8 * q) * pitch + BYTES(column));
-    const uint block = (uint)task.first / (uint)s.block;
-    scales += s.scale_start + column * s.scale_j + block * s.scale_k;
-    offsets += s.offset_start + column * s.offset_j + block * s.offset_k;
-    global const float *rows[GROUPS];
-    UNROLL for (int r = 0; r < GROUPS; r++)
-        rows[r] = a + s.a_start + min(task.row + 8 * r + g, s.rows - 1) * s.a_pitch + task.first + 8 * q;
+    local Stage stages[STAGES];
+    const Task task = task_at(s, get_group_id(0));
+    const int t = get_local_id(0) % 32, g = t / 4, q = t % 4, left = get_local_id(0) / 32 * 64;
+    const int length = task.end - task.first, height = min((long)ROWS, s.rows - task.row);
+    const int width = min((long)SPAN, s.columns - task.column);
+    a += s.a_start + task.row * s.a_pitch + task.first;
+    codes += BYTES(s.start + (DOWN ? task.column * s.pitch + task.first : task.first * s.pitch + task.column));
+    scales += s.scale_start + task.column * s.scale_j;
+    offsets += s.offset_start + task.column * s.offset_j;
+#define COLUMN(j) (left + (DOWN ? 8 * (j) + g : 8 * g + (j)))
 
     float sums[GROUPS][16], scale[8], zero[8];
-    Eight next[8];
     UNROLL for (int i = 0; i < 16 * GROUPS; i++) sums[i / 16][i % 16] = 0;
-    UNROLL for (int i = 0; i < 8; i++) next[i] = *(global const Eight *)(codes + (DOWN ? min(i, last) : i) * pitch);
-    int next_block = 0;
-    _Pragma("unroll 1") for (int k = 0; k < length; k += 32) {
-        if (k == next_block) {
-            UNROLL for (int j = 0; j < 8; j++) {
-                const int inside = DOWN ? min(j, last) : j;
-                scale[j] = scales[inside * s.scale_j];
-                zero[j] = 0x1p23f + BIAS + (HAS_OFFSET ? offsets[inside * s.offset_j] : 0);
+    UNROLL for (int j = 0; j < 8; j++) {
+        scale[j] = BLOCKED ? 0 : scales[min(COLUMN(j), width - 1) * s.scale_j];
+        zero[j] = 0x1p23f + BIAS + (HAS_OFFSET ? offsets[min(COLUMN(j), width - 1) * s.offset_j] : 0);
+    }
+    ROLLED for (int i = 0; i < STAGES - 1; i++)
+        fetch(stages + i, s, 32 * STEPS * i, length, height, width, task.first, a, codes, scales);
+    ROLLED for (int k = 0, now = 0; k < length; k += 32 * STEPS, now = now + 1 == STAGES ? 0 : now + 1) {
+        asm volatile("cp.async.wait_group %0;" :: "n"(STAGES - 2) : "memory");
+        barrier(CLK_LOCAL_MEM_FENCE);
+        fetch(stages + (now ? now - 1 : STAGES - 1), s, k + 32 * STEPS * (STAGES - 1), length, height, width, task.first,
+              a, codes, scales);
+        local const Stage *stage = stages + now;
+        UNROLL for (int step = 0; step < STEPS; step++) {
+            if (k + 32 * step >= length) break;
+            const uint along = 32 * step + 8 * q, block = ((uint)task.first + k + 32 * step) / (uint)s.block;
+            float w[8][8];
+            UNROLL for (int i = 0; i < 8; i++) {
+                const uint at = DOWN ? place(COLUMN(i), BYTES(along)) : place(along + i, BYTES(COLUMN(0)));
+                unpack(*(local const Eight *)(stage->codes + at), w[i]);
+                if (BLOCKED) scale[i] = stage->scales[step][COLUMN(i)];
+                if (BLOCKED && HAS_OFFSET)
+                    zero[i] = 0x1p23f + BIAS + offsets[min(COLUMN(i), width - 1) * s.offset_j + block * s.offset_k];
             }
-            next_block += k ? s.block : (block + 1) * s.block - task.first;
-            scales += s.scale_k, offsets += s.offset_k;
-            if (!DOWN && k + 32 * AHEAD < length && q == 0 && s.block == 32) fetch_to_cache(scales + AHEAD * s.scale_k);
-        }
-        Eight now[8];
-        UNROLL for (int i = 0; i < 8; i++) now[i] = next[i];
-        codes += step;
-        if (k + 32 < length)
-            UNROLL for (int i = 0; i < 8; i++) next[i] = *(global const Eight *)(codes + (DOWN ? min(i, last) : i) * pitch);
-        if (DOWN && BYTES(k) % 128 == 0 && BYTES(length - k - 64) > 128)
-            UNROLL for (int i = 0; i < 2; i++) fetch_to_cache(codes + min(2 * q + i, last) * pitch + 128);
-        if (!DOWN && k + 32 * (AHEAD + 1) < length) fetch_to_cache(codes + AHEAD * step + g * pitch);
-
-        float w[8][8];
-        UNROLL for (int i = 0; i < 8; i++) unpack(now[i], w[i]);
-#define STEPS(k, j) ((DOWN ? w[j][k] : w[k][j]) - (HAS_OFFSET ? zero[j] : 0x1p23f + BIAS))
-        UNROLL for (int r = 0; r < GROUPS; r++) {
-            const float8 x = (float8)(*(global const float4 *)(rows[r] + k), *(global const float4 *)(rows[r] + k + 4));
-            // An infinity has no low part.
-            float8 high = as_float8(as_uint8(x) & 0xffffe000u), low = x == high ? 0 : x - high;
-            UNROLL for (int j = 0; j < 8; j += 2) {
-                float part[4] = {0, 0, 0, 0};
-                UNROLL for (int i = 0; i < 8; i += 2) {
-                    const float w0 = STEPS(i, j), w1 = STEPS(i, j + 1), w2 = STEPS(i + 1, j), w3 = STEPS(i + 1, j + 1);
-                    multiply(part, w0, w1, w2, w3, LANE(float, low, i), LANE(float, low, i + 1));
-                    multiply(part, w0, w1, w2, w3, LANE(float, high, i), LANE(float, high, i + 1));
+#define WEIGHT(k, j) ((DOWN ? w[j][k] : w[k][j]) - zero[j])
+            UNROLL for (int r = 0; r < GROUPS; r++) {
+                local const float4 *row = (local const float4 *)&stage->rows[8 * r + g][along];
+                const float8 x = (float8)(row[0], row[1]);
+                // An infinity has no low part.
+                float8 high = as_float8(as_uint8(x) & 0xffffe000u), low = x == high ? 0 : x - high;
+                UNROLL for (int j = 0; j < 8; j += 2) {
+                    float part[4] = {0, 0, 0, 0};
+                    UNROLL for (int i = 0; i < 8; i += 2) {
+                        const float w0 = WEIGHT(i, j), w1 = WEIGHT(i, j + 1);
+                        const float w2 = WEIGHT(i + 1, j), w3 = WEIGHT(i + 1, j + 1);
+                        multiply(part, w0, w1, w2, w3, LANE(float, low, i), LANE(float, low, i + 1));
+                        multiply(part, w0, w1, w2, w3, LANE(float, high, i), LANE(float, high, i + 1));
+                    }
+                    UNROLL for (int i = 0; i < 4; i++)
+                        sums[r][2 * j + i] = fma(part[i], scale[j + i / 2], sums[r][2 * j + i]);
                 }
-                UNROLL for (int i = 0; i < 4; i++) sums[r][2 * j + i] = fma(part[i], scale[j + i / 2], sums[r][2 * j + i]);
             }
         }
     }
+    out += s.out_start + (task.part * s.rows + task.row) * s.columns + task.column;
     UNROLL for (int i = 0; i < 16 * GROUPS; i++) {
-        const long row = task.row + i / 16 * 8 + 2 * q + i % 2, j = task.column + 8 * g + i % 16 / 2;
-        if (row < s.rows && j < s.columns) out[s.out_start + (task.part * s.rows + row) * s.columns + j] = sums[i / 16][i % 16];
+        const int row = i / 16 * 8 + 2 * q + i % 2, j = COLUMN(i % 16 / 2);
+        if (row < height && j < width) out[row * s.columns + j] = sums[i / 16][i % 16];
     }
 }

@@ -56,6 +56,21 @@ INLINE uint4 load_by_words(global const void *p) {
 #define LOAD_RUN(T, p) (sizeof(T) == 1 ? CONVERT(T, as_uchar16(load_by_words(p))) : VLOAD(p))
 #endif
 
+// Likewise, 32-bit lanes are stored in the largest aligned pieces.
+#if defined(HAS_NVIDIA) && LANES == 4
+INLINE void store_by_pairs(global uint *p, uint4 x) {
+    if ((ulong)p % 16 == 0) {
+        *(global uint4 *)p = x;
+    } else if ((ulong)p % 8 == 0) {
+        *(global uint2 *)p = x.lo, *(global uint2 *)(p + 2) = x.hi;
+    } else {
+        p[0] = x.x, *(global uint2 *)(p + 1) = x.yz, p[3] = x.w;
+    }
+}
+#undef STORE_RUN
+#define STORE_RUN(T, p, x) (sizeof(T) == 4 ? store_by_pairs((global uint *)(p), *(uint4 *)&(x)) : VSTORE(x, p))
+#endif
+
 // Lanes side by side move as one vector.
 #define DEFINE_RUN_ACCESS(T, U, access, LOAD, STORE)                                  \
     INLINE V(U) load_##access##_##T(global const T *p, index at, int count) {         \

@@ -19,7 +19,7 @@ kernel void matmul(const Problem p, global const float *restrict a, global const
             global const float *rows[ROWS];
             V(int) sums[ROWS];
             UNROLL for (int r = 0; r < ROWS; r++) {
-                rows[r] = a + row_start(p, tile.a_row + min(i + r, tile.rows - 1));
+                rows[r] = a + row_at(p, tile.a_row + min(i + r, tile.rows - 1)).start;
                 sums[r] = 0;
             }
             for (int first = 0; first < depth; first += STRETCH) {

@@ -6,11 +6,14 @@
 // Rows of `a` are a_pitch elements apart. Panels of `b` are b_pitch apart and its matrices b_step.
 // A work-group makes tiles of at most TILE_ROWS x TILE_COLUMNS outputs.
 //
-// With PATCHES, `a` is a convolution's view of an image. Its rows are then [n][height][width], and each is
-// made of segments of `length` codes, segment_stride apart.
+// With PATCHES, `a` is a convolution's view of images. Its rows are then [n][height][width], and each is made of
+// segments of `length` codes, segment_stride apart. Code w of segment s in row (n, y, x) lies on the image's line
+// y * y_step + s * segment_step - top, at x * x_step + w - left. Outside `lines` x line_length it counts as `fill`.
 
 typedef struct {
-    long a_start, a_pitch, width, y_stride, height, n_stride, length, segment_stride;
+    int fill;
+    long a_start, a_pitch, length, width, y_stride, height, n_stride, segment_stride;
+    long top, y_step, segment_step, lines, left, x_step, line_length;
     long b_start, b_pitch, b_step, rows, columns, depth, first_row, tile_rows, tile_columns, tiles;
 } Problem;
 
@@ -32,13 +35,16 @@ typedef struct {
     int rows, columns;  // that lie inside the result
 } Tile;
 
-INLINE long row_start(const Problem p, index row) {
+// Where a row of `a` starts: in the buffer, and on its image.
+typedef struct { long start; int line, along; } Row;
+
+INLINE Row row_at(const Problem p, index row) {
 #if PATCHES
-    const index line = QUOTIENT(row, p.width);
-    return p.a_start + REMAINDER(row, p.width) * p.a_pitch + REMAINDER(line, p.height) * p.y_stride
-         + QUOTIENT(line, p.height) * p.n_stride;
+    const index x = REMAINDER(row, p.width), rest = QUOTIENT(row, p.width), y = REMAINDER(rest, p.height);
+    return (Row){p.a_start + x * p.a_pitch + y * p.y_stride + QUOTIENT(rest, p.height) * p.n_stride,
+                 y * (index)p.y_step - (index)p.top, x * (index)p.x_step - (index)p.left};
 #else
-    return p.a_start + row * p.a_pitch;
+    return (Row){p.a_start + row * p.a_pitch};
 #endif
 }
 

@@ -38,6 +38,9 @@ kernel void reduce(const Sizes sizes, terms_PARAMETERS, then_PARAMETERS) {
     for (index r = first_row; r < end_row; r++) {
         const index row = kept * sizes.folded_rows + r;
         index column = first_column + me * LANES;
+#if GROUP > 1
+        #pragma unroll 4
+#endif
         for (; column + LANES <= end; column += GROUP * LANES) {
             terms(terms_ARGUMENTS, row, column, LANES FOLDS(TERM));
             FOLDS(ADD)

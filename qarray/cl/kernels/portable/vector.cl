@@ -56,12 +56,9 @@ typedef uint uindex;
 #define NEAREST(x) JOIN(JOIN(convert_int, LANES), _rte)(x)
 #endif
 
-// Conversions and division run at an eighth of the rate of other arithmetic on NVIDIA's cards. Near 1.5 * 2^23 floats
-// are whole numbers that count up with their bits. And given the nearest float to 1 / y, one correction makes
-// x / y correctly rounded (Brisebarre, Muller and Raina), as long as nothing overflows or underflows.
+// NVIDIA's division is slow, above all of zeros. Given the nearest float to 1 / y, one correction makes x / y
+// correctly rounded (Brisebarre, Muller and Raina), as long as nothing overflows or underflows.
 #ifdef HAS_NVIDIA
-#define SMALL_NEAREST(x) (AS(int, (x) + 0x1.8p23f) - 0x4b400000)
-#define SMALL_TO_FLOAT(x) (AS(float, (x) + 0x4b400000) - 0x1.8p23f)
 #define SMALL_DIVIDE(x, y) small_divide(x, (y).s0)
 INLINE V(float) small_divide(V(float) x, float y) {
     if (y < 0x1p-60f || y > 0x1p60f) return x / y;
@@ -69,8 +66,6 @@ INLINE V(float) small_divide(V(float) x, float y) {
     return fma(fma(-q, (V(float))y, x), reciprocal, q);
 }
 #else
-#define SMALL_NEAREST NEAREST
-#define SMALL_TO_FLOAT(x) CONVERT(float, x)
 #define SMALL_DIVIDE(x, y) ((x) / (y))
 #endif
 

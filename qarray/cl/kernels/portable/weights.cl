@@ -3,7 +3,7 @@
 //     out[part][i][j] = sum over the part's k of a[i][k] * scale[k / block][j] * (codes[k][j] - offset[k / block][j])
 //
 // With DOWN, the codes of a column lie side by side and columns are `pitch` apart; otherwise rows do and are. Codes
-// have BITS bits. The depth, a block and a part's `stretch` are multiples of 32; start and pitch are multiples of 16.
+// have BITS bits. The depth, a block and a part's `stretch` are multiples of 32; lines of codes are whole 16-byte pieces.
 // A task makes ROWS x SPAN outputs of one part.
 
 typedef struct {
@@ -25,7 +25,7 @@ typedef struct {
 
 typedef struct { long row, column, part, first, end; } Task;
 
-// Neighbouring tasks take neighbouring columns. Past the last task, `first` is not below `end`.
+// Neighbouring tasks take neighbouring columns.
 INLINE Task task_at(const Sizes s, uint number) {
     const uint across = CEIL_DIV(s.columns, SPAN), down = CEIL_DIV(s.rows, ROWS);
     Task task = {number / across % down * (long)ROWS, number % across * (long)SPAN, number / across / down};

@@ -25,22 +25,29 @@
 typedef V(A_CODE) __attribute__((aligned(1))) Codes;
 typedef V(GATHERED) __attribute__((aligned(1))) Gathered;
 
-// `count` codes of one row, from depth `first` on. A last vector backs up, so as not to read past its segment.
-INLINE void gather(const Problem p, global const A_CODE *row, int first, int count, GATHERED *to) {
-    const int length = p.length;
-    int within = first < length ? first : first % length;
-    row += first < length ? 0 : first / length * p.segment_stride;
-    while (count > 0) {
-        const long n = min(length - within, count);
-        global const A_CODE *from = row + within;
+// A last vector backs up, so as not to read past the end.
+INLINE void move(global const A_CODE *from, long count, GATHERED *to) {
 #define MOVE(i) *(Gathered *)(to + (i)) = CONVERT(GATHERED, *(global const Codes *)(from + (i))) + (GATHERED)A_SHIFT
-        if (n >= LANES) {
-            _Pragma("unroll 2") for (long i = 0; i < n - LANES; i += LANES) MOVE(i);
-            MOVE(n - LANES);
-        } else {
-            ROLLED for (int i = 0; i < n; i++) to[i] = from[i] + A_SHIFT;
-        }
-        to += n, count -= n, row += p.segment_stride, within = 0;
+    if (count >= LANES) {
+        _Pragma("unroll 2") for (long i = 0; i < count - LANES; i += LANES) MOVE(i);
+        MOVE(count - LANES);
+    } else {
+        ROLLED for (int i = 0; i < count; i++) to[i] = from[i] + A_SHIFT;
+    }
+}
+
+// `count` codes of one row, from depth `first` on, and a vector of zeros.
+INLINE void gather(const Problem p, global const A_CODE *a, const Row row, int first, int count, GATHERED *to) {
+    const int length = p.length;
+    int segment = first < length ? 0 : first / length, within = first - segment * length;
+    for (; count > 0; segment++, within = 0) {
+        const int n = min(length - within, count), along = row.along + within;
+        const int skipped = max(-along, 0), end = (ulong)(row.line + segment * p.segment_step) < p.lines
+                                                ? min((long)n, p.line_length - along) : 0;
+        if (skipped || end < n)
+            ROLLED for (int i = 0; i < n; i += LANES) *(Gathered *)(to + i) = (GATHERED)(p.fill + A_SHIFT);
+        move(a + row.start + segment * p.segment_stride + within + skipped, end - skipped, to + skipped);
+        to += n, count -= n;
     }
     *(Gathered *)to = 0;
 }
@@ -92,11 +99,11 @@ kernel void matmul(const Problem p, global const A_CODE *restrict a, global cons
         int left[TILE_ROWS * A_PITCH] __attribute__((aligned(64)));
         ROLLED for (int i = 0; i < tile.rows; i++) {
             GATHERED *row = (GATHERED *)(left + i * A_PITCH);
-            gather(p, a + row_start(p, tile.a_row + i), first, count, row);
+            gather(p, a, row_at(p, tile.a_row + i), first, count, row);
             if (ROW_SUMS) row_sums[i] = (first ? row_sums[i] : 0) + sum_of(row, count);
         }
 #else
-        global const int *left = (global const int *)(a + row_start(p, tile.a_row));
+        global const int *left = (global const int *)(a + row_at(p, tile.a_row).start);
 #endif
         ROLLED for (int j = get_local_id(0) * LANES; j < tile.columns; j += GROUP * LANES) {
             global const B_CODE *panel = b + tile.b + (tile.column + j) / LANES * p.b_pitch + first * LANES;
