@@ -141,8 +141,10 @@ def _function(function: Function) -> Iterator[str]:
     yield f"INLINE void {name}_ahead({name}_PARAMETERS, index row, index column) {{"
     yield from _indices(function)
     for i, operand in enumerate(operands):
-        if operand.access == "run" and not operand.dtype.names and operand.dtype.itemsize >= 4:  # narrow ones keep up
-            yield f"    PREFETCH({_address(name, i, operand).replace(', ', ' + (', 1)}));"
+        wide = operand.dtype.itemsize >= 4
+        if operand.access in ("run", "aligned") and not operand.dtype.names and (wide or operand.variable):
+            pointer, at = _address(name, i, operand).split(", ", 1)
+            yield f"    PREFETCH_{'WIDE' if wide else 'NARROW'}({pointer} + ({at}));"
     yield "}"
 
 

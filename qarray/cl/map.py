@@ -55,5 +55,8 @@ def _plan(tuning: Tuning, exprs: tuple[Expr, ...], layouts: Layouts) -> tuple[La
     rows_each = max(tuning.span // max(min(span, column.extent), lanes), 1)
     items = spans * -(-row_count // rows_each)
     program = codegen.program("map", ("portable/map.cl",), (bound.function,), LOOPS=int(tuning.span > 0))
-    sizes = geometry.struct_of(row_count, column.extent, rows_each, span, spans)
+    ahead = (
+        (0, tuning.ahead) if tuning.span or column.extent > 4 * tuning.ahead else (-(-tuning.ahead // column.extent), 0)
+    )
+    sizes = geometry.struct_of(row_count, column.extent, rows_each, span, spans, *ahead)
     return Launch(program, -(-items // tuning.group), tuning.group), bound, sizes

@@ -98,7 +98,7 @@ def _cut_cpu(units: int, down: bool, rows: int, depth: int, columns: int) -> tup
 
 
 def _cut_gpu(units: int, down: bool, rows: int, depth: int, columns: int) -> tuple[int, int, int, int]:
-    high = 8 if rows <= 8 else 16
+    high = 4 if rows <= 4 else 8 if rows <= 8 else 16
     return high, 256, 128, _stretch(depth, 4 * units // (-(-rows // high) * -(-columns // 256)))
 
 

@@ -20,6 +20,7 @@ class Tuning(NamedTuple):
     vector_bytes: int  # of the widest operand, per load
     aligns: bool  # whether aligned vectors are worth programs of their own
     span: int  # most elements for one work-item of map
+    ahead: int  # elements that map fetches ahead
     fold_span: int  # fewest elements worth a work-item of reduce
     fold_items: int  # work-items that fill the device
     fold_vectors: int  # that one work-item of reduce folds side by side
@@ -36,6 +37,7 @@ CPU = Tuning(
     vector_bytes=128,
     aligns=False,
     span=1 << 15,
+    ahead=512,
     fold_span=1 << 14,
     fold_items=1 << 12,
     fold_vectors=128,
@@ -49,6 +51,7 @@ GPU = Tuning(
     vector_bytes=16,
     aligns=True,
     span=0,
+    ahead=1 << 21,
     fold_span=64,
     fold_items=1 << 19,
     fold_vectors=1,

@@ -6,6 +6,7 @@
 // A work-group is a task, and each of its four warps takes 64 columns. In one step of 32 values of k, thread
 // t = 4 * g + q has 8 x 8 codes: k from 8 * q on, in columns 8 * g + j (with DOWN, 8 * j + g). It holds those columns'
 // sums for rows 2 * q and the next. Codes, scales and rows come through local memory, STEPS steps to a stage.
+// With four ROWS, the low parts take the place of rows 4 to 7.
 
 #if BITS == 8
 typedef uint2 Eight;
@@ -13,7 +14,7 @@ typedef uint2 Eight;
 typedef uint Eight;
 #endif
 #define BIAS (SIGNED ? 1 << (BITS - 1) : 0)
-#define GROUPS (ROWS / 8)
+#define GROUPS CEIL_DIV(ROWS, 8)
 #define STEPS (8 / BITS)
 #define STAGES 3
 #define LINE (DOWN ? 32 : BYTES(SPAN))
@@ -59,7 +60,7 @@ INLINE void fetch(local Stage *stage, const Sizes s, int k, int length, int heig
     UNROLL for (int i = 0; i < 4; i++) {
         const int line = (me + 128 * i) / (LINE / 16), along = byte * STEPS;
         if ((DOWN ? line : along) < width && k + (DOWN ? along : line) < length)
-            COPY("cg.shared.global.L2::256B", 16, stage->codes + place(line, byte),
+            COPY("cg.shared.global.L2::128B", 16, stage->codes + place(line, byte),
                  codes + (DOWN ? BYTES((ulong)k) : k * (ulong)pitch) + (line * pitch + byte));
     }
     if (BLOCKED) {
@@ -67,7 +68,7 @@ INLINE void fetch(local Stage *stage, const Sizes s, int k, int length, int heig
         scales += (first + k + 32 * step) / (uint)s.block * s.scale_k + j * s.scale_j;
         UNROLL for (int i = 0; i < SPAN; i += 128 / STEPS)
             if (j + i < width && k + 32 * step < length)
-                COPY("ca.shared.global.L2::128B", 4, &stage->scales[step][j + i], scales + i * s.scale_j);
+                COPY("ca.shared.global.L2::64B", 4, &stage->scales[step][j + i], scales + i * s.scale_j);
     }
     UNROLL for (int i = 0; i < ROWS * 8 * STEPS; i += 128) {
         const int row = (me + i) / (8 * STEPS), along = me % (8 * STEPS) * 4;
@@ -116,16 +117,17 @@ kernel __attribute__((reqd_work_group_size(128, 1, 1))) void thin(THIN_PARAMETER
             }
 #define WEIGHT(k, j) ((DOWN ? w[j][k] : w[k][j]) - zero[j])
             UNROLL for (int r = 0; r < GROUPS; r++) {
-                local const float4 *row = (local const float4 *)&stage->rows[8 * r + g][along];
+                local const float4 *row = (local const float4 *)&stage->rows[(8 * r + g) % ROWS][along];
                 const float8 x = (float8)(row[0], row[1]);
                 // An infinity has no low part.
                 float8 high = as_float8(as_uint8(x) & 0xffffe000u), low = x == high ? 0 : x - high;
+                if (ROWS == 4 && g >= 4) high = low;
                 UNROLL for (int j = 0; j < 8; j += 2) {
                     float part[4] = {0, 0, 0, 0};
                     UNROLL for (int i = 0; i < 8; i += 2) {
                         const float w0 = WEIGHT(i, j), w1 = WEIGHT(i, j + 1);
                         const float w2 = WEIGHT(i + 1, j), w3 = WEIGHT(i + 1, j + 1);
-                        multiply(part, w0, w1, w2, w3, LANE(float, low, i), LANE(float, low, i + 1));
+                        if (ROWS > 4) multiply(part, w0, w1, w2, w3, LANE(float, low, i), LANE(float, low, i + 1));
                         multiply(part, w0, w1, w2, w3, LANE(float, high, i), LANE(float, high, i + 1));
                     }
                     UNROLL for (int i = 0; i < 4; i++)
@@ -137,6 +139,8 @@ kernel __attribute__((reqd_work_group_size(128, 1, 1))) void thin(THIN_PARAMETER
     out += s.out_start + (task.part * s.rows + task.row) * s.columns + task.column;
     UNROLL for (int i = 0; i < 16 * GROUPS; i++) {
         const int row = i / 16 * 8 + 2 * q + i % 2, j = COLUMN(i % 16 / 2);
-        if (row < height && j < width) out[row * s.columns + j] = sums[i / 16][i % 16];
+        float sum = sums[i / 16][i % 16], other = 0;
+        if (ROWS == 4) asm volatile("shfl.sync.bfly.b32 %0, %1, 2, 31, -1;" : "=f"(other) : "f"(sum));
+        if (row < height && j < width) out[row * s.columns + j] = sum + (isinf(sum) ? 0 : other);
     }
 }

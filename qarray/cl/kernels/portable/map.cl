@@ -3,8 +3,9 @@
 // Quantize, dequantize, the output stage, copies and every elementwise operation are this kernel with a
 // different generated `stage`. Columns are the output's nearest axis; rows are all its other axes.
 // With LOOPS a work-item takes `rows_each` rows of `span` columns; without, it takes one vector.
+// It starts fetching what lies `rows_ahead` and `columns_ahead` further on.
 
-typedef struct { long rows, columns, rows_each, span, spans; } Sizes;
+typedef struct { long rows, columns, rows_each, span, spans, rows_ahead, columns_ahead; } Sizes;
 
 kernel void map(const Sizes sizes, stage_PARAMETERS) {
     const index id = get_global_id(0), rows = sizes.rows, columns = sizes.columns;
@@ -17,12 +18,14 @@ kernel void map(const Sizes sizes, stage_PARAMETERS) {
     for (index row = first_row; row < end_row; row++) {
         index column = first_column;
         for (; column + LANES <= end; column += LANES) {
-            stage_ahead(stage_ARGUMENTS, row, column + 512);
+            stage_ahead(stage_ARGUMENTS, row, column + (index)sizes.columns_ahead);
             stage(stage_ARGUMENTS, row, column, LANES);
         }
         if (column < end) stage(stage_ARGUMENTS, row, column, end - column);
     }
 #else
+    const index later_row = first_row + (index)sizes.rows_ahead, later = first_column + (index)sizes.columns_ahead;
+    if (later_row < rows && later < columns) stage_ahead(stage_ARGUMENTS, later_row, later);
     if (first_column + LANES <= columns) stage(stage_ARGUMENTS, first_row, first_column, LANES);
     else stage(stage_ARGUMENTS, first_row, first_column, columns - first_column);
 #endif

@@ -32,7 +32,6 @@ typedef uint uindex;
 
 // PoCL's library functions go lane by lane; Clang's own vector operations do not.
 #ifdef HAS_POCL
-#define PREFETCH(p) __builtin_prefetch((const char *)(size_t)(p))
 #define CONVERT(T, x) __builtin_convertvector(x, V(T))
 #define UNALIGNED(T) typedef V(T) __attribute__((aligned(1))) unaligned_##T;
 #define LOAD_RUN(T, p) (*(global const unaligned_##T *)(p))
@@ -40,13 +39,25 @@ typedef uint uindex;
 #define LOAD_ALIGNED LOAD_RUN  // users' arrays are used in place, wherever they start
 #define STORE_ALIGNED STORE_RUN
 #else
-#define PREFETCH(p)
 #define CONVERT(T, x) JOIN(convert_, V(T))(x)
 #define UNALIGNED(T)
 #define LOAD_RUN(T, p) VLOAD(p)
 #define STORE_RUN(T, p, x) VSTORE(x, p)
 #define LOAD_ALIGNED(T, p) (*(global const V(T) *)(p))
 #define STORE_ALIGNED(T, p, x) (*(global V(T) *)(p) = (x))
+#endif
+
+// A CPU waits for memory when elements are wide. A GPU does when they are narrow, and so there is much arithmetic.
+#ifdef HAS_POCL
+#define PREFETCH(p) __builtin_prefetch((const char *)(size_t)(p))
+#else
+#define PREFETCH(p)
+#endif
+#define PREFETCH_WIDE PREFETCH
+#ifdef HAS_NVIDIA
+#define PREFETCH_NARROW(p) asm volatile("prefetch.global.L2 [%0];" :: "l"((ulong)(p)))
+#else
+#define PREFETCH_NARROW(p)
 #endif
 
 #if defined(HAS_AVX2) && defined(__AVX__) && LANES == 16
@@ -82,6 +93,19 @@ INLINE V(float) small_divide(V(float) x, float y) {
 
 #define PLUS(T, x, y) ((x) + (y))
 #define MAXIMUM(T, x, y) (((x) > (y)) | ((x) != (x)) ? (x) : (y))
+// The same on whole vectors, where some devices have an instruction for it.
+#define MAXIMA_int(x, y) MAXIMUM(int, x, y)
+#define MAXIMA_long MAXIMA_int
+#define MAXIMA_double MAXIMA_int
+#ifdef HAS_MMA
+INLINE V(float) MAXIMA_float(V(float) x, V(float) y) {
+    UNROLL for (int i = 0; i < LANES; i++)
+        asm("max.NaN.f32 %0, %0, %1;" : "+f"(LANE(float, x, i)) : "f"(LANE(float, y, i)));
+    return x;
+}
+#else
+#define MAXIMA_float MAXIMA_int
+#endif
 // The bound is never NaN, and it is the answer when x is.
 #ifdef HAS_POCL
 #define AT_LEAST(T, x, bound) ((x) > (bound) ? (x) : (bound))
