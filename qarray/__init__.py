@@ -1,12 +1,13 @@
 """Quantized arrays that drop into NumPy code."""
 
-from . import _numpy, lowp, nn, plot  # noqa: F401
+import importlib as _importlib
+import typing as _typing
+
+from . import _numpy, nn  # noqa: F401
 from ._array import QArray
 from ._base.qtype import QType
 from ._base.tracing import trace
-from ._compare import compare
 from ._devices import devices, synchronize
-from ._io.files import load, save
 from ._ops.calibrator import Calibrator
 from ._ops.creation import dequantize, empty, quantize, requantize, zeros
 from ._ops.elementwise import add, divide, maximum, minimum, multiply, prelu, squared_difference, subtract
@@ -14,6 +15,12 @@ from ._ops.fusion import fuse
 from ._ops.matmul import matmul
 from ._options import options, set_options
 from .nn import topk
+
+if _typing.TYPE_CHECKING:
+    from . import lowp, plot
+    from . import testing as testing
+    from ._compare import compare
+    from ._io.files import load, save
 
 __version__ = "0.1.0"
 
@@ -49,3 +56,17 @@ __all__ = [
     "trace",
     "zeros",
 ]
+
+# Imported on first use, to keep `import qarray` quick: modules, and the homes of functions.
+_LATER = {"lowp": "", "plot": "", "testing": "", "compare": "_compare", "load": "_io.files", "save": "_io.files"}
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name not in _LATER:
+        raise AttributeError(f"module 'qarray' has no attribute {name!r}")
+    module = _importlib.import_module(f".{_LATER[name] or name}", __name__)
+    return getattr(module, name) if _LATER[name] else module
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_LATER, "__version__"})

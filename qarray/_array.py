@@ -19,8 +19,6 @@ from ._base.qtype import PICKLE_VERSION, QType, as_qtype, describe, either_offse
 from ._base.rounding import RULES
 from ._base.storage import INT32, STORAGES, storage_of
 from ._base.view import View
-from ._display.card import card, granularity
-from ._display.reading import is_small, points_of
 from ._engine import exact, indexing, results
 from ._engine.grid import Grid, resolve
 from ._engine.job import Job, Operand, values
@@ -192,6 +190,9 @@ class QArray(Methods):
         QArray.__init__(self, **pickled_fields(state))
 
     def __repr__(self) -> str:
+        from ._display.card import granularity  # here and below, so that `import qarray` need not
+        from ._display.reading import is_small
+
         grid, summarised = self._tensor.grid, self.size > np.get_printoptions()["threshold"]
         parts = [f"shape={self.shape}"] if summarised or (self.size == 0 and self.ndim > 1) else []
         parameters = describe(self.qtype) if is_small(grid.scale) else [granularity(self._tensor)]
@@ -201,6 +202,8 @@ class QArray(Methods):
         return f"QArray({text},{gap}{details})"
 
     def _repr_html_(self) -> str:
+        from ._display.card import card
+
         return card(self._tensor)
 
     def __str__(self) -> str:
@@ -211,6 +214,8 @@ class QArray(Methods):
 
     def _text(self, summarised: bool, **style: Any) -> str:
         """Of a large array, only the corners that NumPy shows are dequantized."""
+        from ._display.reading import points_of
+
         if not summarised:
             return np.array2string(self.dequantize(), threshold=sys.maxsize, **style)
         edge = np.get_printoptions()["edgeitems"]

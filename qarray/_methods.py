@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -164,7 +164,8 @@ class Methods(NDArrayOperatorsMixin):
         return pickle.dumps(self)
 
     def dump(self, file: Any) -> None:
-        (file.write if hasattr(file, "write") else Path(file).write_bytes)(self.dumps())
+        with contextlib.nullcontext(file) if hasattr(file, "write") else open(file, "wb") as opened:
+            opened.write(self.dumps())
 
     def __len__(self: Any) -> int:
         if not self.shape:

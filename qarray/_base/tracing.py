@@ -9,8 +9,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from .trace_table import trace_table
-
 T = TypeVar("T")
 
 
@@ -43,6 +41,8 @@ class Trace:
         printer.text(str(self))
 
     def _repr_html_(self) -> str:
+        from .trace_table import trace_table
+
         return trace_table(self.events)
 
 

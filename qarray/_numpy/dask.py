@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import sys
 from typing import Any
 
@@ -23,6 +22,8 @@ def register() -> bool:
 
 
 def token(q: QArray) -> tuple[Any, ...]:
+    import hashlib
+
     register()
     qtype = q.qtype
     digests = [hashlib.sha256(array.tobytes()).hexdigest() for array in (q.codes, qtype.scale, qtype.offset)]

@@ -34,7 +34,7 @@ _LEAST_PACKED_BYTES = 1 << 17
 
 def run(runtime: Runtime, chosen: Choice, op: str, product: Product, then: Stage) -> None:
     dtype = product.acc.dtype
-    then = on_raw_sums(runtime, product, then, dtype, kernel_sums_rows=dtype == I32 and chosen.variant.gathers)
+    then = on_raw_sums(runtime, product, then, dtype, chosen if dtype == I32 and chosen.variant.gathers else None)
     if dtype == I32:
         _raw_product(runtime, chosen, op, product, then)
     else:
@@ -43,15 +43,18 @@ def run(runtime: Runtime, chosen: Choice, op: str, product: Product, then: Stage
         )
 
 
-def on_raw_sums(runtime: Runtime, product: Product, then: Stage, dtype: DType, kernel_sums_rows: bool = False) -> Stage:
-    """The stage that takes the variable `raw`, the sum of products of codes, where `then` takes `acc`."""
+def on_raw_sums(runtime: Runtime, product: Product, then: Stage, dtype: DType, summing: Choice | None = None) -> Stage:
+    """The stage that takes the variable `raw`, the sum of products of codes, where `then` takes `acc`.
+
+    A `summing` kernel provides the sums of rows and columns itself; otherwise they are reductions.
+    """
     exprs = _corrected(then.exprs, dtype, product.a_offset is not None, product.b_offset is not None)
     inputs = dict(then.inputs)
     if product.a_offset is not None:
-        inputs |= {"a_zero": product.a_offset, "b_sums": _column_sums(runtime, product, dtype)}
+        inputs |= {"a_zero": product.a_offset, "b_sums": _column_sums(runtime, product, dtype, summing)}
     if product.b_offset is not None:
         inputs |= {"b_zero": product.b_offset, "depth": View.of(product.depth, I32)}
-        if not kernel_sums_rows:
+        if summing is None:
             inputs["a_sums"] = _code_sums(runtime, product.depth_axes, dtype, product.a)
     return Stage(exprs, then.outputs, inputs)
 
@@ -78,9 +81,22 @@ def _code_sums(runtime: Runtime, depth_axes: int, dtype: DType, factor: View) ->
     return result.split((*outer, 1))
 
 
-def _column_sums(runtime: Runtime, product: Product, dtype: DType) -> View:
+def _column_sums(runtime: Runtime, product: Product, dtype: DType, summing: Choice | None) -> View:
+    if summing is not None:
+        return derived(_times_ones, (runtime, summing, product.depth_axes, product.a.dtype), product.b)
     sums = derived(_code_sums, (runtime, product.depth_axes, dtype), product.b)
     return sums.split((*sums.shape[:-2], 1, sums.shape[-2]))
+
+
+def _times_ones(runtime: Runtime, chosen: Choice, depth_axes: int, dtype: DType, b: View) -> View:
+    """The column sums, by the program that the variant's check has already compiled."""
+    if chosen.variant.mixed_signs:
+        dtype = np.dtype("u1" if b.dtype.kind == "i" else "i1")
+    ones = View.of(np.ones((1,) * (b.ndim - depth_axes) + b.shape[-depth_axes:], dtype))
+    product = Product(ones, b, depth_axes=depth_axes)
+    sums = runtime.allocate(product.shape, I32)
+    _raw_product(runtime, chosen, "code_sums", product, Stage((RAW,), (sums,), {}))
+    return sums
 
 
 @functools.cache
@@ -131,7 +147,7 @@ def _raw_product(runtime: Runtime, chosen: Choice, op: str, product: Product, th
     # Moving the left codes by half their range changes their sign.
     shift = (128 if a.dtype.kind == "i" else -128) if variant.mixed_signs and a.dtype == b.dtype else 0
     if shift:
-        sums = {"shifted_sums": _column_sums(runtime, product, I32)}
+        sums = {"shifted_sums": _column_sums(runtime, product, I32, chosen if variant.gathers else None)}
         then = Stage(_unshifted(then.exprs, shift), then.outputs, {**then.inputs, **sums})
     kernel_shift, shift = (shift, 0) if variant.gathers else (0, shift)
     lying = (
