@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ._base import notices, settings
 from ._base.backend import Backend, Device
 from ._base.buffer import Buffer, moving
+from ._base.checks import Array
 from ._base.view import View
 from ._reference import HOST, NUMPY
 from .cl import discovery
@@ -32,6 +33,7 @@ _FORKED = (
 
 _backends: dict[str, OpenCL] = {}
 _starting = threading.Lock()
+_for_child: list[tuple[Buffer, Array]] = []
 _forked = False
 _warned = False
 
@@ -119,7 +121,7 @@ def _start(name: str) -> Backend:
 
 
 def _before_fork() -> None:
-    """The child cannot use a driver. So all work is finished, and arrays on a GPU get a copy on the host."""
+    """The child cannot use a driver. So all work is finished, and it gets copies of the arrays on a GPU."""
     _starting.acquire()
     moving.acquire()
     for backend in _backends.values():
@@ -129,11 +131,12 @@ def _before_fork() -> None:
     if not _forked and not all(backend.shares_host for backend in _backends.values()):
         # Looking for them now spares every allocation the cost of a register.
         for found in gc.get_objects():
-            if type(found) is Buffer and found.host is None:
-                found.host = found.read(0, found.nbytes)
+            if type(found) is Buffer and found.host is None and found.memory:
+                _for_child.append((found, found.memory.download(found.handle, 0, found.nbytes)))
 
 
 def _release() -> None:
+    _for_child.clear()
     for backend in _backends.values():
         backend.lock.release()
     moving.release()
@@ -145,6 +148,8 @@ def _in_child() -> None:
     _forked = _forked or discovery.has_surveyed()
     for backend in _backends.values():
         backend.abandon()
+    for buffer, host in _for_child:
+        buffer.host = host
     _release()
 
 

@@ -88,3 +88,25 @@ def test_a_plan_does_not_let_bad_arguments_through(host):
     with pytest.raises(TypeError, match="stride must be an integer"):
         qa.nn.conv2d(x, w, stride=(1, 1.0))
     assert qa.nn.conv2d(x, w, stride=[2, 2]).shape == (1, 1, 2, 2)
+
+
+@pytest.mark.parametrize("call", [lambda q, grid: q.requantize(grid), lambda q, grid: qa.add(q, 0, qtype=grid)])
+def test_a_named_grid_is_not_mistaken_for_that_of_an_operand(host, call):
+    fine, coarse = qa.QType("int8", 0.125), qa.QType("int8", 0.5)
+    for own in (fine, coarse, fine):
+        result = call(qa.quantize([1, 2, 3], own), fine)
+        assert result.qtype == fine and result.tolist() == [1, 2, 3]
+
+
+def test_the_grid_of_out_is_checked_every_time(host):
+    q = qa.quantize([1, 2, 3])
+    qa.add(q, q, qtype=GRID, out=qa.empty(3, GRID))
+    with pytest.raises(ValueError, match="writing never changes a grid"):
+        qa.add(q, q, qtype=GRID, out=qa.empty(3, qa.QType("uint8", 0.25, 100)))
+
+
+def test_a_small_view_does_not_get_its_large_buffer_copied(host):
+    w, large = qa.QArray(np.eye(4, dtype=np.int8), 1), qa.QArray(np.ones(1 << 20, np.int8), 1)
+    for bias in (large[:4].copy(), large[:4], large[:4]):
+        assert_equal(qa.matmul(w, w, bias=bias).codes, np.eye(4) + 1)
+    assert not large._tensor.codes.buffer.derived

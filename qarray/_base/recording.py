@@ -2,6 +2,8 @@
 
 Backends do everything through `perform`. What is left of an operation is planning, which depends only on layouts,
 unless it looks at a buffer's bytes. Buffers report that here, and the recording then holds only for those bytes.
+
+Buffers are told apart by identity, so planning must never get one from a cache that may have supplied an operand.
 """
 
 from __future__ import annotations

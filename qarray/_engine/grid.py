@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -15,8 +14,6 @@ from .._base.qtype import QType
 from .._base.rounding import GridForm
 from .._base.storage import STORAGES, Storage
 from .._base.view import View
-
-_CACHED_SCALES = 1 << 13
 
 
 class Grid(NamedTuple):
@@ -125,11 +122,7 @@ def per_axis(axis: int, ndim: int) -> Shape:
 
 
 def resolve(qtype: QType, shape: Shape) -> Grid | Fit:
-    """What `qtype` means for an array of `shape`. Small grids are reused, and so reach a device only once."""
-    return (_resolve_small if np.size(qtype.scale) <= _CACHED_SCALES else _resolve)(qtype, shape)
-
-
-def _resolve(qtype: QType, shape: Shape) -> Grid | Fit:
+    """What `qtype` means for an array of `shape`."""
     storage = STORAGES[qtype.storage]
     blocks: Shape = ()
     if qtype.axis is not None:
@@ -146,6 +139,3 @@ def _resolve(qtype: QType, shape: Shape) -> Grid | Fit:
             cut = f"axis={qtype.axis}" + (f" and block_size={qtype.block_size}" if qtype.block_size else "")
             raise ValueError(f"with {cut}, shape {shape} needs a scale of shape {expected}; got {qtype.scale.shape}")
     return Grid.of(storage, qtype.scale.reshape(layout), qtype.offset.reshape(layout), blocks)
-
-
-_resolve_small = functools.lru_cache(maxsize=256)(_resolve)

@@ -27,7 +27,7 @@ class _Plans(NamedTuple):
     """The plans for one call on one set of layouts, by the bytes of the buffers that planning examined."""
 
     examined: tuple[int, ...]
-    by_content: dict[tuple[bytes, ...], tuple[Recording, Rebuild]]
+    by_content: dict[tuple[bytes | None, ...], tuple[Recording, Rebuild]]
 
 
 _plans: dict[Hashable, _Plans] = {}
@@ -97,8 +97,9 @@ def planned(work: Callable[..., R], operands: Sequence[Operand | None], *details
     return result
 
 
-def _content(buffers: Sequence[Buffer], places: tuple[int, ...]) -> tuple[bytes, ...]:
-    return tuple([buffers[i].content() for i in places]) if places else ()
+def _content(buffers: Sequence[Buffer], places: tuple[int, ...]) -> tuple[bytes | None, ...]:
+    """A buffer too large to compare matches no plan."""
+    return tuple([buffers[i].content() if buffers[i].nbytes <= _PLAN_BYTES else None for i in places]) if places else ()
 
 
 def _keep(call: Hashable, recorder: Recorder, buffers: list[Buffer], result: Any) -> None:

@@ -78,7 +78,7 @@ class Pool:
         self._most_held = math.inf
 
     def retried(self, attempt: Callable[[], T], wanted: str) -> T:
-        """A second attempt at something that ran out of memory, after freeing all that can be freed."""
+        """A second attempt at something that ran out of memory, after freeing every block that is not in use."""
         gc.collect()
         self._finish()
         self.empty()
@@ -91,15 +91,12 @@ class Pool:
             ) from None
 
     def wrap(self, host: Array) -> Block:
-        """Host memory as a shared device's own, without a copy."""
-        if host.nbytes > self._largest:
-            self.retried(lambda: self._check(host.nbytes), f"{host.nbytes:,} bytes")
-        access = cl.mem_flags.READ_WRITE if host.flags.writeable else cl.mem_flags.READ_ONLY
-        return Block(cl.Buffer(self._context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=host))
+        """Host memory as a shared device's own, without a copy.
 
-    def _check(self, nbytes: int) -> None:
-        if nbytes > self._largest:
-            raise MemoryError("that is more than one allocation may hold")
+        Its kernels get a plain pointer, so the driver is told of no more bytes than it would allocate itself.
+        """
+        access = cl.mem_flags.READ_WRITE if host.flags.writeable else cl.mem_flags.READ_ONLY
+        return Block(cl.Buffer(self._context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=host[: self._largest]))
 
     def _new(self, size: int, nbytes: int) -> Block:
         if self._held + size > self._most_held:
@@ -113,7 +110,8 @@ class Pool:
         return self.retried(lambda: self._allocated(size, nbytes), f"{nbytes:,} more bytes")
 
     def _allocated(self, size: int, nbytes: int) -> Block:
-        self._check(nbytes)
+        if nbytes > self._largest:
+            raise MemoryError("that is more than one allocation may hold")
         if not self._shares_host:
             memory = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, min(size, self._largest))
             # Drivers allocate at first use. Failing then would be too late to retry.

@@ -1,9 +1,9 @@
 """The founding kernels of Arm Compute Library and gemmlowp, bit for bit, on plain ndarrays."""
 
+from ._calls import validate
 from ._gemm import gemm, gemm_packed, interleave4x4, transpose1xw
 from ._local import col2im, im2col, locally_connected_matmul, reshape_weights
 from ._output_stage import output_stage, quantize_multiplier
-from ._plans import validate
 
 __all__ = [
     "col2im",

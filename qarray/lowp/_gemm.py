@@ -16,14 +16,14 @@ from .._base.fixedpoint import INT32_MAX, INT32_MIN
 from .._base.view import View
 from .._engine import epilogue, product
 from .._engine.job import Job, Sums, plain
-from ._plans import Argument, Plan, argument, planned
+from ._calls import Argument, Call, argument, validated
 
 _UINT8 = np.dtype("uint8")
 _PACKABLE = ("int32", "float32", "uint8", "int8", "uint16", "int16", "float16", "uint32")
 _FARTHEST_OFFSET = 2**16
 
 
-@planned
+@validated
 def gemm(
     a: Any,
     b: Any,
@@ -34,7 +34,7 @@ def gemm(
     shift: int,
     *,
     rounding: str = "nearest",
-) -> Plan:
+) -> Call:
     """``((a + a_offset) @ (b + b_offset) + output_offset) * output_mult_int >> shift``, saturated to uint8.
 
     The offsets are added. ``rounding`` is gemmlowp's ``"nearest"``, or ``"floor"`` as in Arm's 2017 kernel.
@@ -49,10 +49,10 @@ def gemm(
         rows, columns = left.view(), right.view().transposed((1, 0))
         return multiply(Job.on("gemm", [rows, columns], product.work(shape, left.shape[1])), rows, columns)
 
-    return Plan(shape, _UINT8, run)
+    return Call(shape, _UINT8, run)
 
 
-@planned
+@validated
 def gemm_packed(
     packed_a: Any,
     packed_b: Any,
@@ -64,7 +64,7 @@ def gemm_packed(
     shift: int,
     *,
     rounding: str = "nearest",
-) -> Plan:
+) -> Call:
     """``gemm`` from ``interleave4x4(a)`` and ``transpose1xw(b)``, for a result of ``shape``, ``(M, N)``."""
     left, right = argument("packed_a", packed_a, ["uint8"], [2]), argument("packed_b", packed_b, ["uint8"], [2])
     size, depth = checks.shape_of(shape), left.shape[1] // 4
@@ -83,17 +83,17 @@ def gemm_packed(
         )
         return multiply(job, rows, columns)
 
-    return Plan(size, _UINT8, run)
+    return Call(size, _UINT8, run)
 
 
-@planned
-def interleave4x4(a: Any) -> Plan:
+@validated
+def interleave4x4(a: Any) -> Call:
     """``(M, K)`` to ``(ceil(M / 4), 4K)``: ``out[i // 4, 4 * k + i % 4] = a[i, k]``, padded with zeros."""
     return _packing("interleave4x4", argument("a", a, _PACKABLE, [2]), (0, 1), 4)
 
 
-@planned
-def transpose1xw(b: Any) -> Plan:
+@validated
+def transpose1xw(b: Any) -> Call:
     """``(K, N)`` to ``(ceil(N / W), WK)``, ``W = 16 / itemsize``: ``out[j // W, W * k + j % W] = b[k, j]``."""
     matrix = argument("b", b, _PACKABLE, [2])
     return _packing("transpose1xw", matrix, (1, 0), 16 // matrix.dtype.itemsize)
@@ -108,7 +108,7 @@ def _lines(packed: View, width: int) -> View:
     return packed.split((packed.shape[0], packed.shape[1] // width, width)).transposed((0, 2, 1))
 
 
-def _packing(op: str, matrix: Argument, order: Shape, width: int) -> Plan:
+def _packing(op: str, matrix: Argument, order: Shape, width: int) -> Call:
     count, depth = (matrix.shape[axis] for axis in order)
     shape = _packed_shape(count, depth, width)
 
@@ -123,7 +123,7 @@ def _packing(op: str, matrix: Argument, order: Shape, width: int) -> Plan:
             job.store(plain(part), _lines(packed, width).sliced(0, first, first + panels).sliced(1, 0, lines))
         return packed.read().view(matrix.dtype)
 
-    return Plan(shape, matrix.dtype, run)
+    return Call(shape, matrix.dtype, run)
 
 
 def _multiplier(

@@ -15,14 +15,14 @@ from .._engine.job import Job, Operand, elements, plain
 from .._engine.tensor import Tensor
 from .._ops.arguments import delivered
 from .._ops.geometry import image_axes, pair, window_on
-from ._plans import Plan, argument, planned
+from ._calls import Call, argument, validated
 
 _REAL = ("float32", "float16", "QArray")
 _MOVABLE = (*_REAL, "int32", "uint8", "int8", "uint16", "int16")
 
 
-@planned
-def reshape_weights(w: Any, bias: Any = None) -> Plan:
+@validated
+def reshape_weights(w: Any, bias: Any = None) -> Call:
     """Shared ``(O, C, kh, kw)`` weights to ``(K, O)``, or unshared ``(P, O, C, kh, kw)`` ones to ``(P, K, O)``.
 
     ``K = C * kh * kw``. A bias, ``(O,)`` or ``(P, O)``, becomes one more row, the last. With a QArray it is rounded
@@ -60,13 +60,13 @@ def reshape_weights(w: Any, bias: Any = None) -> Plan:
                 results.requantize(job, addend.operand(), row)
         return delivered(result, None)
 
-    return Plan(shape, weights.dtype, run)
+    return Call(shape, weights.dtype, run)
 
 
-@planned
+@validated
 def im2col(
     x: Any, kernel_size: Any, stride: Any = 1, padding: Any = 0, *, dilation: Any = 1, bias: bool = False
-) -> Plan:
+) -> Call:
     """``(N, C, H, W)`` images to ``(N, P, K)``: each output position's window, in the order of ``reshape_weights``.
 
     Padding is real zero, which for a QArray is its offset. ``bias=True`` adds a last column of ones.
@@ -82,11 +82,11 @@ def im2col(
         source = images.operand()
         return delivered(local.im2col(Job.on("im2col", [source], math.prod(shape)), source, window, bool(bias)), None)
 
-    return Plan(shape, images.dtype, run)
+    return Call(shape, images.dtype, run)
 
 
-@planned
-def col2im(columns: Any, output_size: Any) -> Plan:
+@validated
+def col2im(columns: Any, output_size: Any) -> Call:
     """``(N, P, O)`` to ``(N, O, rows, columns)``, for ``output_size=(rows, columns)``. Nothing is summed."""
     given, sides = argument("columns", columns, _MOVABLE, [3]), pair("output_size", output_size, 1)
     if math.prod(sides) != given.shape[1]:
@@ -97,11 +97,11 @@ def col2im(columns: Any, output_size: Any) -> Plan:
         source = given.operand().transposed((0, 2, 1))
         return delivered(shaping.copied(source, shape, Job.on("col2im", [source])), None)
 
-    return Plan(shape, given.dtype, run)
+    return Call(shape, given.dtype, run)
 
 
-@planned
-def locally_connected_matmul(a: Any, b: Any) -> Plan:
+@validated
+def locally_connected_matmul(a: Any, b: Any) -> Call:
     """``out[..., p, :] = a[..., p, :] @ b[p]``, for ``a`` of ``(..., P, K)`` and ``b`` of ``(P, K, O)``.
 
     Both are float32, or both are QArrays, which give their accumulators as ``a @ b`` does.
@@ -125,4 +125,4 @@ def locally_connected_matmul(a: Any, b: Any) -> Plan:
         sums = sums if outer else sums.indexed([range(positions), 0, range(shape[-1])])
         return delivered(sums.transposed([*range(1, inner + 1), 0, inner + 1]), None)
 
-    return Plan(shape, F32, run)
+    return Call(shape, F32, run)

@@ -14,14 +14,14 @@ from .._base.fixedpoint import INT32_MAX, INT32_MIN
 from .._base.qtype import either_offset
 from .._base.view import View
 from .._engine.job import Job, plain
-from ._plans import Argument, Plan, argument, planned
+from ._calls import Argument, Call, argument, validated
 
 # Without a multiplier: each accumulator type, and that of its bias and its result.
 _NARROWED = {"int32": "int16", "float32": "float32", "float16": "float16", "int16": "int8", "int8": "int8"}
 _QUANTIZED = ("uint8", "int8", "int16")
 
 
-@planned
+@validated
 def output_stage(
     acc: Any,
     bias: Any = None,
@@ -33,7 +33,7 @@ def output_stage(
     axis: int = -1,
     out: Any = None,
     zero_point: Any = None,
-) -> Plan:
+) -> Call:
     """Adds a bias, one value per index of ``axis``, and narrows the sums.
 
     With a ``multiplier``, int32 sums are scaled by ``multiplier / 2**31 / 2**shift``, rounding twice as gemmlowp
@@ -87,7 +87,7 @@ def output_stage(
         np.copyto(out, result)
         return out
 
-    return Plan(sums.shape, stored, run)
+    return Call(sums.shape, stored, run)
 
 
 def _result_types(sums: Argument, allowed: tuple[str, ...], dtype: Any, out: Any) -> tuple[DType, DType]:

@@ -70,8 +70,9 @@ def huge_quantize(size):
     pattern = Pattern(size)
     line = pattern.across.astype(np.float32) - 20
     line[7] = 127  # so that the fitted scale is 1
+    floats = np.tile(line, (pattern.shape[0], 1))
     for qtype in (GRID, "int8"):
-        q = qa.quantize(np.broadcast_to(line, pattern.shape), qtype)
+        q = qa.quantize(floats, qtype)
         expect("the scale", q.scale, 1)
         expect_rows("quantize", q, lambda at: np.broadcast_to(line.astype(np.int8), (len(at), PERIOD)))
         del q

@@ -1,4 +1,4 @@
-"""Each function checks its arguments and returns a plan. Calling it runs the plan; `validate` only looks at it."""
+"""Each function checks its arguments and returns a `Call`. Calling the function runs that; `validate` looks at it."""
 
 from __future__ import annotations
 
@@ -19,22 +19,22 @@ from .._engine.job import Operand
 P = ParamSpec("P")
 
 
-class Plan(NamedTuple):
+class Call(NamedTuple):
     shape: Shape
     dtype: DType
     run: Callable[[], Any]
 
 
-_PLANNERS: dict[Callable[..., Any], Callable[..., Plan]] = {}
+_CHECKERS: dict[Callable[..., Any], Callable[..., Call]] = {}
 
 
-def planned(planner: Callable[P, Plan]) -> Callable[P, Any]:
-    @functools.wraps(planner)
+def validated(checker: Callable[P, Call]) -> Callable[P, Any]:
+    @functools.wraps(checker)
     def call(*args: P.args, **kwargs: P.kwargs) -> Any:
-        return planner(*args, **kwargs).run()
+        return checker(*args, **kwargs).run()
 
-    call.__signature__ = inspect.signature(planner).replace(return_annotation="Any")  # type: ignore[attr-defined]
-    _PLANNERS[call] = planner
+    call.__signature__ = inspect.signature(checker).replace(return_annotation="Any")  # type: ignore[attr-defined]
+    _CHECKERS[call] = checker
     return call
 
 
@@ -43,15 +43,15 @@ def validate(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[S
 
     Nothing runs and no array is read, so any object with ``shape`` and ``dtype`` may stand for one.
     """
-    if not callable(function) or function not in _PLANNERS:
-        names = ", ".join(sorted(known.__name__ for known in _PLANNERS))
+    if not callable(function) or function not in _CHECKERS:
+        names = ", ".join(sorted(known.__name__ for known in _CHECKERS))
         raise TypeError(f"function must be one of qarray.lowp's {names}; got {function!r}")
-    plan = _PLANNERS[function](*args, **kwargs)
-    return plan.shape, plan.dtype
+    checked = _CHECKERS[function](*args, **kwargs)
+    return checked.shape, checked.dtype
 
 
 class Argument(NamedTuple):
-    """An array argument, of which only the shape and type are known until the plan runs."""
+    """An array argument, of which only the shape and type are known until the call runs."""
 
     name: str
     value: Any
