@@ -46,8 +46,8 @@ def test_gemmlowp_product_vectors(device, vectors):
     for case in vectors["legacy_gemm"]:
         a, b, parameters = np.uint8(case["a"]), np.uint8(case["b"]), [case[name] for name in LEGACY]
         assert_equal(lowp.gemm(a, b, *parameters), case["result"])
-        packed = lowp.interleave4x4(a), lowp.transpose1xw(b), (len(a), b.shape[1])
-        assert_equal(lowp.gemm_packed(*packed, *parameters), case["result"])
+        packed = truth.untraced(lambda a=a, b=b: (lowp.interleave4x4(a), lowp.transpose1xw(b)))
+        assert_equal(lowp.gemm_packed(*packed, (len(a), b.shape[1]), *parameters), case["result"])
         # Less the smallest accumulator and unscaled, the result shows the accumulators themselves.
         acc = np.array(case["acc"])
         assert_equal(lowp.gemm(a, b, *parameters[:2], -acc.min(), 1, 0), (acc - acc.min()).clip(0, 255))

@@ -1,5 +1,6 @@
 """ONNX's own node tests, and ONNX Runtime's convolution, through the public interface."""
 
+import importlib
 import warnings
 
 import numpy as np
@@ -60,9 +61,10 @@ OPERATORS = {
 def cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        from onnx.backend.test.loader import load_model_tests
-
-        every = load_model_tests(kind="node")
+        # Importing an operator's module adds its cases. ONNX's own loader takes 15 seconds over all the others.
+        for operator in OPERATORS:
+            importlib.import_module(f"onnx.backend.test.case.node.{operator.lower()}")
+        every = importlib.import_module("onnx.backend.test.case.node")._NodeTestCases
     single = [case for case in every if case.model and len(case.model.graph.node) == 1]
     return [case for case in single if not any(word in case.name for word in LEFT_OUT)]
 

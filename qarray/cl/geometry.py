@@ -173,7 +173,7 @@ def bind(
             access = "blocks"
         elif stored and is_nibble(slot.dtype) and any(n % 2 for n in (slot.start, *strides[:-1], column.extent)):
             access = "strided"
-        elif strides[-1] == 1:
+        elif strides[-1] == 1 or column.extent == 1:
             access = "run" if not aligns or any(n % lanes for n in (slot.start, *strides[:-1])) else "aligned"
         else:
             access = "strided"

@@ -3,43 +3,47 @@
 // `at` counts elements from `p`. `count` is the number of lanes inside the array: those beyond it are loaded as
 // copies of the last one and are never stored. T is the type in memory and U the type of a lane.
 
-#define DEFINE_LANE_ACCESS(T, U)                                                                                       \
-    INLINE V(U) load_strided_##T(global const T *p, index at, index stride, int count) {                               \
-        V(U) x;                                                                                                        \
-        UNROLL for (int i = 0; i < LANES; i++) LANE(U, x, i) = read_##T(p, at + (i < count ? i : count - 1) * stride); \
-        return x;                                                                                                      \
-    }                                                                                                                  \
-    INLINE V(U) load_blocks_##T(global const T *p, index at, index stride, index block, index column, int count) {     \
-        V(U) x;                                                                                                        \
-        index within = REMAINDER(column, block);                                                                       \
-        at += QUOTIENT(column, block) * stride;                                                                        \
-        UNROLL for (int i = 0; i < LANES; i++) {                                                                       \
-            LANE(U, x, i) = read_##T(p, at);                                                                           \
-            if (++within == block && i + 1 < count) within = 0, at += stride;                                          \
-        }                                                                                                              \
-        return x;                                                                                                      \
-    }                                                                                                                  \
-    INLINE V(U) look_up_##T(global const T *p, long at, V(long) positions) {                                           \
-        V(U) x;                                                                                                        \
-        UNROLL for (int i = 0; i < LANES; i++) LANE(U, x, i) = read_##T(p, at + LANE(long, positions, i));             \
-        return x;                                                                                                      \
-    }                                                                                                                  \
-    INLINE void store_strided_##T(global T *p, index at, index stride, int count, V(U) x) {                            \
-        UNROLL for (int i = 0; i < LANES; i++) if (i < count) write_##T(p, at + i * stride, LANE(U, x, i));            \
-    }
-
-// The last, partial vector of a row. Unrolled, it would take most of PoCL's compiling time; rolled, a GPU would
-// have to keep the vector in memory.
+// Loops over lanes off the usual path, such as in the last, partial vector of a row. Unrolled, they would take much
+// of PoCL's compiling time; rolled, a GPU would have to keep the vector in memory.
 #ifdef HAS_POCL
 #define EACH_LANE(i, count) ROLLED for (int i = 0; i < count; i++)
 #else
 #define EACH_LANE(i, count) UNROLL for (int i = 0; i < LANES; i++) if (i < count)
 #endif
-#define DEFINE_PARTIAL_LOAD(T, U)                                          \
-    INLINE V(U) load_partial_##T(global const T *p, index at, int count) { \
-        V(U) x = read_##T(p, at + count - 1);                              \
-        EACH_LANE(i, count - 1) LANE(U, x, i) = read_##T(p, at + i);       \
-        return x;                                                          \
+
+#define DEFINE_LANE_ACCESS(T, U)                                                                                   \
+    INLINE V(U) load_partial_##T(global const T *p, index at, index stride, int count) {                           \
+        V(U) x = read_##T(p, at + (count - 1) * stride);                                                           \
+        EACH_LANE(i, count - 1) LANE(U, x, i) = read_##T(p, at + i * stride);                                      \
+        return x;                                                                                                  \
+    }                                                                                                              \
+    INLINE void store_partial_##T(global T *p, index at, index stride, int count, V(U) x) {                        \
+        EACH_LANE(i, count) write_##T(p, at + i * stride, LANE(U, x, i));                                          \
+    }                                                                                                              \
+    INLINE V(U) load_strided_##T(global const T *p, index at, index stride, int count) {                           \
+        if (count < LANES) return load_partial_##T(p, at, stride, count);                                          \
+        V(U) x;                                                                                                    \
+        UNROLL for (int i = 0; i < LANES; i++) LANE(U, x, i) = read_##T(p, at + i * stride);                       \
+        return x;                                                                                                  \
+    }                                                                                                              \
+    INLINE void store_strided_##T(global T *p, index at, index stride, int count, V(U) x) {                        \
+        if (count < LANES) store_partial_##T(p, at, stride, count, x);                                             \
+        else UNROLL for (int i = 0; i < LANES; i++) write_##T(p, at + i * stride, LANE(U, x, i));                  \
+    }                                                                                                              \
+    INLINE V(U) load_blocks_##T(global const T *p, index at, index stride, index block, index column, int count) { \
+        V(U) x;                                                                                                    \
+        index within = REMAINDER(column, block);                                                                   \
+        at += QUOTIENT(column, block) * stride;                                                                    \
+        EACH_LANE(i, LANES) {                                                                                      \
+            LANE(U, x, i) = read_##T(p, at);                                                                       \
+            if (++within == block && i + 1 < count) within = 0, at += stride;                                      \
+        }                                                                                                          \
+        return x;                                                                                                  \
+    }                                                                                                              \
+    INLINE V(U) look_up_##T(global const T *p, long at, V(long) positions) {                                       \
+        V(U) x;                                                                                                    \
+        UNROLL for (int i = 0; i < LANES; i++) LANE(U, x, i) = read_##T(p, at + LANE(long, positions, i));         \
+        return x;                                                                                                  \
     }
 
 // NVIDIA's compiler moves unaligned vectors lane by lane. Bytes come faster from the aligned words around them.
@@ -75,11 +79,11 @@ INLINE void store_by_pairs(global uint *p, uint4 x) {
 #define DEFINE_RUN_ACCESS(T, U, access, LOAD, STORE)                                  \
     INLINE V(U) load_##access##_##T(global const T *p, index at, int count) {         \
         if (count == LANES) return LOAD(T, p + at);                                   \
-        return load_partial_##T(p, at, count);                                        \
+        return load_partial_##T(p, at, 1, count);                                     \
     }                                                                                 \
     INLINE void store_##access##_##T(global T *p, index at, int count, V(U) x) {      \
         if (count == LANES) STORE(T, p + at, x);                                      \
-        else { V(U) y = x; EACH_LANE(i, count) write_##T(p, at + i, LANE(U, y, i)); } \
+        else store_partial_##T(p, at, 1, count, x);                                   \
     }
 
 #define DEFINE_ACCESS(T)                                            \
@@ -87,7 +91,6 @@ INLINE void store_by_pairs(global uint *p, uint4 x) {
     INLINE T read_##T(global const T *p, long at) { return p[at]; } \
     INLINE void write_##T(global T *p, long at, T x) { p[at] = x; } \
     DEFINE_LANE_ACCESS(T, T)                                        \
-    DEFINE_PARTIAL_LOAD(T, T)                                       \
     DEFINE_RUN_ACCESS(T, T, run, LOAD_RUN, STORE_RUN)               \
     DEFINE_RUN_ACCESS(T, T, aligned, LOAD_ALIGNED, STORE_ALIGNED)
 
@@ -98,7 +101,6 @@ INLINE void store_by_pairs(global uint *p, uint4 x) {
     INLINE float read_half(global const half *p, long at) { return vload_half(0, p + at); }     \
     INLINE void write_half(global half *p, long at, float x) { vstore_half_rte(x, 0, p + at); } \
     DEFINE_LANE_ACCESS(half, float)                                                             \
-    DEFINE_PARTIAL_LOAD(half, float)                                                            \
     DEFINE_RUN_ACCESS(half, float, run, LOAD_HALVES, STORE_HALVES)                              \
     DEFINE_RUN_ACCESS(half, float, aligned, LOAD_HALVES, STORE_HALVES)
 
@@ -120,7 +122,7 @@ typedef HALF_V(uchar) __attribute__((aligned(1))) nibble_run;
 #define DEFINE_NIBBLE_RUNS(T, access, whole)                                                                       \
     INLINE V(int) load_##access##_##T(global const T *p, index at, int count) {                                    \
         if (count == LANES && (whole)) return unpack_##T(LOAD_BYTES(p + (at >> 1)));                               \
-        return load_partial_##T(p, at, count);                                                                     \
+        return load_partial_##T(p, at, 1, count);                                                                  \
     }                                                                                                              \
     INLINE void store_##access##_##T(global T *p, index at, int count, V(int) x) {                                 \
         HALF_V(int) bytes = (x.even & 15) | (x.odd & 15) << 4;                                                     \
@@ -142,7 +144,6 @@ typedef HALF_V(uchar) __attribute__((aligned(1))) nibble_run;
         return (x ^ sign) - sign;                                                                                 \
     }                                                                                                             \
     DEFINE_LANE_ACCESS(T, int)                                                                                    \
-    DEFINE_PARTIAL_LOAD(T, int)                                                                                   \
     DEFINE_NIBBLE_RUNS(T, run, (at & 1) == 0)                                                                     \
     DEFINE_NIBBLE_RUNS(T, aligned, true)
 

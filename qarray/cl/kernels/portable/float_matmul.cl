@@ -13,13 +13,13 @@ typedef struct { long a_start, matrix_stride, row_stride, depth_stride, out_star
 INLINE V(REAL) load_sums(global const REAL *p, int count) {
     if (count == LANES) return VLOAD(p);
     V(REAL) x = 0;
-    UNROLL for (int i = 0; i < LANES; i++) if (i < count) LANE(REAL, x, i) = p[i];
+    EACH_LANE(i, count) LANE(REAL, x, i) = p[i];
     return x;
 }
 
 INLINE void store_sums(global REAL *p, int count, V(REAL) x) {
     if (count == LANES) VSTORE(x, p);
-    else UNROLL for (int i = 0; i < LANES; i++) if (i < count) p[i] = LANE(REAL, x, i);
+    else EACH_LANE(i, count) p[i] = LANE(REAL, x, i);
 }
 
 // Adds the terms from `first` on, STRETCH at most, to `height` rows of `count` columns.
@@ -29,9 +29,9 @@ INLINE void add_stretch(const Sizes s, global const REAL *restrict a, global REA
     const int length = min((long)STRETCH, s.depth - first);
 #if KEEPS_PANEL
     V(REAL) panel[STRETCH];
-    for (int k = 0; k < length; k++) weights(weights_ARGUMENTS, matrix * s.depth + first + k, column, count, panel + k);
+    ROLLED for (int k = 0; k < length; k++) weights(weights_ARGUMENTS, matrix * s.depth + first + k, column, count, panel + k);
 #endif
-    for (int i = 0; i < height; i += ROWS) {
+    ROLLED for (int i = 0; i < height; i += ROWS) {
         global const REAL *rows[ROWS];
         V(REAL) sums[ROWS];
         UNROLL for (int r = 0; r < ROWS; r++) {
@@ -39,7 +39,7 @@ INLINE void add_stretch(const Sizes s, global const REAL *restrict a, global REA
             rows[r] = a + row * s.row_stride + first * s.depth_stride;
             sums[r] = first ? load_sums(out + row * s.columns + column, count) : 0;
         }
-        for (int k = 0; k < length; k++) {
+        _Pragma("unroll 2") for (int k = 0; k < length; k++) {
             V(REAL) values;
 #if KEEPS_PANEL
             values = panel[k];

@@ -38,7 +38,7 @@ kernel void reduce(const Sizes sizes, terms_PARAMETERS, then_PARAMETERS) {
     for (index r = first_row; r < end_row; r++) {
         const index row = kept * sizes.folded_rows + r;
         index column = first_column + me * LANES;
-#if GROUP > 1
+#ifdef HAS_NVIDIA
         #pragma unroll 4
 #endif
         for (; column + LANES <= end; column += GROUP * LANES) {
