@@ -91,7 +91,7 @@ def test_new_sizes_and_scales_compile_nothing(opencl):
 
     work(21)
     known = len(_devices.named(opencl).programs.built)
-    for n in (23, 25, 35):
+    for n in (23, 25, 31):  # all of one class of shape
         work(n)
     assert len(_devices.named(opencl).programs.built) == known
 

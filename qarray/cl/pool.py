@@ -44,10 +44,13 @@ class Lease:
 
 
 class Pool:
-    """It takes no lock, because leases die wherever the collector runs. `_held` is only a guide."""
+    """Its lists have no lock, because leases die wherever the collector runs. `_held` is only a guide."""
 
-    def __init__(self, queue: Any, hardware: Hardware, shares_host: bool, finish: Callable[[], None]) -> None:
+    def __init__(
+        self, queue: Any, queue_lock: Any, hardware: Hardware, shares_host: bool, finish: Callable[[], None]
+    ) -> None:
         self._queue, self._context, self._shares_host, self._finish = queue, queue.context, shares_host, finish
+        self._queue_lock = queue_lock
         self._capacity = hardware.handle.global_mem_size
         self._device = hardware.device
         self._largest = hardware.handle.max_mem_alloc_size
@@ -115,7 +118,8 @@ class Pool:
         if not self._shares_host:
             memory = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, min(size, self._largest))
             # Drivers allocate at first use. Failing then would be too late to retry.
-            cl.enqueue_migrate_mem_objects(self._queue, [memory], cl.mem_migration_flags.CONTENT_UNDEFINED)
+            with self._queue_lock:
+                cl.enqueue_migrate_mem_objects(self._queue, [memory], cl.mem_migration_flags.CONTENT_UNDEFINED)
             return Block(memory, size)
         raw = np.empty(size + _ALIGNMENT, np.uint8)
         skip = -raw.ctypes.data % _ALIGNMENT

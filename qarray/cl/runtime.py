@@ -51,12 +51,13 @@ class Runtime:
         self.shares_host = "pocl" in hardware.features
         context = cl.Context([hardware.handle])
         self._queue = cl.CommandQueue(context)
-        self._pool = Pool(self._queue, hardware, self.shares_host, self.finish)
+        # Held for every use of the queue. A kernel's arguments are set and enqueued in two steps, and NVIDIA's driver
+        # crashes if two threads enqueue at once.
+        self.lock = threading.RLock()
+        self._pool = Pool(self._queue, self.lock, hardware, self.shares_host, self.finish)
         self.programs = Programs(context, hardware)
         # What queued work still uses. Dropping a handle early could free host memory under a running kernel.
         self._in_flight: list[Any] = []
-        # A kernel's arguments are set and enqueued in two steps.
-        self.lock = threading.RLock()
         self._abandoned = False
         atexit.register(self.finish)
 

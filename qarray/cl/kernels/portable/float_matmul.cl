@@ -39,7 +39,7 @@ INLINE void add_stretch(const Sizes s, global const REAL *restrict a, global REA
             rows[r] = a + row * s.row_stride + first * s.depth_stride;
             sums[r] = first ? load_sums(out + row * s.columns + column, count) : 0;
         }
-        _Pragma("unroll 2") for (int k = 0; k < length; k++) {
+        for (int k = 0; k < length; k++) {
             V(REAL) values;
 #if KEEPS_PANEL
             values = panel[k];
