@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-# A write to no more elements than this is a single step on every backend.
+# An operation whose arrays have no more elements than this writes in a single step on every backend.
 ONE_STEP = 1 << 13
 
 

@@ -11,7 +11,7 @@ from .._base.buffer import Buffer
 from .._base.recording import Recorder, Recording
 from .._base.view import View
 from .grid import Grid
-from .job import Operand
+from .job import Operand, elements
 from .tensor import Tensor
 
 R = TypeVar("R")
@@ -52,7 +52,7 @@ def typed(*details: Any) -> tuple[tuple[Any, ...], tuple[type, ...]]:
 
 def planned_into(out: Tensor | None, work: Callable[..., R], operands: Sequence[Operand | None], *details: Any) -> R:
     """`planned`, with `out` as the first operand. Ctrl-C does not leave it half written."""
-    if out is None or out.codes.size <= interrupts.ONE_STEP:
+    if out is None or max([elements(x).size for x in (out, *operands) if x]) <= interrupts.ONE_STEP:
         return planned(work, (out, *operands), *details)
     with interrupts.deferred():
         return planned(work, (out, *operands), *details)
@@ -104,8 +104,8 @@ def _content(buffers: Sequence[Buffer], places: tuple[int, ...]) -> tuple[bytes 
 
 def _keep(call: Hashable, recorder: Recorder, buffers: list[Buffer], result: Any) -> None:
     global _kept_bytes
-    elements = result.codes if isinstance(result, Tensor) else result
-    if recorder.is_constant(elements.buffer):  # each result needs elements of its own
+    written = elements(result).buffer
+    if recorder.is_constant(written):  # each result needs elements of its own
         return
     plans = _plans.get(call)
     examined = tuple(sorted(recorder.examined.union(plans.examined if plans else ())))
@@ -114,7 +114,7 @@ def _keep(call: Hashable, recorder: Recorder, buffers: list[Buffer], result: Any
     steps = recorder.finished(needed)
     kept = sum(buffer.nbytes for buffer in (*steps.others, *(buffers[i] for i in examined)) if buffer)
     # If the result went into a buffer that was examined, the bytes that planning saw are gone.
-    if kept > _PLAN_BYTES or elements.buffer in [buffers[i] for i in examined]:
+    if kept > _PLAN_BYTES or written in [buffers[i] for i in examined]:
         return
     if _kept_bytes > _ALL_BYTES:
         forget()

@@ -13,7 +13,7 @@ from .._base.backend import Backend, Fold, Product, Stage
 from .._base.checks import Shape
 from .._base.expr import I32, DType, Expr
 from .._base.view import View
-from . import choice, depthwise, float_matmul, matmul, packing, reduce
+from . import choice, depthwise, float_matmul, matmul, packing, reduce, tiles
 from . import map as mapping
 from .choice import Choice
 from .discovery import Hardware
@@ -74,7 +74,7 @@ class OpenCL(Runtime):
             depthwise.run(self, op, product.without_border(self), then)
             return
         a, b = (np.dtype(f"{factor.dtype.kind}1") for factor in (product.a, product.b))
-        shape_class = class_of(matmul.rows_of(product), product.shape[-1])
+        shape_class = class_of(tiles.rows_of(product), product.shape[-1])
         chosen = self.choose(shape_class, a, b)
         if packing.left_in_border(chosen.variant, product) is None:
             product = product.without_border(self)

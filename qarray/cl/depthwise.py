@@ -10,7 +10,7 @@ from .._base import expr as e
 from .._base.backend import Product, Stage
 from .._base.expr import I32, Expr
 from .._base.view import View, derived
-from . import codegen, geometry, matmul
+from . import codegen, geometry, matmul, tiles
 from . import map as mapping
 from .geometry import Bound, Layouts
 from .programs import Program
@@ -56,6 +56,6 @@ def _steps(runtime: Runtime, b: View, offset: View | None = None) -> View:
 
 @functools.lru_cache(maxsize=1024)
 def _plan(tuning: Tuning, codes: e.DType, exprs: tuple[Expr, ...], layouts: Layouts) -> tuple[Program, Bound]:
-    bound = matmul.bind_epilogue(tuning, exprs, layouts, tuning.portable.lanes, _KERNEL_ORDER)
+    bound = tiles.bind_epilogue(tuning, exprs, layouts, tuning.portable.lanes, _KERNEL_ORDER)
     files = ("portable/depthwise.cl",)
     return codegen.program("depthwise", files, (bound.function,), A_CODE=codegen.stored_type(codes)), bound

@@ -80,8 +80,10 @@ INLINE void fetch_stage(uint stage, const Problem p, const Source source, int k)
         const uint segment = at / (uint)p.length, within = at % (uint)p.length, fill = (p.fill & 255) * 0x01010101u;
         const bool inside = source.line[i] + segment * (uint)p.segment_step < (uint)p.lines
                           & source.along[i] + within < (uint)p.line_length;
-        copy_piece(to, source.a[i] + (segment * p.segment_stride + within), size, inside ? source.rows - i * LINES_AT_ONCE : 0);
-        asm volatile("{.reg .pred outside; setp.eq.s32 outside, %2, 0; @outside st.shared.v4.b32 [%0], {%1, %1, %1, %1};}"
+        copy_piece(to, source.a[i] + (segment * p.segment_stride + within), size,
+                   inside ? source.rows - i * LINES_AT_ONCE : 0);
+        asm volatile("{.reg .pred outside; setp.eq.s32 outside, %2, 0; "
+                     "@outside st.shared.v4.b32 [%0], {%1, %1, %1, %1};}"
                      :: "r"(to), "r"(fill), "r"((int)inside) : "memory");
 #else
         copy_piece(to, source.a[i] + at, size, source.rows - i * LINES_AT_ONCE);
@@ -98,12 +100,13 @@ INLINE void fetch_stage(uint stage, const Problem p, const Source source, int k)
 
 INLINE void finish_rows(const int *sums, const Tile tile, int top, int left, epilogue_PARAMETERS) {
     const int t = get_local_id(0) % 32, row = top + t / 4, column = left + t % 4 * LANES;
+    const index first = tile.column + column;
     V(int) x;
     if (left + WARP_COLUMNS <= tile.columns && top + 16 <= tile.rows) {
         UNROLL for (int v = 0; v < VECTORS; v++)
             UNROLL for (int lower = 0; lower < 2; lower++) {
                 UNROLL for (int i = 0; i < LANES; i++) LANE(int, x, i) = sums[SUM_AT(lower, v, i)];
-                epilogue(epilogue_ARGUMENTS, tile.row + row + 8 * lower, tile.column + column + 4 * LANES * v, LANES, x);
+                epilogue(epilogue_ARGUMENTS, tile.row + row + 8 * lower, first + 4 * LANES * v, LANES, x);
             }
     } else if (top < tile.rows) {
         // At an edge the sums go through memory, so that the epilogue is compiled just once more.
@@ -113,7 +116,7 @@ INLINE void finish_rows(const int *sums, const Tile tile, int top, int left, epi
             const int v = n / 2, lower = n % 2, count = min(LANES, tile.columns - column - 4 * LANES * v);
             UNROLL for (int i = 0; i < LANES; i++) LANE(int, x, i) = copy[SUM_AT(lower, v, i)];
             if (count > 0 && row + 8 * lower < tile.rows)
-                epilogue(epilogue_ARGUMENTS, tile.row + row + 8 * lower, tile.column + column + 4 * LANES * v, count, x);
+                epilogue(epilogue_ARGUMENTS, tile.row + row + 8 * lower, first + 4 * LANES * v, count, x);
         }
     }
 }

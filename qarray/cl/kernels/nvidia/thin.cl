@@ -25,7 +25,7 @@ typedef struct {
     float scales[STEPS][SPAN], rows[ROWS][ROW_PITCH];
 } __attribute__((aligned(16))) Stage;
 
-// Lines hold a column's codes with DOWN, and a row's without. Their pieces are permuted to spread a warp over the banks.
+// Lines hold a column's codes with DOWN, and a row's without. Their pieces are permuted among the banks.
 INLINE uint place(uint line, uint byte) {
     return line * LINE + (byte ^ (DOWN ? line / 4 % 2 * 16 * (BITS == 4) : line / 8 % 4 * BYTES(64)));
 }
@@ -101,8 +101,8 @@ kernel __attribute__((reqd_work_group_size(128, 1, 1))) void thin(THIN_PARAMETER
     ROLLED for (int k = 0, now = 0; k < length; k += 32 * STEPS, now = now + 1 == STAGES ? 0 : now + 1) {
         asm volatile("cp.async.wait_group %0;" :: "n"(STAGES - 2) : "memory");
         barrier(CLK_LOCAL_MEM_FENCE);
-        fetch(stages + (now ? now - 1 : STAGES - 1), s, k + 32 * STEPS * (STAGES - 1), length, height, width, task.first,
-              a, codes, scales);
+        fetch(stages + (now ? now - 1 : STAGES - 1), s, k + 32 * STEPS * (STAGES - 1), length, height, width,
+              task.first, a, codes, scales);
         local const Stage *stage = stages + now;
         UNROLL for (int step = 0; step < STEPS; step++) {
             if (k + 32 * step >= length) break;

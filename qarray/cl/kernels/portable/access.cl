@@ -53,7 +53,8 @@ INLINE uint4 load_by_words(global const void *p) {
     const uint skip = (ulong)p & 3, words[5] = {w[0], w[1], w[2], w[3], skip ? w[4] : 0};
     uint4 x;
     UNROLL for (int i = 0; i < 4; i++)
-        asm("shf.r.wrap.b32 %0, %1, %2, %3;" : "=r"(LANE(uint, x, i)) : "r"(words[i]), "r"(words[i + 1]), "r"(8 * skip));
+        asm("shf.r.wrap.b32 %0, %1, %2, %3;"
+            : "=r"(LANE(uint, x, i)) : "r"(words[i]), "r"(words[i + 1]), "r"(8 * skip));
     return x;
 }
 #undef LOAD_RUN

@@ -29,7 +29,8 @@ INLINE void add_stretch(const Sizes s, global const REAL *restrict a, global REA
     const int length = min((long)STRETCH, s.depth - first);
 #if KEEPS_PANEL
     V(REAL) panel[STRETCH];
-    ROLLED for (int k = 0; k < length; k++) weights(weights_ARGUMENTS, matrix * s.depth + first + k, column, count, panel + k);
+    ROLLED for (int k = 0; k < length; k++)
+        weights(weights_ARGUMENTS, matrix * s.depth + first + k, column, count, panel + k);
 #endif
     ROLLED for (int i = 0; i < height; i += ROWS) {
         global const REAL *rows[ROWS];

@@ -42,11 +42,14 @@ kernel void thin(THIN_PARAMETERS) {
             if (k == next) block++, next += s.block;
             UNROLL for (int c = 0; c < COLUMNS; c++) {
                 const float scale = scales[s.scale_start + column[c] * s.scale_j + block * s.scale_k];
-                const int offset = HAS_OFFSET ? offsets[s.offset_start + column[c] * s.offset_j + block * s.offset_k] : 0;
+                const int offset =
+                    HAS_OFFSET ? offsets[s.offset_start + column[c] * s.offset_j + block * s.offset_k] : 0;
                 PREFETCH(from[c] + BYTES(k) + 512);
-                const V(float) v = steps_at(from[c] + BYTES(k), offset), w = steps_at(from[c] + BYTES(k) + BYTES(16), offset);
+                const V(float) v = steps_at(from[c] + BYTES(k), offset);
+                const V(float) w = steps_at(from[c] + BYTES(k) + BYTES(16), offset);
                 UNROLL for (int r = 0; r < ROWS; r++) {
-                    const V(float) x = ((global const Floats *)(rows[r] + k))[0], y = ((global const Floats *)(rows[r] + k))[1];
+                    global const Floats *row = (global const Floats *)(rows[r] + k);
+                    const V(float) x = row[0], y = row[1];
                     sums[c][r] += (x.lo * v.lo + x.hi * v.hi + y.lo * w.lo + y.hi * w.hi) * scale;
                 }
             }
@@ -76,7 +79,8 @@ kernel void thin(THIN_PARAMETERS) {
         global const CODE *offset_at = offsets + s.offset_start + task.column * s.offset_j + k / s.block * s.offset_k;
         float x[SWEPT][ROWS];
         UNROLL for (int i = 0; i < SWEPT; i++)
-            UNROLL for (int r = 0; r < ROWS; r++) x[i][r] = a[s.a_start + min(task.row + r, s.rows - 1) * s.a_pitch + k + i];
+            UNROLL for (int r = 0; r < ROWS; r++)
+                x[i][r] = a[s.a_start + min(task.row + r, s.rows - 1) * s.a_pitch + k + i];
         for (ulong v = 0; v < vectors; v++, from += BYTES(LANES)) {
             UNROLL for (int i = 0; i < BITS / 4; i++) PREFETCH(from + (v * (BITS / 4) + i) % SWEPT * pitch + 256);
             const V(float) scale = s.scale_j ? ((global const Floats *)scale_at)[v] : *scale_at;

@@ -3,8 +3,8 @@
 //     out[part][i][j] = sum over the part's k of a[i][k] * scale[k / block][j] * (codes[k][j] - offset[k / block][j])
 //
 // With DOWN, the codes of a column lie side by side and columns are `pitch` apart; otherwise rows do and are. Codes
-// have BITS bits. The depth, a block and a part's `stretch` are multiples of 32; lines of codes are whole 16-byte pieces.
-// A task makes ROWS x SPAN outputs of one part.
+// have BITS bits. The depth, a block and a part's `stretch` are multiples of 32; lines of codes are whole
+// 16-byte pieces. A task makes ROWS x SPAN outputs of one part.
 
 typedef struct {
     long a_start, a_pitch, start, pitch;
