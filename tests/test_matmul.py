@@ -232,3 +232,9 @@ def test_a_plain_factor_with_an_epilogue(device):
     expected = np.clip(x @ values(w) + bias, 0, 6)
     np.testing.assert_allclose(qa.matmul(x, w, bias=bias, activation="relu6"), expected, atol=1e-4)
     assert_within_half_a_step(qa.matmul(x, w, bias=bias, activation="relu6", qtype="uint8"), expected, 1e-5)
+
+
+def test_a_long_float_sum_of_like_terms_stays_accurate(device):
+    """Added one at a time, these would all round the same way."""
+    x, w = np.full((5, 9001), 0.1, F32), qa.QArray(np.full((9001, 3), 77, np.int8), 0.3)
+    np.testing.assert_allclose(x @ w, x.astype(float) @ values(w), rtol=1e-5)

@@ -94,7 +94,7 @@ TILES: dict[str, dict[Tile, str]] = {
     "wgmma": {
         Tile(128, 256, 256, 8, 4): "large",
         Tile(128, 128, 256, 8, 3): "*",
-        Tile(128, 64, 256, 8, 4): "narrow",
+        Tile(128, 64, 256, 8, 4): "narrow small",
         Tile(64, 64, 128, 8, 6): "thin",
         Tile(64, 64, 128, 8, 4): "",
     },

@@ -1,8 +1,9 @@
-// out[matrix][i][j] = sum over k, ascending from zero, of a[matrix][i][k] * weights(matrix * depth + k, j)
+// out[matrix][i][j] = sum over k of a[matrix][i][k] * weights(matrix * depth + k, j)
 //
 // `a` has any strides and `out` is dense. The generated `weights` dequantizes as it loads, so the right factor
 // never exists as floats. A work-group makes TILE_ROWS x TILE_COLUMNS outputs, each work-item ROWS x LANES at a
 // time. Where the tile is taller than that, it dequantizes STRETCH rows of weights once for all its rows.
+// Each stretch is summed by itself, which keeps the rounding error of a long sum small.
 
 #define ROWS 6
 #define STRETCH 64
@@ -36,9 +37,8 @@ INLINE void add_stretch(const Sizes s, global const REAL *restrict a, global REA
         global const REAL *rows[ROWS];
         V(REAL) sums[ROWS];
         UNROLL for (int r = 0; r < ROWS; r++) {
-            const int row = min(i + r, height - 1);
-            rows[r] = a + row * s.row_stride + first * s.depth_stride;
-            sums[r] = first ? load_sums(out + row * s.columns + column, count) : 0;
+            rows[r] = a + min(i + r, height - 1) * s.row_stride + first * s.depth_stride;
+            sums[r] = 0;
         }
         for (int k = 0; k < length; k++) {
             V(REAL) values;
@@ -49,8 +49,10 @@ INLINE void add_stretch(const Sizes s, global const REAL *restrict a, global REA
 #endif
             UNROLL for (int r = 0; r < ROWS; r++) sums[r] += rows[r][k * s.depth_stride] * values;
         }
-        UNROLL for (int r = 0; r < ROWS; r++)
-            if (i + r < height) store_sums(out + (i + r) * s.columns + column, count, sums[r]);
+        UNROLL for (int r = 0; r < ROWS; r++) {
+            global REAL *to = out + (i + r) * s.columns + column;
+            if (i + r < height) store_sums(to, count, first ? load_sums(to, count) + sums[r] : sums[r]);
+        }
     }
 }
 
