@@ -22,7 +22,8 @@ TASKS = {
     "resnet": ("models", ["examples/resnet.py"]),
     "cluster": ("cluster", ["examples/cluster_search.py"]),
     "benchmark": ("benchmarks", ["benchmarks/run.py"]),
-    "test": ("test", ["-m", "pytest", "-n", "auto"]),
+    # One process more than cores, since tests often wait for a child.
+    "test": ("test", ["-m", "pytest", "-n", str((os.cpu_count() or 1) + 1), "--dist", "worksteal"]),
     "ruff": ("lint", ["-m", "ruff"]),
     "mypy": ("lint", ["-m", "mypy"]),
 }
@@ -50,4 +51,6 @@ if __name__ == "__main__":
     if sys.argv[1] == "test":
         # Every core already has a test process; BLAS threads would only spin against them.
         os.environ.setdefault("OMP_NUM_THREADS", "1")
+        # Nothing was compiled on installing, and the tests start many interpreters.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     sys.exit(subprocess.call([PYTHON, *arguments, *sys.argv[2:]], cwd=ROOT))

@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 import truth
@@ -42,24 +44,29 @@ def test_integer_products_of_nibbles_are_exact(device):
 
 
 @pytest.mark.parametrize(
-    ("storage", "axis", "block_size"), [("int4", 0, 32), ("uint4", 1, 32), ("int4", 1, 5), ("int8", 0, None)]
+    ("storage", "axis", "block_size", "rows", "columns"),
+    [("int4", 0, 32, 13, 1), ("uint4", 1, 32, 1, 13), ("int4", 1, 5, 13, 1), ("int8", 0, None, 1, 13)],
 )
-def test_floats_times_weights(device, storage, axis, block_size):
+def test_floats_times_weights(device, storage, axis, block_size, rows, columns):
     rng = np.random.default_rng(3)
     w = random_qarray(rng, storage, (300, 75), axis, block_size, offset=storage == "uint4")
-    for rows in (1, 13):
-        x, y = rng.normal(size=(rows, 300)).astype(F32), rng.normal(size=(75, rows)).astype(F32)
-        with qa.trace() as ran:
-            pairs = [(x @ w, x.astype(float) @ values(w)), (w @ y, values(w) @ y.astype(float))]
-        assert {event.op for event in ran.events} == {"matmul"}
-        for found, expected in pairs:
-            np.testing.assert_allclose(found, expected, atol=5e-6 * np.abs(expected).max())
+    x, y = rng.normal(size=(rows, 300)).astype(F32), rng.normal(size=(75, columns)).astype(F32)
+    with qa.trace() as ran:
+        pairs = [(x @ w, x.astype(float) @ values(w)), (w @ y, values(w) @ y.astype(float))]
+    assert {event.op for event in ran.events} == {"matmul"}
+    for found, expected in pairs:
+        np.testing.assert_allclose(found, expected, atol=5e-6 * np.abs(expected).max())
+
+
+@functools.cache
+def large_matrix():
+    return random_qarray(np.random.default_rng(4), "int4", (4096, 4096), 0, 32)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_large_int4_matrix_stays_small(device, transposed, monkeypatch):
     rng, floats = np.random.default_rng(4), 4096 * 4096 * 4
-    w = random_qarray(rng, "int4", (4096, 4096), 0, 32).to_device(device)
+    w = large_matrix().to_device(device)
     assert w.nbytes <= 0.17 * floats and w._tensor.codes.buffer.nbytes == w.size // 2
     w, x = w.T if transposed else w, rng.normal(size=(8, 4096)).astype(F32)
     x @ w

@@ -4,7 +4,7 @@ import re
 from importlib.util import find_spec
 
 import pytest
-from children import ROOT
+from children import ROOT, script
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 PRIVATE = re.compile(r"/(tmp|home|root|work|Users|usr|opt)/|site-packages|[A-Z]:\\\\|\d%\||\d(it|B)/s")
@@ -16,6 +16,23 @@ get_ipython().display_pub.publish = lambda data, *args, **kwargs: pictures.appen
 slider.value = slider.options[0]
 slider.value = slider.options[-1]
 assert len(set(pictures) - {None}) == 2, "the slider does not change the picture"
+"""
+
+# A shell with inline pictures and rich display, but no Jupyter kernel: with widgets, one can stall awaiting a message.
+IN_IPYTHON = """
+import os
+from IPython.core.interactiveshell import InteractiveShell
+
+class Shell(InteractiveShell):
+    def enable_gui(self, gui=None):
+        pass
+
+os.chdir(folder)
+shell = Shell.instance()
+shell.enable_matplotlib("inline")
+for cell in cells:
+    shell.run_cell(cell, store_history=True).raise_error()
+print("ran", len(cells), "cells")
 """
 
 
@@ -53,11 +70,10 @@ def test_the_stored_copy(path, nbformat):
 
 
 @pytest.mark.parametrize("path", [marked(path) for path in NOTEBOOKS], ids=lambda path: path.stem)
-def test_it_runs(path, nbformat, monkeypatch, tmp_path):
-    nbclient = pytest.importorskip("nbclient")
+def test_it_runs(path, nbformat, tmp_path):
     notebook = nbformat.read(path, as_version=4)
     source = "\n".join(cell.source for cell in code_cells(notebook))
-    for module in {"ipykernel", *re.findall(r"^(?:import|from) (\w+)", source, re.MULTILINE)} - {"qarray"}:
+    for module in {"IPython", *re.findall(r"^(?:import|from) (\w+)", source, re.MULTILINE)} - {"qarray"}:
         if find_spec(module) is None:
             pytest.skip(f"{module} is not installed")
     for model in re.findall(r'hf_hub_download\("(.+?)", "(.+?)"', source):
@@ -65,9 +81,8 @@ def test_it_runs(path, nbformat, monkeypatch, tmp_path):
             pytest.importorskip("huggingface_hub").hf_hub_download(*model)
         except OSError as error:
             pytest.skip(f"{model[0]} cannot be downloaded: {error}")
-    if "ipywidgets" in source:
-        notebook.cells.append(nbformat.v4.new_code_cell(MOVE_THE_SLIDER))
-    monkeypatch.setenv("QARRAY_DEVICE", "numpy")  # compiling kernels would take most of the time
-    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
-    monkeypatch.delenv("MPLBACKEND", raising=False)
-    nbclient.NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
+    cells = [cell.source for cell in code_cells(notebook)] + [MOVE_THE_SLIDER] * ("ipywidgets" in source)
+    # On NumPy, because compiling kernels would take most of the time.
+    settings = {"QARRAY_DEVICE": "numpy", "IPYTHONDIR": tmp_path, "MPLBACKEND": None}
+    shown = script(f"cells, folder = {cells!r}, {str(tmp_path)!r}", IN_IPYTHON, **settings)
+    assert "Traceback" not in shown and shown.endswith(f"ran {len(cells)} cells\n")
