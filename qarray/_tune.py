@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import os
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +12,7 @@ import numpy as np
 
 from . import _devices
 from ._array import QArray
+from ._base import atomic
 from ._devices import synchronize
 from ._engine import replay
 from ._options import options
@@ -44,9 +44,8 @@ def tune(device: str) -> Iterator[str]:
         yield f"  {name:<8} {winner.variant.name} {winner.tile.rows} x {winner.tile.columns}{gain}"
     path = choice.path()
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{path.name}.{os.getpid()}")
-    draft.write_text(json.dumps(choice.saved() | {choice.key_of(backend.device): best}, indent=1), encoding="utf-8")
-    draft.replace(path)
+    with atomic.replacing(str(path)) as file:
+        file.write(json.dumps(choice.saved() | {choice.key_of(backend.device): best}, indent=1).encode())
     yield f"saved to {path}; delete that file to go back to the defaults"
 
 

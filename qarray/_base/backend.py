@@ -78,11 +78,8 @@ class Border(NamedTuple):
         return (count, *map(sum, zip(sides, self.before, self.after)), channels)
 
     def padded(self, backend: Backend) -> View:
-        whole, (top, left), (_, height, width, _) = (
-            backend.allocate(self.shape, self.images.dtype),
-            self.before,
-            self.images.shape,
-        )
+        whole = backend.allocate(self.shape, self.images.dtype)
+        (top, left), (height, width) = self.before, self.images.shape[1:3]
         inside = whole.sliced(1, top, top + height).sliced(2, left, left + width)
         for source, target in ((self.fill, whole), (self.images, inside)):
             if target.size:

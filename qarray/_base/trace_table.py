@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from .markup import bar, note, output, table, tag
@@ -13,12 +13,9 @@ if TYPE_CHECKING:
 _MOST_EVENTS = 50
 
 
-def trace_table(events: Sequence[Event]) -> str:
+def trace_table(events: Sequence[Event], kernels: Mapping[tuple[str, str, str], list[float]]) -> str:
     if not events:
         return output(note("An empty trace: nothing ran."))
-    kernels: dict[tuple[str, str, str], list[float]] = {}
-    for event in events:
-        kernels.setdefault((event.op, event.device, event.variant), []).append(event.seconds)
     total = sum(event.seconds for event in events)
     totals = (
         (*kernel, f"{len(seconds):,}", f"{sum(seconds) * 1e3:,.3f}", bar(100 * sum(seconds) / (total or 1), 8))

@@ -28,12 +28,15 @@ class Trace:
 
     events: list[Event] = field(default_factory=list)
 
-    def __str__(self) -> str:
-        totals: dict[tuple[str, str, str], list[float]] = {}
+    def _by_kernel(self) -> dict[tuple[str, str, str], list[float]]:
+        seconds: dict[tuple[str, str, str], list[float]] = {}
         for event in self.events:
-            totals.setdefault((event.op, event.device, event.variant), []).append(event.seconds)
+            seconds.setdefault((event.op, event.device, event.variant), []).append(event.seconds)
+        return seconds
+
+    def __str__(self) -> str:
         rows = [f"{'op':<20}{'device':<8}{'variant':<11}{'calls':>6}{'ms':>10}"]
-        for (op, device, variant), seconds in totals.items():
+        for (op, device, variant), seconds in self._by_kernel().items():
             rows.append(f"{op:<20}{device:<8}{variant:<11}{len(seconds):>6}{sum(seconds) * 1e3:>10.3f}")
         return "\n".join(rows)
 
@@ -43,7 +46,7 @@ class Trace:
     def _repr_html_(self) -> str:
         from .trace_table import trace_table
 
-        return trace_table(self.events)
+        return trace_table(self.events, self._by_kernel())
 
 
 active: ContextVar[tuple[Trace, ...]] = ContextVar("qarray traces", default=())

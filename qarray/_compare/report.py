@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._base import markup
+from .._base.text import aligned
 
 _COLUMNS = ("storage", "values", "bits/value", "max error", "RMSE", "SQNR (dB)", "clipped")
 _MOST_ROWS, _MOST_UNMATCHED = 500, 5
@@ -75,9 +76,7 @@ class Comparison:
 
     def __repr__(self) -> str:
         header, rows, align = self._table()
-        widths = [max(map(len, column)) for column in zip(header, *rows)]
-        lines = ["  ".join(f"{cell:{a}{n}}" for cell, a, n in zip(row, align, widths)) for row in (header, *rows)]
-        return "\n".join([*lines, *self._notes()])
+        return "\n".join([*aligned([header, *rows], align), *self._notes()])
 
     def _repr_html_(self) -> str:
         table = markup.tag("div", markup.table(*self._table()), style="max-height:480px;overflow:auto")

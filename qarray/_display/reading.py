@@ -79,7 +79,8 @@ def sample_index(view: View, runs: int = _RUNS) -> list[Array]:
 
 
 def _span(view: View) -> int:
-    return sum((n - 1) * abs(stride) for n, stride in zip(view.shape, view.strides))
+    low, high = view.extent
+    return high - 1 - low
 
 
 def _read(view: View) -> Array:

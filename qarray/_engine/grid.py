@@ -121,20 +121,23 @@ def per_axis(axis: int, ndim: int) -> Shape:
     return tuple(int(i == axis % ndim) for i in range(ndim))
 
 
+def blocks_of(axis: int | None, block_size: int | None, ndim: int) -> Shape:
+    """From ONNX's terms."""
+    if axis is None:
+        return ()
+    blocks = per_axis(checks.axis_of(axis, ndim), ndim)
+    return blocks if block_size is None else tuple(block_size if here else 1 for here in blocks)
+
+
 def resolve(qtype: QType, shape: Shape) -> Grid | Fit:
     """What `qtype` means for an array of `shape`."""
     storage = STORAGES[qtype.storage]
-    blocks: Shape = ()
-    if qtype.axis is not None:
-        axis = checks.axis_of(qtype.axis, len(shape))
-        blocks = per_axis(axis, len(shape))
-        if qtype.block_size is not None:
-            blocks = tuple(qtype.block_size if here else 1 for here in blocks)
+    blocks = blocks_of(qtype.axis, qtype.block_size, len(shape))
     if qtype.scale is None:
         return Fit(storage, bool(qtype.symmetric), blocks)
     layout = parameter_shape(blocks, shape)
     if blocks:
-        expected = layout if qtype.block_size else (shape[axis],)
+        expected = layout if qtype.block_size else (shape[blocks.index(1)],)
         if qtype.scale.shape != expected:
             cut = f"axis={qtype.axis}" + (f" and block_size={qtype.block_size}" if qtype.block_size else "")
             raise ValueError(f"with {cut}, shape {shape} needs a scale of shape {expected}; got {qtype.scale.shape}")

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from .._array import QArray, wrap
-from .._base import checks, elements
+from .._base import atomic, checks, elements
 from .._base.buffer import Buffer
 from .._base.checks import Array, Shape
 from .._base.elements import DType
 from .._base.storage import storage_of
 from .._base.view import View, boxes, dense_strides
-from .._engine.grid import Grid, parameter_shape, per_axis
+from .._engine.grid import Grid, blocks_of, parameter_shape
 from .._engine.tensor import Tensor
-from . import atomic, safetensors
+from . import safetensors
 from .entries import Contents, Entry, Source, blaming, granularity, unused
 from .safetensors import Outgoing, Reader, Stored
 
@@ -152,14 +152,13 @@ def _quantized(reader: Reader, record: dict[str, Any], data: Stored, unclaimed: 
     if not safetensors.is_shape(record.get("shape")):
         raise ValueError(f"its shape is {record.get('shape')!r}")
     shape, axis, block_size = tuple(record["shape"]), record.get("axis"), record.get("block_size")
-    blocks: Shape = ()
     if axis is not None:
-        blocks = per_axis(checks.integer("axis", axis, 0, len(shape) - 1), len(shape))
+        checks.integer("axis", axis, 0, len(shape) - 1)
     if block_size is not None:
         if axis is None:
             raise ValueError("it has a block_size but no axis")
         checks.integer("block_size", block_size, 1, (1 << 63) - 1)
-        blocks = tuple(block_size if here else 1 for here in blocks)
+    blocks = blocks_of(axis, block_size, len(shape))
     layout = parameter_shape(blocks, shape)
     if storage.bits == 4:
         _expect("data", data, np.dtype(np.uint8), (elements.bytes_for(math.prod(shape), storage.dtype),))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from .._base.text import aligned
 from .files import FilePath, opened
 
 
@@ -12,8 +13,7 @@ def lines(path: FilePath) -> list[str]:
     for name, entry in entries.items():
         note = entry.note if entry.read else f"not loaded: {entry.note}"
         rows.append((printable(name), entry.type, str(entry.shape), f"{entry.nbytes:,}", note))
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    table = ["  ".join(f"{cell:{side}{n}}" for cell, side, n in zip(row, "<<<><", widths)).rstrip() for row in rows]
+    table = aligned(rows, "<<<><")
     count, total = len(entries), sum(entry.nbytes for entry in entries.values())
     return [*table, f"{contents.format}: {count:,} tensor{'s' * (count != 1)}, {total:,} bytes"]
 

@@ -1,0 +1,11 @@
+"""Tables for a terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+
+def aligned(rows: Sequence[Sequence[str]], align: str) -> list[str]:
+    """`align` has "<" or ">" for each column."""
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return ["  ".join(f"{cell:{side}{n}}" for cell, side, n in zip(row, align, widths)).rstrip() for row in rows]
