@@ -4,34 +4,77 @@ from __future__ import annotations
 
 import argparse
 import os
+import platform
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from . import __version__, _devices, _tune
+from . import __version__, _devices, _selftest, _tune
 from ._base import settings
 from ._io import table
-from .cl import discovery
+from .cl import discovery, host
+from .cl.hardware import LOSSES, Hardware
 from .cl.variants import VARIANTS
+
+
+def _machine() -> Iterator[str]:
+    binding = getattr(sys.modules.get("pyopencl"), "VERSION_TEXT", "missing")
+    yield f"qarray {__version__}, NumPy {np.__version__}, pyopencl {binding}, Python {platform.python_version()}"
+    yield f"{platform.platform()}, {host.description()}"
+
+
+def _described(hardware: Hardware) -> Iterator[str]:
+    yield f"\n{hardware.device}: {hardware.device.name}"
+    yield f"  driver:  {hardware.device.driver}"
+    causes = dict(hardware.narrowed)
+    for feature, loss in LOSSES.items():
+        if feature in causes or (feature in ("divide", "float64") and feature not in hardware.features):
+            yield f"  note:    {loss}" + (f"; its trial {causes[feature]}" if feature in causes else "")
+
+
+def _passed_over(survey: discovery.Survey) -> Iterator[str]:
+    for reason in survey.passed_over:
+        yield f"\npassed over: {reason}"
+    if not survey.usable:
+        yield f"\n{_devices.get_a_driver()}"
 
 
 def _info() -> Iterator[str]:
     survey = discovery.survey(retry=True)
-    yield f"qarray {__version__}, NumPy {np.__version__}"
+    yield from _machine()
     yield f"default device: {settings.get('device')} ('auto' means {_devices.devices()[0]})"
     for hardware in survey.usable:
+        yield from _described(hardware)
         backend = _devices.named(hardware.device)
         chosen = backend.choose("large", np.dtype("uint8"), np.dtype("int8")).variant  # type: ignore[attr-defined]
         supported = [name for name, variant in VARIANTS.items() if variant.supports(hardware.features)]
-        yield f"\n{hardware.device}: {hardware.device.name}"
-        yield f"  driver:  {hardware.device.driver}"
         yield f"  product: {chosen.name} (of {', '.join(supported)})"
     yield "\nnumpy: the reference, on the host"
-    for reason in survey.passed_over:
-        yield f"\npassed over: {reason}"
-    if not survey.usable:
-        yield f"\n{_devices.GET_A_DRIVER}"
+    yield from _passed_over(survey)
+
+
+def _tested(device: str | None, limit: float) -> Iterator[str]:
+    if not limit > 0:
+        raise ValueError(f"--limit must be a positive number of seconds; got {limit}")
+    name = None if device is None else _devices.checked_name(device)
+    if name == "numpy":
+        raise ValueError("numpy is the reference that the other devices are tested against; name one of those")
+    survey = discovery.survey(retry=True)
+    yield from _machine()
+    chosen = survey.usable[:1] if name == "auto" else [h for h in survey.usable if name in (None, h.device)]
+    failed = total = 0
+    for hardware in chosen:
+        yield from _described(hardware)
+        for outcome in _selftest.outcomes(hardware, limit):
+            failed, total = failed + bool(outcome.fault), total + 1
+            yield str(outcome)
+    yield from _passed_over(survey)
+    if not chosen:
+        raise RuntimeError(f"there is no {name or 'OpenCL'} device to test; there is {', '.join(_devices.devices())}")
+    yield f"\n{total - failed} of {total} passed"
+    if failed:
+        sys.exit(1)
 
 
 def _inspect(path: str) -> None:
@@ -56,12 +99,20 @@ def main() -> None:
     inspect.add_argument("file", metavar="FILE")
     tune = commands.add_parser("tune", help="find and save the fastest product kernels for a device")
     tune.add_argument("--device", default="auto")
+    selftest = commands.add_parser("selftest", help="check every family of kernels, and print a report")
+    selftest.add_argument("--device", help="by default, every OpenCL device")
+    selftest.add_argument("--limit", type=float, default=300, metavar="SECONDS", help="for each family (300)")
     arguments = parser.parse_args()
     if arguments.command == "inspect":
         _inspect(arguments.file)
         return
+    reports: dict[str, Callable[[], Iterator[str]]] = {
+        "info": _info,
+        "tune": lambda: _tune.tune(arguments.device),
+        "selftest": lambda: _tested(arguments.device, arguments.limit),
+    }
     try:
-        for line in _info() if arguments.command == "info" else _tune.tune(arguments.device):
+        for line in reports[arguments.command]():
             print(line, flush=True)
     except (ValueError, RuntimeError, OSError) as error:
         sys.exit(f"error: {error}")

@@ -233,7 +233,7 @@ def _requantized(tensor: Tensor, qtype: Any, rounding: str) -> Tensor:
 
 
 def _assigned(target: Tensor, source: Operand) -> Tensor:
-    return results.requantize(Job.on("assign", [target, source]), source, target)
+    return results.requantize(Job.on("assign", [target, source], out=target), source, target)
 
 
 def wrap(tensor: Tensor) -> QArray:

@@ -14,7 +14,7 @@ from ._base.buffer import Buffer, moving
 from ._base.checks import Array
 from ._base.view import View
 from ._reference import HOST, NUMPY
-from .cl import discovery
+from .cl import cures, discovery
 
 if TYPE_CHECKING:
     from .cl.backend import OpenCL
@@ -22,10 +22,6 @@ if TYPE_CHECKING:
 # Under "auto", work on this many elements is done on the host: a launch would cost more, and a first one far more.
 TINY = 1 << 14
 
-GET_A_DRIVER = (
-    "Install your GPU's OpenCL driver, or PoCL for the CPU (`apt install pocl-opencl-icd`, `brew install pocl`, "
-    "`conda install -c conda-forge pocl`). `python -m qarray info` shows what was found."
-)
 _FORKED = (
     "OpenCL cannot be used in a process forked after its parent used it. "
     'Start workers with multiprocessing.get_context("spawn").'
@@ -34,6 +30,7 @@ _FORKED = (
 _backends: dict[str, OpenCL] = {}
 _starting = threading.Lock()
 _for_child: list[tuple[Buffer, Array]] = []
+_inherited: list[Any] = []  # handles that a forked child must not release
 _forked = False
 _warned = False
 
@@ -96,16 +93,27 @@ def device_of(view: View) -> Device:
 def _best() -> Backend:
     global _warned
     first = devices()[0]
-    if first != "numpy":
-        return named(first)
     if not _warned:
         _warned = True
-        notices.warn(f"qarray is computing with NumPy, which is slower. {_FORKED if _forked else _why_none()}")
-    return HOST
+        if first == "numpy":
+            notices.warn(f"qarray is computing with NumPy, which is slower. {_FORKED if _forked else _why_none()}")
+        elif first.kind == "cpu" and (lost := discovery.survey().lost_gpus):
+            notices.warn(f"qarray is computing on the CPU. {_listed(lost)}`python -m qarray info` tries again.")
+    return HOST if first == "numpy" else named(first)
+
+
+def get_a_driver() -> str:
+    return f"Install your GPU's OpenCL driver, or for the CPU {cures.another_driver()}."
+
+
+def _listed(reasons: Iterable[str]) -> str:
+    return "".join(f"Passed over: {reason}. " for reason in reasons)
 
 
 def _why_none() -> str:
-    return "".join(f"Passed over: {reason}. " for reason in discovery.survey().passed_over) + GET_A_DRIVER
+    reasons = _listed(discovery.survey().passed_over)
+    advice = "" if cures.another_driver() in reasons else f"{get_a_driver()} "
+    return f"{reasons}{advice}`python -m qarray info` shows what was found."
 
 
 def _start(name: str) -> Backend:
@@ -131,8 +139,9 @@ def _before_fork() -> None:
     if not _forked and not all(backend.shares_host for backend in _backends.values()):
         # Looking for them now spares every allocation the cost of a register.
         for found in gc.get_objects():
-            if type(found) is Buffer and found.host is None and found.memory:
-                _for_child.append((found, found.memory.download(found.handle, 0, found.nbytes)))
+            if type(found) is Buffer and found.memory:
+                host = found.memory.download(found.handle, 0, found.nbytes) if found.host is None else found.host
+                _for_child.append((found, host))
 
 
 def _release() -> None:
@@ -150,6 +159,7 @@ def _in_child() -> None:
         backend.abandon()
     for buffer, host in _for_child:
         buffer.host = host
+        _inherited.append(buffer.handle)
     _release()
 
 

@@ -26,7 +26,7 @@ def start(*arguments, **environment):
     )
 
 
-def finish(child, timeout=400):
+def finish(child, timeout=240):
     """What the child printed, and its stderr. It must succeed in time, or it is ended along with its own children."""
     with child:
         try:

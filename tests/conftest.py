@@ -6,6 +6,7 @@ Compiling kernels takes most of the time, so a second CPU driver gets only the k
 
 import os
 import re
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -13,7 +14,8 @@ from hypothesis import HealthCheck, settings
 import qarray as qa
 from qarray import _devices
 from qarray._engine import replay
-from qarray.cl import tuning
+from qarray._reference import HOST
+from qarray.cl import discovery, folders, installed, tuning
 from qarray.cl.variants import VARIANTS
 
 settings.register_profile(
@@ -85,6 +87,40 @@ def gpu_sizes(opencl, monkeypatch):
 
 
 @pytest.fixture
+def without(opencl, monkeypatch):
+    """A function that takes features from the device, as its trial might have."""
+    from qarray.cl.backend import OpenCL
+
+    def narrow(*features):
+        (hardware,) = (found for found in discovery.survey().usable if found.device == opencl)
+        narrowed = OpenCL(hardware._replace(features=hardware.features - {*features}, fingerprint=None), HOST)
+        monkeypatch.setitem(_devices._backends, opencl, narrowed)
+        replay.forget()
+        return narrowed
+
+    _devices.named(opencl)
+    yield narrow
+    replay.forget()
+
+
+@pytest.fixture
 def host():
     """For checks that do not depend on the device."""
     yield from only_on("numpy")
+
+
+@pytest.fixture
+def untried(tmp_path):
+    """An environment with no verdict on the drivers, which still has the kernels that other tests compiled."""
+    return {"XDG_CACHE_HOME": tmp_path / "cache", "POCL_CACHE_DIR": folders.pocl()}
+
+
+def only_the_wheel():
+    """The PoCL that is installed with qarray. Its ways are known, and it starts soonest."""
+    library = next((Path(installed.extension()).parent / ".libs").glob("libpocl*.so"), None)
+    return {"OCL_ICD_VENDORS": library, "OCL_ICD_FILENAMES": None} if library else {}
+
+
+@pytest.fixture
+def wheel(untried):
+    return untried | (only_the_wheel() or pytest.skip("no PoCL wheel"))

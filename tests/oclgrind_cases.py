@@ -77,8 +77,7 @@ FAULTS = {
 def allocate_exactly(backend):
     """The pool rounds sizes up, which would hide short overruns."""
     pool = backend._pool
-    pool.take = lambda nbytes: Lease(pool, pool._new(max(nbytes, 1), nbytes), nbytes)
-    pool.give_back = lambda block: None
+    pool.take = lambda nbytes: Lease(pool._new(max(nbytes, 1), nbytes), nbytes)
 
 
 def plant(right, wrong):

@@ -153,3 +153,32 @@ def test_copies_after_device_work():
     for same in (pickle.loads(pickle.dumps(q)), copy.deepcopy(q)):
         assert same.qtype == q.qtype
         assert_equal(same.codes, q.codes)
+
+
+def test_offsets_that_float32_cannot_add():
+    b = abs(qa.QArray(np.int32([5, -60, 100]), 1))
+    b += 1
+    assert b.dequantize().tolist() == [6, 61, 101]
+
+
+@pytest.mark.parametrize("overflow", ["saturate", "wrap"])
+def test_far_offsets_round_the_exact_sum(overflow):
+    offsets = np.array([2**23 + 1, -(2**23) - 2, 2**24 + 1, -(2**31), 2**31 - 1, 10**9 + 7])
+    x = np.broadcast_to(F32([0, 0.5, 1.5, -0.5, -2.5, 0.49999997, -1.3, 77, 3e9]), (len(offsets), 9))
+    grid = qa.QType("int32", np.ones(len(offsets)), offsets, axis=0)
+    sums = np.rint(x.astype(np.longdouble) + offsets[:, None]).astype(np.int64)
+    sums[:, 5] = offsets  # no wider float is sure to hold this one
+    expected = sums.astype(np.int32) if overflow == "wrap" else np.clip(sums, -(2**31), 2**31 - 1)
+    assert_equal(qa.add(x, 0, qtype=grid, overflow=overflow).codes, expected)
+
+
+@pytest.mark.parametrize(
+    ("storage", "symmetric"),
+    [("uint8", False), ("uint8", True), ("int8", False), ("int4", True), ("uint16", False), ("int32", True)],
+)
+def test_the_edge_of_float32(storage, symmetric):
+    top = np.finfo(F32).max
+    ends = top * np.concatenate([[1, 0], np.random.default_rng(0).uniform(0.9, 1, 99) ** 8]).astype(F32)
+    x = np.stack([np.r_[np.full(101, top), ends], -np.r_[ends, np.full(101, top)]], 1)
+    q = qa.quantize(x, storage, axis=0, symmetric=symmetric)
+    assert (np.abs(q.dequantize().astype(float) - x) <= 1.01 * q.scale[:, None]).all()

@@ -135,6 +135,6 @@ def test_kernels_that_count_in_64_bits(opencl, monkeypatch):
     assert_equal(a.max(0).codes, a.codes.max(0))
     assert any(
         "#define WIDE 1" in program.source
-        for program in _devices.named(opencl).programs.built
+        for program, _ in _devices.named(opencl).programs.built
         if program.kernel == "matmul"
     )

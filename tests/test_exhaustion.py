@@ -30,16 +30,14 @@ START = f"""
 
 def test_more_than_one_allocation_may_hold():
     asking = """
-        qa.empty(1 << 20, grid)
-        assert backend._pool._held
-        largest = backend._pool._largest
+        largest = backend._pool.largest
         try:
             qa.add(np.broadcast_to(q[0, :1], largest + 1), 1, qtype=grid)
         except MemoryError as error:
-            print(f"{largest + 1:,}" in str(error) and f"{largest:,}" in str(error), backend._pool._held)
+            print(f"{largest + 1:,}" in str(error) and f"{largest:,}" in str(error))
         assert_usable()
     """
-    assert script(START, asking).split() == ["True", "0"]
+    assert script(START, asking).split() == ["True"]
 
 
 def test_running_out_frees_the_pool_and_retries_before_it_raises():
@@ -50,6 +48,7 @@ def test_running_out_frees_the_pool_and_retries_before_it_raises():
         if backend.shares_host:
             used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
             resource.setrlimit(resource.RLIMIT_AS, (used + 16 * unit, resource.RLIM_INFINITY))
+        backend._pool._most_kept = 1000 * unit  # so that only a failure empties it
         held = []
         try:
             while len(held) < 1000:
@@ -57,10 +56,11 @@ def test_running_out_frees_the_pool_and_retries_before_it_raises():
         except MemoryError as error:
             print(len(held) > 4, f"{unit:,}" in str(error))
         del held[-3:]
-        assert backend._pool._held >= 3 * unit
-        backend._pool._most_held *= 4  # so that only the failure empties it
+        held += [qa.empty(unit, grid) for _ in range(3)]
+        del held[-3:]
+        assert backend._pool._kept_bytes >= 3 * unit
         larger = qa.empty(2 * unit, grid)
-        print(backend._pool._held)
+        print(backend._pool._kept_bytes - 2 * unit)
         del held, larger
         assert_usable()
     """
@@ -83,7 +83,7 @@ def test_ctrl_c_at_every_step(where):
                 return method(*args)
             return counted
 
-        Buffer.on, Buffer.writable = interrupting(Buffer.on), interrupting(Buffer.writable)
+        Buffer.on, Buffer.write = interrupting(Buffer.on), interrupting(Buffer.write)
         w = qa.QArray(np.eye(600, dtype=np.int8), 1)
         interrupted = 0
         for count in range(1, 200):
@@ -124,3 +124,38 @@ def test_a_portable_kernel_that_does_not_build():
     """
     (warning,), error = ast.literal_eval(script(START, breaking))
     assert "newer driver" in warning and "NumPy" in warning and "could not build the reduce kernel" in error
+
+
+@pytest.mark.parametrize("code", ["OUT_OF_RESOURCES", "OUT_OF_HOST_MEMORY", "MEM_OBJECT_ALLOCATION_FAILURE"])
+def test_a_launch_that_runs_out_is_retried_without_packed_weights(code):
+    failing = f"""
+        import pyopencl as cl
+        from qarray._engine import replay
+
+        w = qa.QArray(codes.T.astype(np.int8), 1)
+        expected = (codes - 3.0) @ codes.T
+        assert np.array_equal((q @ w).codes, expected) and w._tensor.codes.buffer.derived
+        record = cl._cl._ErrorRecord(msg="", code=cl.status_code.{code}, routine="clEnqueueNDRangeKernel")
+        failures, built = [0], backend.programs.kernel
+
+        def kernel(*description):
+            def launch(*args):
+                failures[0] -= 1
+                if failures[0] >= 0:
+                    raise (cl.MemoryError if record.code() == -4 else cl.RuntimeError)(record)
+                built(*description)(*args)
+            return launch
+
+        backend.programs.kernel = kernel
+        replay.forget()
+        failures[0] = 1
+        assert_usable()
+        assert not w._tensor.codes.buffer.derived
+        failures[0] = 2
+        try:
+            qa.add(q, q, qtype=grid)
+        except MemoryError as error:
+            print("no room" in str(error))
+        assert np.array_equal((q @ w).codes, expected)
+    """
+    assert script(START, failing).strip() == "True"

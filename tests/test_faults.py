@@ -6,16 +6,15 @@ import pickle
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from children import ROOT, finish, python, source, start
-from conftest import OPENCL
+from conftest import OPENCL, only_the_wheel
 
 import qarray as qa
-from qarray.cl import installed
+from qarray.cl import cures, installed
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or not OPENCL, reason="about OpenCL on Linux")
 
@@ -81,23 +80,6 @@ def assert_works(found, device=BEST, name=NAMED):
 
 
 @pytest.fixture
-def untried(tmp_path):
-    """An environment with no verdict on the drivers, which still has the kernels that other tests compiled."""
-    return {"XDG_CACHE_HOME": tmp_path / "cache", "POCL_CACHE_DIR": installed.pocl_cache()}
-
-
-def only_the_wheel():
-    """The PoCL that is installed with qarray. Its ways are known, and it starts soonest."""
-    library = next((Path(installed.extension()).parent / ".libs").glob("libpocl*.so"), None)
-    return {"OCL_ICD_VENDORS": library, "OCL_ICD_FILENAMES": None} if library else {}
-
-
-@pytest.fixture
-def wheel(untried):
-    return untried | (only_the_wheel() or pytest.skip("no PoCL wheel"))
-
-
-@pytest.fixture
 def one_driver():
     """For tests that compile from nothing. A GPU is never hidden."""
     return only_the_wheel() if BEST == "cpu" else {}
@@ -158,7 +140,7 @@ def test_a_missing_then_broken_then_mended_linker(wheel, tmp_path):
 
 def test_pocl_that_cannot_build(wheel):
     found = outcome(name="cpu", **wheel, POCL_EXTRA_BUILD_FLAGS="-Dtrial=+")
-    assert_explained(found, "failed while building", "newer PoCL")
+    assert_explained(found, "failed while building", cures.APT)
 
 
 @pytest.mark.parametrize(
@@ -169,7 +151,7 @@ def test_pocl_that_cannot_build(wheel):
         ("hang load", ["libfaulty.so hung", "while starting"]),
         ("refuse open", ["Lemon", "failed while opening", "another program"]),
         ("abort build", ["Lemon (Faulty 1.0) crashed with SIGABRT while building", "update or remove"]),
-        ("refuse build", ["does not know this CPU", "newer PoCL"]),
+        ("refuse build", ["does not know this CPU", cures.APT]),
         ("segfault launch", ["crashed with SIGSEGV while running"]),
         ("hang launch", ["hung", "while running"]),
         ("none", ["wrong answer"]),
@@ -190,7 +172,8 @@ def test_a_faulty_driver_does_not_cost_the_others(untried, faulty_driver, tmp_pa
         assert os.path.isdir(os.environ["OCL_ICD_VENDORS"]), "the user's environment was changed"
     """
     (device, warned), devices, error = result(begin(listing, **untried, OCL_ICD_VENDORS=tmp_path, FAULT=fault))
-    assert (device, warned) == (BEST, [])
+    assert device == BEST
+    assert ["on the CPU" in text and "crashed" in text for text in warned] == [True] * (BEST == "cpu")
     assert sorted(devices) == sorted((device.name, device.driver) for device in qa.devices())
     assert "crashed" in error
 
@@ -202,9 +185,10 @@ def test_a_fault_is_remembered_but_not_for_ever(faulty):
 
     assert "opening" in reason("refuse open")  # busy, which is not held against it
     assert "SIGABRT" in reason("abort build")
-    assert "SIGABRT" in reason("segfault build") and builds(faulty) == 1
+    tried = builds(faulty)
+    assert "SIGABRT" in reason("segfault build") and builds(faulty) == tried
     assert "SIGSEGV" in reason("segfault build", retry=True)
-    (verdict,) = faulty["XDG_CACHE_HOME"].glob("qarray/*.json")
+    (verdict,) = [path for path in faulty["XDG_CACHE_HOME"].glob("qarray/*") if b"SIGSEGV" in path.read_bytes()]
     os.utime(verdict, (0, 0))
     assert "SIGABRT" in reason("abort build")
     verdict.write_text(verdict.read_text()[:20])
@@ -220,7 +204,10 @@ def test_threads_and_processes_share_one_trial(faulty):
         print(all(survey is found[0] for survey in found) and len(found[0].passed_over))
     """
     children = [begin(threads, **faulty, FAULT="abort launch") for _ in range(3)]
-    assert [result(child) for child in children] == [1] * 3 and builds(faulty) == 1
+    assert [result(child) for child in children] == [1] * 3
+    together = builds(faulty)
+    python("-m", "qarray", "info", **faulty, FAULT="abort launch")  # which tries once more
+    assert builds(faulty) == 2 * together
 
 
 def test_a_frozen_program_is_not_run_again(wheel, tmp_path):

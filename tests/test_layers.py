@@ -14,6 +14,7 @@ LAYERS = [
     {"_array"},
     {"_ops", "_compare"},
     {"_numpy", "lowp", "nn", "_io", "_tune", "plot", "testing"},
+    {"_selftest"},
     {"__init__", "__version__"},
     {"__main__"},
 ]

@@ -83,9 +83,11 @@ def code(t, offset, storage, rounding, overflow="saturate"):
         return offset
     if np.isinf(t):
         return high if t > 0 else low
-    if rounding == "acl":
+    if rounding == "acl" and abs(offset) > 2**23:
+        t, offset = Fraction(float(t)) + offset, 0
+    elif rounding == "acl":
         t, offset = t + F32(offset), 0
-    whole = round_fraction(Fraction(float(t)), rounding == "half_away") + offset
+    whole = round_fraction(t if isinstance(t, Fraction) else Fraction(float(t)), rounding == "half_away") + offset
     return (whole - low) % (high - low + 1) + low if overflow == "wrap" else min(max(whole, low), high)
 
 

@@ -138,6 +138,12 @@ class Backend(Protocol):
     def allocate(self, shape: Shape, dtype: DType) -> View:
         """A dense view of new, uninitialised memory."""
 
+    def check_room(self, nbytes: int) -> None:
+        """Raises MemoryError if no array can be that large."""
+
+    def is_brief(self, amount: int, elements: int) -> bool:
+        """Whether that much work on that many elements ends within a second or so, or as soon as copying them would."""
+
     def map(self, op: str, stage: Stage) -> None:
         """Evaluates the stage at every element."""
 

@@ -16,7 +16,7 @@ Element = tuple[int, Any, Callable[[Array], Any]]
 # Parameters are read again and again, so a download this small is kept.
 _KEEP_BYTES = 1 << 18
 _MOST_DERIVED = 64
-# Held while any buffer changes place.
+# Held while any buffer changes place or is written, by the host or by a launch.
 moving = threading.RLock()
 
 
@@ -35,6 +35,9 @@ class Buffer:
 
     `home` is the backend that the bytes belong to, or None while none has claimed them. `borrowed` bytes are a
     user's array, which may change as soon as the call returns.
+
+    `derived` holds what was computed from the bytes. Each write replaces it, so whatever another thread was computing
+    from the old bytes goes into a table that nothing reads. Its identity also tells whether a write has begun.
     """
 
     __slots__ = ("__weakref__", "borrowed", "derived", "handle", "home", "host", "memory", "nbytes")
@@ -75,17 +78,18 @@ class Buffer:
 
     def number(self, key: Element) -> Any:
         """One element in the form that a backend wants, kept until the buffer is written."""
-        entry = self.derived.get(key)
+        kept = self.derived
+        entry = kept.get(key)
         if entry:
             return entry[0]
         position, dtype, convert = key
         element = self.read(position * dtype.itemsize, (position + 1) * dtype.itemsize).view(dtype)
-        if len(self.derived) >= _MOST_DERIVED:
+        if len(kept) >= _MOST_DERIVED:
             return convert(element)
-        return self.derived.setdefault(key, (convert(element), 0))[0]
+        return kept.setdefault(key, (convert(element), 0))[0]
 
-    def writable(self) -> Array:
-        """All the bytes on the host, to be changed there."""
+    def write(self, change: Callable[..., None], *args: Any) -> None:
+        """Calls `change(all the bytes, *args)` on the host."""
         if (recorder := recording.active.get()) is not None:
             recorder.spoiled = True
         with moving:
@@ -94,34 +98,33 @@ class Buffer:
                 if not self.memory.shares_host:
                     self.memory.finish()
                     self.memory = self.handle = None
-            assert self.host is not None
-            self.derived.clear()
-            return self.host
+            self.derived = {}
+            change(self.host, *args)
+            self.derived = {}  # host bytes are read without the lock, and so perhaps while they changed
 
     def on(self, memory: Memory, write: bool = False) -> Any:
-        """The handle of the bytes in a device's memory, moving them there if need be."""
-        with moving:
-            if self.memory is not memory:
-                self.host = self.read(0, self.nbytes)
-                if self.memory is not None:
-                    self.memory.finish()
-                self.handle, self.memory = memory.upload(self.host, self.borrowed), memory
-            if write:
-                self.derived.clear()
-                if not memory.shares_host:
-                    self.host = None
-            return self.handle
+        """The handle of the bytes in a device's memory, moving them there if need be. The caller holds `moving`."""
+        if self.memory is not memory:
+            self.host = self.read(0, self.nbytes)
+            if self.memory is not None:
+                self.memory.finish()
+            self.handle, self.memory = memory.upload(self.host, self.borrowed), memory
+        if write:
+            self.derived = {}
+            if not memory.shares_host:
+                self.host = None
+        return self.handle
 
-    def remember(self, key: Hashable, make: Callable[[], T], nbytes: int = 0) -> T:
+    def remember(self, key: Hashable, make: Callable[[], T], size: Callable[[T], int] = lambda _: 0) -> T:
         """Something computed from the bytes, such as packed weights, kept until they are written.
 
         The oldest entries go once the rest take over twice the buffer's size.
         """
-        entry = self.derived.get(key)
+        kept = self.derived
+        entry = kept.get(key)
         if entry is None:
-            entry = (make(), nbytes)
+            entry = (made := make(), nbytes := size(made))
             with moving:
-                kept = self.derived
                 room = 2 * self.nbytes + _KEEP_BYTES
                 while len(kept) >= _MOST_DERIVED or (nbytes and sum(n for _, n in list(kept.values())) > room):
                     del kept[next(iter(kept.copy()))]

@@ -25,7 +25,7 @@ class Op:
     """One scalar operation, as NumPy computes it and as OpenCL C does.
 
     In `c`, `{0}`, `{1}`... are the arguments, `{T}` is the result's scalar type.
-    The capitalised macros are those of `cl/kernels/portable/vector.cl`.
+    The capitalised macros are those of `vector.cl`, `library.cl` and `division.cl` in `cl/kernels/portable`.
     """
 
     name: str
@@ -33,6 +33,7 @@ class Op:
     c: str
     result: DType | None = None  # None: the arguments' type
     c_by_one_number: str | None = None  # used instead where the last argument is the same in every lane
+    built_in: str | None = None  # the function of the driver's library that it calls
 
     def __call__(self, *args: Expr | float) -> Expr:
         dtype = next(arg.dtype for arg in args if isinstance(arg, Expr))
@@ -183,6 +184,12 @@ def substituted(roots: tuple[Expr, ...], replacements: Mapping[Expr, Expr]) -> t
     return tuple(new[root] for root in roots)
 
 
+@functools.cache
+def library(ufunc: np.ufunc, c_name: str) -> Op:
+    call = f"CALL({{T}}, {c_name}, {{0}})" if ufunc.nin == 1 else f"CALL_2({{T}}, {c_name}, {{0}}, {{1}})"
+    return Op(ufunc.__name__, ufunc, call, built_in=c_name)
+
+
 def _cast(dtype: DType) -> Op:
     return Op(f"to_{dtype}", operator.methodcaller("astype", dtype), "CONVERT({T}, {0})", dtype)
 
@@ -198,14 +205,14 @@ _SELECT = Op("select", np.where, "SELECT({T}, {0}, {1}, {2})")
 add = Op("add", np.add, "{0} + {1}")
 subtract = Op("subtract", np.subtract, "{0} - {1}")
 multiply = Op("multiply", np.multiply, "{0} * {1}")
-divide = Op("divide", np.divide, "{0} / {1}")
+divide = Op("divide", np.divide, "DIVIDE_{T}({0}, {1})")
 negative = Op("negative", np.negative, "-{0}")
 positive = Op("positive", np.positive, "{0}")
 absolute = Op("absolute", np.absolute, "ABS_{T}({0})")
 maximum = Op("maximum", np.maximum, "MAXIMA_{T}({0}, {1})")
 minimum = Op("minimum", np.minimum, "({0} < {1}) | ({0} != {0}) ? {0} : {1}")
-sqrt = Op("sqrt", np.sqrt, "sqrt({0})")
-exp = Op("exp", np.exp, "exp({0})")
+sqrt = Op("sqrt", np.sqrt, "SQRT_{T}({0})")
+exp = library(np.exp, "exp")
 
 # Cheaper than maximum and minimum: the bound must not be NaN, and a NaN first argument gives the bound.
 at_least = Op("at_least", np.fmax, "AT_LEAST({T}, {0}, {1})")
@@ -213,7 +220,7 @@ at_most = Op("at_most", np.fmin, "AT_MOST({T}, {0}, {1})")
 # float32 to the nearest int32, ties to even. The argument must be in range.
 nearest = Op("nearest", lambda x: np.rint(x).astype(I32), "NEAREST({0})", I32)
 # Need be right only where the quotient lies between 2**-20 and 2**20 in size, and otherwise on the same side of that.
-small_divide = Op("small_divide", np.divide, "{0} / {1}", c_by_one_number="SMALL_DIVIDE({0}, {1})")
+small_divide = Op("small_divide", np.divide, "DIVIDE_{T}({0}, {1})", c_by_one_number="SMALL_DIVIDE({0}, {1})")
 bits_of = Op("bits_of", lambda x: x.view(I32), "AS(int, {0})", I32)
 from_bits = Op("from_bits", lambda x: x.view(F32), "AS(float, {0})", F32)
 

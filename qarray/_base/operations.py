@@ -28,13 +28,9 @@ class Operation:
     basic: bool = True
 
 
-def _library(ufunc: np.ufunc, c_name: str) -> Op:
-    return Op(ufunc.__name__, ufunc, f"{c_name}({', '.join(f'{{{i}}}' for i in range(ufunc.nin))})")
-
-
-_floor, _fmod = _library(np.floor, "floor"), _library(np.fmod, "fmod")
-_copysign = _library(np.copysign, "copysign")
-_exp2, _log1p = _library(np.exp2, "exp2"), _library(np.log1p, "log1p")
+_floor, _fmod = e.library(np.floor, "floor"), e.library(np.fmod, "fmod")
+_copysign = e.library(np.copysign, "copysign")
+_exp2, _log1p = e.library(np.exp2, "exp2"), e.library(np.log1p, "log1p")
 
 
 def _is_nan(x: Expr) -> Expr:
@@ -90,9 +86,9 @@ _BASIC: dict[np.ufunc, Callable[..., Expr]] = {
     np.copysign: _copysign,
     np.heaviside: lambda x, y: e.select(e.equal(x, 0), y, e.maximum(_sign(x), 0)),
     np.floor: _floor,
-    np.ceil: _library(np.ceil, "ceil"),
-    np.trunc: _library(np.trunc, "trunc"),
-    np.rint: _library(np.rint, "rint"),
+    np.ceil: e.library(np.ceil, "ceil"),
+    np.trunc: e.library(np.trunc, "trunc"),
+    np.rint: e.library(np.rint, "rint"),
     **dict.fromkeys((np.deg2rad, np.radians), lambda x: x * np.deg2rad(x.dtype.type(1))),
     **dict.fromkeys((np.rad2deg, np.degrees), lambda x: x * np.rad2deg(x.dtype.type(1))),
     np.less: e.less,
@@ -121,9 +117,9 @@ _LOGICAL: dict[np.ufunc, Callable[..., Expr]] = {
 _SAME_IN_C = "exp exp2 expm1 log log2 log10 log1p cbrt hypot sin cos tan sinh cosh tanh"
 _INVERSES = "sin cos tan tan2 sinh cosh tanh"
 _LIBRARY: dict[np.ufunc, Callable[..., Expr]] = {
-    **{getattr(np, name): _library(getattr(np, name), name) for name in _SAME_IN_C.split()},
-    **{getattr(np, f"arc{name}"): _library(getattr(np, f"arc{name}"), f"a{name}") for name in _INVERSES.split()},
-    np.power: _library(np.power, "pow"),
+    **{getattr(np, name): e.library(getattr(np, name), name) for name in _SAME_IN_C.split()},
+    **{getattr(np, f"arc{name}"): e.library(getattr(np, f"arc{name}"), f"a{name}") for name in _INVERSES.split()},
+    np.power: e.library(np.power, "pow"),
     np.logaddexp: _log_add(e.exp, 1),
     np.logaddexp2: _log_add(_exp2, 1 / math.log(2)),
 }

@@ -60,7 +60,7 @@ class Recorder:
     """A buffer that is no operand, and that no step made, is a constant of the plan."""
 
     def __init__(self, operands: Sequence[Buffer]) -> None:
-        self.examined: set[int] = set()
+        self.examined: dict[int, object] = {}  # the `derived` that each such operand had
         self.spoiled = False
         self._operands = len(operands)
         self._others: list[Buffer | None] = []
@@ -85,7 +85,7 @@ class Recorder:
         if not self.is_constant(buffer):
             place = self.place(buffer)
             if place < self._operands:
-                self.examined.add(place)
+                self.examined.setdefault(place, buffer.derived)
             else:
                 self.spoiled = True
 

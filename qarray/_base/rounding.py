@@ -20,6 +20,8 @@ RULES = FLOAT_RULES + INTEGER_RULES
 OVERFLOWS = ("saturate", "wrap")
 
 TINY = float(np.finfo(np.float32).tiny)
+_LARGEST = float(np.finfo(np.float32).max)
+_NEARLY_LARGEST = _LARGEST * (1 - 2.0**-22)
 # Adding this, not 0.5, carries exactly the ties and what lies above them.
 _ALMOST_HALF = float(np.nextafter(np.float32(0.5), np.float32(0)))
 
@@ -67,15 +69,18 @@ def round_steps(t: Expr, grid: GridForm, rule: str, overflow: str = "saturate") 
     if rule != "acl" or not grid.has_offset:
         return _rounded(t, grid, rule, overflow)
     codes = _rounded(t + grid.offset.to(F32), grid._replace(has_offset=False), "half_even", overflow)
-    # float32 cannot hold every int32 offset, and zero must stay exact.
-    return e.select(e.equal(t, 0), grid.offset, codes) if grid.storage.bits == 32 else codes
+    if grid.storage.bits < 32:
+        return codes
+    # float32 cannot add a fraction to a larger offset than this, or soon even a whole step. Integers can.
+    is_far = (grid.offset > 2**23) | (grid.offset < -(2**23))
+    return e.select(is_far, _rounded(t, grid, "even_sum", overflow), codes)
 
 
 def _rounded(t: Expr, grid: GridForm, rule: str, overflow: str) -> Expr:
     storage, offset = grid.storage, grid.offset
     if overflow == "wrap":
         # From 2**62 up a float32 is a multiple of 2**32, which wraps to 0.
-        total = _to_int64(e.select(abs(t) < 2.0**62, t, 0), rule) + offset.to(I64)
+        total = _to_int64(e.select(abs(t) < 2.0**62, t, 0), rule, offset) + offset.to(I64)
         wrapped = ((total - storage.low) & (2**storage.bits - 1)) + storage.low
         saturated = e.select(t < 0, e.constant(storage.low, I32), storage.high)
         return e.select(abs(t) < np.inf, wrapped.to(I32), saturated)
@@ -83,7 +88,7 @@ def _rounded(t: Expr, grid: GridForm, rule: str, overflow: str) -> Expr:
         whole = _to_int32(e.clamp(t, (storage.low - offset).to(F32), (storage.high - offset).to(F32)), rule)
         return whole + offset if grid.has_offset else whole
     if grid.has_offset:
-        return saturate(_to_int64(e.clamp(t, -(2.0**33), 2.0**33), rule), grid)
+        return saturate(_to_int64(e.clamp(t, -(2.0**33), 2.0**33), rule, offset), grid)
     return e.select(t < 2.0**31, _to_int32(e.clamp(t, -(2.0**31), 2.0**31 - 128), rule), storage.high)
 
 
@@ -98,9 +103,14 @@ def _to_int32(t: Expr, rule: str) -> Expr:
     return e.nearest(t)
 
 
-def _to_int64(t: Expr, rule: str) -> Expr:
+def _to_int64(t: Expr, rule: str, offset: Expr) -> Expr:
+    """Under "even_sum", a tie goes to the number whose sum with the offset is even."""
     has_fraction = abs(t) < 2.0**23
-    return e.select(has_fraction, _to_int32(e.select(has_fraction, t, 0), rule).to(I64), t.to(I64))
+    small = e.select(has_fraction, t, 0)
+    whole = _to_int32(small, rule)
+    if rule == "even_sum":
+        whole += ((small - whole.to(F32)) * 2).to(I32) * (offset & 1)
+    return e.select(has_fraction, whole.to(I64), t.to(I64))
 
 
 @functools.cache
@@ -108,15 +118,25 @@ def fitted(low: Expr, high: Expr, storage: Storage, symmetric: bool) -> tuple[Ex
     """The scale and offset for values in `low..high`, a range that includes 0."""
     reach = e.at_least(high, -low)
     middle = (storage.low + storage.high + 1) // 2
+    count = storage.high - storage.low
     if storage.bits == 32:
         # A power of two makes both conversions exact; this one puts the largest code in 2**22..2**23.
-        scale = e.from_bits(e.bits_of(reach) & 0x7F800000) * 2.0**-22
+        # Only the largest float would round up to 2**128.
+        power = e.from_bits(e.bits_of(reach) & 0x7F800000)
+        scale = e.select(reach < _LARGEST, power, power * 0.5) * 2.0**-22
     elif symmetric:
-        scale = reach / (storage.high - middle)
+        scale = _finite(reach / (storage.high - middle), e.constant(storage.high - middle, F32), reach)
     else:
-        count = storage.high - storage.low
         scale = e.select(high - low < np.inf, (high - low) / count, high / count - low / count)
     scale = e.select(reach > 0, e.at_least(scale, TINY), 1)
     if symmetric:
         return scale, e.constant(middle, I32)
-    return scale, e.nearest(e.clamp(-low / scale, 0, storage.high - storage.low)) + storage.low
+    below = e.nearest(e.clamp(-low / scale, 0, count))
+    if storage.bits < 32:
+        scale = _finite(scale, e.at_least(below, count - below).to(F32), reach)
+    return scale, below + storage.low
+
+
+def _finite(scale: Expr, most_steps: Expr, reach: Expr) -> Expr:
+    """The scale, or if the furthest code would stand for an infinity, about the largest at which it does not."""
+    return e.select((scale * most_steps < np.inf) | ~(reach < np.inf), scale, e.divide(_NEARLY_LARGEST, most_steps))

@@ -121,9 +121,9 @@ class View(NamedTuple):
         if 0 in self.shape:
             return
         if elements.is_nibble(self.dtype):
-            elements.set_nibbles(self.buffer.writable(), self.positions()[where], values)
+            self.buffer.write(elements.set_nibbles, self.positions()[where], values)
         else:
-            self._within(self.buffer.writable(), self.start)[where] = np.asarray(values)
+            self.buffer.write(lambda memory: self._within(memory, self.start).__setitem__(where, np.asarray(values)))
 
     def on_host(self) -> View:
         """To be read many times: a device's memory is fetched just once."""
@@ -218,11 +218,13 @@ def derived(make: Callable[..., View], details: tuple[Hashable, ...], *views: Vi
     layout: list[Any] = []
 
     def step(buffers: Sequence[Buffer]) -> Buffer:
-        key = (name, *buffers[1:])
-        entry = buffers[0].derived.get(key)
-        view = entry[0] if entry else make(*details, *[View(b, *x) for b, x in zip(buffers, layouts)])
+        view = buffers[0].remember(
+            (name, *buffers[1:]),
+            lambda: make(*details, *[View(b, *x) for b, x in zip(buffers, layouts)]),
+            lambda made: made.buffer.nbytes,
+        )
         layout[:] = view[1:]
-        return view.buffer if entry else buffers[0].remember(key, lambda: view, view.buffer.nbytes).buffer
+        return view.buffer
 
     return View(recording.perform(step, [view.buffer for view in views]), *layout)
 

@@ -20,6 +20,7 @@ from .job import Formula, Job, plain
 def fit(job: Job, formula: Formula, wanted: Fit, strict: bool = False) -> Grid:
     """NaN and infinities are skipped, or with `strict` make the scale infinite for the caller to find."""
     job, storage, blocks = job.part("range"), wanted.storage, wanted.blocks
+    job.check_room(formula.shape, storage.dtype)
     layout = parameter_shape(blocks, formula.shape)
     scale = job.backend.allocate(layout, F32)
     offset = None if wanted.symmetric else job.backend.allocate(layout, storage.unpacked)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from typing import Any, NamedTuple
@@ -9,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._base import expr as e
-from .._base import tracing
+from .._base import tracing, writing
 from .._base.checks import Array, Shape
+from .._base.elements import is_nibble
 from .._base.expr import I64
 from .._base.view import View
 from .job import Formula, Job
@@ -146,4 +148,7 @@ def scatter(codes: View, index: Index, chosen: View) -> None:
     source = np.moveaxis(chosen.read(), range(index.position, index.position + picked), range(picked))
     others = [axis for axis in range(codes.ndim) if axis not in index.arrays]
     target = codes.transposed([*index.arrays, *others])
-    tracing.timed("scatter", "numpy", "reference", lambda: target.write(source, tuple(index.arrays.values())))
+    write = functools.partial(target.write, source, tuple(index.arrays.values()))
+    tracing.timed(
+        "scatter", "numpy", "reference", lambda: writing.whole(codes.buffer, write, not is_nibble(codes.dtype))
+    )

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from .. import _devices
 from .._base import expr as e
-from .._base import rounding
+from .._base import rounding, work
 from .._base.backend import Backend, Fold, Product, Stage
+from .._base.buffer import Buffer
 from .._base.checks import Shape
-from .._base.elements import is_nibble
+from .._base.elements import bytes_for, is_nibble
 from .._base.expr import F32, F64, DType, Expr
 from .._base.view import View, inverse
 from .tensor import Tensor
@@ -80,25 +81,33 @@ def order_of(operands: Iterable[Operand], shape: Shape) -> Shape | None:
 
 
 class Job(NamedTuple):
-    """One operation's work: the name it has in a trace, and the backend that does all of it."""
+    """One operation's work: the name it has in a trace, and the backend that does all of it.
+
+    `target` is the buffer of the existing array that it writes to, if any.
+    """
 
     op: str
     backend: Backend
+    target: Buffer | None = None
 
     @staticmethod
-    def on(op: str, operands: Iterable[Operand], size: int | None = None) -> Job:
+    def on(op: str, operands: Iterable[Operand], size: int | None = None, out: Tensor | None = None) -> Job:
         """`size` is the number of elements worked on, where that exceeds every operand's."""
-        views = [elements(operand) for operand in operands]
+        views = [elements(operand) for operand in (*operands, out) if operand]
         size = max([size or 0, *(view.size for view in views)])
-        return Job(op, _devices.choose(size, views, float_type(*views) == F64))
+        return Job(op, _devices.choose(size, views, float_type(*views) == F64), out.codes.buffer if out else None)
 
     def part(self, op: str) -> Job:
-        return Job(op, self.backend)
+        return self._replace(op=op)
 
     def allocate(self, shape: Shape, dtype: DType, order: Shape | None = None) -> View:
         if order is None:
             return self.backend.allocate(shape, dtype)
         return self.backend.allocate(tuple(shape[axis] for axis in order), dtype).transposed(inverse(order))
+
+    def check_room(self, shape: Shape, dtype: DType) -> None:
+        """For a result that is allocated only after a pass over its operands, which may be vast broadcast views."""
+        self.backend.check_room(bytes_for(math.prod(shape), dtype))
 
     def full(self, shape: Shape, value: View, dtype: DType | None = None) -> View:
         return self.compute(plain(value)._replace(shape=shape), value.dtype if dtype is None else dtype)
@@ -128,6 +137,10 @@ class Job(NamedTuple):
         if formula.sums is not None:
             product = formula.sums.product
             hazard |= out.buffer in (product.a.buffer, product.b.buffer)
+        if out.buffer is self.target and (formula.expr.op is not None or formula.sums is not None):
+            # Ctrl-C waits for a write that has begun. Long work is done aside, where it can be dropped.
+            amount = work.of((formula.expr,), out.shape, formula.sums.product.depth if formula.sums else 0)
+            hazard |= not self.backend.is_brief(amount, out.size)
         if hazard:
             formula = plain(self.compute(formula._replace(shape=out.shape, order=None), out.dtype))
         self._launch(formula, out)

@@ -21,6 +21,7 @@ def concatenate(job: Job, pieces: Sequence[Tensor], axis: int, shape: Shape) -> 
     """On the pieces' own parameters if those can be joined too, and otherwise on fitted int32."""
     pieces = [piece for piece in pieces if piece.shape[axis]] or pieces[:1]
     joined = _joined_grid(pieces, axis)
+    job.check_room(shape, (joined.storage if joined else INT32).dtype)
     out = results.destination(job, joined or _covering(job, pieces), shape)
     start = 0
     for piece in pieces:

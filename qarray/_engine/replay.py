@@ -6,8 +6,9 @@ import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from .._base import interrupts, recording, settings
-from .._base.buffer import Buffer
+from .._base import recording, settings, writing
+from .._base.buffer import Buffer, moving
+from .._base.elements import is_nibble
 from .._base.recording import Recorder, Recording
 from .._base.view import View
 from .grid import Grid
@@ -52,10 +53,11 @@ def typed(*details: Any) -> tuple[tuple[Any, ...], tuple[type, ...]]:
 
 def planned_into(out: Tensor | None, work: Callable[..., R], operands: Sequence[Operand | None], *details: Any) -> R:
     """`planned`, with `out` as the first operand. Ctrl-C does not leave it half written."""
-    if out is None or max([elements(x).size for x in (out, *operands) if x]) <= interrupts.ONE_STEP:
+    if out is None:
         return planned(work, (out, *operands), *details)
-    with interrupts.deferred():
-        return planned(work, (out, *operands), *details)
+    small = max([elements(x).size for x in (out, *operands) if x]) <= writing.ONE_STEP
+    in_one_step = small and not is_nibble(out.codes.dtype)
+    return writing.whole(out.codes.buffer, lambda: planned(work, (out, *operands), *details), in_one_step)
 
 
 def planned(work: Callable[..., R], operands: Sequence[Operand | None], *details: Any) -> R:
@@ -108,21 +110,24 @@ def _keep(call: Hashable, recorder: Recorder, buffers: list[Buffer], result: Any
     if recorder.is_constant(written):  # each result needs elements of its own
         return
     plans = _plans.get(call)
-    examined = tuple(sorted(recorder.examined.union(plans.examined if plans else ())))
+    examined = tuple(sorted({*recorder.examined, *(plans.examined if plans else ())}))
     needed: list[int] = []
     rebuild = _rebuilder(result, recorder, needed)
     steps = recorder.finished(needed)
     kept = sum(buffer.nbytes for buffer in (*steps.others, *(buffers[i] for i in examined)) if buffer)
-    # If the result went into a buffer that was examined, the bytes that planning saw are gone.
     if kept > _PLAN_BYTES or written in [buffers[i] for i in examined]:
         return
+    content = _content(buffers, examined)
+    with moving:  # if a buffer has been written since it was examined, the bytes that planning saw are gone
+        if any(buffers[i].derived is not seen for i, seen in recorder.examined.items()):
+            return
     if _kept_bytes > _ALL_BYTES:
         forget()
         return
     _kept_bytes += kept + _STEP_BYTES * (len(steps.steps) + 1)
     if plans is None or plans.examined != examined:
         plans = _plans[call] = _Plans(examined, {})
-    plans.by_content[_content(buffers, examined)] = (steps, rebuild)
+    plans.by_content[content] = (steps, rebuild)
 
 
 def _rebuilder(result: Operand, recorder: Recorder, needed: list[int]) -> Rebuild:

@@ -69,7 +69,7 @@ def _evaluated(out: Tensor | None, mask: View | None, *rest: Any) -> Operand:
     rule, overflow = float_rule(rounding), checks.one_of("overflow", overflow, OVERFLOWS)
     shape = _shape(names, operands)
     target = target_of(qtype, out and wrap(out), shape, broadcasts=True)
-    job = Job.on(name, [*operands, out] if out else operands, math.prod(shape))
+    job = Job.on(name, operands, math.prod(shape), out)
 
     if target is None and quantized and not gives_truth(tape):
         if len(tape) == 1 and (result := exact.attempt(job, tape[0][0], [operands[~i] for i in tape[0][1]], shape)):

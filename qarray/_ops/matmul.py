@@ -59,7 +59,7 @@ def _multiplied(
     if bias is not None:
         checks.broadcasts_to("bias", bias.shape, "the result", shape)
     how = epilogue_of([left, right], bias, bounds, target_of(qtype, out and wrap(out), shape), rounding)
-    job = Job.on("matmul", [left, right, out] if out else [left, right], product.work(shape, left.shape[-1]))
+    job = Job.on("matmul", [left, right], product.work(shape, left.shape[-1]), out)
     result = product.of_any(job, left, right, shape, how)
     return job.part("dequantize").dense(values(result)) if plain_out else result
 

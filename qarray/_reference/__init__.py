@@ -19,6 +19,7 @@ from .._base.view import View, dense_strides
 from . import boxed, direct
 
 DEVICE = Device("numpy", "NumPy reference", f"NumPy {np.__version__}")
+_BRIEF_WORK = 1 << 31
 
 
 class Reference:
@@ -34,6 +35,15 @@ class Reference:
         nbytes, home = bytes_for(math.prod(shape), dtype), self._home
         buffer = recording.perform(lambda _: Buffer(nbytes, np.empty(nbytes, np.uint8), None, None, home))
         return View(buffer, dtype, shape, dense_strides(shape))
+
+    def check_room(self, nbytes: int) -> None:
+        try:
+            np.empty(nbytes, np.uint8)  # which touches no memory
+        except ValueError:
+            raise MemoryError(f"no array can have {nbytes:,} bytes") from None
+
+    def is_brief(self, amount: int, elements: int) -> bool:
+        return amount <= _BRIEF_WORK
 
     def map(self, op: str, stage: Stage) -> None:
         if direct.takes(stage.outputs[0].shape, stage.exprs, stage.inputs, stage.outputs):

@@ -101,6 +101,10 @@ def _writer(views: Sequence[View], taken: list[Buffer]) -> Callable[[Sequence[Bu
 
     def write(buffers: Sequence[Buffer], results: Sequence[Any]) -> None:
         for (i, shape, dtype, start, strides), result in zip(ways, results):
-            np.ndarray(shape, dtype, buffers[i].writable(), start, strides)[...] = np.asarray(result)
+            buffers[i].write(_assign, shape, dtype, start, strides, result)
 
     return write
+
+
+def _assign(memory: Array, shape: Shape, dtype: Any, start: int, strides: Sequence[int], result: Any) -> None:
+    np.ndarray(shape, dtype, memory, start, strides)[...] = np.asarray(result)

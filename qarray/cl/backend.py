@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._base import notices, settings
+from .._base import notices, settings, work
 from .._base.backend import Backend, Fold, Product, Stage
 from .._base.checks import Shape
 from .._base.expr import I32, DType, Expr
@@ -16,8 +16,8 @@ from .._base.view import View
 from . import choice, depthwise, float_matmul, matmul, packing, reduce, tiles
 from . import map as mapping
 from .choice import Choice
-from .discovery import Hardware
-from .programs import BuildError
+from .hardware import Hardware
+from .programs import BuildError, GroupTooLargeError
 from .runtime import Runtime
 from .tuning import class_of
 from .variants import VARIANTS, Variant
@@ -50,6 +50,9 @@ class OpenCL(Runtime):
 
     def synchronize(self) -> None:
         self.finish()
+
+    def is_brief(self, amount: int, elements: int) -> bool:
+        return amount <= max(8 * self.most_work, work.MEMORY_BOUND * elements)
 
     @property
     def variants(self) -> list[Variant]:
@@ -84,10 +87,17 @@ class OpenCL(Runtime):
         try:
             primitive(self, *args)
         except BuildError as error:
+            if isinstance(error, GroupTooLargeError) and self._narrow(error.limit):
+                return self._attempt(primitive, instead, *args)
             if settings.get("device") != "auto" or settings.get("variant") is not None:
                 raise
             self._warn(f"NumPy for some work, which is slower. {error}")
             instead(*args)
+
+    def _narrow(self, limit: int) -> bool:
+        """Whether work-groups have become smaller, to keep to that limit."""
+        before, self.tuning = self.tuning, self.tuning.within(max(limit, 1))
+        return self.tuning != before
 
     def _warn(self, what: str) -> None:
         if not self._warned:
@@ -108,5 +118,7 @@ class OpenCL(Runtime):
         try:
             matmul.run(self, chosen, "check", product, Stage((product.acc,), (out,), {}))
         except BuildError as error:
+            if isinstance(error, GroupTooLargeError) and chosen.tile == self.tuning.portable and error.limit:
+                raise  # its tile can shrink
             return str(error)
         return None if np.array_equal(out.read(), a.astype(np.int32) @ b.T) else "it gave a wrong product"

@@ -12,11 +12,11 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from importlib import resources
 from typing import NamedTuple
 
-from .._base.expr import BOOL, LOOKUP, DType, Expr, ordered
-from .programs import Program, kernel_file
+from .._base.expr import BOOL, LOOKUP, DType, Expr, Op, ordered
 
 _C_TYPES = {
     "bool": "uchar",
@@ -37,6 +37,22 @@ _SPECIAL_ACCESS = {
     "uint4_t": "DEFINE_NIBBLE_ACCESS(uint4_t, 0)",
     "position_t": "DEFINE_POSITION_ACCESS",
 }
+
+
+_HEADERS = ("target", "builtins", "vector", "library", "division", "access")
+Call = tuple[Op, DType]
+
+
+class Program(NamedTuple):
+    """A kernel's whole source. `rewrite` edits the compiled binary before it is loaded.
+
+    `calls` are the library's functions in it, which have a trial of their own.
+    """
+
+    kernel: str
+    source: str
+    rewrite: Callable[[bytes], bytes] | None = None
+    calls: frozenset[Call] = frozenset()
 
 
 class Operand(NamedTuple):
@@ -95,13 +111,51 @@ def program(
     types = {stored_type(op.dtype) for function in functions for op in function.operands if op.access != "value"}
     if functions:
         defines |= {"LANES": functions[0].lanes, "WIDE": int(functions[0].wide)}
-    parts = [f"#define {name} {value}" for name, value in defines.items()]
-    parts.append(kernel_file("portable/vector.cl"))
-    parts.append(kernel_file("portable/access.cl"))
-    parts += [_SPECIAL_ACCESS.get(name, f"DEFINE_ACCESS({name})") for name in sorted(types)]
+    parts = [prelude(types, **defines)]
     parts += [line for function in functions for line in _function(function)]
     parts += [kernel_file(name) for name in files]
-    return Program(kernel, "\n".join(parts), rewrite)
+    nodes = [node for function in functions for node in ordered(function.exprs)]
+    calls = frozenset((node.op, node.dtype) for node in nodes if node.op is not None and node.op.built_in)
+    return Program(kernel, "\n".join(parts), rewrite, calls)
+
+
+def prelude(types: Iterable[str], **defines: int | str) -> str:
+    """What comes before any kernel that loads and stores those types."""
+    parts = [f"#define {name} {value}" for name, value in defines.items()]
+    parts += [kernel_file(f"portable/{name}.cl") for name in _HEADERS]
+    return "\n".join([*parts, *(_SPECIAL_ACCESS.get(name, f"DEFINE_ACCESS({name})") for name in sorted(types))])
+
+
+@functools.cache
+def kernel_file(name: str) -> str:
+    return (resources.files(__package__) / "kernels" / name).read_text(encoding="utf-8")
+
+
+def statements(
+    exprs: tuple[Expr, ...],
+    loads: Mapping[Expr, str],
+    uniform: Collection[Expr | None] = (),
+    tables: Mapping[str | None, str] | None = None,
+) -> tuple[list[str], dict[Expr, str]]:
+    """A line of C for each node, and the C variable of each.
+
+    `uniform` variables are the same in every lane. `tables` has the start of the call that looks into each.
+    """
+    lines: list[str] = []
+    labels: dict[Expr, str] = {}
+    for node in ordered(exprs):
+        ctype = computed_type(node.dtype)
+        if node.op is LOOKUP:
+            assert tables is not None
+            value = f"CONVERT({ctype}, {tables[node.name]}, CONVERT(long, {labels[node.args[0]]})))"
+        elif node.op is not None:
+            template = (node.args[-1] in uniform and node.op.c_by_one_number) or node.op.c
+            value = template.format(*(labels[arg] for arg in node.args), T=ctype)
+        else:
+            value = loads[node] if node.name else f"SPLAT({ctype}, {literal(node.value, node.dtype)})"
+        labels[node] = f"v{len(labels)}"
+        lines.append(f"    const V({ctype}) {labels[node]} = {value};" + (f"  // {node.name}" if node.name else ""))
+    return lines, labels
 
 
 def _function(function: Function) -> Iterator[str]:
@@ -114,23 +168,15 @@ def _function(function: Function) -> Iterator[str]:
     yield f"INLINE void {name}({name}_PARAMETERS, index row, index column, int count{''.join(extra)}) {{"
     yield from _indices(function)
     text = {x: f"given{i}" for i, x in enumerate(function.given)}
-    tables = {op.variable.name: i for i, op in enumerate(operands) if op.variable and op.access == "table"}
     text |= {op.variable: _load(name, i, op) for i, op in enumerate(operands) if op.variable and op.access != "table"}
+    tables = {
+        op.variable.name: f"look_up_{stored_type(op.dtype)}({name}_{i}, {name}_at.start{i}"
+        for i, op in enumerate(operands)
+        if op.variable and op.access == "table"
+    }
     uniform = {op.variable for op in operands if op.access in ("value", "splat")}
-    labels: dict[Expr, str] = {}
-    for node in ordered(function.exprs):
-        ctype = computed_type(node.dtype)
-        if node.op is LOOKUP:
-            i, position = tables[node.name], labels[node.args[0]]
-            table = f"{name}_{i}, {name}_at.start{i}"
-            value = f"CONVERT({ctype}, look_up_{stored_type(operands[i].dtype)}({table}, CONVERT(long, {position})))"
-        elif node.op is not None:
-            template = (node.args[-1] in uniform and node.op.c_by_one_number) or node.op.c
-            value = template.format(*(labels[arg] for arg in node.args), T=ctype)
-        else:
-            value = text[node] if node.name else f"SPLAT({ctype}, {literal(node.value, node.dtype)})"
-        labels[node] = f"v{len(labels)}"
-        yield f"    const V({ctype}) {labels[node]} = {value};" + (f"  // {node.name}" if node.name else "")
+    lines, labels = statements(function.exprs, text, uniform, tables)
+    yield from lines
     for i, expr in enumerate(function.exprs):
         yield (
             f"    {_store(name, outputs[i], operands[outputs[i]], labels[expr])};"
@@ -158,7 +204,7 @@ def _indices(function: Function) -> Iterator[str]:
 def _interface(function: Function) -> Iterator[str]:
     """The struct, in the order that `geometry.bind` packs it, and the macros that pass it on."""
     name, rank = function.name, function.rank
-    values, walks, parameters, arguments = [], [], [f"const {name}_geometry {name}_at"], [f"{name}_at"]
+    values, walks, parameters, arguments = [], [], [f"GEOMETRY({name})"], [f"{name}_given"]
     for i, operand in enumerate(function.operands):
         ctype = stored_type(operand.dtype)
         if operand.access == "value":
@@ -170,7 +216,11 @@ def _interface(function: Function) -> Iterator[str]:
         parameters.append(f"global {'const ' if operand.variable else ''}{ctype} {pointer}{name}_{i}")
         arguments.append(f"{name}_{i}")
     yield from ["typedef struct {", *values, f"    index extent[{rank}] __attribute__((aligned(8)));", *walks]
+    indices = rank + sum(1 + rank + rank * any(op.blocked) for op in function.operands if op.access != "value")
+    if indices % 2 and not function.wide:
+        yield "    index padding;"  # Mesa does not count what a compiler adds at the end
     yield f"}} {name}_geometry;"
+    yield f"#define {name}_at CONTENT({name}_given)"
     yield f"#define {name}_PARAMETERS {', '.join(parameters)}"
     yield f"#define {name}_ARGUMENTS {', '.join(arguments)}"
 

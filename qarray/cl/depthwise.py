@@ -7,13 +7,14 @@ import functools
 import numpy as np
 
 from .._base import expr as e
+from .._base import work
 from .._base.backend import Product, Stage
 from .._base.expr import I32, Expr
 from .._base.view import View, derived
 from . import codegen, geometry, matmul, tiles
 from . import map as mapping
+from .codegen import Program
 from .geometry import Bound, Layouts
-from .programs import Program
 from .runtime import Launch, Runtime
 from .tuning import Tuning
 
@@ -40,7 +41,8 @@ def run(runtime: Runtime, op: str, product: Product, then: Stage) -> None:
     items = filters * images * height * (width // pixels) * -(-channels // span)
     sizes = geometry.struct_of(a.start, *a.strides[1:6], *a.shape[:6], filters, pixels, span)
     arguments = [sizes, a.buffer, weights.buffer, *bound.arguments([*inputs, *then.outputs])]
-    runtime.run(op, "depthwise", Launch(program, -(-items // group), group), arguments, then.outputs)
+    launch = Launch(program, -(-items // group), group, work.of(then.exprs, product.shape, 8 * product.depth))
+    runtime.run(op, "depthwise", launch, arguments, then.outputs)
 
 
 def _steps(runtime: Runtime, b: View, offset: View | None = None) -> View:

@@ -10,20 +10,20 @@ import threading
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._base.backend import Device
+from . import cures
+from .hardware import POCL, Hardware, claims, kind_of, label_of, objection
+from .variants import VARIANTS
 
-if TYPE_CHECKING:  # these import much of the standard library, which `import qarray` should not wait for
+if TYPE_CHECKING:  # this imports much of the standard library, which `import qarray` should not wait for
     from .verdicts import Verdict
 
-
-class Hardware(NamedTuple):
-    device: Device
-    handle: Any
-    features: frozenset[str]
+_CPU_DRIVERS = ("pocl", "intelocl")
 
 
 class Survey(NamedTuple):
-    usable: tuple[Hardware, ...]  # GPUs first
+    usable: tuple[Hardware, ...]  # best first
     passed_over: tuple[str, ...]
+    lost_gpus: tuple[str, ...] = ()  # those reasons that concern a GPU, or a driver that may have one
 
 
 _found: Survey | None = None
@@ -46,76 +46,88 @@ def has_surveyed() -> bool:
 
 
 def _survey(retry: bool) -> Survey:
-    from . import installed, verdicts
+    from . import folders, installed, trial, verdicts
 
-    usual = installed.pocl_cache()
-    pocl_cache = usual if installed.writable(usual) else installed.stand_in("pocl")
-    changes: dict[str, str | None] = {}
-    if pocl_cache and (pocl_cache != usual or "HOME" not in os.environ):  # with no HOME, users would share one
-        changes["POCL_CACHE_DIR"] = pocl_cache
-
-    fresh = False
-
-    def find() -> Verdict | None:
-        from . import trial
-
-        nonlocal fresh
-        fresh = True
-        assert extension is not None
-        return trial.run(extension, pocl_cache, meanwhile=_pyopencl)
-
+    extension = installed.extension()
+    drivers = installed.libraries(extension) if extension else []
+    for folder in installed.dll_folders(drivers):
+        os.add_dll_directory(folder)  # type: ignore[attr-defined]
     # Oclgrind stands in for the loader, and would count the trial among the user's kernels.
-    extension = None if "oclgrind" in os.environ.get("LD_PRELOAD", "") else installed.extension()
-    fingerprint = f"{installed.fingerprint(extension)}{'' if pocl_cache else '-uncached'}" if extension else None
-    verdict = verdicts.recall(fingerprint, find) if fingerprint else None
-    if fingerprint and verdict and retry and verdict.has_faults() and not fresh:
-        verdict = verdicts.recall(fingerprint, find, outdated=verdict)
+    fingerprint = None
+    verdict: Verdict | None = None
+    if extension and "oclgrind" not in os.environ.get("LD_PRELOAD", ""):
+        fingerprint = f"{installed.fingerprint(extension)}{'' if folders.pocl() else '-uncached'}"
+        find = functools.partial(trial.load, extension, meanwhile=_pyopencl)
+        verdict = verdicts.recall(fingerprint, find, lambda old: retry and old.has_faults())
     cl = _pyopencl()
     if isinstance(cl, Exception):
         return Survey((), (f"pyopencl cannot be imported ({cl})",))
 
     hidden = verdict.hidden if verdict else {}
-    passed_over = [f"the driver {library} {fault}" for library, fault in hidden.items()]
+    reasons = {library: f"the driver {library} {fault}" for library, fault in hidden.items()}
+    passed_over = list(reasons.values())
+    lost_gpus = [reason for library, reason in reasons.items() if not any(name in library for name in _CPU_DRIVERS)]
+    trial.loaded = [library for library in drivers if library not in hidden]
+    if hidden and not trial.loaded:
+        return Survey((), tuple(passed_over))
     before = _threads()
-    with contextlib.ExitStack() as stack:
-        if hidden and extension:
-            rest = [library for library in installed.libraries(extension) if library not in hidden]
-            if not rest:
-                return Survey((), tuple(passed_over))
-            try:
-                changes |= stack.enter_context(installed.only(rest))
-            except OSError as error:
-                return Survey((), (*passed_over, f"the other drivers cannot be loaded without it ({error})"))
-        with installed.environment(changes):
-            handles = _list(cl, passed_over)
+    try:
+        handles = _load(cl, extension, trial.loaded, passed_over)
+    except OSError as error:
+        return Survey((), (*passed_over, f"the drivers cannot be loaded ({error})"))
     started = sorted(_threads() - before)
 
-    labels = [verdicts.label(handle.platform.name, handle.driver_version, handle.name) for handle in handles]
-    if fingerprint and verdict and not fresh and set(labels) - set(verdict.devices):  # new hardware or a new driver
-        verdict = verdicts.recall(fingerprint, find, outdated=verdict)
-    tried = verdict.devices if verdict else {}
-    usable: list[Hardware] = []
-    for label, handle in zip(labels, handles):
-        reason = tried.get(label) or _objection(cl, handle)
-        if label not in tried and _is_pocl(handle.platform) and installed.lacks_linker():
-            reason = installed.NO_LINKER
-        if reason:
-            passed_over.append(f"{label} {reason}")
-            continue
-        kind = "cpu" if handle.type & cl.device_type.CPU else "gpu"
-        rank = sum(found.device.kind == kind for found in usable)
-        driver = f"{handle.platform.name} {handle.driver_version}"
-        device = Device(f"{kind}:{rank}" if rank else kind, handle.name.strip(), driver)
-        usable.append(Hardware(device, handle, _features(handle, kind, installed.cpu_info().get("flags", ""))))
-    if all("pocl" in found.features for found in usable):
-        _spread(started, sum(_is_pocl(handle.platform) for handle in handles))
-    return Survey(tuple(sorted(usable, key=lambda found: found.device.kind != "gpu")), tuple(passed_over))
+    usable = []
+    for handle, found in zip(handles, _judged(cl, handles, verdict and fingerprint, retry)):
+        if isinstance(found, str):
+            passed_over.append(f"{label_of(handle)} {found}")
+            lost_gpus += passed_over[-1:] if kind_of(cl, handle) == "gpu" else []
+        else:
+            usable.append(found)
+    if all(handle.platform.name == POCL for handle in handles):
+        _spread(started, len(handles))
+    return Survey(_ranked(usable), tuple(passed_over), tuple(lost_gpus))
+
+
+def _judged(cl: Any, handles: list[Any], fingerprint: str | None, retry: bool) -> list[Hardware | str]:
+    """Each device with the features that it has earned, or why it is passed over. The trials run side by side."""
+    from . import background, installed, trust
+
+    def judge(handle: Any) -> Hardware | str:
+        if reason := objection(cl, handle):
+            return reason
+        device = Device(kind_of(cl, handle), handle.name.strip(), f"{handle.platform.name} {handle.driver_version}")
+        features = claims(cl, handle)
+        if fingerprint is not None:
+            return trust.earned(Hardware(device, handle, features, (), fingerprint), retry=retry)
+        if handle.platform.name == POCL and installed.lacks_linker():
+            return cures.NO_LINKER
+        return Hardware(device, handle, features - {"own_header"})
+
+    return [task.result() for task in [background.Task(functools.partial(judge, handle)) for handle in handles]]
+
+
+def _ranked(usable: list[Hardware]) -> tuple[Hardware, ...]:
+    """GPUs first, then by the best product that each has. The first of a kind has the kind as its name."""
+    variants = list(VARIANTS.values())
+
+    def rank(found: Hardware) -> tuple[bool, int]:
+        return found.device.kind != "gpu", [variant.supports(found.features) for variant in variants].index(True)
+
+    named: list[Hardware] = []
+    for found in sorted(usable, key=rank):
+        device = found.device
+        number = sum(other.device.kind == device.kind for other in named)
+        named.append(
+            found._replace(device=Device(f"{device}:{number}", device.name, device.driver)) if number else found
+        )
+    return tuple(named)
 
 
 @functools.cache
 def _pyopencl() -> Any:
     """The module, or why there is none. Importing it loads no driver."""
-    from . import installed
+    from . import folders
 
     try:
         import pyopencl as cl
@@ -125,7 +137,7 @@ def _pyopencl() -> Any:
     try:
         from platformdirs import user_cache_dir
 
-        sound = all(installed.writable(user_cache_dir(name, name)) for name in ("pytools", "pyopencl"))
+        sound = all(folders.writable(user_cache_dir(name, name)) for name in ("pytools", "pyopencl"))
         if sound:
             importlib.import_module("pyopencl.invoker")
     except Exception:
@@ -135,8 +147,20 @@ def _pyopencl() -> Any:
     return cl
 
 
-def _list(cl: Any, passed_over: list[str]) -> list[Any]:
+def _load(cl: Any, extension: str | None, drivers: list[str], passed_over: list[str]) -> list[Any]:
     """Loads the drivers into this process, and returns their devices."""
+    from . import folders, installed
+
+    changes: dict[str, str | None] = {}
+    cache = folders.pocl()
+    if cache and (cache != folders.pocl_default() or "HOME" not in os.environ):  # with no HOME, users would share one
+        changes["POCL_CACHE_DIR"] = cache
+    steering: Any = installed.only(drivers, extension) if extension else contextlib.nullcontext({})
+    with steering as more, installed.environment({**changes, **more}):
+        return _list(cl, passed_over)
+
+
+def _list(cl: Any, passed_over: list[str]) -> list[Any]:
     global _loaded
     _loaded = True
     try:
@@ -152,14 +176,10 @@ def _list(cl: Any, passed_over: list[str]) -> list[Any]:
         except cl.Error:
             listed = []
         if not listed:
-            cure = "; its cache folder may be unwritable: set POCL_CACHE_DIR" if _is_pocl(driver) else ""
+            cure = "; its cache folder may be unwritable: set POCL_CACHE_DIR" if driver.name == POCL else ""
             passed_over.append(f"{driver.name} lists no device{cure}")
         handles += listed
     return handles
-
-
-def _is_pocl(driver: Any) -> bool:
-    return driver.name == "Portable Computing Language"
 
 
 def _threads() -> set[int]:
@@ -179,40 +199,6 @@ def _spread(workers: list[int], drivers: int) -> None:
         for worker, core in zip(workers, cores) if len(workers) == len(cores) else ():
             with contextlib.suppress(OSError):
                 os.sched_setaffinity(worker, {core})
-
-
-def _objection(cl: Any, handle: Any) -> str | None:
-    needed = cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT | cl.device_fp_config.INF_NAN
-    if not (handle.available and handle.compiler_available):
-        return "is not available or has no compiler"
-    if not handle.endian_little:
-        return "is big-endian"
-    if handle.single_fp_config & needed != needed and handle.platform.name != "Oclgrind":
-        return "cannot divide float32 with correct rounding, so its codes would not be exact"
-    return None
-
-
-def _features(handle: Any, kind: str, cpu_flags: str) -> frozenset[str]:
-    features = set()
-    if handle.double_fp_config:
-        features.add("float64")
-    if kind == "cpu" and _is_pocl(handle.platform):
-        flags = set(cpu_flags.split())  # PoCL names only a generic target
-        features |= {"pocl"} | flags & {"avx2", "avx512_vnni"}
-        if flags & {"avx_vnni", "avx512_vnni"}:
-            features.add("vnni")
-    if handle.platform.name == "Oclgrind":
-        features.add("oclgrind")
-    if "cl_khr_integer_dot_product" in handle.extensions.split():
-        features.add("dot")
-    if handle.platform.name == "NVIDIA CUDA":
-        capability = (handle.compute_capability_major_nv, handle.compute_capability_minor_nv)
-        features.add("nvidia")
-        if capability >= (8, 0):
-            features.add("mma")
-        if capability == (9, 0):
-            features.add("wgmma")
-    return frozenset(features)
 
 
 def _after_fork() -> None:

@@ -13,8 +13,8 @@ from .._base.expr import Expr
 from .._base.view import View
 from . import codegen, geometry, reduce, thin
 from . import map as mapping
+from .codegen import Program
 from .geometry import Bound, Layouts
-from .programs import Program
 from .runtime import Launch, Runtime
 from .tuning import Tuning
 
@@ -32,11 +32,13 @@ def run(runtime: Runtime, op: str, a: View, b: Expr, inputs: Mapping[str, View],
     if rows <= _FEW_ROWS or columns == 1:
         _dot_products(runtime, op, a, b, inputs, out)
         return
-    tile, matrices = runtime.tuning.floating, math.prod(batch)
-    program, bound = _plan(runtime.tuning, b, (*batch, depth, columns), geometry.layouts(views))
+    tuning, matrices = runtime.tuning, math.prod(batch)
+    tile = tuning.floating
+    program, bound = _plan(tuning, b, (*batch, depth, columns), geometry.layouts(views))
     left = mapping.reshaped(runtime, op, a, (matrices, rows, depth))
     sizes = geometry.struct_of(left.start, *left.strides, out.start, rows, columns, depth)
-    launch = Launch(program, matrices * -(-rows // tile.rows) * -(-columns // tile.columns), tile.group)
+    tiles = matrices * -(-rows // tile.rows) * -(-columns // tile.columns)
+    launch = Launch(program, tiles, tile.group, 2 * out.size * depth)
     runtime.run(op, "portable", launch, [sizes, left.buffer, out.buffer, *bound.arguments(views)], [out])
 
 

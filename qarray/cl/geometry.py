@@ -132,7 +132,7 @@ class Bound(NamedTuple):
                 values.append(field(view))
             else:
                 buffers.append(view.buffer)
-        return [Struct(values, self.numbers) if values else self.numbers, *buffers]
+        return [Struct(values, self.numbers, spills=True), *buffers]
 
 
 def field(number: View) -> tuple[Buffer, Element]:

@@ -10,16 +10,18 @@ import importlib.util
 import os
 import platform
 import shutil
-import stat
+import site
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 
+from . import host
+
 Changes = Mapping[str, str | None]  # to the environment; None unsets
 
-NO_LINKER = "needs the linker `ld`, which is not on PATH: install binutils"
-
-_STEERING = ("POCL_", "OCL_", "OPENCL_", "CUDA_", "GPU_", "ROCR_", "RUSTICL_", "LD_", "DYLD_", "LIBRARY_PATH")
+_STEERING = ("POCL_", "OCL_", "OPENCL_", "CL_", "CUDA_", "GPU_", "ROCR_", "RUSTICL_", "LD_", "DYLD_", "LIBRARY_PATH")
+_HOMEBREW = ("/opt/homebrew", "/usr/local", "/home/linuxbrew/.linuxbrew")
+_SYSTEM_VENDORS = "/etc/OpenCL/vendors"
 
 
 def extension() -> str | None:
@@ -31,33 +33,74 @@ def extension() -> str | None:
 
 
 def libraries(extension: str) -> list[str]:
-    """The drivers that the loader will open, as its .icd files name them. Windows and macOS have no such files."""
-    chosen = os.environ.get("OCL_ICD_VENDORS")
-    vendors = os.environ.get("OPENCL_VENDOR_PATH")
-    folders = [vendors] if vendors else ["/etc/OpenCL/vendors", os.path.join(sys.prefix, "etc/OpenCL/vendors")]
+    """The drivers to load. The registry on Windows, and Apple's framework, may add their own."""
+    found: dict[str, str] = {}
+    for library in (*_in_prefixes(), *_known_to_loader(extension)):
+        # Two builds of PoCL with one soname bind to each other's device modules, and corrupt the heap.
+        name = os.path.basename(library)
+        found.setdefault("libpocl" if name.startswith(("libpocl.so", "libpocl.2")) else name, library)
+    return list(found.values())
+
+
+def _known_to_loader(extension: str) -> list[str]:
+    chosen, vendors = os.environ.get("OCL_ICD_VENDORS"), os.environ.get("OPENCL_VENDOR_PATH") or _SYSTEM_VENDORS
     found = os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep)
     if not chosen or os.path.isdir(chosen):
-        folders = [*([chosen] if chosen else folders), os.path.join(os.path.dirname(extension), ".libs")]
-        files = [file for folder in folders for file in sorted(glob.glob(os.path.join(glob.escape(folder), "*.icd")))]
+        found += [*_listed_in(chosen or vendors), *_listed_in(os.path.join(os.path.dirname(extension), ".libs"))]
     elif chosen.endswith(".icd"):
-        files = [chosen, os.path.join(folders[0], chosen)]
+        found += [_named_by(chosen), _named_by(os.path.join(vendors, chosen))]
     else:
-        files, found = [], [*found, chosen]
-    for file in files:
-        with contextlib.suppress(OSError), open(file, "rb") as lines:
-            found.append(os.fsdecode(lines.readline().strip()))
-    return list(dict.fromkeys(filter(None, found)))
+        found.append(chosen)
+    return list(filter(None, found))
+
+
+def _in_prefixes() -> Iterator[str]:
+    """The drivers that pip, conda and Homebrew install, of which the loader in pyopencl's wheel knows nothing.
+
+    A user who has told the loader where to look gets only what is there.
+    """
+    if os.environ.get("OCL_ICD_VENDORS") or os.environ.get("OPENCL_VENDOR_PATH"):
+        return
+    named = map(os.environ.get, ("CONDA_PREFIX", "HOMEBREW_PREFIX"))
+    for prefix in filter(None, dict.fromkeys([sys.prefix, *named, sys.base_prefix, site.USER_BASE, *_HOMEBREW])):
+        # Intel's .icd file holds a placeholder for the prefix, which pip does not fill in.
+        for library in _listed_in(os.path.join(prefix, "etc/OpenCL/vendors")):
+            places = (library, os.path.join(prefix, "lib", os.path.basename(library)))
+            yield from [place for place in places if os.path.isabs(place) and os.path.isfile(place)][:1]
+        if os.path.isfile(library := os.path.join(prefix, "Library", "bin", "intelocl64.dll")):
+            yield library
+
+
+def _listed_in(folder: str) -> list[str]:
+    return [_named_by(file) for file in sorted(glob.glob(os.path.join(glob.escape(folder), "*.icd")))]
+
+
+def _named_by(file: str) -> str:
+    with contextlib.suppress(OSError), open(file, "rb") as lines:
+        return os.fsdecode(lines.readline().removeprefix(b"\xef\xbb\xbf").strip())
+    return ""
+
+
+def dll_folders(libraries: list[str]) -> list[str]:
+    """Windows does not look beside a driver for the libraries that it needs, nor for the loader that came with it."""
+    return [os.path.dirname(library) for library in libraries if library.endswith(".dll") and os.path.isabs(library)]
 
 
 @contextlib.contextmanager
-def only(libraries: list[str]) -> Iterator[Changes]:
+def only(libraries: list[str], extension: str) -> Iterator[Changes]:
     """The environment in which the loader opens just these drivers."""
-    with tempfile.TemporaryDirectory(prefix="qarray-") as folder:
-        for number, library in enumerate(libraries):
-            with open(os.path.join(folder, f"{number}.icd"), "wb") as file:
-                file.write(os.fsencode(library) + b"\n")
-        # The loader in pyopencl's wheel also looks under PYOPENCL_HOME.
-        yield {"OCL_ICD_VENDORS": folder + os.sep, "OCL_ICD_FILENAMES": None, "PYOPENCL_HOME": None}
+    home = os.path.dirname(extension)
+    if sys.platform == "win32":
+        path = os.pathsep.join([*dll_folders(libraries), os.environ.get("PATH", "")])
+        yield {"OCL_ICD_FILENAMES": os.pathsep.join(libraries) or None, "PATH": path}
+    elif set(libraries) == set(_known_to_loader(extension)):
+        yield {"PYOPENCL_HOME": home}  # where the loader in pyopencl's wheel finds the wheel's PoCL
+    else:
+        with tempfile.TemporaryDirectory(prefix="qarray-") as folder:
+            for number, library in enumerate(libraries):
+                with open(os.path.join(folder, f"{number:03}.icd"), "wb") as file:
+                    file.write(os.fsencode(library) + b"\n")
+            yield {"OCL_ICD_VENDORS": folder + os.sep, "OCL_ICD_FILENAMES": None, "PYOPENCL_HOME": None}
 
 
 def fingerprint(extension: str) -> str:
@@ -69,8 +112,12 @@ def fingerprint(extension: str) -> str:
     files = [extension, "/etc/ld.so.cache", shutil.which("ld") or ""]
     files += [os.path.join(folder, driver) for driver in drivers for folder in searched]
     steering = sorted(item for item in os.environ.items() if item[0].startswith(_STEERING))
-    cpu = [cpu_info().get(field) for field in ("model name", "model", "flags", "CPU part", "Features")]
-    facts = (drivers, [_stamp(file) for file in files], steering, cpu, platform.machine(), platform.release())
+    cpu = [host.cpu_info().get(field) for field in ("model name", "cpu family", "model", "flags", "CPU part")]
+    machine = (cpu, sorted(host.instructions()), platform.machine(), platform.release())
+    return digest(drivers, [_stamp(file) for file in files], steering, machine)
+
+
+def digest(*facts: object) -> str:
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
 
 
@@ -82,55 +129,8 @@ def _stamp(file: str) -> tuple[str, int, int, int] | None:
     return os.path.realpath(file), status.st_size, status.st_mtime_ns, status.st_mode
 
 
-def cpu_info() -> dict[str, str]:
-    """What Linux says of the first core."""
-    fields = {}
-    with contextlib.suppress(OSError), open("/proc/cpuinfo", errors="replace") as lines:
-        for line in lines:
-            name, colon, value = line.partition(":")
-            if not colon:
-                break
-            fields[name.strip()] = value.strip()
-    return fields
-
-
 def lacks_linker() -> bool:
     return sys.platform == "linux" and not shutil.which("ld")
-
-
-def cache(name: str) -> str:
-    return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), name)
-
-
-def pocl_cache() -> str:
-    return os.environ.get("POCL_CACHE_DIR") or cache("pocl/kcache")
-
-
-def writable(folder: str) -> bool:
-    """Makes the folder if need be. Only writing tells of a full disk or a quota."""
-    if folder.startswith("~"):  # there is no home
-        return False
-    try:
-        os.makedirs(folder, mode=0o700, exist_ok=True)
-        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
-            file.write(b"x")
-    except OSError:
-        return False
-    return True
-
-
-def stand_in(name: str) -> str | None:
-    """A temporary folder for a cache that cannot be written. Code is loaded from it, so it is this user's alone."""
-    with contextlib.suppress(OSError):
-        user = os.getuid() if hasattr(os, "getuid") else None
-        folder = os.path.join(tempfile.gettempdir(), f"qarray-{user}-{name}")
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(folder, 0o700)
-        status = os.lstat(folder)
-        private = user is None or (status.st_uid == user and status.st_mode & 0o077 == 0)
-        if stat.S_ISDIR(status.st_mode) and private and writable(folder):
-            return folder
-    return None
 
 
 @contextlib.contextmanager

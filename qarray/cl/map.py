@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 
+from .._base import work
 from .._base.backend import Stage
 from .._base.checks import Shape
 from .._base.expr import Expr, names, variable
@@ -59,4 +60,4 @@ def _plan(tuning: Tuning, exprs: tuple[Expr, ...], layouts: Layouts) -> tuple[La
         (0, tuning.ahead) if tuning.span or column.extent > 4 * tuning.ahead else (-(-tuning.ahead // column.extent), 0)
     )
     sizes = geometry.struct_of(row_count, column.extent, rows_each, span, spans, *ahead)
-    return Launch(program, -(-items // tuning.group), tuning.group), bound, sizes
+    return Launch(program, -(-items // tuning.group), tuning.group, work.of(exprs, shape)), bound, sizes

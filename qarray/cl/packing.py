@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 from .._base import expr as e
+from .._base import work
 from .._base.backend import Product, Stage
 from .._base.buffer import Buffer
 from .._base.expr import I32
@@ -131,7 +132,7 @@ def _pack(runtime: Runtime, width: int, run: int, length: int, depth_axes: int, 
     sizes = geometry.struct_of(
         source.start, *source.strides, matrices, columns, math.prod(depth_shape), length, *source.shape[-2:], span
     )
-    launch = Launch(program, -(-matrices * panels * -(-length // span) // group), group)
+    launch = Launch(program, -(-matrices * panels * -(-length // span) // group), group, work.of((), packed.shape))
     runtime.run("pack_right", "portable", launch, [sizes, source.buffer, packed.buffer], [packed])
     return packed
 

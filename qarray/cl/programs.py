@@ -2,82 +2,107 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 import warnings
-from collections.abc import Callable, Sequence
-from importlib import resources
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
-from .discovery import Hardware
+from .._base.expr import F32
+from . import conformance, kernel_cache, trust
+from .background import Task
+from .codegen import Call, Program
+from .hardware import Hardware, build_options
+from .pool import is_exhaustion
 
 _MOST_PROGRAMS = 1024
 _STRUCT = np.dtype("V8")  # pyopencl passes any void argument as its raw bytes
-# With this macro PoCL skips its header of built-in functions, and `portable/builtins.cl` declares the few in use.
-_WITHOUT_HEADER = "-D_OPENCL_H_"
-
-
-class Program(NamedTuple):
-    """A kernel's whole source. `rewrite` edits the compiled binary before it is loaded."""
-
-    kernel: str
-    source: str
-    rewrite: Callable[[bytes], bytes] | None = None
+_IDLE = (-1).to_bytes(8, "little", signed=True)
 
 
 class BuildError(RuntimeError):
     pass
 
 
+class GroupTooLargeError(BuildError):
+    def __init__(self, message: str, limit: int) -> None:
+        super().__init__(message)
+        self.limit = limit
+
+
 class Programs:
+    """Compiles in the background, so that Ctrl-C ends the wait. The kernel is then kept all the same."""
+
     def __init__(self, context: Any, hardware: Hardware) -> None:
         self._context, self._hardware = context, hardware
-        self._options = ["-cl-fp32-correctly-rounded-divide-sqrt", "-w"]
-        self._options += [f"-DHAS_{feature.upper()}" for feature in sorted(hardware.features)]
-        if "oclgrind" in hardware.features:
-            self._options.append("-Drestrict=")  # it cannot interpret what LLVM makes of that
-        self._skips_header = "pocl" in hardware.features
+        self._idle_queue = cl.CommandQueue(context) if "pocl" in hardware.features else None
         self._lock = threading.Lock()
-        self.built: dict[Program, Any] = {}
+        self._calling: dict[frozenset[Call], Hardware | str] = {}
+        self.built: dict[tuple[Program, int], Task[Any]] = {}
 
-    def kernel(self, program: Program, pointers: Sequence[bool]) -> Any:
-        """`pointers` says which arguments are buffers. A failure is kept too, as its message."""
-        kernel = self.built.get(program) or self._add(program, pointers)
-        if isinstance(kernel, str):
-            raise BuildError(kernel)
-        return kernel
+    def kernel(self, program: Program, group: int, sizes: Sequence[int | None]) -> Any:
+        """`sizes` has the bytes of each argument, or None for a buffer. A failure is kept too."""
+        key = (program, group)
+        task = self.built.get(key)
+        if task is not None and task.done:
+            found = task.result()
+        else:
+            with self._lock, warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # drivers log harmless lines, and pyopencl makes warnings of them
+                if key not in self.built:
+                    if len(self.built) >= _MOST_PROGRAMS:
+                        del self.built[next(iter(self.built))]
+                    self.built[key] = Task(lambda: self._compiled(program, group, sizes))
+                found = self.built[key].result()
+        if not isinstance(found, Exception):
+            return found
+        if not isinstance(found, BuildError):  # it may pass
+            self.built.pop(key, None)
+        raise found.with_traceback(None)
 
-    def _add(self, program: Program, pointers: Sequence[bool]) -> Any:
-        with self._lock, warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # drivers log harmless lines, and pyopencl makes warnings of them
-            if program not in self.built:
-                try:
-                    kernel = cl.Kernel(self._build(program), program.kernel)
-                    kernel.set_scalar_arg_dtypes([None if pointer else _STRUCT for pointer in pointers])
-                except (cl.Error, RuntimeError) as error:
-                    kernel = f"{self._hardware.device.name} could not build the {program.kernel} kernel: {error}"
-                if len(self.built) >= _MOST_PROGRAMS:
-                    del self.built[next(iter(self.built))]
-                self.built[program] = kernel
-            return self.built[program]
+    def unfinished(self) -> list[Task[Any]]:
+        return [task for task in list(self.built.values()) if not task.done]
 
-    def _build(self, program: Program) -> Any:
-        if self._skips_header:
-            try:
-                source = kernel_file("portable/builtins.cl") + program.source
-                return cl.Program(self._context, source).build([*self._options, _WITHOUT_HEADER])
-            except cl.Error:
-                pass
-        built = cl.Program(self._context, program.source).build(self._options)
-        self._skips_header = False
-        if program.rewrite is not None:
-            built = cl.Program(self._context, [self._hardware.handle], [program.rewrite(built.binaries[0])]).build()
-        return built
+    def _compiled(self, program: Program, group: int, sizes: Sequence[int | None]) -> Any:
+        """The kernel, or the error."""
+        hardware, what = self._hardware, f"the {program.kernel} kernel"
 
+        def finish(kernel: Any) -> None:
+            kernel.set_scalar_arg_dtypes([None if size is None else _STRUCT for size in sizes])
+            if (limit := self._group_limit(kernel, program, group)) < group:
+                raise GroupTooLargeError(f"{hardware.device.name} runs {what} in groups of at most {limit}", limit)
+            if self._idle_queue is not None:
+                blanks = [None if size is None else bytes(size) for size in sizes[1:]]
+                kernel(self._idle_queue, (group,), (group,), _IDLE, *blanks).wait()
 
-@functools.cache
-def kernel_file(name: str) -> str:
-    return (resources.files(__package__) / "kernels" / name).read_text(encoding="utf-8")
+        try:
+            options = build_options(self._features_for(program))
+            return kernel_cache.kernel(self._context, hardware, program, options, finish)
+        except (cl.Error, RuntimeError) as error:
+            if isinstance(error, BuildError) or is_exhaustion(error):
+                return error
+            return BuildError(f"{hardware.device.name} could not build {what}: {error}")
+        except Exception as error:
+            return error
+
+    def _features_for(self, program: Program) -> frozenset[str]:
+        calls = program.calls
+        if not calls:
+            return self._hardware.features
+        if "pocl" in self._hardware.features and all(dtype == F32 for _, dtype in calls):
+            calls = conformance.every_call(F32)  # starting PoCL takes longer than trying them all
+        if calls not in self._calling:
+            self._calling[calls] = trust.earned(self._hardware, lambda _: conformance.functions(calls))
+        if isinstance(found := self._calling[calls], str):
+            raise BuildError(f"{self._hardware.label} {found}")
+        return found.features
+
+    def _group_limit(self, kernel: Any, program: Program, group: int) -> int:
+        handle, field = self._hardware.handle, cl.kernel_work_group_info
+        limit = min(kernel.get_work_group_info(field.WORK_GROUP_SIZE, handle), handle.max_work_item_sizes[0])
+        # A rewritten kernel has asked its loader for more local memory than OpenCL reports.
+        if program.rewrite is None and kernel.get_work_group_info(field.LOCAL_MEM_SIZE, handle) > handle.local_mem_size:
+            return min(limit, group // 2)
+        return limit

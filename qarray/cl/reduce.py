@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from .._base import expr as e
+from .._base import work
 from .._base.backend import Fold, Stage
 from .._base.checks import Shape
 from .._base.expr import Expr, names
@@ -123,7 +124,7 @@ def _plan(
     functions = (terms.function, then.function)
     program = codegen.program("reduce", ("portable/reduce.cl",), functions, None, ACROSS=int(across), **defines)
     tasks = kept_rows * row_parts * spans
-    launch = Launch(program, tasks if across else -(-tasks // cut.group), cut.group)
+    launch = Launch(program, tasks if across else -(-tasks // cut.group), cut.group, work.of(exprs, shape))
     sizes = geometry.struct_of(kept_rows, folded_rows, column.extent, cut.rows, row_parts, cut.span, spans)
     return _Plan(launch, sizes, terms, then, parts, order)
 

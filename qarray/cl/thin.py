@@ -79,7 +79,7 @@ def attempt(runtime: Runtime, op: str, a: View, b: Expr, inputs: Mapping[str, Vi
     layout = (left.start, left.strides[0], codes.start, pitch, *parameters, partials.start)
     sizes = geometry.struct_of(*layout, rows, columns, depth, block, stretch)
     tasks = parts * -(-rows // high) * -(-columns // span)
-    launch = Launch(program, tasks, group)
+    launch = Launch(program, tasks, group, (rows + 4) * depth * columns)
     runtime.run(op, "thin", launch, [sizes, left.buffer, *(view.buffer for view in views), partials.buffer], [partials])
     if parts > 1:
         fold = Fold("sum", e.add, e.variable("part", F32))

@@ -6,14 +6,15 @@ import functools
 import math
 
 from .._base import expr as e
+from .._base import work
 from .._base.backend import Product, Stage
 from .._base.checks import Shape
 from .._base.expr import I32, DType, Expr
 from .._base.view import boxes
 from . import codegen, geometry, packing
 from .choice import Choice
+from .codegen import Program
 from .geometry import Bound, Layouts
-from .programs import Program
 from .runtime import Launch, Runtime, Struct
 from .tuning import Tile, Tuning
 
@@ -66,7 +67,9 @@ def run(runtime: Runtime, chosen: Choice, op: str, product: Product, then: Stage
             left = left._replace(width=count)
         sizes = geometry.struct_of(*left[1:], b_start, right.pitch, right.step, height, columns, depth, first, *cut)
         arguments = [Struct(fill, sizes) if fill else bytes(8) + sizes, left.buffer, right.buffer, *epilogue]
-        runtime.run(op, variant.name, Launch(program, int(min(cut[2], resident)), tile.group), arguments, then.outputs)
+        effort = work.of(then.exprs, (count, columns), depth // variant.speed)
+        launch = Launch(program, int(min(cut[2], resident)), tile.group, effort, divisible=resident == math.inf)
+        runtime.run(op, variant.name, launch, arguments, then.outputs)
         first += count
         del left, arguments  # so that the next piece takes the same memory
 

@@ -1,4 +1,4 @@
-"""Tries the drivers in child processes, since no `except` catches one that aborts or hangs."""
+"""Runs the drivers in child processes, since no `except` catches one that aborts or hangs."""
 
 from __future__ import annotations
 
@@ -10,146 +10,179 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
-from . import installed
+from . import cures, folders, installed
+from .hardware import POCL, label
 from .trial_child import MARK
-from .verdicts import Verdict, label
+from .verdicts import Verdict
 
-PATIENCE = 30  # seconds, for a step that takes about one
+PATIENCE = 30  # seconds, for a trial that takes one or two
 
-_NEWER = "update or remove that driver"
-_NEWER_POCL = "install a newer PoCL (`conda install -c conda-forge pocl`)"
+# The drivers that this process has loaded, and so those that a device's later trials load.
+loaded: list[str] = []
 
 
-class _NoTrialError(Exception):
+class NoTrialError(Exception):
     """No child can be run here, which says nothing about the drivers."""
 
 
-def run(extension: str, pocl_cache: str | None, meanwhile: Callable[[], object]) -> Verdict | None:
-    """Tries one device of each model, all at once. None if that cannot be done."""
+class Fault(NamedTuple):
+    """It reads on from the name of the driver or device."""
+
+    cause: str
+    cure: str | None
+    is_passing: bool = False  # a device that another program holds or has filled may work in a moment
+    hung: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.cause}: {self.cure}" if self.cure else self.cause
+
+
+def cure_for(device: str) -> str:
+    return cures.another_driver() if POCL in device else cures.UPDATE
+
+
+def load(extension: str, meanwhile: Callable[[], object]) -> Verdict | None:
+    """Finds the drivers that can be loaded together, and their devices. None if that cannot be done."""
     drivers = installed.libraries(extension)
-    try:
-        with contextlib.ExitStack() as stack:
-            changes: dict[str, str | None] = {"PYOPENCL_HOME": os.path.dirname(extension)}
 
-            def start(number: int, more: installed.Changes) -> _Child:
-                if pocl_cache is not None:  # a kernel found in the cache would not try the linker
-                    folder = tempfile.TemporaryDirectory(dir=pocl_cache, ignore_cleanup_errors=True)
-                    more = {**more, "POCL_CACHE_DIR": stack.enter_context(folder)}
-                return stack.enter_context(contextlib.closing(_Child(extension, number, {**changes, **more})))
-
-            # Most drivers have one model of device, and each child says how many there are.
-            children = [start(number, {}) for number in range(max(len(drivers), 1))]
+    def listing(some: list[str], meanwhile: Callable[[], object] = lambda: None) -> Child:
+        with started("", None, some) as child:
             meanwhile()
-            hidden: dict[str, str] = {}
-            if "devices" not in children[0].wait():
-                if len(drivers) > 1:
-                    alone = {d: start(sys.maxsize, stack.enter_context(installed.only([d]))) for d in drivers}
-                    hidden = {d: child.fault() for d, child in alone.items() if "devices" not in child.wait()}
-                rest = [driver for driver in drivers if driver not in hidden]
-                if hidden and rest:
-                    changes |= stack.enter_context(installed.only(rest))
-                    children = [start(number, {}) for number in range(len(rest))]
-                if "devices" not in children[0].wait():
-                    return Verdict({}, dict.fromkeys(rest or drivers or ["OpenCL"], children[0].fault()) | hidden)
-            devices = children[0].wait()["devices"]
-            children += [start(number, {}) for number in range(len(children), len(devices))]
-            faults = {
-                label(*device): None if "passed" in child.wait() else child.fault(device[0])
-                for device, child in zip(devices, children)
-            }
-            return Verdict(faults, hidden, lasting=not any(child.was_busy() for child in children[: len(devices)]))
-    except (_NoTrialError, OSError):
+            child.wait()
+            return child
+
+    try:
+        child, hidden = listing(drivers, meanwhile), {}
+        if "devices" not in child.wait():
+            if len(drivers) <= 1:
+                return Verdict({}, dict.fromkeys(drivers or ["OpenCL"], str(child.fault(""))), {})
+            good: list[str] = []
+            for driver in drivers:
+                if "devices" in (with_it := listing([*good, driver])).wait():
+                    child, good = with_it, [*good, driver]
+                else:
+                    hidden[driver] = str(with_it.fault(""))
+        return Verdict(dict.fromkeys(label(*device) for device in child.wait().get("devices", ())), hidden, {})
+    except (NoTrialError, OSError):
         return None
 
 
-def _interpreter() -> str:
+@contextlib.contextmanager
+def started(device: str, job: dict[str, Any] | None, drivers: list[str] | None = None) -> Iterator[Child]:
+    """A child that runs the job on the device with that label."""
+    extension = installed.extension()
+    assert extension is not None
+    with contextlib.ExitStack() as stack:
+        changes = dict(stack.enter_context(installed.only(loaded if drivers is None else drivers, extension)))
+        if (cache := folders.pocl()) is not None:  # a kernel found in the cache would not try the linker
+            folder = tempfile.TemporaryDirectory(dir=cache, ignore_cleanup_errors=True)
+            changes["POCL_CACHE_DIR"] = stack.enter_context(folder)
+        yield stack.enter_context(contextlib.closing(Child(extension, device, job, changes)))
+
+
+def interpreter() -> str:
     """In a frozen or embedding program, sys.executable is that program, which must not be run again."""
     beside = os.path.join(sys.base_exec_prefix, "bin", "python{}.{}".format(*sys.version_info))
     if not getattr(sys, "frozen", False):
         for path in (sys.executable or "", beside):
             if os.path.basename(path).lower().startswith(("python", "pypy")) and os.access(path, os.X_OK):
                 return path
-    raise _NoTrialError
+    raise NoTrialError
 
 
-class _Child:
-    def __init__(self, extension: str, number: int, changes: installed.Changes) -> None:
+def ending(code: int) -> str:
+    names: dict[int, str] = {-number: number.name for number in signal.Signals}
+    return f"crashed with {names.get(code) or f'exit status {code}'}"
+
+
+def shortened(said: str) -> str:
+    said = " ".join(said.split())
+    return said if len(said) <= 300 else f"{said[:150]} ... {said[-150:]}"
+
+
+def end(process: subprocess.Popen[Any]) -> None:
+    """Kills a child that has a session of its own, with any linker that it started."""
+    if process.poll() is None:
+        if sys.platform != "win32":
+            with contextlib.suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
+        process.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # one stuck in the system's kernel cannot be killed
+            process.wait(1)
+
+
+class Child:
+    """A driver has hung after PATIENCE seconds, or up to 20 times that on a machine that is so much slower."""
+
+    def __init__(self, extension: str, device: str, job: dict[str, Any] | None, changes: installed.Changes) -> None:
         source = (resources.files(__package__) / "trial_child.py").read_text(encoding="utf-8")
         # -I would ignore the PYTHONHOME that this interpreter may need.
         flags = ["-S", "-c"] if "PYTHONHOME" in os.environ else ["-I", "-S", "-c"]
-        self._process = subprocess.Popen(
-            [_interpreter(), *flags, source, extension, str(number), str(4 * PATIENCE)],
-            env={name: value for name, value in {**os.environ, **changes}.items() if value is not None},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
-        )
-        self._deadline = time.monotonic() + PATIENCE
+        with tempfile.TemporaryFile() as orders:
+            orders.write(ascii((extension, device, job, 40 * PATIENCE)).encode())
+            orders.seek(0)
+            self._process = subprocess.Popen(
+                [interpreter(), *flags, source],
+                env={name: value for name, value in {**os.environ, **changes}.items() if value is not None},
+                stdin=orders,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+            )
+        self._began = time.monotonic()
         self._reports: dict[str, Any] = {}
         self._printed: list[str] = []
-        self._hung = False
+        self._hung = 0.0
 
     def wait(self) -> dict[str, Any]:
         """The last report of each kind."""
-        if not self._reports:
+        limit = float(PATIENCE)
+        while not self._hung and not (self._reports and self._process.returncode is not None):
             try:
-                output = self._process.communicate(timeout=max(self._deadline - time.monotonic(), 0.1))[0]
+                self._parse(self._process.communicate(timeout=max(self._began + limit - time.monotonic(), 0.1))[0])
+                break
             except subprocess.TimeoutExpired as late:
-                output, self._hung = late.output or b"", self._process.poll() is None
-                self.close()
-            for line in output.decode(errors="replace").splitlines():
-                if line.startswith(MARK):
-                    self._reports.update([ast.literal_eval(line.removeprefix(MARK))])
-                else:
-                    self._printed.append(line)
+                self._parse(late.output or b"")
+                allowed = PATIENCE * min(max(self._reports.get("slowness", 1), 1), 20)
+                if allowed <= limit:
+                    self._hung = limit
+                    self.close()
+                limit = allowed
         if not self._reports:
-            raise _NoTrialError
+            raise NoTrialError
         return self._reports
 
+    def _parse(self, output: bytes) -> None:
+        lines = output.decode(errors="replace").splitlines()
+        self._printed = [line for line in lines if not line.startswith(MARK)]
+        for line in lines:
+            if line.startswith(MARK):
+                with contextlib.suppress(SyntaxError, ValueError):  # cut short by the child's death
+                    self._reports.update([ast.literal_eval(line.removeprefix(MARK))])
+
     def close(self) -> None:
-        if self._process.poll() is None:
-            if sys.platform != "win32":
-                with contextlib.suppress(OSError):
-                    os.killpg(self._process.pid, signal.SIGKILL)  # with any linker that it started
-            self._process.kill()
-            with contextlib.suppress(subprocess.TimeoutExpired):  # one stuck in the system's kernel cannot be killed
-                self._process.wait(1)
+        end(self._process)
         if self._process.stdout is not None:
             self._process.stdout.close()
 
-    def was_busy(self) -> bool:
-        """A device that another program holds or has filled refuses politely, and may work in a moment."""
-        return "error" in self._reports and self._reports["step"] == "opening the device"
-
-    def fault(self, platform: str = "") -> str:
-        """The cause and the cure, to follow the name of the driver or device."""
-        code = self._process.returncode
+    def fault(self, device: str) -> Fault:
+        step, cure = self._reports["step"], cure_for(device)
         if self._hung:
-            what = f"hung for {PATIENCE} s"
-        elif "error" in self._reports:
-            what = "failed"
+            what = f"hung for {self._hung:.0f} s"
         else:
-            names: dict[int, str] = {-number: number.name for number in signal.Signals}
-            what = f"crashed with {names.get(code) or f'exit status {code}'}"
+            what = "failed" if "error" in self._reports else ending(self._process.returncode)
         said = " ".join(" ".join([self._reports.get("error", ""), *self._printed]).split())
-        step, cure = self._reports["step"], _NEWER
         if "unknown target CPU" in said or "Kernel library file" in said:
-            what, cure = f"does not know this CPU, and {what}", _NEWER_POCL
-        elif platform == "Portable Computing Language":
-            cure = _NEWER_POCL
-            if step == "running a kernel" and installed.lacks_linker():
-                return installed.NO_LINKER
-            if "link" in said.lower() or (step == "running a kernel" and self._hung):
-                cure = "it runs the linker `ld`, so check that or reinstall binutils"
-            elif "dlopen" in said:
-                cure = "set POCL_CACHE_DIR to a folder from which code may be run"
-        if self.was_busy():
-            cure = "check whether another program holds the device or its memory"
-        quoted = f" ({said if len(said) <= 300 else said[:150] + ' ... ' + said[-150:]})" if said else ""
-        return f"{what} while {step}{quoted}: {cure}"
+            what, cure = f"does not know this CPU, and {what}", cures.another_driver()
+        elif POCL in device and step == "running a kernel":
+            if installed.lacks_linker():
+                return Fault(cures.NO_LINKER, None)
+            cure = cures.BROKEN_LINKER if "link" in said.lower() else cures.NO_EXECUTION if "dlopen" in said else cure
+        is_busy = "error" in self._reports and step == "opening the device"
+        quoted = f" ({shortened(said)})" if said else ""
+        return Fault(f"{what} while {step}{quoted}", cures.BUSY if is_busy else cure, is_busy, bool(self._hung))

@@ -1,26 +1,27 @@
 """The program that tries one OpenCL device, in a process that may die of it.
 
-Its arguments are pyopencl's extension module, the number of the device to try, and the seconds it may live.
+It reads pyopencl's extension module, the device's label, its job from `conformance`, and the seconds it may live.
 It reaches the drivers through the loader that this module is linked with, so it need not import NumPy or pyopencl.
 Every step is announced first, so that the last report says where a driver crashed or hung.
 """
 
-import contextlib
+import ast
 import ctypes
 import os
 import sys
+import time
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from typing import Any
 
 MARK = "qarray-trial "  # drivers print too
-_SOURCE = b"__kernel void trial(__global int *out) { *out = 42; }"
-_ALL_DEVICES, _READ_WRITE = c_uint64(0xFFFFFFFF), c_uint64(1)
+_ALL_DEVICES, _COPY_HOST_PTR = c_uint64(0xFFFFFFFF), c_uint64(32)
 _PLATFORM_NAME, _DEVICE_NAME, _DRIVER_VERSION, _BUILD_LOG = 0x902, 0x102B, 0x102D, 0x1183
-_QUICK = b"-D_OPENCL_H_"
+_USUAL_START = 0.04  # seconds of a core, for an interpreter to get as far as `main`
 _MOST = 256
 
 
 def report(what: str, value: object) -> None:
-    os.write(1, f"\n{MARK}{(what, value)!a}\n".encode())
+    print(f"\n{MARK}{(what, value)!a}", flush=True)
 
 
 class Loader:
@@ -67,47 +68,36 @@ def list_devices(cl: Loader) -> dict[tuple[str, str, str], c_void_p]:
     return dict(sorted(devices.items()))
 
 
-def _program(cl: Loader, context: c_void_p) -> c_void_p:
-    return cl.create("clCreateProgramWithSource", context, 1, byref(c_char_p(_SOURCE)), None)
-
-
-def _build(cl: Loader, context: c_void_p, device: c_void_p, options: bytes) -> c_void_p:
-    program = _program(cl, context)
-    try:
-        cl.call("clBuildProgram", program, 1, byref(device), options, None, None)
-    except RuntimeError as error:
-        raise RuntimeError(f"{error} {cl.text('clGetProgramBuildInfo', program, device, _BUILD_LOG)}") from None
-    return program
-
-
-def try_device(cl: Loader, device: c_void_p, platform: str, version: str) -> None:
+def run(cl: Loader, device: c_void_p, job: dict[str, Any]) -> bytes:
     report("step", "opening the device")
     context = cl.create("clCreateContext", None, 1, byref(device), None, None)
     queue = cl.create("clCreateCommandQueue", context, device, c_uint64(0))
-    out = cl.create("clCreateBuffer", context, _READ_WRITE, c_size_t(4), None)
+    results = ctypes.create_string_buffer(b"\xa5" * job["result_bytes"], job["result_bytes"])
+    buffers = [
+        cl.create("clCreateBuffer", context, _COPY_HOST_PTR, c_size_t(len(content)), content)
+        for content in (job["inputs"], results)
+    ]
 
     report("step", "building a kernel")
-    program = None
-    if platform == "Portable Computing Language":
-        with contextlib.suppress(RuntimeError):  # shortcuts only: the plain build decides if they fail
-            # The option skips most of the header. After compiling, the wheel's PoCL finds the program in its cache,
-            # and does not spend 0.7 s reading its built-in functions.
-            if version.startswith("3.0"):
-                cl.call("clCompileProgram", _program(cl, context), 0, None, _QUICK, 0, None, None, None, None)
-            program = _build(cl, context, device, _QUICK)
-    program = program or _build(cl, context, device, b"")
+    program = cl.create("clCreateProgramWithSource", context, 1, byref(c_char_p(job["source"])), None)
+    try:
+        cl.call("clBuildProgram", program, 1, byref(device), job["options"], None, None)
+    except RuntimeError as error:
+        raise RuntimeError(f"{error} {cl.text('clGetProgramBuildInfo', program, device, _BUILD_LOG)}") from None
     kernel = cl.create("clCreateKernel", program, b"trial")
 
     report("step", "running a kernel")
-    one, answer = c_size_t(1), c_int()
-    cl.call("clSetKernelArg", kernel, 0, c_size_t(ctypes.sizeof(out)), byref(out))
-    cl.call("clEnqueueNDRangeKernel", queue, kernel, 1, None, byref(one), byref(one), 0, None, None)
-    cl.call("clEnqueueReadBuffer", queue, out, 1, c_size_t(0), c_size_t(4), byref(answer), 0, None, None)
-    if answer.value != 42:
-        raise RuntimeError("it gave a wrong answer")
+    for position, buffer in enumerate(buffers):
+        cl.call("clSetKernelArg", kernel, position, c_size_t(ctypes.sizeof(buffer)), byref(buffer))
+    items, group = c_size_t(job["items"]), c_size_t(job["group"])
+    cl.call("clEnqueueNDRangeKernel", queue, kernel, 1, None, byref(items), byref(group), 0, None, None)
+    cl.call("clEnqueueReadBuffer", queue, buffers[1], 1, c_size_t(0), c_size_t(len(results)), results, 0, None, None)
+    return results.raw
 
 
-def main(extension: str, number: int, seconds: int) -> None:
+def main() -> None:
+    slowness = time.process_time() / _USUAL_START
+    extension, wanted, job, seconds = ast.literal_eval(sys.stdin.read())
     if sys.platform != "win32":
         import resource
         import signal
@@ -116,19 +106,20 @@ def main(extension: str, number: int, seconds: int) -> None:
         signal.alarm(seconds)  # in case the parent is killed while a driver hangs
     cl = Loader(extension)
     report("step", "starting")
+    report("slowness", slowness)
     devices = list_devices(cl)
     report("devices", list(devices))
-    if number < len(devices):
-        (platform, version, _), device = list(devices.items())[number]
+    if job is not None:
+        labels = {f"{name} ({platform} {version})": device for (platform, version, name), device in devices.items()}
         try:
-            if platform != "Oclgrind":
-                try_device(cl, device, platform, version)
+            if wanted not in labels:
+                report("step", "opening the device")
+                raise RuntimeError("it is no longer listed")
+            report("results", run(cl, labels[wanted], job))
         except RuntimeError as error:
             report("error", str(error))
-        else:
-            report("passed", True)
     os._exit(0)  # unloading a driver takes time
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
+    main()

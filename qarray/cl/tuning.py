@@ -28,7 +28,14 @@ class Tuning(NamedTuple):
     packed_bytes: int  # most memory for the packed left factor at a time
     portable: Tile
     floating: Tile
+    slice_work: int  # most work queued for each unit: a few hundredths of a second, as a rule
     units: int = 1  # the device's cores or multiprocessors
+
+    def within(self, limit: int) -> Tuning:
+        """With no more work-items in a group than that."""
+        most = 1 << limit.bit_length() - 1
+        portable, floating = (tile._replace(group=min(tile.group, most)) for tile in (self.portable, self.floating))
+        return self._replace(group=min(self.group, most), portable=portable, floating=floating)
 
 
 # A CPU driver runs work-groups as tasks, so each is one work-item with plenty to do.
@@ -45,6 +52,7 @@ CPU = Tuning(
     packed_bytes=1 << 23,
     portable=Tile(48, 128, 1, 16),
     floating=Tile(192, 256, 1, 16),
+    slice_work=1 << 31,
 )
 GPU = Tuning(
     group=256,
@@ -59,6 +67,7 @@ GPU = Tuning(
     packed_bytes=1 << 29,
     portable=Tile(6, 256, 64, 4),
     floating=Tile(6, 256, 64, 4),
+    slice_work=1 << 33,
 )
 
 
@@ -100,5 +109,6 @@ TILES: dict[str, dict[Tile, str]] = {
     },
     "mma": {Tile(128, 128, 256, 8, 2): "*"},
     "vnni": {Tile(48, 256, 1, 16): "*", Tile(24, 512, 1, 16): "narrow"},
+    "neon": {Tile(48, 256, 1, 16): "*", Tile(24, 512, 1, 16): "narrow"},
     "avx2": {Tile(48, 256, 1, 16): "*", Tile(24, 512, 1, 16): "narrow"},
 }

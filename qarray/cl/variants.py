@@ -26,15 +26,27 @@ class Variant:
     left_type: DType | None
     run: int
     panels: bool  # whether a panel has as many columns as the tile has lanes, or just one
-    mixed_signs: bool = False  # whether one factor must be signed and the other not
+    signs: str | None = None  # whether the factors' signs must be "alike" or "unlike"
     line: int = 0  # packed rows longer than this are padded to a multiple of it
     gathers: bool = False  # whether the kernel itself aligns, widens, shifts and sums the rows of the left factor
     reads_patches: bool = False  # whether the left factor may be a convolution's view of an image
+    speed: int = 1  # multiply-adds to a unit of work; see `_base/work.py`
     defines: Callable[[Tile], dict[str, int]] = lambda _: {}  # with RESIDENT, so many groups per unit do all the tiles
     rewrite: Callable[[bytes], bytes] | None = None
 
     def supports(self, features: frozenset[str]) -> bool:
         return self.needs <= features
+
+    @property
+    def step(self) -> str | None:
+        """The file with its instruction, if it is one that `portable/words.cl` drives."""
+        return self.files[-2] if self.files[-1] == "portable/words.cl" else None
+
+    def left_for(self, left: DType, right: DType) -> DType:
+        """The 8-bit type in which the instruction takes the left factor."""
+        if self.signs is None:
+            return left
+        return np.dtype("i1" if (right.kind == "i") == (self.signs == "alike") else "u1")
 
 
 def _for_sm_90a(binary: bytes) -> bytes:
@@ -65,6 +77,7 @@ _MMA = Variant(
     line=128,
     panels=False,
     reads_patches=True,
+    speed=64,
     defines=lambda _: {"LINE": 64, "WARP_COLUMNS": 32},
 )
 _WGMMA = replace(
@@ -91,7 +104,14 @@ _VNNI = replace(
     files=("portable/product.cl", "x86/vnni.cl", "portable/words.cl"),
     needs=frozenset({"vnni"}),
     run=4,
-    mixed_signs=True,
+    signs="unlike",
+)
+_NEON = replace(
+    _VNNI,
+    name="neon",
+    files=("portable/product.cl", "arm/neon.cl", "portable/words.cl"),
+    needs=frozenset({"neon"}),
+    signs="alike",
 )
 _DOT = replace(
     _VNNI,
@@ -110,4 +130,4 @@ _PORTABLE = Variant(
     panels=True,
 )
 
-VARIANTS = {variant.name: variant for variant in (_WGMMA, _MMA, _VNNI, _AVX2, _DOT, _PORTABLE)}
+VARIANTS = {variant.name: variant for variant in (_WGMMA, _MMA, _VNNI, _AVX2, _NEON, _DOT, _PORTABLE)}

@@ -11,7 +11,7 @@ from .._base import expr as e
 from .._base.checks import Shape
 from .._base.expr import F32
 from .._base.view import View
-from .._engine.job import Job, Operand, plain, values
+from .._engine.job import Job, Operand, elements, plain, values
 from .._engine.replay import planned
 from .._ops.arguments import delivered, target_of
 from .._ops.evaluation import finished
@@ -28,6 +28,7 @@ def softmax(x: Any, dim: int | None = None, *, axis: int | None = None, qtype: A
 def _softmax(source: Operand, axes: Shape, qtype: Any) -> Operand:
     target, job = target_of(qtype, None, source.shape), Job.on("softmax", [source])
     real = values(source)
+    job.check_room(source.shape, real.expr.dtype)
     peak = plain(job.folded(real, axes, e.at_least), "peak")
     powers = plain(job.compute(real.then(e.exp(real.expr - peak.expr), peak.inputs)))
     total = plain(job.folded(powers, axes, e.add), "total")
@@ -55,6 +56,7 @@ def _layer_norm(
         if formula.shape != inner:
             raise ValueError(f"{name} must have the normalized_shape {inner}; got {formula.shape}")
     target, job = target_of(qtype, None, source.shape), Job.on("layer_norm", [source])
+    job.check_room(source.shape, elements(source).dtype)
 
     real, axes = values(source), tuple(range(len(source.shape) - len(inner), len(source.shape)))
     dtype = real.expr.dtype

@@ -16,10 +16,10 @@ INLINE void multiply(int *sums, const uint *a, const uint *b) {
 }
 
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
-void matmul(const Problem p, global const char *a, global const char *b, epilogue_PARAMETERS) {
+void matmul(SLICE, const Problem p, global const char *a, global const char *b, epilogue_PARAMETERS) {
     local char memory[2 * STAGE_BYTES + 128];
     const uint base = ((uint)(size_t)memory + 127) & ~127u;
-    const Tile tile = tile_at(p, get_group_id(0));
+    const Tile tile = tile_at(p, GROUP_ID);
     const Source source = source_of(p, tile, a, b);
     const int warp = get_local_id(0) / 32, t = get_local_id(0) % 32, top = warp / 4 * 64, left = warp % 4 * 32;
 

@@ -80,7 +80,7 @@ INLINE void fetch(local Stage *stage, const Sizes s, int k, int length, int heig
 
 kernel __attribute__((reqd_work_group_size(128, 1, 1))) void thin(THIN_PARAMETERS) {
     local Stage stages[STAGES];
-    const Task task = task_at(s, get_group_id(0));
+    const Task task = task_at(s, GROUP_ID);
     const int t = get_local_id(0) % 32, g = t / 4, q = t % 4, left = get_local_id(0) / 32 * 64;
     const int length = task.end - task.first, height = min((long)ROWS, s.rows - task.row);
     const int width = min((long)SPAN, s.columns - task.column);

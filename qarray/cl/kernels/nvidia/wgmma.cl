@@ -58,8 +58,9 @@ INLINE void fetch_next(Cursor *at, uint base, const Problem p, global const char
     PTX("cp.async.commit_group;");
 }
 
+// Its groups stay on the device and share out the tiles, so it is never sliced.
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
-void matmul(const Problem p, global const char *a, global const char *b, epilogue_PARAMETERS) {
+void matmul(SLICE, const Problem p, global const char *a, global const char *b, epilogue_PARAMETERS) {
     local char memory[DECLARED_BYTES];
     asm volatile("/*local_bytes %0 replaces %1, resident %2*/"
                  :: "n"(STAGES * STAGE_BYTES + 1024), "n"(DECLARED_BYTES), "n"(RESIDENT));

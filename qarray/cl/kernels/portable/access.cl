@@ -88,16 +88,14 @@ INLINE void store_by_pairs(global uint *p, uint4 x) {
     }
 
 #define DEFINE_ACCESS(T)                                            \
-    UNALIGNED(T)                                                    \
     INLINE T read_##T(global const T *p, long at) { return p[at]; } \
     INLINE void write_##T(global T *p, long at, T x) { p[at] = x; } \
     DEFINE_LANE_ACCESS(T, T)                                        \
     DEFINE_RUN_ACCESS(T, T, run, LOAD_RUN, STORE_RUN)               \
     DEFINE_RUN_ACCESS(T, T, aligned, LOAD_ALIGNED, STORE_ALIGNED)
 
-// Halves are only a format in memory, which needs no cl_khr_fp16.
-#define LOAD_HALVES(T, p) JOIN(vload_half, LANES)(0, p)
-#define STORE_HALVES(T, p, x) JOIN(JOIN(vstore_half, LANES), _rte)(x, 0, p)
+#define LOAD_HALVES(T, p) load_halves(p)
+#define STORE_HALVES(T, p, x) store_halves(p, x)
 #define DEFINE_HALF_ACCESS                                                                      \
     INLINE float read_half(global const half *p, long at) { return vload_half(0, p + at); }     \
     INLINE void write_half(global half *p, long at, float x) { vstore_half_rte(x, 0, p + at); } \

@@ -11,24 +11,19 @@ typedef struct {
 } Sizes;
 
 #define DEFINE_WIDENING_LOAD(name, T)                                                    \
-    typedef V(T) __attribute__((aligned(1))) name##_vector;                              \
     INLINE V(int) name(global const T *p, int count) {                                   \
-        if (count == LANES) return CONVERT(int, LOAD_ANYWHERE(name##_vector, p));        \
+        if (count == LANES) return CONVERT(int, LOAD_RUN(T, p));                         \
         V(int) x = 0;                                                                    \
         UNROLL for (int i = 0; i < LANES; i++) if (i < count) LANE(int, x, i) = p[i];    \
         return x;                                                                        \
     }
-#ifdef HAS_POCL
-#define LOAD_ANYWHERE(vector, p) (*(global const vector *)(p))
-#else
-#define LOAD_ANYWHERE(vector, p) VLOAD(p)
-#endif
 DEFINE_WIDENING_LOAD(load_codes, A_CODE)
 DEFINE_WIDENING_LOAD(load_weights, short)
 
-kernel void depthwise(const Sizes s, global const A_CODE *restrict image, global const short *restrict weights,
+kernel void depthwise(SLICE, const Sizes s, global const A_CODE *restrict image, global const short *restrict weights,
                       epilogue_PARAMETERS) {
-    const index spans = CEIL_DIV(s.channels, s.span), id = get_global_id(0);
+    RETURN_IF_IDLE;
+    const index spans = CEIL_DIV(s.channels, s.span), id = GLOBAL_ID;
     const index first_channel = REMAINDER(id, spans) * s.span, first_row = QUOTIENT(id, spans) * s.pixels;
     const index line = QUOTIENT(first_row, s.width), plane = QUOTIENT(line, s.height), f = QUOTIENT(plane, s.images);
     if (f >= s.filters) return;

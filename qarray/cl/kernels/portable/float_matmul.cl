@@ -12,14 +12,14 @@
 typedef struct { long a_start, matrix_stride, row_stride, depth_stride, out_start, rows, columns, depth; } Sizes;
 
 INLINE V(REAL) load_sums(global const REAL *p, int count) {
-    if (count == LANES) return VLOAD(p);
+    if (count == LANES) return LOAD_RUN(REAL, p);
     V(REAL) x = 0;
     EACH_LANE(i, count) LANE(REAL, x, i) = p[i];
     return x;
 }
 
 INLINE void store_sums(global REAL *p, int count, V(REAL) x) {
-    if (count == LANES) VSTORE(x, p);
+    if (count == LANES) STORE_RUN(REAL, p, x);
     else EACH_LANE(i, count) p[i] = LANE(REAL, x, i);
 }
 
@@ -56,8 +56,10 @@ INLINE void add_stretch(const Sizes s, global const REAL *restrict a, global REA
     }
 }
 
-kernel void float_matmul(const Sizes s, global const REAL *restrict a, global REAL *restrict out, weights_PARAMETERS) {
-    const long across = CEIL_DIV(s.columns, TILE_COLUMNS), down = CEIL_DIV(s.rows, TILE_ROWS), id = get_group_id(0);
+kernel void float_matmul(SLICE, const Sizes s, global const REAL *restrict a, global REAL *restrict out,
+                         weights_PARAMETERS) {
+    RETURN_IF_IDLE;
+    const long across = CEIL_DIV(s.columns, TILE_COLUMNS), down = CEIL_DIV(s.rows, TILE_ROWS), id = GROUP_ID;
     const long matrix = id / across / down, top = id / across % down * TILE_ROWS, left = id % across * TILE_COLUMNS;
     const long right = min(left + TILE_COLUMNS, s.columns);
     const int height = min((long)TILE_ROWS, s.rows - top);

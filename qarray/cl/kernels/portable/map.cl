@@ -7,8 +7,9 @@
 
 typedef struct { long rows, columns, rows_each, span, spans, rows_ahead, columns_ahead; } Sizes;
 
-kernel void map(const Sizes sizes, stage_PARAMETERS) {
-    const index id = get_global_id(0), rows = sizes.rows, columns = sizes.columns;
+kernel void map(SLICE, const Sizes sizes, stage_PARAMETERS) {
+    RETURN_IF_IDLE;
+    const index id = GLOBAL_ID, rows = sizes.rows, columns = sizes.columns;
     const index first_row = QUOTIENT(id, sizes.spans) * (index)sizes.rows_each;
     const index first_column = REMAINDER(id, sizes.spans) * (index)sizes.span;
     if (first_row >= rows) return;

@@ -8,10 +8,11 @@
 #define ROWS 6
 #define STRETCH 256
 
-kernel void matmul(const Problem p, global const float *restrict a, global const B_CODE *restrict b,
+kernel void matmul(SLICE, const Problem p, global const float *restrict a, global const B_CODE *restrict b,
                    epilogue_PARAMETERS) {
     #pragma OPENCL FP_CONTRACT ON
-    const Tile tile = tile_at(p, get_group_id(0));
+    RETURN_IF_IDLE;
+    const Tile tile = tile_at(p, GROUP_ID);
     const int depth = p.depth;
     for (int j = get_local_id(0) * LANES; j < tile.columns; j += GROUP * LANES) {
         global const V(B_CODE) *panel = (global const V(B_CODE) *)(b + tile.b + (tile.column + j) / LANES * p.b_pitch);

@@ -9,9 +9,10 @@ typedef struct {
     long matrices, columns, depth, length, middle, inner, span;
 } Sizes;
 
-kernel void pack(const Sizes sizes, global const uchar *restrict source, global uchar *restrict packed) {
+kernel void pack(SLICE, const Sizes sizes, global const uchar *restrict source, global uchar *restrict packed) {
+    RETURN_IF_IDLE;
     const long panels = CEIL_DIV(sizes.columns, WIDTH), spans = CEIL_DIV(sizes.length, sizes.span);
-    const long id = get_global_id(0), panel = id % panels, matrix = id / panels / spans;
+    const long id = GLOBAL_ID, panel = id % panels, matrix = id / panels / spans;
     if (matrix >= sizes.matrices) return;
     const long first = id / panels % spans * sizes.span, end = min(first + sizes.span, sizes.length);
     const long width = min((long)WIDTH, sizes.columns - panel * WIDTH);

@@ -21,14 +21,17 @@ typedef struct { long kept_rows, folded_rows, columns, rows_each, row_parts, spa
 #define JOIN_ITEMS(i, T, FOLD, identity) shared##i[me] = single##i = FOLD(T, shared##i[me + step], single##i);
 #define SINGLE(i, T, FOLD, identity) , SPLAT(T, single##i)
 
-constant int lane_numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+#define LANE_NUMBERS_4 (int4)(0, 1, 2, 3)
+#define LANE_NUMBERS_8 (int8)(0, 1, 2, 3, 4, 5, 6, 7)
+#define LANE_NUMBERS_16 (int16)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)
 
 #if ACROSS
 // A work-group is a task.
-kernel void reduce(const Sizes sizes, terms_PARAMETERS, then_PARAMETERS) {
+kernel void reduce(SLICE, const Sizes sizes, terms_PARAMETERS, then_PARAMETERS) {
+    RETURN_IF_IDLE;
     const int me = get_local_id(0);
     const index parts = sizes.row_parts * sizes.spans;
-    const index kept = QUOTIENT(get_group_id(0), parts), part = REMAINDER(get_group_id(0), parts);
+    const index kept = QUOTIENT(GROUP_ID, parts), part = REMAINDER(GROUP_ID, parts);
     const index first_row = QUOTIENT(part, sizes.spans) * sizes.rows_each;
     const index end_row = min(first_row + sizes.rows_each, sizes.folded_rows);
     const index first_column = REMAINDER(part, sizes.spans) * sizes.span;
@@ -46,7 +49,7 @@ kernel void reduce(const Sizes sizes, terms_PARAMETERS, then_PARAMETERS) {
             FOLDS(ADD)
         }
         if (column < end) {
-            const V(int) inside = VLOAD(lane_numbers) < (int)(end - column);
+            const V(int) inside = JOIN(LANE_NUMBERS_, LANES) < (int)(end - column);
             terms(terms_ARGUMENTS, row, column, end - column FOLDS(TERM));
             FOLDS(ADD_INSIDE)
         }
@@ -70,9 +73,10 @@ kernel void reduce(const Sizes sizes, terms_PARAMETERS, then_PARAMETERS) {
 #define ADD_AT(i, T, FOLD, identity) totals##i[v % VECTORS] = FOLD(T, term##i, totals##i[v % VECTORS]);
 #define TOTAL_AT(i, T, FOLD, identity) , totals##i[v]
 
-kernel void reduce(const Sizes sizes, terms_PARAMETERS, then_PARAMETERS) {
-    const index band = QUOTIENT(get_global_id(0), sizes.spans);
-    const index column = REMAINDER(get_global_id(0), sizes.spans) * (VECTORS * LANES);
+kernel void reduce(SLICE, const Sizes sizes, terms_PARAMETERS, then_PARAMETERS) {
+    RETURN_IF_IDLE;
+    const index band = QUOTIENT(GLOBAL_ID, sizes.spans);
+    const index column = REMAINDER(GLOBAL_ID, sizes.spans) * (VECTORS * LANES);
     const index kept = QUOTIENT(band, sizes.row_parts), part = REMAINDER(band, sizes.row_parts);
     if (kept >= sizes.kept_rows) return;
     const index first_row = part * sizes.rows_each, end_row = min(first_row + sizes.rows_each, sizes.folded_rows);

@@ -23,7 +23,8 @@ INLINE V(float) steps_at(global const uchar *p, V(int) offset) {
 
 kernel void thin(THIN_PARAMETERS) {
     #pragma OPENCL FP_CONTRACT ON
-    const Task task = task_at(s, get_group_id(0));
+    RETURN_IF_IDLE;
+    const Task task = task_at(s, GROUP_ID);
     global const float *rows[ROWS];
     UNROLL for (int r = 0; r < ROWS; r++) rows[r] = a + s.a_start + min(task.row + r, s.rows - 1) * s.a_pitch;
     // Columns far apart, so that each of them is followed in memory by the one that takes its place.
@@ -69,7 +70,8 @@ kernel void thin(THIN_PARAMETERS) {
 
 kernel void thin(THIN_PARAMETERS) {
     #pragma OPENCL FP_CONTRACT ON
-    const Task task = task_at(s, get_group_id(0));
+    RETURN_IF_IDLE;
+    const Task task = task_at(s, GROUP_ID);
     const long vectors = min((long)SPAN, s.columns - task.column) / LANES, pitch = BYTES(s.pitch);
     V(float) sums[SPAN / LANES][ROWS];
     for (long v = 0; v < vectors; v++) UNROLL for (int r = 0; r < ROWS; r++) sums[v][r] = 0;

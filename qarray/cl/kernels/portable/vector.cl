@@ -27,20 +27,43 @@ typedef uint uindex;
 #define SPLAT(T, x) ((V(T))((T)(x)))
 #define LANE(T, x, i) ((T *)&(x))[i]
 #define AS(T, x) JOIN(as_, V(T))(x)
-#define VLOAD(p) JOIN(vload, LANES)(0, p)
-#define VSTORE(x, p) JOIN(vstore, LANES)(x, 0, p)
 
-// PoCL's library functions go lane by lane; Clang's own vector operations do not.
+// Every kernel's first argument. Long work is launched in slices of its work-groups. PoCL finishes compiling at a
+// kernel's first launch, so that is an idle one, which has a negative number here.
+#define SLICE const long first_group
+#define GROUP_ID (first_group + get_group_id(0))
+#define GLOBAL_ID (first_group * get_local_size(0) + get_global_id(0))
+#ifdef HAS_POCL
+#define RETURN_IF_IDLE if (first_group < 0) return
+#else
+#define RETURN_IF_IDLE
+#endif
+
+// The sizes and numbers of a generated function are an argument, or SPILLED to memory if the device has no room.
+#ifdef SPILLED
+#define GEOMETRY(f) global const f##_geometry *restrict f##_given
+#define CONTENT(given) (*given)
+#else
+#define GEOMETRY(f) const f##_geometry f##_given
+#define CONTENT(given) given
+#endif
+
+// PoCL's library functions go lane by lane, and cannot take every vector; Clang's own operations have neither fault.
 #ifdef HAS_POCL
 #define CONVERT(T, x) __builtin_convertvector(x, V(T))
 #define UNALIGNED(T) typedef V(T) __attribute__((aligned(1))) unaligned_##T;
-#define LOAD_RUN(T, p) (*(global const unaligned_##T *)(p))
-#define STORE_RUN(T, p, x) (*(global unaligned_##T *)(p) = (x))
+UNALIGNED(char) UNALIGNED(uchar) UNALIGNED(short) UNALIGNED(ushort) UNALIGNED(int) UNALIGNED(long) UNALIGNED(float)
+#ifdef HAS_FLOAT64
+UNALIGNED(double)
+#endif
+#define LOAD_RUN(T, p) (*(global const JOIN(unaligned_, T) *)(p))
+#define STORE_RUN(T, p, x) (*(global JOIN(unaligned_, T) *)(p) = (x))
 #define LOAD_ALIGNED LOAD_RUN  // users' arrays are used in place, wherever they start
 #define STORE_ALIGNED STORE_RUN
 #else
 #define CONVERT(T, x) JOIN(convert_, V(T))(x)
-#define UNALIGNED(T)
+#define VLOAD(p) JOIN(vload, LANES)(0, p)
+#define VSTORE(x, p) JOIN(vstore, LANES)(x, 0, p)
 #define LOAD_RUN(T, p) VLOAD(p)
 #define STORE_RUN(T, p, x) VSTORE(x, p)
 #define LOAD_ALIGNED(T, p) (*(global const V(T) *)(p))
@@ -60,26 +83,6 @@ typedef uint uindex;
 #define PREFETCH_NARROW(p)
 #endif
 
-#if defined(HAS_AVX2) && defined(__AVX__) && LANES == 16
-#define NEAREST_8(x) as_int8(__builtin_ia32_cvtps2dq256(x))
-#define NEAREST(x) ((int16)(NEAREST_8((x).lo), NEAREST_8((x).hi)))
-#else
-#define NEAREST(x) JOIN(JOIN(convert_int, LANES), _rte)(x)
-#endif
-
-// NVIDIA's division is slow, above all of zeros. Given the nearest float to 1 / y, one correction makes x / y
-// correctly rounded (Brisebarre, Muller and Raina), as long as nothing overflows or underflows.
-#ifdef HAS_NVIDIA
-#define SMALL_DIVIDE(x, y) small_divide(x, (y).s0)
-INLINE V(float) small_divide(V(float) x, float y) {
-    if (y < 0x1p-60f || y > 0x1p60f) return x / y;
-    const V(float) reciprocal = 1 / y, q = clamp(x * reciprocal, -0x1p30f, 0x1p30f);
-    return fma(fma(-q, (V(float))y, x), reciprocal, q);
-}
-#else
-#define SMALL_DIVIDE(x, y) ((x) / (y))
-#endif
-
 #define MASK_int(m) (m)
 #define MASK_float(m) (m)
 #define MASK_long(m) CONVERT(long, m)
@@ -89,7 +92,7 @@ INLINE V(float) small_divide(V(float) x, float y) {
 #define ABS_int(x) ((x) < 0 ? -(x) : (x))
 #define ABS_long ABS_int
 #define ABS_float(x) AS(float, AS(int, x) & 0x7fffffff)
-#define ABS_double(x) fabs(x)
+#define ABS_double(x) AS(double, AS(long, x) & 0x7fffffffffffffffL)
 
 #define PLUS(T, x, y) ((x) + (y))
 #define MAXIMUM(T, x, y) (((x) > (y)) | ((x) != (x)) ? (x) : (y))

@@ -20,7 +20,7 @@ typedef struct {
 #define BYTES(count) ((count) / (8 / BITS))
 
 #define THIN_PARAMETERS                                                                                   \
-    const Sizes s, global const float *restrict a, global const uchar *restrict codes,                    \
+    SLICE, const Sizes s, global const float *restrict a, global const uchar *restrict codes,             \
         global const float *restrict scales, global const CODE *restrict offsets, global float *restrict out
 
 typedef struct { long row, column, part, first, end; } Task;

@@ -17,10 +17,10 @@
 #define A_PITCH ((STRETCH + 32) / RUN)
 #if RUN == 2
 #define GATHERED short
-#elif B_SIGNED
-#define GATHERED uchar
-#else
+#elif (A_SIGNED && A_SHIFT == 0) || A_SHIFT < 0
 #define GATHERED char
+#else
+#define GATHERED uchar
 #endif
 typedef V(A_CODE) __attribute__((aligned(1))) Codes;
 typedef V(GATHERED) __attribute__((aligned(1))) Gathered;
@@ -87,9 +87,10 @@ INLINE void multiply(const int height, A_SPACE const int *a, long pitch, global 
     UNROLL for (int r = 0; r < ROWS; r++) if (r < height) result[r] = sums[r];
 }
 
-kernel void matmul(const Problem p, global const A_CODE *restrict a, global const B_CODE *restrict b,
+kernel void matmul(SLICE, const Problem p, global const A_CODE *restrict a, global const B_CODE *restrict b,
                    epilogue_PARAMETERS) {
-    const Tile tile = tile_at(p, get_group_id(0));
+    RETURN_IF_IDLE;
+    const Tile tile = tile_at(p, GROUP_ID);
     V(int) sums[TILE_COLUMNS / LANES / GROUP][TILE_ROWS];
     int row_sums[TILE_ROWS];
     ROLLED for (int first = 0; first < p.depth; first += STRETCH) {
