@@ -13,7 +13,7 @@ import numpy as np
 from . import __version__, _devices, _selftest, _tune
 from ._base import settings
 from ._io import table
-from .cl import discovery, host
+from .cl import cures, discovery, host
 from .cl.hardware import LOSSES, Hardware
 from .cl.variants import VARIANTS
 
@@ -36,7 +36,7 @@ def _described(hardware: Hardware) -> Iterator[str]:
 def _passed_over(survey: discovery.Survey) -> Iterator[str]:
     for reason in survey.passed_over:
         yield f"\npassed over: {reason}"
-    if not survey.usable:
+    if not survey.usable and cures.another_driver() not in "".join(survey.passed_over):
         yield f"\n{_devices.get_a_driver()}"
 
 

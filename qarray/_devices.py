@@ -153,7 +153,8 @@ def _release() -> None:
 
 
 def _in_child() -> None:
-    global _forked
+    global _forked, _warned
+    _warned = _warned and (_forked or not _backends)  # the parent had a device, so the child's loss is news
     _forked = _forked or discovery.has_surveyed()
     for backend in _backends.values():
         backend.abandon()

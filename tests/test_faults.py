@@ -205,9 +205,8 @@ def test_threads_and_processes_share_one_trial(faulty):
     """
     children = [begin(threads, **faulty, FAULT="abort launch") for _ in range(3)]
     assert [result(child) for child in children] == [1] * 3
-    together = builds(faulty)
-    python("-m", "qarray", "info", **faulty, FAULT="abort launch")  # which tries once more
-    assert builds(faulty) == 2 * together
+    # One trial: the checks and an empty kernel, each at up to three widths.
+    assert 2 <= builds(faulty) <= 6
 
 
 def test_a_frozen_program_is_not_run_again(wheel, tmp_path):

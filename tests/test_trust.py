@@ -15,6 +15,7 @@ from qarray.cl import cures, host, installed
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or not OPENCL, reason="about OpenCL on Linux")
 
 # Macros after the built-in functions' declarations stand for a driver's faults, in the trial and in every kernel.
+# PoCL gives each function the prefix _cl_.
 WITH_FAULT = """
     import warnings
     import numpy as np, qarray as qa
@@ -40,19 +41,21 @@ def with_fault(environment, fault, formula="np.sqrt(q) / x", tolerance=0, file="
 
 
 def test_wide_vectors_that_are_miscomputed(wheel):
-    fault = "#define vload_half8(i, p) (vload_half8(i, p).s01234576)\n#define vload_half16(i, p) (float16)1\n"
+    fault = (
+        "#define _cl_vload_half8(i, p) (_cl_vload_half8(i, p).s01234576)\n#define _cl_vload_half16(i, p) (float16)1\n"
+    )
     device, narrowed, warned = with_fault(wheel, fault)
     assert (device, list(narrowed), warned) == ("cpu", ["calls_64", "calls_32"], [])
     assert "wrong answer for float16" in narrowed["calls_32"]
 
 
 def test_a_wide_function_that_is_miscomputed(wheel):
-    fault = "#define tanh(x) (tanh(x) + (sizeof(x) > 16))\n"
+    fault = "#define _cl_tanh(x) (_cl_tanh(x) + (sizeof(x) > 16))\n"
     assert with_fault(wheel, fault, "np.tanh(q) * x", 2e-6) == ("cpu", {}, [])
 
 
 def test_a_function_that_is_always_wrong_is_left_to_numpy(wheel):
-    device, _, (warning,) = with_fault(wheel, "#define tanh(x) (tanh(x) * 1.001f)\n", "np.tanh(q) * x")
+    device, _, (warning,) = with_fault(wheel, "#define _cl_tanh(x) (_cl_tanh(x) * 1.001f)\n", "np.tanh(q) * x")
     assert device == "numpy" and "wrong answer for tanh of float32" in warning
 
 
@@ -63,7 +66,7 @@ def test_conversions_that_are_miscomputed(wheel):
 
 
 def test_a_broken_promise_on_square_roots(wheel):
-    fault = "#define sqrt(x) (sqrt(x) * (1 + (sizeof((x).s0) == 4) * 0x1p-22f))\n"
+    fault = "#define _cl_sqrt(x) (_cl_sqrt(x) * (1 + (sizeof((x).s0) == 4) * 0x1p-22f))\n"
     device, narrowed, warned = with_fault(wheel, fault)
     assert (device, list(narrowed), warned) == ("cpu", ["divide"], [])
 

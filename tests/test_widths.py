@@ -70,7 +70,21 @@ def sources():
 def widest_call(source, flags, features):
     """In bytes, by the library's own declarations in Clang's output: there, `Dv16_f` is a float16."""
     macros = [f"-DHAS_{name.upper()}" for name in ("pocl", "float64", "calls_32", "calls_64", *features.split())]
-    command = [CLANG, "-xcl", "-cl-std=CL1.2", "-S", "-emit-llvm", "-O0", "-w", *flags.split(), *macros, "-o-", "-"]
+    command = [
+        CLANG,
+        "-xcl",
+        "-cl-std=CL1.2",
+        "-Xclang",
+        "-cl-ext=+cl_khr_fp64",
+        "-S",
+        "-emit-llvm",
+        "-O0",
+        "-w",
+        *flags.split(),
+        *macros,
+        "-o-",
+        "-",
+    ]
     done = subprocess.run(command, input=source, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     sizes = {"c": 1, "h": 1, "s": 2, "t": 2, "i": 4, "j": 4, "f": 4, "l": 8, "m": 8, "d": 8}

@@ -115,10 +115,11 @@ class OpenCL(Runtime):
         bits = np.random.default_rng(0).integers(0, 256, (2, 48, 301), np.uint8)
         a, b = bits[0, :37].view(a_type), bits[1].view(b_type)
         product, out = Product(View.of(a), View.of(b)), self.allocate((len(a), len(b)), I32)
+        shift = chosen.variant.shift_for(a_type, b_type)
         try:
-            matmul.run(self, chosen, "check", product, Stage((product.acc,), (out,), {}))
+            tiles.run(self, chosen, "check", product, Stage((tiles.RAW,), (out,), {}), shift)
         except BuildError as error:
             if isinstance(error, GroupTooLargeError) and chosen.tile == self.tuning.portable and error.limit:
                 raise  # its tile can shrink
             return str(error)
-        return None if np.array_equal(out.read(), a.astype(np.int32) @ b.T) else "it gave a wrong product"
+        return None if np.array_equal(out.read(), (a.astype(np.int32) + shift) @ b.T) else "it gave a wrong product"

@@ -42,7 +42,7 @@ class Check(NamedTuple):
 def core(features: frozenset[str]) -> list[Check]:
     """What every device must pass before it does any work."""
     with np.errstate(all="ignore"):
-        return [*_vectors(), *_quotients(features), *_reduction(), *_product(features), *_float64(features)]
+        return [*_vectors(features), *_quotients(features), *_reduction(), *_product(features), *_float64(features)]
 
 
 @functools.cache
@@ -95,7 +95,7 @@ def _drawn(dtype: Any, seed: int = 0) -> Array:
     return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, _COUNT, dtype, endpoint=True)
 
 
-def _vectors() -> Iterator[Check]:
+def _vectors(features: frozenset[str]) -> Iterator[Check]:
     x, y = (e.variable(name, F32) for name in ("x0", "x1"))
     i, j = (e.variable(name, I32) for name in ("x0", "x1"))
     ties = (np.arange(_COUNT) / 2 - 64).astype(F32)
@@ -108,8 +108,9 @@ def _vectors() -> Iterator[Check]:
     odd = np.resize(F32.type([np.nan, np.inf, -np.inf, 0, 1.5]), _COUNT)
     yield _of("infinities and NaN", e.select(e.equal(x, x), e.clamp(x, -9, 9), e.maximum(abs(y), 1)), odd, _drawn(F32))
     yield _of("float16", x * y, _drawn("float16"), np.full(_COUNT, 0.3, F32), stored="float16")
-    tiny = _drawn(F32) * F32.type(2.0**-130)
-    yield _of("subnormals", x * 3 + y, tiny, tiny[::-1], withholds=("subnormals",))
+    if "subnormals" in features:
+        tiny = _drawn(F32) * F32.type(2.0**-130)
+        yield _of("subnormals", x * 3 + y, tiny, tiny[::-1], withholds=("subnormals",))
     # Each lane has a word to itself, and leaves all but one nibble of it as it was.
     code = """    EACH_LANE(i, LANES) {
         out[at + i] = x0[at + i];

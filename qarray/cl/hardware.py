@@ -73,7 +73,8 @@ def claims(cl: Any, handle: Any) -> frozenset[str]:
     found = {
         "calls_32": True,
         "calls_64": True,
-        "divide": floats & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT,
+        # Oclgrind divides on the host, and widens the vector comparisons of `division.cl` wrongly.
+        "divide": floats & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT or platform == "Oclgrind",
         "subnormals": True,  # drivers that keep them often do not say so
         "float64": "cl_khr_fp64" in handle.extensions.split(),
         # Intel's CPU runtime offers it, and is many times slower with it.

@@ -83,19 +83,18 @@ def _column_sums(runtime: Runtime, product: Product, dtype: DType, summing: Choi
 
 def _times_ones(runtime: Runtime, chosen: Choice, depth_axes: int, dtype: DType, b: View) -> View:
     """The column sums, by the program that the variant's check has already compiled."""
-    dtype = chosen.variant.left_for(dtype, b.dtype)
-    ones = View.of(np.ones((1,) * (b.ndim - depth_axes) + b.shape[-depth_axes:], dtype))
+    shift = chosen.variant.shift_for(dtype, b.dtype)
+    ones = View.of(np.full((1,) * (b.ndim - depth_axes) + b.shape[-depth_axes:], 1 - shift, dtype))
     product = Product(ones, b, depth_axes=depth_axes)
     sums = runtime.allocate(product.shape, I32)
-    tiles.run(runtime, chosen, "code_sums", product, Stage((RAW,), (sums,), {}))
+    tiles.run(runtime, chosen, "code_sums", product, Stage((RAW,), (sums,), {}), shift)
     return sums
 
 
 def _raw_product(runtime: Runtime, chosen: Choice, op: str, product: Product, then: Stage) -> None:
     """Where a variant wants the left factor with the other sign, the left codes move by half their range."""
-    variant, shift = chosen.variant, 0
-    if variant.left_for(product.a.dtype, product.b.dtype) != product.a.dtype:
-        shift = 128 if product.a.dtype.kind == "i" else -128
+    variant = chosen.variant
+    if shift := variant.shift_for(product.a.dtype, product.b.dtype):
         sums = _column_sums(runtime, product, I32, chosen if variant.gathers else None)
         then = Stage(_unshifted(then.exprs, shift), then.outputs, {**then.inputs, "shifted_sums": sums})
     tiles.run(runtime, chosen, op, product, then, shift)

@@ -42,11 +42,11 @@ class Variant:
         """The file with its instruction, if it is one that `portable/words.cl` drives."""
         return self.files[-2] if self.files[-1] == "portable/words.cl" else None
 
-    def left_for(self, left: DType, right: DType) -> DType:
-        """The 8-bit type in which the instruction takes the left factor."""
-        if self.signs is None:
-            return left
-        return np.dtype("i1" if (right.kind == "i") == (self.signs == "alike") else "u1")
+    def shift_for(self, left: DType, right: DType) -> int:
+        """What to add to the left codes, to give them the sign that the instruction wants."""
+        if self.signs is None or (left == right) == (self.signs == "alike"):
+            return 0
+        return 128 if left.kind == "i" else -128
 
 
 def _for_sm_90a(binary: bytes) -> bytes:

@@ -54,7 +54,8 @@ INLINE V(float) DIVIDE_float(V(float) x, V(float) y) {
 
     const V(int) vanishes = (top == 0) | (bottom == INFINITE_BITS), diverges = (top == INFINITE_BITS) | (bottom == 0);
     bits = diverges ? SPLAT(int, INFINITE_BITS) : bits & ~vanishes;
-    bits = (vanishes & diverges) | (top > INFINITE_BITS) | (bottom > INFINITE_BITS) ? SPLAT(int, NAN_BITS) : bits;
+    const V(int) is_nan = (vanishes & diverges) | (top > INFINITE_BITS) | (bottom > INFINITE_BITS);
+    bits = is_nan ? SPLAT(int, NAN_BITS) : bits;
     return AS(float, bits | ((AS(int, x) ^ AS(int, y)) & ~0x7fffffff));
 }
 
