@@ -59,6 +59,7 @@ def _quantized_by(source: Operand, qtype: QType, how: clipping.Method, rounding:
     rule = float_rule(rounding) if isinstance(source, View) else checks.one_of("rounding", rounding, RULES)
     target = resolve(qtype, source.shape)
     job = Job.on("quantize", [source])
+    job.check_room(source.shape, target.storage.dtype)
     if isinstance(target, Fit) and how.name != "minmax":
         data = finite("x", job.dense(values(source)).read())
         target = fitting.from_range(job, *clipping.range_of(data, target, how), target)

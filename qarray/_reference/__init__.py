@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
+import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -33,14 +37,13 @@ class Reference:
 
     def allocate(self, shape: Shape, dtype: DType) -> View:
         nbytes, home = bytes_for(math.prod(shape), dtype), self._home
+        self.check_room(nbytes)
         buffer = recording.perform(lambda _: Buffer(nbytes, np.empty(nbytes, np.uint8), None, None, home))
         return View(buffer, dtype, shape, dense_strides(shape))
 
     def check_room(self, nbytes: int) -> None:
-        try:
-            np.empty(nbytes, np.uint8)  # which touches no memory
-        except ValueError:
-            raise MemoryError(f"no array can have {nbytes:,} bytes") from None
+        if nbytes > _memory():
+            raise MemoryError(f"an array of {nbytes:,} bytes cannot fit in this machine's {_memory():,}")
 
     def is_brief(self, amount: int, elements: int) -> bool:
         return amount <= _BRIEF_WORK
@@ -76,6 +79,16 @@ class Reference:
 
 
 NUMPY, HOST = Reference(claims=True), Reference(claims=False)
+
+
+@functools.cache
+def _memory() -> int:
+    """With swap. A system that overcommits grants any allocation, and kills the process that fills it."""
+    with contextlib.suppress(OSError), open("/proc/meminfo") as lines:
+        return sum(int(line.split()[1]) << 10 for line in lines if line.startswith(("MemTotal", "SwapTotal")))
+    with contextlib.suppress(AttributeError, ValueError, OSError):  # macOS adds swap as it needs it
+        return 4 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return sys.maxsize  # Windows does not overcommit
 
 
 def _perform(op: str, work: Step, buffers: Sequence[Buffer]) -> None:
