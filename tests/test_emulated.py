@@ -16,8 +16,9 @@ EMULATION = """
 #define dot_4x8packed_us_int(u, s) emulated_dot(u, s)
 #define dot_4x8packed_su_int(s, u) emulated_dot(u, s)
 INLINE int emulated_dot(uint u, uint s) {
-    const int4 products = convert_int4(as_uchar4(u)) * convert_int4(as_char4(s));
-    return products.x + products.y + products.z + products.w;
+    int sum = 0;
+    for (int shift = 0; shift < 32; shift += 8) sum += (uchar)(u >> shift) * (char)(s >> shift);
+    return sum;
 }
 """
 EMULATED = dataclasses.replace(VARIANTS["dot"], files=("emulation", *VARIANTS["dot"].files), needs=frozenset())

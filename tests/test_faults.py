@@ -90,7 +90,8 @@ def faulty_driver(tmp_path_factory):
     if not shutil.which("gcc"):
         pytest.skip("no gcc")
     library = tmp_path_factory.mktemp("driver") / "libfaulty.so"
-    subprocess.run(["gcc", "-shared", "-fPIC", "-o", library, ROOT / "tests/fixtures/faulty_driver.c"], check=True)
+    command = ["gcc", "-shared", "-fPIC", "-o", library, ROOT / "tests/fixtures/faulty_driver.c"]
+    subprocess.run(command, check=True, env=os.environ | {"LD_PRELOAD": ""})
     return library
 
 
