@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from qarray import _methods
-from qarray._base.operations import UFUNCS
+from qarray._ir.operations import UFUNCS
 from qarray._numpy import handlers, tables
 
 PAGE = Path(__file__).with_name("numpy-support.md")

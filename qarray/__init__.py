@@ -5,9 +5,9 @@ import typing as _typing
 
 from . import _numpy, nn  # noqa: F401
 from ._array import QArray
-from ._base.qtype import QType
 from ._base.tracing import trace
 from ._devices import devices, synchronize
+from ._formats.qtype import QType
 from ._ops.calibrator import Calibrator
 from ._ops.creation import dequantize, empty, quantize, requantize, zeros
 from ._ops.elementwise import add, divide, maximum, minimum, multiply, prelu, squared_difference, subtract

@@ -13,9 +13,10 @@ import numpy as np
 from . import __version__, _devices, _selftest, _tune
 from ._base import settings
 from ._io import table
-from .cl import cures, discovery, host
-from .cl.hardware import LOSSES, Hardware
-from .cl.variants import VARIANTS
+from .cl import discovery
+from .cl.drivers import cures, host
+from .cl.drivers.hardware import LOSSES, Hardware
+from .cl.gemm.variants import VARIANTS
 
 
 def _machine() -> Iterator[str]:

@@ -12,18 +12,18 @@ from numpy.typing import ArrayLike
 
 from . import _devices
 from ._base import checks
-from ._base.backend import Device
 from ._base.checks import Array, Shape
-from ._base.expr import F32, DType
-from ._base.qtype import PICKLE_VERSION, QType, as_qtype, describe, either_offset, pickled_fields
-from ._base.rounding import RULES
-from ._base.storage import INT32, STORAGES, storage_of
-from ._base.view import View
 from ._engine import exact, indexing, results
 from ._engine.grid import Grid, resolve
 from ._engine.job import Job, Operand, values
-from ._engine.replay import planned, planned_into
+from ._engine.planning import planned, planned_into
 from ._engine.tensor import Tensor
+from ._formats.integers import RULES
+from ._formats.qtype import PICKLE_VERSION, QType, as_qtype, describe, either_offset, pickled_fields
+from ._formats.table import INT32, STORAGES, storage_of
+from ._ir.expr import F32, DType
+from ._ir.primitives import Device
+from ._ir.view import View
 from ._methods import Flags, Methods
 
 
@@ -94,7 +94,7 @@ class QArray(Methods):
     @property
     def flags(self) -> Flags:
         codes = self._tensor.codes
-        dense = [view.reshaped((view.size,)) for view in (codes, codes.transposed(range(self.ndim)[::-1]))]
+        dense = [view.try_reshape((view.size,)) for view in (codes, codes.transposed(range(self.ndim)[::-1]))]
         c_order, f_order = (flat is not None and (flat.size < 2 or flat.strides == (1,)) for flat in dense)
         return Flags(c_order, f_order, not codes.overlaps_itself)
 

@@ -9,12 +9,13 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from ._base import notices, settings
-from ._base.backend import Backend, Device
-from ._base.buffer import Buffer, moving
 from ._base.checks import Array
-from ._base.view import View
+from ._ir.buffer import Buffer, moving
+from ._ir.primitives import Backend, Device
+from ._ir.view import View
 from ._reference import HOST, NUMPY
-from .cl import cures, discovery
+from .cl import discovery
+from .cl.drivers import cures
 
 if TYPE_CHECKING:
     from .cl.backend import OpenCL

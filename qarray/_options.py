@@ -9,8 +9,8 @@ from typing import Any
 from . import _devices
 from ._base import settings
 from ._base.checks import one_of
-from ._base.storage import storage_of
-from .cl.variants import VARIANTS
+from ._formats.table import storage_of
+from .cl.gemm.variants import VARIANTS
 
 _CHECKS: dict[str, Callable[[Any], Any]] = {
     "device": _devices.checked_name,

@@ -12,9 +12,9 @@ import numpy as np
 
 from . import _devices
 from ._array import QArray
-from ._base import atomic
 from ._devices import synchronize
-from ._engine import replay
+from ._engine import planning
+from ._io import atomic
 from ._options import options
 from .cl import choice
 from .cl.choice import Choice
@@ -63,7 +63,7 @@ def _timed(backend: Any, name: str, every: list[Choice]) -> dict[Choice, float]:
         b = QArray(rng.integers(-128, 128, (k, n), np.int8), 1)
         for chosen in every * _ROUNDS:
             backend.tuned = {name: choice.as_json(chosen)}
-            replay.forget()
+            planning.forget()
             with options(device=backend.device, variant=chosen.variant.name):
                 if chosen in least and _works(backend, name, chosen):
                     least[chosen][i] = min(least[chosen][i], _seconds(a, b))

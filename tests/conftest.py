@@ -13,10 +13,11 @@ from hypothesis import HealthCheck, settings
 
 import qarray as qa
 from qarray import _devices
-from qarray._engine import replay
+from qarray._engine import planning
 from qarray._reference import HOST
-from qarray.cl import discovery, folders, installed, tuning
-from qarray.cl.variants import VARIANTS
+from qarray.cl import discovery, tuning
+from qarray.cl.drivers import folders, installed
+from qarray.cl.gemm.variants import VARIANTS
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=12, suppress_health_check=list(HealthCheck)
@@ -81,9 +82,9 @@ def product(request):
 def gpu_sizes(opencl, monkeypatch):
     """Runs the portable kernels as a GPU would, so that machines without one test work-groups too."""
     monkeypatch.setattr(_devices.named(opencl), "tuning", tuning.GPU)
-    replay.forget()
+    planning.forget()
     yield
-    replay.forget()
+    planning.forget()
 
 
 @pytest.fixture
@@ -95,12 +96,12 @@ def without(opencl, monkeypatch):
         (hardware,) = (found for found in discovery.survey().usable if found.device == opencl)
         narrowed = OpenCL(hardware._replace(features=hardware.features - {*features}, fingerprint=None), HOST)
         monkeypatch.setitem(_devices._backends, opencl, narrowed)
-        replay.forget()
+        planning.forget()
         return narrowed
 
     _devices.named(opencl)
     yield narrow
-    replay.forget()
+    planning.forget()
 
 
 @pytest.fixture

@@ -5,12 +5,12 @@ import math
 import numpy as np
 
 from qarray._array import wrap
-from qarray._base.buffer import Buffer
-from qarray._base.elements import bytes_for
-from qarray._base.storage import STORAGES
-from qarray._base.view import View, dense_strides
 from qarray._engine.grid import Grid, parameter_shape
 from qarray._engine.tensor import Tensor
+from qarray._formats.table import STORAGES
+from qarray._ir.buffer import Buffer
+from qarray._ir.elements import bytes_for
+from qarray._ir.view import View, dense_strides
 
 
 class Remote:

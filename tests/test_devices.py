@@ -127,7 +127,7 @@ def test_info():
 
 def test_kernels_that_count_in_64_bits(opencl, monkeypatch):
     """As arrays of over 2**31 elements get."""
-    monkeypatch.setattr("qarray.cl.geometry._NARROW", 0)
+    monkeypatch.setattr("qarray.cl.codegen.geometry._NARROW", 0)
     rng = np.random.default_rng(0)
     # Plans are cached by shape, and no other test has this one.
     a = random_qarray(rng, "int8", (43, 59), offset=False)

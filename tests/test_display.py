@@ -9,10 +9,10 @@ from remote import Remote
 
 import qarray as qa
 from qarray._array import wrap
-from qarray._base.buffer import Buffer
 from qarray._base.tracing import Event, Trace
-from qarray._base.view import View
 from qarray._engine.tensor import Tensor
+from qarray._ir.buffer import Buffer
+from qarray._ir.view import View
 
 STORAGES = ["uint4", "int4", "uint8", "int8", "uint16", "int16", "int32"]
 GRIDS = [{}, {"axis": 0}, {"axis": 1, "block_size": 4}]

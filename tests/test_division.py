@@ -7,7 +7,7 @@ import pytest
 from truth import F32, assert_equal
 
 import qarray as qa
-from qarray.cl import programs
+from qarray.cl.runtime import programs
 
 SPECIAL = F32([0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 1e-45, 1.1754942e-38, 1.1754944e-38, 3.4028235e38, 3])
 ZERO = qa.QArray(np.int8(0), 1)

@@ -7,8 +7,8 @@ import pytest
 from truth import assert_equal, random_qarray, steps
 
 import qarray as qa
-from qarray.cl import codegen
-from qarray.cl.variants import VARIANTS
+from qarray.cl.codegen import writer
+from qarray.cl.gemm.variants import VARIANTS
 
 EMULATION = """
 #undef dot_4x8packed_us_int
@@ -26,8 +26,8 @@ EMULATED = dataclasses.replace(VARIANTS["dot"], files=("emulation", *VARIANTS["d
 
 @pytest.mark.parametrize(("left", "right"), [("uint8", "int8"), ("uint8", "uint8"), ("int8", "int8")])
 def test_dot(opencl, monkeypatch, left, right):
-    read = codegen.kernel_file
-    monkeypatch.setattr(codegen, "kernel_file", lambda name: EMULATION if name == "emulation" else read(name))
+    read = writer.kernel_file
+    monkeypatch.setattr(writer, "kernel_file", lambda name: EMULATION if name == "emulation" else read(name))
     monkeypatch.setitem(VARIANTS, "dot", EMULATED)
     rng = np.random.default_rng(0)
     for m, k, n in [(57, 301, 83), (9, 64, 300)]:

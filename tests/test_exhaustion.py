@@ -71,7 +71,7 @@ def test_running_out_frees_the_pool_and_retries_before_it_raises():
 def test_ctrl_c_at_every_step(where):
     """A real SIGINT, sent at the first, second, third... write of an operation that takes several."""
     interrupting = f"""
-        from qarray._base.buffer import Buffer
+        from qarray._ir.buffer import Buffer
         qa.set_options(device={where})
         left = [-1]
 
@@ -109,9 +109,9 @@ def test_ctrl_c_at_every_step(where):
 
 def test_a_portable_kernel_that_does_not_build():
     breaking = """
-        from qarray.cl import codegen
-        read = codegen.kernel_file
-        codegen.kernel_file = lambda file: "#error broken" if file == "portable/reduce.cl" else read(file)
+        from qarray.cl.codegen import writer
+        read = writer.kernel_file
+        writer.kernel_file = lambda file: "#error broken" if file == "reduce/reduce.cl" else read(file)
         with qa.options(device="auto"), warnings.catch_warnings(record=True) as warned:
             warnings.simplefilter("always")
             for _ in range(3):
@@ -130,7 +130,7 @@ def test_a_portable_kernel_that_does_not_build():
 def test_a_launch_that_runs_out_is_retried_without_packed_weights(code):
     failing = f"""
         import pyopencl as cl
-        from qarray._engine import replay
+        from qarray._engine import planning
 
         w = qa.QArray(codes.T.astype(np.int8), 1)
         expected = (codes - 3.0) @ codes.T
@@ -147,7 +147,7 @@ def test_a_launch_that_runs_out_is_retried_without_packed_weights(code):
             return launch
 
         backend.programs.kernel = kernel
-        replay.forget()
+        planning.forget()
         failures[0] = 1
         assert_usable()
         assert not w._tensor.codes.buffer.derived

@@ -14,7 +14,7 @@ from children import ROOT, finish, python, source, start
 from conftest import OPENCL, only_the_wheel
 
 import qarray as qa
-from qarray.cl import cures, installed
+from qarray.cl.drivers import cures, installed
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or not OPENCL, reason="about OpenCL on Linux")
 
@@ -159,7 +159,7 @@ def test_pocl_that_cannot_build(wheel):
     ],
 )
 def test_a_faulty_driver(faulty, fault, words):
-    impatient = "import qarray.cl.trial; qarray.cl.trial.PATIENCE = 2" if "hang" in fault else ""
+    impatient = "import qarray.cl.drivers.trial; qarray.cl.drivers.trial.PATIENCE = 2" if "hang" in fault else ""
     assert_explained(outcome(impatient, name="gpu", **faulty, FAULT=fault), *words)
 
 
@@ -269,15 +269,15 @@ def test_a_tuned_variant_that_fails(sabotage, cause):
     breaking = f"""
         import dataclasses
         from qarray import _devices
-        from qarray.cl import codegen
-        from qarray.cl.variants import VARIANTS
+        from qarray.cl.codegen import writer
+        from qarray.cl.gemm.variants import VARIANTS
 
-        portable, read = VARIANTS["portable"], codegen.kernel_file
+        portable, read = VARIANTS["portable"], writer.kernel_file
         needs = _devices.named({BEST!r}).features
         VARIANTS.clear()
         VARIANTS["dot"] = dataclasses.replace(portable, name="dot", files=("sabotage", *portable.files), needs=needs)
         VARIANTS["portable"] = portable
-        codegen.kernel_file = lambda file: {sabotage!r} if file == "sabotage" else read(file)
+        writer.kernel_file = lambda file: {sabotage!r} if file == "sabotage" else read(file)
         print((observe(products), observe(multiply, device={BEST!r}), observe(multiply, variant="dot")[0]))
     """
     (device, warned), named, forced = ast.literal_eval(finish(begin(breaking), TIMEOUT)[0])

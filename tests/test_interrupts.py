@@ -57,7 +57,7 @@ def test_a_long_write_leaves_its_target_as_it_was(name):
 
 
 STUCK = """
-    from qarray.cl import kernel_cache
+    from qarray.cl.runtime import kernel_cache
     q, release, compiling = qa.QArray(np.ones(99999, np.int8), 1), threading.Event(), threading.Event()
     build = kernel_cache.kernel
     kernel_cache.kernel = lambda *args: (compiling.set(), release.wait(), build(*args))[2]

@@ -9,7 +9,7 @@ from truth import F32, assert_equal, random_qarray, steps, values
 
 import qarray as qa
 from qarray import _devices, nn
-from qarray._engine import replay
+from qarray._engine import planning
 from qarray.cl import tuning
 
 N = 4_000_000
@@ -105,7 +105,7 @@ def test_work_in_slices(product, monkeypatch):
     monkeypatch.setattr(backend, "tuning", backend.tuning._replace(slice_work=1, units=3))
     enqueue = backend._enqueue
     monkeypatch.setattr(backend, "_enqueue", lambda *args: firsts.append(any(args[3][0])) or enqueue(*args))
-    replay.forget()
+    planning.forget()
     rng = np.random.default_rng(0)
     a, b = random_qarray(rng, "uint8", (701, 320)), random_qarray(rng, "int8", (320, 1120), offset=False)
     try:
@@ -120,5 +120,5 @@ def test_work_in_slices(product, monkeypatch):
         with qa.options(variant=None):
             assert_equal(nn.conv2d(x, w, groups=35).codes, truth.convolution(steps(x), steps(w), 35))
     finally:
-        replay.forget()
+        planning.forget()
     assert any(firsts)

@@ -14,7 +14,7 @@ from truth import F32, assert_equal, assert_within_half_a_step, random_qarray, v
 
 import qarray as qa
 from qarray import _methods
-from qarray._base.operations import UFUNCS
+from qarray._ir.operations import UFUNCS
 from qarray._numpy import handlers, tables
 
 TABLES = {

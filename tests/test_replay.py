@@ -8,8 +8,8 @@ import pytest
 from truth import F32, assert_equal, on_grid, random_codes, random_qarray, steps, untraced
 
 import qarray as qa
-from qarray._base import recording
-from qarray._engine import job, replay
+from qarray._engine import job, planning
+from qarray._ir import recording
 
 GRID = qa.QType("uint8", 0.5, 100)
 CALLS = {
@@ -64,7 +64,7 @@ def test_other_operands_get_their_own_answers(device, name):
 def test_a_repeated_call_is_not_planned_again(device, monkeypatch):
     rng, jobs = np.random.default_rng(0), []
     monkeypatch.setattr(job.Job, "on", lambda *args, on=job.Job.on: jobs.append(args) or on(*args))
-    replay.forget()
+    planning.forget()
     w, grid = random_qarray(rng, "int8", (24, 24), 1, offset=False), qa.QType("uint8", 0.1, 7)
     results = [on_grid(random_codes(rng, "uint8", (5, 24)), grid) @ w for _ in range(6)]
     assert len(jobs) == (1 if device == "numpy" else 2)  # the first call also moves the weights

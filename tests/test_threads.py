@@ -10,7 +10,7 @@ from conftest import OPENCL
 from truth import assert_equal, untraced
 
 import qarray as qa
-from qarray._base.buffer import Buffer
+from qarray._ir.buffer import Buffer
 
 DEVICES = ["numpy", "auto", *OPENCL]
 

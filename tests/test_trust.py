@@ -10,7 +10,7 @@ import pytest
 from children import finish, python, script, source, start
 from conftest import OPENCL
 
-from qarray.cl import cures, host, installed
+from qarray.cl.drivers import cures, host, installed
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or not OPENCL, reason="about OpenCL on Linux")
 
@@ -19,10 +19,11 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux" or not OPENCL, reason="a
 WITH_FAULT = """
     import warnings
     import numpy as np, qarray as qa
-    from qarray.cl import codegen, discovery
+    from qarray.cl.codegen import writer
+    from qarray.cl import discovery
 
-    read = codegen.kernel_file
-    codegen.kernel_file = lambda name: read(name) + ({fault!r} if name == {file!r} else "")
+    read = writer.kernel_file
+    writer.kernel_file = lambda name: read(name) + ({fault!r} if name == {file!r} else "")
     q = qa.QArray(np.random.default_rng(0).integers(1, 30000, 40000, np.int16), 1e-4)
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
@@ -36,7 +37,7 @@ WITH_FAULT = """
 """
 
 
-def with_fault(environment, fault, formula="np.sqrt(q) / x", tolerance=0, file="portable/builtins.cl"):
+def with_fault(environment, fault, formula="np.sqrt(q) / x", tolerance=0, file="codegen/builtins.cl"):
     return ast.literal_eval(script(WITH_FAULT.format(**locals()), **environment))
 
 
@@ -74,7 +75,7 @@ def test_a_broken_promise_on_square_roots(wheel):
 @pytest.mark.skipif("avx2" not in host.instructions(), reason="needs AVX2")
 def test_an_instruction_that_the_cpu_lacks(wheel):
     fault = "#define add_dots(sums, word, columns) (__builtin_trap(), sums)\n"
-    step = "x86/vnni.cl" if "vnni" in host.instructions() else "x86/avx2.cl"
+    step = "gemm/vnni.cl" if "vnni" in host.instructions() else "gemm/avx2.cl"
     device, narrowed, warned = with_fault(wheel, fault, file=step)
     assert (device, warned) == ("cpu", [])
     assert "SIGILL while running a kernel, in the check of a product" in narrowed[Path(step).stem]
@@ -161,8 +162,8 @@ SELFTEST = """
         print("exit", exit.code)
 """
 WRONG = """from qarray.cl import codegen
-read = codegen.kernel_file
-codegen.kernel_file = lambda name: read(name).replace("sum +=", "sum -=")
+read = writer.kernel_file
+writer.kernel_file = lambda name: read(name).replace("sum +=", "sum -=")
 """
 
 

@@ -11,9 +11,9 @@ from truth import F32, assert_equal, on_grid, random_qarray, steps, values
 
 import qarray as qa
 from qarray import _devices, _tune
-from qarray._engine import replay
+from qarray._engine import planning
 from qarray.cl import choice, tuning
-from qarray.cl.variants import VARIANTS
+from qarray.cl.gemm.variants import VARIANTS
 
 GUARD, MARK = 4096, 0xA5
 TILES = [
@@ -40,10 +40,10 @@ class Guards:
             return lease
 
         monkeypatch.setattr(self.backend._pool, "take", guarded)
-        replay.forget()
+        planning.forget()
 
     def are_whole(self):
-        replay.forget()
+        planning.forget()
         assert self.leases
         return all((self.backend.download(lease, n, n + GUARD) == MARK).all() for lease, n in self.leases)
 
@@ -127,7 +127,7 @@ def test_tuning_is_saved_and_used(name, monkeypatch, tmp_path):
     monkeypatch.setattr(_tune, "CLASSES", {"thin": tuning.CLASSES["thin"]._replace(samples=((3, 64, 64),))})
     monkeypatch.setattr(_tune, "_ROUNDS", 1)
     assert str(path) in list(_tune.tune(name))[-1]
-    replay.forget()
+    planning.forget()
     ((key, saved),) = json.loads(path.read_text()).items()
     assert saved["thin"] in [choice.as_json(chosen) for device, chosen in TILES if device == name]
 

@@ -12,11 +12,12 @@ from truth import F32, random_qarray, values
 
 import qarray as qa
 from qarray import _devices
-from qarray._base.operations import UFUNCS
-from qarray._engine import replay
+from qarray._engine import planning
+from qarray._ir.operations import UFUNCS
 from qarray._selftest.families import FAMILIES, products
-from qarray.cl import codegen, conformance
-from qarray.cl.variants import VARIANTS
+from qarray.cl.codegen import writer
+from qarray.cl.drivers import conformance
+from qarray.cl.gemm.variants import VARIANTS
 
 CLANG = shutil.which("clang") or max(glob.glob("/usr/bin/clang-[0-9]*"), default=None)
 # Clang's flags, the features of such a CPU, and the bytes in its vector registers.
@@ -51,7 +52,7 @@ def sources():
         patch.setattr(backend, "features", {"pocl", "avx2", "vnni", "neon"})
         patch.setattr("qarray._ops.creation.finite", lambda name, array: array)
         patch.setattr("qarray._ops.fusion.MOST_STEPS", 1000)
-        replay.forget()
+        planning.forget()
         rng = np.random.default_rng(0)
         for variant, family in [
             *((None, f) for f in FAMILIES.values()),
@@ -63,7 +64,7 @@ def sources():
         for dtype in (np.float16, F32, np.float64):
             qa.fuse(every_function)(random_qarray(rng, "int8", 99), np.ones(99, dtype))
         qa.lowp.output_stage(np.ones((3, 99), np.float16), np.ones(99, np.float16))
-    replay.forget()
+    planning.forget()
     return found
 
 
@@ -126,7 +127,7 @@ def test_calls_in_pieces_keep_their_lanes(without, withheld):
 
 
 def test_the_trial_covers_every_function_that_kernels_may_call():
-    declared = codegen.kernel_file("portable/builtins.cl").partition("#define DECLARE_MATH")[2].partition("#define")[0]
+    declared = writer.kernel_file("codegen/builtins.cl").partition("#define DECLARE_MATH")[2].partition("#define")[0]
     for dtype in map(np.dtype, ("float32", "float64")):
         tried = {check.name.split()[0] for check in conformance.functions(conformance.every_call(dtype))}
         assert tried | {"sqrt"} == set(re.findall(r"PURE (\w+)\(", declared))

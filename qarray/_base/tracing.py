@@ -44,7 +44,7 @@ class Trace:
         printer.text(str(self))
 
     def _repr_html_(self) -> str:
-        from .trace_table import trace_table
+        from .._display.trace_table import trace_table
 
         return trace_table(self.events, self._by_kernel())
 

@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 
 from .._array import QArray
 from .._base.checks import Array
-from .._base.storage import Storage
 from .._display.reading import Part, box_of
+from .._formats.table import Storage
 from .pieces import Source, pair, pieces, read
 from .report import Comparison, Comparisons, Sums
 

@@ -11,8 +11,8 @@ import numpy as np
 from .._array import QArray
 from .._base import checks
 from .._base.checks import Array
-from .._base.view import boxes, inverse
 from .._display.reading import box_of
+from .._ir.view import boxes, inverse
 
 Source = QArray | Array
 Box = tuple[range, ...]

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._base import markup
-from .._base.text import aligned
+from .._display import markup
+from .._display.text import aligned
 
 _COLUMNS = ("storage", "values", "bits/value", "max error", "RMSE", "SQNR (dB)", "clipped")
 _MOST_ROWS, _MOST_UNMATCHED = 500, 5

@@ -8,10 +8,10 @@ import numpy as np
 
 from .. import _devices
 from .._base.checks import Array
-from .._base.markup import Html, bar, note, output, tag
-from .._base.storage import Storage
-from .._base.view import View
 from .._engine.tensor import Tensor
+from .._formats.table import Storage
+from .._ir.view import View
+from .markup import Html, bar, note, output, tag
 from .reading import points_of, sample
 
 _BINS, _WIDTH, _HEIGHT = 32, 256, 56

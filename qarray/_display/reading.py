@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._base import elements
 from .._base.checks import Array
-from .._base.view import View
 from .._engine.tensor import Tensor
+from .._ir import elements
+from .._ir.view import View
 
 # Elements this close together are fetched by one read.
 _PAGE = 1 << 10

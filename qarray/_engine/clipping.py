@@ -10,7 +10,7 @@ import numpy as np
 
 from .._base import checks, tracing
 from .._base.checks import Array
-from .._base.rounding import TINY
+from .._formats.integers import TINY
 from .grid import Fit, parameter_shape
 
 # Shares of the full range that "mse" tries: close together near 1, and down to under 1%.

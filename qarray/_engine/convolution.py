@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-from .._base.backend import Product
 from .._base.checks import Shape
-from .._base.storage import INT8, UINT8
-from .._base.view import View, boxes, inverse
+from .._formats.table import INT8, UINT8
+from .._ir.primitives import Product
+from .._ir.view import View, boxes, inverse
 from . import epilogue
 from .epilogue import Epilogue
 from .job import Formula, Job, Operand, Sums, float_type, plain, values
@@ -25,19 +25,19 @@ def convolve(job: Job, x: Tensor, w: Tensor, window: Window, groups: int, nhwc: 
         real = convolve_floats(job, images.transposed(inverse(nhwc)), w, window, groups, nhwc, how)
         return epilogue.rounded(job.part("quantize"), real, how)
     images, w = unpacked(job, images).unblocked([0]), unpacked(job, w).unblocked([0])
-    x_scale, x_offset = (view and view.split((view.size, 1, 1, 1)) for view in images.grid[1:3])
-    w_scale, w_offset = (view and view.split((1, 1, 1, view.size)) for view in w.grid[1:3])
+    x_scale, x_offset = (view and view.reshape((view.size, 1, 1, 1)) for view in images.grid[1:3])
+    w_scale, w_offset = (view and view.reshape((1, 1, 1, view.size)) for view in w.grid[1:3])
     assert x_scale is not None and w_scale is not None
 
     def by_group(view: View) -> View:
         """From (N, H, W, O) to the product's (groups, N, H, W, O / groups)."""
         filters = view.shape[3]
         split = (1, 1) if filters == 1 else (groups, filters // groups)
-        return view.split((*view.shape[:3], *split)).transposed((3, 0, 1, 2, 4))
+        return view.reshape((*view.shape[:3], *split)).transposed((3, 0, 1, 2, 4))
 
     a, border = patches_within(job, images.codes, window, x_offset or View.of(0, images.codes.dtype))
     a = _grouped(a, groups)
-    b = w.codes.transposed((0, 2, 3, 1)).split((groups, 1, 1, w.shape[0] // groups, *a.shape[4:]))
+    b = w.codes.transposed((0, 2, 3, 1)).reshape((groups, 1, 1, w.shape[0] // groups, *a.shape[4:]))
     product = Product(
         a, b, x_offset and by_group(x_offset), w_offset and by_group(w_offset), depth_axes=3, border=border
     )
@@ -55,20 +55,20 @@ def convolve_floats(
     images, filters = (values(x.transposed(nhwc)), values(w.transposed((2, 3, 1, 0))))
     a = _grouped(patches(job, job.dense(images.then(images.expr.to(dtype))), window, View.of(0, dtype)), groups)
     depth, width = math.prod(a.shape[4:]), w.shape[0] // groups
-    b = plain(job.compute(filters, dtype).split((depth, groups, width)).transposed((1, 0, 2)), "b")
+    b = plain(job.compute(filters, dtype).reshape((depth, groups, width)).transposed((1, 0, 2)), "b")
     out = job.allocate((*a.shape[1:4], groups, width), dtype)
     most = max(_FLOAT_TILE, (a.buffer.nbytes + out.nbytes) // 16) // (groups * depth)
     for box in boxes(a.shape[1:4], max(most, 1)) if out.size else ():
         rows = math.prod(map(len, box))
         tile = job.part("pack_left").copy(a.indexed([range(groups), *box, *map(range, a.shape[4:])]))
         sums = job.allocate((groups, rows, width), dtype)
-        job.backend.float_matmul(job.op, tile.split((groups, rows, depth)), b.expr, b.inputs, sums)
+        job.backend.float_matmul(job.op, tile.reshape((groups, rows, depth)), b.expr, b.inputs, sums)
         part = out.indexed([*box, range(groups), range(width)]).transposed((3, 0, 1, 2, 4))
-        job.store(plain(sums.split(part.shape)), part)
-    result = out.split((*a.shape[1:4], w.shape[0])).transposed(inverse(nhwc))
+        job.store(plain(sums.reshape(part.shape)), part)
+    result = out.reshape((*a.shape[1:4], w.shape[0])).transposed(inverse(nhwc))
     return epilogue.activated(plain(result)._replace(order=nhwc), how)
 
 
 def _grouped(windows: View, groups: int) -> View:
     """(groups, N, rows, columns, window height, window width, C / groups)."""
-    return windows.split((*windows.shape[:5], groups, windows.shape[5] // groups)).transposed((5, 0, 1, 2, 3, 4, 6))
+    return windows.reshape((*windows.shape[:5], groups, windows.shape[5] // groups)).transposed((5, 0, 1, 2, 3, 4, 6))

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._base import expr as e
-from .._base import rounding
 from .._base.checks import Array, Shape
-from .._base.expr import F32, I32, I64
-from .._base.fixedpoint import INT32_MAX, INT32_MIN
-from .._base.storage import INT32
-from .._base.view import View
+from .._formats import integers
+from .._formats.table import INT32
+from .._ir import expr as e
+from .._ir.expr import F32, I32, I64
+from .._ir.fixedpoint import INT32_MAX, INT32_MIN
+from .._ir.view import View
 from . import results
 from .grid import Fit, Grid
 from .job import Formula, Job, Operand, Sums, plain, values
@@ -45,7 +45,7 @@ def finish(job: Job, acc: Formula, a_scale: View, b_scale: View, how: Epilogue) 
     if grid is None:
         real = acc.expr.to(F32) * e.variable("a_scale", F32) * e.variable("b_scale", F32)
         return rounded(job, activated(acc.then(real, {"a_scale": a_scale, "b_scale": b_scale}), how), how)
-    bias = _whole_steps(how.bias, grid.scale, how.rule in rounding.INTEGER_RULES)
+    bias = _whole_steps(how.bias, grid.scale, how.rule in integers.INTEGER_RULES)
     if bias is not None:
         acc, total = _within_int32(job, acc, bias)
         if total is not None:
@@ -73,7 +73,7 @@ def rounded(job: Job, real: Formula, how: Epilogue, blocks: Shape = ()) -> Tenso
     wide = Fit.usual(INT32, blocks)
     if how.target is None:
         return results.quantize(job, real, wide)
-    if how.rule in rounding.INTEGER_RULES:
+    if how.rule in integers.INTEGER_RULES:
         return results.requantize(job, results.quantize(job, real, wide), how.target, how.rule)
     return results.quantize(job, real, how.target, how.rule)
 
@@ -88,7 +88,7 @@ def _accumulator_grid(a_scale: View, b_scale: View, ndim: int) -> Grid | None:
         return None
     with np.errstate(over="ignore", under="ignore"):
         scale = np.array(a_scale.read() * b_scale.read(), ndmin=ndim)
-    if not ((scale >= rounding.TINY) & (scale < np.inf)).all():
+    if not ((scale >= integers.TINY) & (scale < np.inf)).all():
         return None
     return Grid.of(INT32, scale, 0, tuple(int(n != 1) for n in scale.shape))
 
@@ -138,8 +138,8 @@ def _from_integers(job: Job, acc: Formula, grid: Grid, how: Epilogue) -> Tensor:
     codes = results.output_stage(acc, grid.scale, out, how.rule)
     if how.bounds is not None:
         # Rounding never changes the order of values, so clamping codes is clamping before it.
-        rule = how.rule if how.rule in rounding.FLOAT_RULES else "half_away"
-        limits = [rounding.encode(e.variable(name, F32), out.grid.form("out"), rule) for name in ("low", "high")]
+        rule = how.rule if how.rule in integers.FLOAT_RULES else "half_away"
+        limits = [integers.encode(e.variable(name, F32), out.grid.form("out"), rule) for name in ("low", "high")]
         bounds = {name: View.of(bound, F32) for name, bound in zip(("low", "high"), how.bounds)}
         codes = codes.then(e.clamp(codes.expr, *limits), bounds)
     job.store(codes, out.codes)

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from .._base import expr as e
 from .._base.checks import Shape
-from .._base.expr import BOOL, I32, I64
-from .._base.operations import Operation
-from .._base.rounding import TINY
-from .._base.view import View
+from .._formats.integers import TINY
+from .._ir import expr as e
+from .._ir.expr import BOOL, I32, I64
+from .._ir.operations import Operation
+from .._ir.view import View
 from .grid import Grid
 from .job import Formula, Job, Operand, order_of, plain, steps, values
 from .tensor import Tensor

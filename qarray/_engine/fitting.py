@@ -6,13 +6,13 @@ import functools
 import math
 from collections.abc import Iterator
 
-from .._base import expr as e
-from .._base import rounding
-from .._base.backend import Fold
 from .._base.checks import Array, Shape
-from .._base.expr import F32, Expr
-from .._base.storage import Storage
-from .._base.view import View
+from .._formats import integers
+from .._formats.table import Storage
+from .._ir import expr as e
+from .._ir.expr import F32, Expr
+from .._ir.primitives import Fold
+from .._ir.view import View
 from .grid import Fit, Grid, parameter_shape
 from .job import Formula, Job, plain
 
@@ -35,7 +35,7 @@ def fit(job: Job, formula: Formula, wanted: Fit, strict: bool = False) -> Grid:
 def from_range(job: Job, low: Array, high: Array, wanted: Fit) -> Grid:
     """The grid for ranges found elsewhere, laid out as its parameters are."""
     inputs = {"low": View.of(low, F32), "high": View.of(high, F32)}
-    exprs = rounding.fitted(e.variable("low", F32), e.variable("high", F32), wanted.storage, wanted.symmetric)
+    exprs = integers.fitted(e.variable("low", F32), e.variable("high", F32), wanted.storage, wanted.symmetric)
     scale, offset = (job.part("range").compute(Formula(expr, inputs, low.shape)).read() for expr in exprs)
     return Grid.of(wanted.storage, scale, offset, wanted.blocks)
 
@@ -47,7 +47,7 @@ def _range(value: Expr, storage: Storage, symmetric: bool, strict: bool) -> tupl
     folds = (Fold("high", e.at_least, abs(value) if symmetric else value), Fold("low", e.at_most, value))
     high = e.at_least(folds[0].result, 0)
     low = e.constant(0, F32) if symmetric else e.at_most(folds[1].result, 0)
-    scale, offset = rounding.fitted(low, high, storage, symmetric)
+    scale, offset = integers.fitted(low, high, storage, symmetric)
     return (folds[:1], (scale,)) if symmetric else (folds, (scale, offset))
 
 
@@ -71,7 +71,7 @@ def _parts(
         part = data.sliced(cut, first * block, first * block + count * size)
         views = [view.sliced(cut, first, first + count) for view in outputs]
         yield (
-            plain(part.split((*shape[:cut], count, size, *shape[cut + 1 :]))),
+            plain(part.reshape((*shape[:cut], count, size, *shape[cut + 1 :]))),
             axes,
-            tuple(view.split((*view.shape[: cut + 1], 1, *view.shape[cut + 1 :])) for view in views),
+            tuple(view.reshape((*view.shape[: cut + 1], 1, *view.shape[cut + 1 :])) for view in views),
         )

@@ -9,11 +9,11 @@ import numpy as np
 
 from .._base import checks
 from .._base.checks import Array, Shape
-from .._base.expr import F32
-from .._base.qtype import QType
-from .._base.rounding import GridForm
-from .._base.storage import STORAGES, Storage
-from .._base.view import View
+from .._formats.integers import GridForm
+from .._formats.qtype import QType
+from .._formats.table import STORAGES, Storage
+from .._ir.expr import F32
+from .._ir.view import View
 
 
 class Grid(NamedTuple):
@@ -59,7 +59,7 @@ class Grid(NamedTuple):
         """The same change made to scale and offset."""
         scale, offset = change(self.scale), self.offset and change(self.offset)
         if not any(blocks):
-            return Grid(self.storage, scale.split(()), offset and offset.split(()))
+            return Grid(self.storage, scale.reshape(()), offset and offset.reshape(()))
         return Grid(self.storage, scale, offset, blocks)
 
     def transposed(self, order: Sequence[int]) -> Grid:

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._base import expr as e
-from .._base import tracing, writing
+from .._base import tracing
 from .._base.checks import Array, Shape
-from .._base.elements import is_nibble
-from .._base.expr import I64
-from .._base.view import View
+from .._ir import expr as e
+from .._ir import writing
+from .._ir.elements import is_nibble
+from .._ir.expr import I64
+from .._ir.view import View
 from .job import Formula, Job
 from .tensor import Tensor
 

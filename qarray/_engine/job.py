@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from .. import _devices
-from .._base import expr as e
-from .._base import rounding, work
-from .._base.backend import Backend, Fold, Product, Stage
-from .._base.buffer import Buffer
 from .._base.checks import Shape
-from .._base.elements import bytes_for, is_nibble
-from .._base.expr import F32, F64, DType, Expr
-from .._base.view import View, inverse
+from .._formats import integers
+from .._ir import expr as e
+from .._ir import work
+from .._ir.buffer import Buffer
+from .._ir.elements import bytes_for, is_nibble
+from .._ir.expr import F32, F64, DType, Expr
+from .._ir.primitives import Backend, Fold, Product, Stage
+from .._ir.view import View, inverse
 from .tensor import Tensor
 
 # What operations compute on: quantized values, or plain ones.
@@ -53,11 +54,11 @@ def values(operand: Operand, name: str = "x") -> Formula:
         return plain(operand, name)
     inputs = operand.grid.inputs(name, operand.shape)
     inputs[name] = operand.codes
-    return Formula(rounding.decode(operand.grid.form(name)), inputs, operand.shape)
+    return Formula(integers.decode(operand.grid.form(name)), inputs, operand.shape)
 
 
 def steps(tensor: Tensor, name: str = "x") -> Formula:
-    return values(tensor, name).then(rounding.steps(tensor.grid.form(name)))
+    return values(tensor, name).then(integers.steps(tensor.grid.form(name)))
 
 
 def elements(operand: Operand) -> View:

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._base import expr as e
 from .._base.checks import Array, Shape
-from .._base.expr import F32
-from .._base.storage import INT32
-from .._base.view import View
+from .._formats.table import INT32
+from .._ir import expr as e
+from .._ir.expr import F32
+from .._ir.view import View
 from . import fitting, results
 from .grid import Fit, Grid, parameter_shape
 from .job import Job, plain, values
@@ -40,7 +40,7 @@ def _covering(job: Job, pieces: Sequence[Tensor]) -> Grid:
     for i, piece in enumerate(pieces):
         real, axes = values(piece), tuple(range(len(piece.shape)))
         reach = job.part("range").folded(real.then(abs(real.expr)), axes, e.at_least)
-        job.store(plain(reach.split((1,))), reaches.sliced(0, i, i + 1))
+        job.store(plain(reach.reshape((1,))), reaches.sliced(0, i, i + 1))
     return fitting.fit(job, plain(reaches), Fit.usual(INT32))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from .._base.view import View
+from .._ir.view import View
 from . import epilogue, product, results, shaping
 from .epilogue import Epilogue
 from .job import Job, Operand, elements, plain, values
@@ -17,7 +17,7 @@ _NHWC = (0, 2, 3, 1)
 def im2col(job: Job, x: Operand, window: Window, ones: bool = False) -> Operand:
     """(N, C, H, W) to (N, P, K), or with `ones` to (N, P, K + 1). Quantized images are padded with their offset."""
     if isinstance(x, Tensor) and any(x.varying):
-        x = results.widened(job, x)
+        x = results.as_int32(job, x)
     images = x.transposed(_NHWC)
     codes = elements(images)
     fill = View.of(0, codes.dtype)
@@ -27,13 +27,13 @@ def im2col(job: Job, x: Operand, window: Window, ones: bool = False) -> Operand:
     windows = patches(job, codes, window, fill).transposed((0, 1, 2, 5, 3, 4))
     count, positions, depth = windows.shape[0], math.prod(windows.shape[1:3]), math.prod(windows.shape[3:])
     out = job.allocate((count, positions, depth + ones), codes.dtype)
-    job.store(plain(windows), out.sliced(2, 0, depth).split(windows.shape))
+    job.store(plain(windows), out.sliced(2, 0, depth).reshape(windows.shape))
     if ones:
         job.store(plain(View.of(1, codes.dtype)), out.sliced(2, depth, depth + 1))
     if isinstance(images, View):
         return out
     grid = images.grid
-    return Tensor(out, grid.changed(lambda view: view.split((view.size, 1, 1)), (int(grid.scale.size != 1), 0, 0)))
+    return Tensor(out, grid.changed(lambda view: view.reshape((view.size, 1, 1)), (int(grid.scale.size != 1), 0, 0)))
 
 
 def layer(job: Job, x: Operand, w: Operand, window: Window, how: Epilogue) -> Operand:
@@ -56,4 +56,4 @@ def layer(job: Job, x: Operand, w: Operand, window: Window, how: Epilogue) -> Op
     swap = (2, 3, 0, 1)
     if how.target is not None:
         how = how._replace(target=how.target.transposed(swap))
-    return product.of_any(job, a, b, (*sides, x.shape[0], w.shape[1]), how).transposed(swap)
+    return product.matmul(job, a, b, (*sides, x.shape[0], w.shape[1]), how).transposed(swap)

@@ -6,11 +6,11 @@ import math
 from collections.abc import Container
 from typing import TypeVar
 
-from .._base.backend import Product
 from .._base.checks import Shape
-from .._base.expr import F32
-from .._base.storage import INT8, INT32, UINT8, Storage
-from .._base.view import Key, View
+from .._formats.table import INT8, INT32, UINT8, Storage
+from .._ir.expr import F32
+from .._ir.primitives import Product
+from .._ir.view import Key, View
 from . import epilogue, results
 from .epilogue import Epilogue
 from .grid import Fit
@@ -25,11 +25,11 @@ def work(shape: Shape, depth: int) -> int:
     return math.prod(shape) * max(depth // 64, 1)
 
 
-def of_any(job: Job, a: Operand, b: Operand, shape: Shape, how: Epilogue) -> Operand:
+def matmul(job: Job, a: Operand, b: Operand, shape: Shape, how: Epilogue) -> Operand:
     """`a @ b`, whose result has `shape`. With a plain factor it is plain too, unless it has a target."""
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         return _multiply(job, a, b, shape, how)
-    real = plain(_float_product(job, *_matrices(a, b)).split(shape))
+    real = plain(_float_product(job, *_matrices(a, b)).reshape(shape))
     return epilogue.plain_result(job, epilogue.activated(real, how), how)
 
 
@@ -39,7 +39,7 @@ def _multiply(job: Job, a: Tensor, b: Tensor, shape: Shape, how: Epilogue) -> Te
     # Dynamic quantization: activations usually lean to one side, and weights do not.
     left, right = narrowed(job, left, UINT8, range(last)), narrowed(job, right, INT8, range(last))
     if last in left.varying or last in right.varying:
-        real = _float_product(job, left, right).split(shape)
+        real = _float_product(job, left, right).reshape(shape)
         return epilogue.rounded(job.part("quantize"), epilogue.activated(plain(real), how), how)
 
     left, right = (unpacked(job, x).unblocked(range(last)) for x in (left, right))
@@ -52,9 +52,9 @@ def _multiply(job: Job, a: Tensor, b: Tensor, shape: Shape, how: Epilogue) -> Te
     def in_result(scale: View) -> View:
         if scale.size == 0:
             return View.of(1, F32)
-        return scale.split(tuple(n for axis, n in enumerate(scale.shape) if axis not in gained))
+        return scale.reshape(tuple(n for axis, n in enumerate(scale.shape) if axis not in gained))
 
-    acc = epilogue.accumulators(Sums(product, lambda view: view.split(full)), shape)
+    acc = epilogue.accumulators(Sums(product, lambda view: view.reshape(full)), shape)
     return epilogue.finish(job, acc, in_result(left.grid.scale), in_result(_swapped(right.grid.scale)), how)
 
 

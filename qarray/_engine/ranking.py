@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from .._base import expr as e
-from .._base.backend import Fold
 from .._base.checks import Array
-from .._base.expr import F32, I64
-from .._base.view import View, dense_strides
+from .._ir import expr as e
+from .._ir.expr import F32, I64
+from .._ir.primitives import Fold
+from .._ir.view import View, dense_strides
 from .job import Formula, Job, Operand, plain, values
 from .tensor import Tensor
 

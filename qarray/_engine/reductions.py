@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 
-from .._base import expr as e
-from .._base.backend import Fold
 from .._base.checks import Array, Shape
-from .._base.expr import F32, I64, Expr
-from .._base.view import View
+from .._ir import expr as e
+from .._ir.expr import F32, I64, Expr
+from .._ir.primitives import Fold
+from .._ir.view import View
 from . import ranking
 from .job import Formula, Job, kept, plain, steps, values
 from .tensor import Tensor

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from .._base import expr as e
-from .._base import fixedpoint, rounding
 from .._base.checks import Shape
-from .._base.expr import F32, I32
-from .._base.storage import INT32
-from .._base.view import View
+from .._formats import integers
+from .._formats.table import INT32
+from .._ir import expr as e
+from .._ir import fixedpoint
+from .._ir.expr import F32, I32
+from .._ir.view import View
 from . import fitting
 from .grid import Fit, Grid
 from .job import Formula, Job, Operand, order_of, plain, steps, values
@@ -30,7 +31,7 @@ def quantize(job: Job, real: Formula, target: Target, rule: str = "half_even", o
         # Rounding can put the top value one step past a fitted range, and that must not wrap.
         target, overflow = fitting.fit(job, real, target), "saturate"
     out = destination(job, target, real.shape, real.order)
-    codes = rounding.encode(real.expr, out.grid.form("out"), rule, overflow)
+    codes = integers.encode(real.expr, out.grid.form("out"), rule, overflow)
     job.store(real.then(codes, out.grid.inputs("out", out.shape)), out.codes)
     return out
 
@@ -44,7 +45,7 @@ def requantize(job: Job, source: Operand, target: Target, rule: str = "half_even
     out = destination(job, target, source.shape, order_of([source], source.shape))
     if source.grid is out.grid or (source.grid.storage is INT32 and source.grid.equals(out.grid)):
         job.store(plain(source.codes), out.codes)
-    elif source.grid.storage is INT32 or rule in rounding.INTEGER_RULES:
+    elif source.grid.storage is INT32 or rule in integers.INTEGER_RULES:
         job.store(
             output_stage(steps(source), source.grid.spread(source.grid.scale, source.shape), out, rule), out.codes
         )
@@ -56,21 +57,21 @@ def requantize(job: Job, source: Operand, target: Target, rule: str = "half_even
 def output_stage(acc: Formula, scale: View, out: Tensor, rule: str) -> Formula:
     """The codes in `out` of accumulators that stand for `acc * scale`."""
     form, inputs = out.grid.form("out"), out.grid.inputs("out", out.shape)
-    if rule in rounding.FLOAT_RULES:
+    if rule in integers.FLOAT_RULES:
         ratio = e.variable("acc_scale", F32)
         if scale.size > 1 and scale.buffer.memory is None and scale.blocks is None and not out.grid.blocks:
             with np.errstate(over="ignore", under="ignore"):  # once for each channel, not for each element
                 scale = View.of(scale.read() / out.grid.scale.read())
         else:
             ratio /= form.scale
-        return acc.then(rounding.round_steps(acc.expr.to(F32) * ratio, form, rule), inputs | {"acc_scale": scale})
+        return acc.then(integers.round_steps(acc.expr.to(F32) * ratio, form, rule), inputs | {"acc_scale": scale})
     multiplier, shift = fixedpoint.split_multiplier(scale.read().astype(np.float64) / inputs["out_scale"].read())
     whole = fixedpoint.multiply(acc.expr, e.variable("multiplier", I32), e.variable("shift", I32), rule)
     inputs |= {"multiplier": View.of(multiplier), "shift": View.of(shift)}
-    return acc.then(rounding.saturate(whole, form), inputs)
+    return acc.then(integers.saturate(whole, form), inputs)
 
 
-def widened(job: Job, source: Operand) -> Tensor:
+def as_int32(job: Job, source: Operand) -> Tensor:
     """Dense and on one fitted int32 grid, for when parameters cannot follow their codes."""
     return quantize(job, values(source), Fit.usual(INT32))
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .._base.checks import Shape
-from .._base.view import Key, View, matched_axes
+from .._ir.view import Key, View, matched_axes
 from .grid import Grid, parameter_shape
 
 
@@ -46,7 +46,7 @@ class Tensor:
         grid, new = self.grid, len(shape) - len(self.shape)
         if grid.blocks:
             kept = (block if n == m else 0 for block, n, m in zip(grid.blocks, self.shape, shape[new:]))
-            grid = grid.changed(lambda view: view.split((1,) * new + view.shape), (*(0,) * new, *kept))
+            grid = grid.changed(lambda view: view.reshape((1,) * new + view.shape), (*(0,) * new, *kept))
         return Tensor(self.codes.broadcast_to(shape), grid)
 
     def indexed(self, key: Key) -> Tensor:
@@ -111,7 +111,9 @@ class Tensor:
             else:
                 return None
         layout = parameter_shape(tuple(blocks), shape)
-        return grid.changed(lambda view: view.reshaped(layout) or View.of(view.read().reshape(layout)), tuple(blocks))
+        return grid.changed(
+            lambda view: view.try_reshape(layout) or View.of(view.read().reshape(layout)), tuple(blocks)
+        )
 
 
 @functools.lru_cache(maxsize=8192)

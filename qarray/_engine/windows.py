@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .._base.backend import Border
 from .._base.checks import Shape
-from .._base.view import View, dense_strides
+from .._ir.primitives import Border
+from .._ir.view import View, dense_strides
 from .job import Job
 
 Pair = tuple[int, int]

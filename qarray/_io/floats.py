@@ -5,13 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from .._base.checks import Array
-from .._base.elements import DType
+from .._ir.elements import DType
 
 # The integer type that holds each one's bits.
 BITS: dict[str, DType] = {"bfloat16": np.dtype("<u2"), "float8_e4m3fn": np.dtype("u1"), "float8_e5m2": np.dtype("u1")}
 
 
-def widened(bits: Array, name: str) -> Array:
+def to_float32(bits: Array, name: str) -> Array:
     if name == "bfloat16":
         upper = bits.astype(np.uint32)
         upper <<= 16

@@ -9,7 +9,7 @@ import numpy as np
 from .._array import QArray
 from .._base import checks
 from .._base.checks import Array, Shape
-from .._base.storage import STORAGES
+from .._formats.table import STORAGES
 from .entries import granularity
 
 _WIDER = {"int2": "int4", "uint2": "uint4"}

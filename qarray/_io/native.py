@@ -10,15 +10,16 @@ from typing import Any
 import numpy as np
 
 from .._array import QArray, wrap
-from .._base import atomic, checks, elements
-from .._base.buffer import Buffer
+from .._base import checks
 from .._base.checks import Array, Shape
-from .._base.elements import DType
-from .._base.storage import storage_of
-from .._base.view import View, boxes, dense_strides
 from .._engine.grid import Grid, blocks_of, parameter_shape
 from .._engine.tensor import Tensor
-from . import safetensors
+from .._formats.table import storage_of
+from .._ir import elements
+from .._ir.buffer import Buffer
+from .._ir.elements import DType
+from .._ir.view import View, boxes, dense_strides
+from . import atomic, safetensors
 from .entries import Contents, Entry, Source, blaming, granularity, unused
 from .safetensors import Outgoing, Reader, Stored
 

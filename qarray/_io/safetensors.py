@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from .._base.checks import Array, Shape
-from .._base.elements import DType
+from .._ir.elements import DType
 from . import floats
 from .entries import Entry, Source, truncated
 
@@ -135,7 +135,7 @@ class Reader:
         def read() -> Array:
             memory, before = self.memory(tensor)
             array = memory[before:].view(tensor.dtype).reshape(tensor.shape)
-            return floats.widened(array, kind) if tensor.tag in _WIDENED else array
+            return floats.to_float32(array, kind) if tensor.tag in _WIDENED else array
 
         return Entry(kind, tensor.shape, tensor.nbytes, read)
 

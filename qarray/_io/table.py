@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .._base.text import aligned
+from .._display.text import aligned
 from .files import FilePath, opened
 
 

@@ -129,4 +129,4 @@ class _Constants:
         if kind in _PACKED:
             return unpacked(memory, _PACKED[kind], signed=kind.startswith("int"))[:count].reshape(shape)
         array = np.frombuffer(memory, np.dtype(floats.BITS.get(kind, kind)), count).reshape(shape)
-        return floats.widened(array, kind) if kind in floats.BITS else array.copy()
+        return floats.to_float32(array, kind) if kind in floats.BITS else array.copy()

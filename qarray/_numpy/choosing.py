@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._array import is_number
-from .._base import operations
+from .._ir import operations
 from .._ops.evaluation import evaluate, single
 from .handlers import ON_DEVICE, all_quantized, handles, is_real
 

@@ -9,10 +9,10 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from .._array import QArray, wrap
 from .._base import checks, tracing
-from .._base.view import View
 from .._engine import results
 from .._engine.job import Job
 from .._engine.tensor import Tensor
+from .._ir.view import View
 from .handlers import ON_DEVICE, REARRANGING, Handler, all_quantized, handles, handles_each, into
 
 
@@ -116,7 +116,7 @@ def _argsort(a: Any, axis: Any = -1, *args: Any, **kwargs: Any) -> Any:
 def _ordered_along(a: QArray, axis: Any) -> tuple[Tensor, int]:
     a, axis = (a.ravel(), 0) if axis is None else (a, checks.axis_of(axis, a.ndim))
     tensor = a._tensor
-    return (results.widened(Job.on("sort", [tensor]), tensor) if axis in tensor.varying else tensor), axis
+    return (results.as_int32(Job.on("sort", [tensor]), tensor) if axis in tensor.varying else tensor), axis
 
 
 @handles_each(ON_DEVICE, "tril triu")

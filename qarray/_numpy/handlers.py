@@ -45,7 +45,7 @@ def handles_each(table: dict[Any, Handler], names: str) -> Callable[[H], H]:
     return register
 
 
-def hollow(x: Any) -> Any:
+def stand_in(x: Any) -> Any:
     """For a QArray, an ndarray of that shape with no memory behind it, on which NumPy can check arguments."""
     return np.broadcast_to(np.float32(0), x.shape) if isinstance(x, QArray) else x
 

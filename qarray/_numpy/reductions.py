@@ -10,11 +10,11 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from .._array import QArray, wrap
 from .._base.checks import Array, Shape
-from .._base.view import View
 from .._engine import reductions, results
 from .._engine.job import Job, values
-from .._engine.replay import planned
+from .._engine.planning import planned
 from .._engine.tensor import Tensor
+from .._ir.view import View
 from .handlers import ON_DEVICE, Handler, all_quantized, handles, handles_each, into, is_float32
 
 Result = Tensor | View | Array
@@ -85,7 +85,7 @@ def _picked(job: Job, x: Tensor, axes: Shape, largest: bool, keepdims: bool) -> 
     found = reductions.extreme(job, x, axes, largest)
     if len(axes) == len(x.shape) and not keepdims:
         return job.dense(values(found))
-    return found if isinstance(found, Tensor) else results.widened(job, found)
+    return found if isinstance(found, Tensor) else results.as_int32(job, found)
 
 
 @handles(ON_DEVICE, "ptp")

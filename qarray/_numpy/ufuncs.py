@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from .._array import QArray
-from .._base import operations
-from .._base.operations import UFUNCS
+from .._ir import operations
+from .._ir.operations import UFUNCS
 from .._ops.evaluation import evaluate, single
 from .._ops.matmul import matmul
 from . import dask, fallback, tables

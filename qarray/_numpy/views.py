@@ -10,12 +10,12 @@ from numpy.lib.stride_tricks import as_strided, sliding_window_view
 from .._array import QArray, wrap
 from .._base import checks
 from .._base.checks import Array
-from .._base.view import View
 from .._engine import results, shaping
 from .._engine.job import Job, order_of
 from .._engine.tensor import Tensor
+from .._ir.view import View
 from .._ops.arguments import delivered
-from .handlers import REARRANGING, Handler, all_quantized, handles, handles_each, hollow
+from .handlers import REARRANGING, Handler, all_quantized, handles, handles_each, stand_in
 
 _ORIGIN = np.zeros(1, np.uint8)
 
@@ -26,7 +26,7 @@ _ORIGIN = np.zeros(1, np.uint8)
     "diag_indices_from tril_indices_from triu_indices_from",
 )
 def _of_shape(function: Handler, *args: Any, **kwargs: Any) -> Any:
-    return function(*map(hollow, args), **{key: hollow(value) for key, value in kwargs.items()})
+    return function(*map(stand_in, args), **{key: stand_in(value) for key, value in kwargs.items()})
 
 
 @handles_each(REARRANGING, "transpose swapaxes moveaxis rollaxis matrix_transpose linalg.matrix_transpose")
@@ -38,7 +38,7 @@ def _permute(function: Handler, a: Any, *args: Any, **kwargs: Any) -> Any:
 
 @handles_each(REARRANGING, "squeeze expand_dims")
 def _add_or_drop_axes(function: Handler, a: Any, *args: Any, **kwargs: Any) -> Any:
-    return reshape(a, function(hollow(a), *args, **kwargs).shape)
+    return reshape(a, function(stand_in(a), *args, **kwargs).shape)
 
 
 @handles_each(REARRANGING, "atleast_1d atleast_2d atleast_3d")
@@ -49,7 +49,7 @@ def _at_least(function: Handler, *arrays: Any) -> Any:
 
 @handles(REARRANGING, "reshape")
 def reshape(a: QArray, shape: Any = None, order: Any = "C", *, newshape: Any = None, copy: Any = None) -> Any:
-    shape = hollow(a).reshape(newshape if shape is None else shape).shape
+    shape = stand_in(a).reshape(newshape if shape is None else shape).shape
     order = checks.one_of("order", str(order or "C").upper(), ("C", "F", "A"))
     if order == "F" or (order == "A" and a.flags.fnc):
         return reshape(a.T, shape[::-1], copy=copy).T
@@ -69,7 +69,7 @@ def _ravel(a: QArray, order: Any = "C") -> Any:
 
 @handles(REARRANGING, "broadcast_to")
 def _broadcast_to(array: QArray, shape: Any, subok: bool = False) -> QArray:
-    return wrap(array._tensor.broadcast_to(np.broadcast_to(hollow(array), shape).shape))
+    return wrap(array._tensor.broadcast_to(np.broadcast_to(stand_in(array), shape).shape))
 
 
 @handles(REARRANGING, "broadcast_arrays")
@@ -124,7 +124,7 @@ def _split(function: Handler, ary: Any, indices_or_sections: Any, axis: int = 0)
     if not all_quantized(ary):
         return NotImplemented
     fixed = {np.hsplit: min(ary.ndim - 1, 1), np.vsplit: 0, np.dsplit: 2}
-    function(hollow(ary), indices_or_sections, *[axis] * (function not in fixed))
+    function(stand_in(ary), indices_or_sections, *[axis] * (function not in fixed))
     axis = fixed.get(function, axis) % ary.ndim
     spans = [
         slice(part[0], part[-1] + 1) if part.size else slice(0)
@@ -180,7 +180,7 @@ def _zeros_like(
     a = rest.pop("prototype", a)
     shape = a.shape if shape is None else checks.shape_of(shape)
     if dtype is not None or not subok or (shape != a.shape and a._tensor.grid.blocks):
-        return function(hollow(a), dtype, "C" if order == "K" else order, shape=shape, **rest)
+        return function(stand_in(a), dtype, "C" if order == "K" else order, shape=shape, **rest)
     job = Job.on(function.__name__, [a._tensor], int(np.prod(shape)))
     return wrap(results.filled(job, results.destination(job, a._tensor.grid, shape)))
 
@@ -188,7 +188,7 @@ def _zeros_like(
 @handles_each(REARRANGING, "ones_like full_like")
 def _filled_like(function: Handler, a: Any, *args: Any, **kwargs: Any) -> Any:
     """An ndarray: the grid of `a` may have no code for the value."""
-    return function(hollow(a), *args, **kwargs)
+    return function(stand_in(a), *args, **kwargs)
 
 
 @handles_each(REARRANGING, "shares_memory may_share_memory")

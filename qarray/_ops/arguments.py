@@ -10,12 +10,12 @@ import numpy as np
 from .._array import QArray, is_number, wrap, writable
 from .._base import checks
 from .._base.checks import Array, Shape
-from .._base.qtype import as_qtype
-from .._base.view import View
 from .._engine.epilogue import RELU, Bounds
 from .._engine.grid import Grid, resolve
 from .._engine.results import Target
 from .._engine.tensor import Tensor
+from .._formats.qtype import as_qtype
+from .._ir.view import View
 
 _ACTIVATIONS = {"relu": RELU, "relu6": (0.0, 6.0)}
 

@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._base import checks
-from .._base.qtype import PICKLE_VERSION, QType, as_qtype, pickled_fields
-from .._base.storage import STORAGES
 from .._engine import clipping, fitting
 from .._engine.grid import Fit
 from .._engine.histogram import Histogram
 from .._engine.job import Job
+from .._formats.qtype import PICKLE_VERSION, QType, as_qtype, pickled_fields
+from .._formats.table import STORAGES
 from .._reference import HOST
 from .creation import finite
 

@@ -11,15 +11,15 @@ from numpy.typing import ArrayLike
 from .._array import QArray, operand, wrap
 from .._base import checks
 from .._base.checks import Array
-from .._base.expr import F32
-from .._base.qtype import QType, as_qtype, either_offset
-from .._base.rounding import FLOAT_RULES, INTEGER_RULES, RULES
-from .._base.view import View
 from .._engine import clipping, fitting, results
 from .._engine.grid import Fit, Grid, resolve
 from .._engine.job import Job, Operand, plain, values
-from .._engine.replay import planned
+from .._engine.planning import planned
 from .._engine.tensor import Tensor
+from .._formats.integers import FLOAT_RULES, INTEGER_RULES, RULES
+from .._formats.qtype import QType, as_qtype, either_offset
+from .._ir.expr import F32
+from .._ir.view import View
 
 
 def quantize(

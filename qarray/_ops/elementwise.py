@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from .._base.operations import PRELU, SQUARED_DIFFERENCE, UFUNCS, Operation
+from .._ir.operations import PRELU, SQUARED_DIFFERENCE, UFUNCS, Operation
 from .evaluation import evaluate, single
 from .fusion import Traced, traced_call
 

@@ -11,18 +11,18 @@ import numpy as np
 
 from .._array import QArray, is_number, operand, wrap
 from .._base import checks, settings
-from .._base import expr as e
 from .._base.checks import Shape
-from .._base.expr import BOOL, F32, F64, I32, DType, Expr
-from .._base.operations import Operation
-from .._base.rounding import OVERFLOWS
-from .._base.storage import INT8, UINT8
-from .._base.view import View
 from .._engine import exact, results
 from .._engine.grid import Fit
 from .._engine.job import Formula, Job, Operand, order_of, plain, values
-from .._engine.replay import planned, planned_into
+from .._engine.planning import planned, planned_into
 from .._engine.tensor import Tensor
+from .._formats.integers import OVERFLOWS
+from .._formats.table import INT8, UINT8
+from .._ir import expr as e
+from .._ir.expr import BOOL, F32, F64, I32, DType, Expr
+from .._ir.operations import Operation
+from .._ir.view import View
 from .arguments import delivered, target_of
 from .creation import float_rule
 

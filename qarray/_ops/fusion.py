@@ -10,11 +10,12 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from .._array import QArray, is_number
-from .._base import checks, operations
-from .._base.expr import BOOL, F32
-from .._base.operations import UFUNCS, Operation
-from .._base.qtype import as_qtype
-from .._base.rounding import OVERFLOWS
+from .._base import checks
+from .._formats.integers import OVERFLOWS
+from .._formats.qtype import as_qtype
+from .._ir import operations
+from .._ir.expr import BOOL, F32
+from .._ir.operations import UFUNCS, Operation
 from .creation import float_rule
 from .evaluation import Tape, evaluate, gives_truth, single
 

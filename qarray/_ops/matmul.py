@@ -7,13 +7,13 @@ from typing import Any
 from .._array import QArray, operand, wrap
 from .._base import checks
 from .._base.checks import Shape
-from .._base.rounding import RULES
 from .._engine import product
 from .._engine.epilogue import Bounds, Epilogue
 from .._engine.job import Job, Operand, float_type, values
-from .._engine.replay import planned_into
+from .._engine.planning import planned_into
 from .._engine.results import Target
 from .._engine.tensor import Tensor
+from .._formats.integers import RULES
 from .arguments import bounds_of, delivered, target_of
 from .creation import float_rule
 
@@ -60,7 +60,7 @@ def _multiplied(
         checks.broadcasts_to("bias", bias.shape, "the result", shape)
     how = epilogue_of([left, right], bias, bounds, target_of(qtype, out and wrap(out), shape), rounding)
     job = Job.on("matmul", [left, right], product.work(shape, left.shape[-1]), out)
-    result = product.of_any(job, left, right, shape, how)
+    result = product.matmul(job, left, right, shape, how)
     return job.part("dequantize").dense(values(result)) if plain_out else result
 
 

@@ -12,14 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from .._base import recording, tracing
-from .._base.backend import Device, Fold, Product, Stage
-from .._base.buffer import Buffer
+from .._base import tracing
 from .._base.checks import Shape
-from .._base.elements import bytes_for
-from .._base.expr import DType, Expr
-from .._base.recording import Step
-from .._base.view import View, dense_strides
+from .._ir import recording
+from .._ir.buffer import Buffer
+from .._ir.elements import bytes_for
+from .._ir.expr import DType, Expr
+from .._ir.primitives import Device, Fold, Product, Stage
+from .._ir.recording import Step
+from .._ir.view import View, dense_strides
 from . import boxed, direct
 
 DEVICE = Device("numpy", "NumPy reference", f"NumPy {np.__version__}")

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from .._base import expr as e
-from .._base.backend import Fold, Product, Stage
 from .._base.checks import Array, Shape
-from .._base.expr import Expr
-from .._base.view import View, boxes
-from . import evaluation
+from .._ir import evaluation
+from .._ir import expr as e
+from .._ir.expr import Expr
+from .._ir.primitives import Fold, Product, Stage
+from .._ir.view import View, boxes
 
 # Work goes in boxes of this many elements, so that temporaries stay small.
 _BOX = 1 << 16

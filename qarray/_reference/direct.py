@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from .._base import expr as e
-from .._base.backend import Fold, Stage
-from .._base.buffer import Buffer
 from .._base.checks import Array, Shape
-from .._base.expr import Expr
-from .._base.recording import Step
-from .._base.view import View
-from .evaluation import evaluator, total_type
+from .._ir import expr as e
+from .._ir.buffer import Buffer
+from .._ir.evaluation import evaluator, total_type
+from .._ir.expr import Expr
+from .._ir.primitives import Fold, Stage
+from .._ir.recording import Step
+from .._ir.view import View
 
 _SMALL = 1 << 16
 
@@ -76,7 +76,7 @@ def _evaluation(exprs: tuple[Expr, ...], inputs: Mapping[str, View], taken: list
 
 
 def _as_number(element: Array) -> Any:
-    return e.widened(element.dtype).type(element[0])
+    return e.computed_dtype(element.dtype).type(element[0])
 
 
 def _number_reader(views: Sequence[View], taken: list[Buffer]) -> Callable[[Sequence[Buffer]], list[Any]]:

@@ -12,9 +12,9 @@ from collections import deque
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
-from ..cl import trial
-from ..cl.hardware import Hardware
-from ..cl.variants import VARIANTS
+from ..cl.drivers import trial
+from ..cl.drivers.hardware import Hardware
+from ..cl.gemm.variants import VARIANTS
 from .child import MARK
 from .families import FAMILIES
 

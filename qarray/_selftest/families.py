@@ -10,8 +10,8 @@ import numpy as np
 
 from .. import nn
 from .._array import QArray
-from .._base.qtype import QType
-from .._base.storage import STORAGES
+from .._formats.qtype import QType
+from .._formats.table import STORAGES
 from .._ops.creation import quantize
 from .._ops.elementwise import add, divide
 from .._ops.fusion import fuse

@@ -8,45 +8,49 @@ from typing import Any
 
 import numpy as np
 
-from .._base import notices, settings, work
-from .._base.backend import Backend, Fold, Product, Stage
+from .._base import notices, settings
 from .._base.checks import Shape
-from .._base.expr import I32, DType, Expr
-from .._base.view import View
-from . import choice, depthwise, float_matmul, matmul, packing, reduce, tiles
-from . import map as mapping
+from .._ir import work
+from .._ir.expr import I32, DType, Expr
+from .._ir.primitives import Backend, Fold, Product, Stage
+from .._ir.view import View
+from . import choice
 from .choice import Choice
-from .hardware import Hardware
-from .programs import BuildError, GroupTooLargeError
-from .runtime import Runtime
+from .drivers.hardware import Hardware
+from .float_gemm import tiled
+from .gemm import depthwise, offsets, packing, tiles
+from .gemm.variants import VARIANTS, Variant
+from .map import elementwise
+from .reduce import folding
+from .runtime.programs import BuildError, GroupTooLargeError
+from .runtime.queue import Runtime
 from .tuning import class_of
-from .variants import VARIANTS, Variant
 
 
 class OpenCL(Runtime):
-    """Under `"auto"`, `rescuer` does the work of a kernel that the driver cannot build."""
+    """Under `"auto"`, `fallback` does the work of a kernel that the driver cannot build."""
 
-    def __init__(self, hardware: Hardware, rescuer: Backend) -> None:
+    def __init__(self, hardware: Hardware, fallback: Backend) -> None:
         super().__init__(hardware)
         self.has_float64 = "float64" in hardware.features
         self.tuned = choice.tuned_for(self.device)
-        self._rescuer = rescuer
+        self._fallback = fallback
         self._faults: dict[tuple[Choice, DType, DType], str | None] = {}
         self._warned = False
 
     def map(self, op: str, stage: Stage) -> None:
-        self._attempt(mapping.run, self._rescuer.map, op, stage)
+        self._attempt(elementwise.run, self._fallback.map, op, stage)
 
     def reduce(
         self, op: str, shape: Shape, axes: Shape, folds: tuple[Fold, ...], inputs: Mapping[str, View], then: Stage
     ) -> None:
-        self._attempt(reduce.run, self._rescuer.reduce, op, shape, axes, folds, inputs, then)
+        self._attempt(folding.run, self._fallback.reduce, op, shape, axes, folds, inputs, then)
 
     def matmul(self, op: str, product: Product, then: Stage) -> None:
-        self._attempt(OpenCL._multiply, self._rescuer.matmul, op, product, then)
+        self._attempt(OpenCL._multiply, self._fallback.matmul, op, product, then)
 
     def float_matmul(self, op: str, a: View, b: Expr, inputs: Mapping[str, View], out: View) -> None:
-        self._attempt(float_matmul.run, self._rescuer.float_matmul, op, a, b, inputs, out)
+        self._attempt(tiled.run, self._fallback.float_matmul, op, a, b, inputs, out)
 
     def synchronize(self) -> None:
         self.finish()
@@ -81,7 +85,7 @@ class OpenCL(Runtime):
         chosen = self.choose(shape_class, a, b)
         if packing.left_in_border(chosen.variant, product) is None:
             product = product.without_border(self)
-        matmul.run(self, chosen, op, product, then)
+        offsets.run(self, chosen, op, product, then)
 
     def _attempt(self, primitive: Callable[..., None], instead: Callable[..., None], *args: Any) -> None:
         try:

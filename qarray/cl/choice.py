@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from .._base.backend import Device
+from .._ir.primitives import Device
+from .gemm.variants import Variant
 from .tuning import TILES, Tile, Tuning
-from .variants import Variant
 
 
 class Choice(NamedTuple):

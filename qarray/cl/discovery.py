@@ -9,13 +9,13 @@ import os
 import threading
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .._base.backend import Device
-from . import cures
-from .hardware import POCL, Hardware, claims, kind_of, label_of, objection
-from .variants import VARIANTS
+from .._ir.primitives import Device
+from .drivers import cures
+from .drivers.hardware import POCL, Hardware, claims, kind_of, label_of, objection
+from .gemm.variants import VARIANTS
 
 if TYPE_CHECKING:  # this imports much of the standard library, which `import qarray` should not wait for
-    from .verdicts import Verdict
+    from .drivers.verdicts import Verdict
 
 _CPU_DRIVERS = ("pocl", "intelocl")
 
@@ -46,7 +46,7 @@ def has_surveyed() -> bool:
 
 
 def _survey(retry: bool) -> Survey:
-    from . import folders, installed, trial, verdicts
+    from .drivers import folders, installed, trial, verdicts
 
     extension = installed.extension()
     drivers = installed.libraries(extension) if extension else []
@@ -91,7 +91,7 @@ def _survey(retry: bool) -> Survey:
 
 def _judged(cl: Any, handles: list[Any], fingerprint: str | None, retry: bool) -> list[Hardware | str]:
     """Each device with the features that it has earned, or why it is passed over. The trials run side by side."""
-    from . import background, installed, trust
+    from .drivers import background, installed, trust
 
     def judge(handle: Any) -> Hardware | str:
         if reason := objection(cl, handle):
@@ -127,7 +127,7 @@ def _ranked(usable: list[Hardware]) -> tuple[Hardware, ...]:
 @functools.cache
 def _pyopencl() -> Any:
     """The module, or why there is none. Importing it loads no driver."""
-    from . import folders
+    from .drivers import folders
 
     try:
         import pyopencl as cl
@@ -149,7 +149,7 @@ def _pyopencl() -> Any:
 
 def _load(cl: Any, extension: str | None, drivers: list[str], passed_over: list[str]) -> list[Any]:
     """Loads the drivers into this process, and returns their devices."""
-    from . import folders, installed
+    from .drivers import folders, installed
 
     changes: dict[str, str | None] = {}
     cache = folders.pocl()

@@ -12,9 +12,9 @@ import numpy as np
 from .._array import QArray
 from .._base import checks
 from .._base.checks import Shape
-from .._base.expr import DType
-from .._base.view import View
 from .._engine.job import Operand
+from .._ir.expr import DType
+from .._ir.view import View
 
 P = ParamSpec("P")
 

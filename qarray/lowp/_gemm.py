@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from .._base import checks, fixedpoint
-from .._base import expr as e
-from .._base.backend import Product
+from .._base import checks
 from .._base.checks import Array, Shape
-from .._base.expr import I32, I64
-from .._base.fixedpoint import INT32_MAX, INT32_MIN
-from .._base.view import View
 from .._engine import epilogue, product
 from .._engine.job import Job, Sums, plain
+from .._ir import expr as e
+from .._ir import fixedpoint
+from .._ir.expr import I32, I64
+from .._ir.fixedpoint import INT32_MAX, INT32_MIN
+from .._ir.primitives import Product
+from .._ir.view import View
 from ._calls import Argument, Call, argument, validated
 
 _UINT8 = np.dtype("uint8")
@@ -78,7 +79,7 @@ def gemm_packed(
         views = left.view(), right.view()
         job = Job.on("gemm_packed", views, product.work(size, depth))
         rows, columns = (
-            job.copy(_lines(view, width)).split((view.shape[0] * width, depth)).sliced(0, 0, n)
+            job.copy(_lines(view, width)).reshape((view.shape[0] * width, depth)).sliced(0, 0, n)
             for view, width, n in zip(views, (4, 16), size)
         )
         return multiply(job, rows, columns)
@@ -105,7 +106,7 @@ def _packed_shape(lines: int, depth: int, width: int) -> Shape:
 
 def _lines(packed: View, width: int) -> View:
     """A packed matrix as (panel, line in the panel, k)."""
-    return packed.split((packed.shape[0], packed.shape[1] // width, width)).transposed((0, 2, 1))
+    return packed.reshape((packed.shape[0], packed.shape[1] // width, width)).transposed((0, 2, 1))
 
 
 def _packing(op: str, matrix: Argument, order: Shape, width: int) -> Call:
@@ -119,7 +120,7 @@ def _packing(op: str, matrix: Argument, order: Shape, width: int) -> Call:
         packed = job.full(shape, View.of(0, source.dtype))
         whole, rest = divmod(count, width)
         for first, panels, lines in ((0, whole, width), (whole, int(rest > 0), rest)):
-            part = source.sliced(0, first * width, first * width + panels * lines).split((panels, lines, depth))
+            part = source.sliced(0, first * width, first * width + panels * lines).reshape((panels, lines, depth))
             job.store(plain(part), _lines(packed, width).sliced(0, first, first + panels).sliced(1, 0, lines))
         return packed.read().view(matrix.dtype)
 

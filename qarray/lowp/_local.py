@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from .._base.expr import F32
-from .._base.view import View
 from .._engine import local, product, results, shaping
 from .._engine.epilogue import Epilogue
 from .._engine.job import Job, Operand, elements, plain
 from .._engine.tensor import Tensor
+from .._ir.expr import F32
+from .._ir.view import View
 from .._ops.arguments import delivered
 from .._ops.geometry import image_axes, pair, window_on
 from ._calls import Call, argument, validated
@@ -121,7 +121,7 @@ def locally_connected_matmul(a: Any, b: Any) -> Call:
         rows = rows.transposed([inner, *range(inner), inner + 1])
         rows = rows if outer else rows.indexed([range(positions), None, range(depth)])
         weights = weights.indexed([range(positions), *[None] * (len(rows.shape) - 3), *map(range, right.shape[1:])])
-        sums = product.of_any(job, rows, weights, (*rows.shape[:-1], shape[-1]), Epilogue())
+        sums = product.matmul(job, rows, weights, (*rows.shape[:-1], shape[-1]), Epilogue())
         sums = sums if outer else sums.indexed([range(positions), 0, range(shape[-1])])
         return delivered(sums.transposed([*range(1, inner + 1), 0, inner + 1]), None)
 

@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from .._base import checks, fixedpoint
-from .._base import expr as e
+from .._base import checks
 from .._base.checks import Array
-from .._base.expr import I32, I64, DType
-from .._base.fixedpoint import INT32_MAX, INT32_MIN
-from .._base.qtype import either_offset
-from .._base.view import View
 from .._engine.job import Job, plain
+from .._formats.qtype import either_offset
+from .._ir import expr as e
+from .._ir import fixedpoint
+from .._ir.expr import I32, I64, DType
+from .._ir.fixedpoint import INT32_MAX, INT32_MIN
+from .._ir.view import View
 from ._calls import Argument, Call, argument, validated
 
 # Without a multiplier: each accumulator type, and that of its bias and its result.
@@ -66,7 +67,7 @@ def output_stage(
     stored, limited = _result_types(sums, _QUANTIZED if scaled else (narrow, sums.dtype.name), dtype, out)
 
     def along_axis(view: View) -> View:
-        return view.split(view.shape and view.shape + (1,) * (len(sums.shape) - 1 - channel))
+        return view.reshape(view.shape and view.shape + (1,) * (len(sums.shape) - 1 - channel))
 
     def run() -> Any:
         source = sums.view()

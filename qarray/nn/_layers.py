@@ -10,14 +10,14 @@ import numpy as np
 from .._array import QArray, operand
 from .._base import checks
 from .._base.checks import Shape
-from .._base.expr import F32
-from .._base.storage import INT8, UINT8
-from .._base.view import inverse
 from .._engine import convolution, epilogue, local, product
 from .._engine.epilogue import Bounds
 from .._engine.job import Job, Operand
-from .._engine.replay import planned, typed
+from .._engine.planning import planned, typed
 from .._engine.tensor import Tensor
+from .._formats.table import INT8, UINT8
+from .._ir.expr import F32
+from .._ir.view import inverse
 from .._ops.arguments import bounds_of, delivered, target_of
 from .._ops.geometry import image_axes, window_on
 from .._ops.matmul import epilogue_of, matmul

@@ -7,12 +7,12 @@ from typing import Any
 
 from .._array import is_number, operand
 from .._base import checks
-from .._base import expr as e
 from .._base.checks import Shape
-from .._base.expr import F32
-from .._base.view import View
 from .._engine.job import Job, Operand, elements, plain, values
-from .._engine.replay import planned
+from .._engine.planning import planned
+from .._ir import expr as e
+from .._ir.expr import F32
+from .._ir.view import View
 from .._ops.arguments import delivered, target_of
 from .._ops.evaluation import finished
 

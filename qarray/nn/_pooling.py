@@ -8,15 +8,15 @@ import numpy as np
 
 from .._array import operand
 from .._base import checks
-from .._base import expr as e
 from .._base.checks import Shape
-from .._base.expr import F32, I32, I64
-from .._base.view import View, inverse
 from .._engine import results
 from .._engine.job import Job, Operand, elements, plain
-from .._engine.replay import planned, typed
+from .._engine.planning import planned, typed
 from .._engine.tensor import Tensor
 from .._engine.windows import Window, patches
+from .._ir import expr as e
+from .._ir.expr import F32, I32, I64
+from .._ir.view import View, inverse
 from .._ops.arguments import delivered, target_of
 from .._ops.evaluation import finished
 from .._ops.geometry import image_axes, window_on
@@ -51,7 +51,7 @@ def _max_pooled(source: Operand, geometry: Any) -> Operand:
     lowest = View.of(images.grid.storage.low if isinstance(images, Tensor) else -np.inf, codes.dtype)
     windows = plain(patches(job, codes, window, lowest))
     pooled = job.folded(windows, _WINDOW_AXES, e.at_least if isinstance(images, Tensor) else e.maximum, codes.dtype)
-    pooled = pooled.split((*pooled.shape[:3], pooled.shape[5]))
+    pooled = pooled.reshape((*pooled.shape[:3], pooled.shape[5]))
     result = Tensor(pooled, images.grid) if isinstance(images, Tensor) else pooled
     return result.transposed(inverse(axes))
 
@@ -93,10 +93,10 @@ def _averaged(source: Operand, geometry: Any, qtype: Any) -> Operand:
     inputs = {"divisor": View.of(divisor, F32).transposed(back)}
     if isinstance(images, Tensor):
         wide = I32 if window.size[0] * window.size[1] << images.grid.storage.bits < 2**31 else I64
-        zero = offset.split((offset.shape[0], 1, 1, 1, 1, offset.shape[3]) if offset.shape else ())
+        zero = offset.reshape((offset.shape[0], 1, 1, 1, 1, offset.shape[3]) if offset.shape else ())
         terms = terms.then(terms.expr.to(wide) - e.variable("zero", I32).to(wide), {"zero": zero})
         inputs["scale"] = images.grid.transposed(back).scale
-    sums = plain(job.folded(terms, _WINDOW_AXES, e.add).split(nhwc).transposed(back))._replace(order=axes)
+    sums = plain(job.folded(terms, _WINDOW_AXES, e.add).reshape(nhwc).transposed(back))._replace(order=axes)
     total = sums.expr.to(F32) * e.variable("scale", F32) if isinstance(images, Tensor) else sums.expr
     blocks = images.grid.transposed(back).blocks if isinstance(images, Tensor) else ()
     return finished(job, sums.then(total / e.variable("divisor", F32).to(total.dtype), inputs), source, target, blocks)
@@ -135,7 +135,7 @@ def _one_grid_per_plane(job: Job, images: Operand) -> Operand:
     if isinstance(images, View):
         return images
     if {1, 2} & set(images.varying):
-        return results.widened(job, images)
+        return results.as_int32(job, images)
     images = images.unblocked([0, 3])
     blocks = images.grid.blocks and (images.grid.blocks[0], 0, 0, images.grid.blocks[3])
     return Tensor(images.codes, images.grid.changed(lambda view: view, blocks))

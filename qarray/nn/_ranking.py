@@ -9,9 +9,9 @@ import numpy as np
 from .._array import QArray, operand
 from .._base import checks
 from .._base.checks import Array
-from .._base.expr import F32
 from .._engine import ranking
 from .._engine.job import Job
+from .._ir.expr import F32
 from ._normalization import dim_of
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
 
 from .._base import checks
-from .._base.storage import Storage
+from .._formats.table import Storage
 from . import _data
 
 

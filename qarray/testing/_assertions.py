@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 from .._array import QArray
 from .._base import checks
 from .._base.checks import Array, Shape
-from .._base.qtype import QType
-from .._base.storage import STORAGES
+from .._formats.qtype import QType
+from .._formats.table import STORAGES
 from . import _diagnosis
 from ._parameters import per_element
 

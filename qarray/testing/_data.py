@@ -15,8 +15,8 @@ import numpy as np
 from hypothesis import strategies as st
 
 from .._base.checks import Array, Shape
-from .._base.qtype import QType
-from .._base.storage import STORAGES
+from .._formats.qtype import QType
+from .._formats.table import STORAGES
 from ._parameters import per_element
 
 T = TypeVar("T")

@@ -8,9 +8,9 @@ import numpy as np
 
 from .._array import QArray
 from .._base.checks import Array
-from .._base.qtype import QType
-from .._base.rounding import FLOAT_RULES, RULES
-from .._base.storage import STORAGES
+from .._formats.integers import FLOAT_RULES, RULES
+from .._formats.qtype import QType
+from .._formats.table import STORAGES
 from .._ops.creation import quantize
 from .._options import options
 from ._parameters import per_element

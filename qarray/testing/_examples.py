@@ -13,8 +13,8 @@ import numpy as np
 
 from .._array import QArray
 from .._base.checks import Array, Shape
-from .._base.qtype import QType
-from .._base.storage import STORAGES
+from .._formats.qtype import QType
+from .._formats.table import STORAGES
 
 # The ways that one axis of a view can lie in its base: its source text, and the slice.
 CUTS = {":": np.s_[:], "::-1": np.s_[::-1], "1:-1": np.s_[1:-1], "::2": np.s_[::2]}

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
 
 from .._base import checks
-from .._base.qtype import QType
-from .._base.storage import Storage, storage_of
 from .._engine.grid import resolve
+from .._formats.qtype import QType
+from .._formats.table import Storage, storage_of
 from . import _data
 from ._arguments import checking, drawn
 from ._data import Window, pick

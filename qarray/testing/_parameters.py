@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from .._base.checks import Array, Shape
-from .._base.qtype import QType
+from .._formats.qtype import QType
 
 
 def per_element(qtype: QType, shape: Shape) -> tuple[Array, Array]:

@@ -11,8 +11,8 @@ from hypothesis.errors import InvalidArgument
 from .._array import QArray
 from .._base import checks
 from .._base.checks import Array
-from .._base.qtype import QType, either_offset
-from .._base.storage import STORAGES, storage_of
+from .._formats.qtype import QType, either_offset
+from .._formats.table import STORAGES, storage_of
 from .._ops.geometry import image_axes, pair, window_on
 from . import _arguments, _data, _grids
 from ._arguments import checking, drawn, or_drawn

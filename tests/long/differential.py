@@ -29,7 +29,7 @@ from long.operands import Array
 
 import qarray as qa
 from qarray import _devices
-from qarray.cl.variants import VARIANTS
+from qarray.cl.gemm.variants import VARIANTS
 
 REPEATS = 4
 ROUNDS = 8  # families of each kind, unless their size is given: enough to meet every operation

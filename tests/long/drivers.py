@@ -19,7 +19,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT))
 
-from qarray.cl import cures  # noqa: E402
+from qarray.cl.drivers import cures  # noqa: E402
 
 PACKAGES = ["filelock", "numpy", "platformdirs", "pyopencl", "pytest", "pytest-xdist", "hypothesis"]
 WHEEL = "pocl-binary-distribution"

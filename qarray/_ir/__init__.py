@@ -1,0 +1,1 @@
+"""Expressions, views and buffers; the graph of primitives; and plans."""

@@ -1,0 +1,132 @@
+"""Buffer: bytes that live on the host, on a device, or on both."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, Protocol, TypeVar
+
+from .._base.checks import Array
+from . import recording
+
+T = TypeVar("T")
+# Where one number lies in a buffer, its type, and what to make of it as an array of one.
+Element = tuple[int, Any, Callable[[Array], Any]]
+
+# Parameters are read again and again, so a download this small is kept.
+_KEEP_BYTES = 1 << 18
+_MOST_DERIVED = 64
+# Held while any buffer changes place or is written, by the host or by a launch.
+moving = threading.RLock()
+
+
+class Memory(Protocol):
+    """A device's memory, as far as moving bytes in and out of it goes."""
+
+    shares_host: bool
+
+    def upload(self, host: Array, borrowed: bool) -> Any: ...
+    def download(self, handle: Any, start: int, stop: int) -> Array: ...
+    def finish(self) -> None: ...
+
+
+class Buffer:
+    """`host` and `handle` are both current whenever both exist.
+
+    `home` is the backend that the bytes belong to, or None while none has claimed them. `borrowed` bytes are a
+    user's array, which may change as soon as the call returns.
+
+    `derived` holds what was computed from the bytes. Each write replaces it, so whatever another thread was computing
+    from the old bytes goes into a table that nothing reads. Its identity also tells whether a write has begun.
+    """
+
+    __slots__ = ("__weakref__", "borrowed", "derived", "handle", "home", "host", "memory", "nbytes")
+
+    def __init__(
+        self, nbytes: int, host: Array | None, memory: Memory | None = None, handle: Any = None, home: Any = None
+    ) -> None:
+        self.nbytes = nbytes
+        self.host = host
+        self.memory = memory
+        self.handle = handle
+        self.home = home
+        self.borrowed = False
+        self.derived: dict[Hashable, tuple[Any, int]] = {}
+
+    def read(self, start: int, stop: int) -> Array:
+        """Those bytes on the host, once the device has written them. They may be the buffer's own."""
+        if (recorder := recording.active.get()) is not None:
+            recorder.examine(self)
+        host = self.host
+        if self.memory is None and host is not None:
+            return host[start:stop]
+        with moving:
+            memory = self.memory
+            if self.host is None:
+                assert memory is not None
+                if self.nbytes > _KEEP_BYTES:
+                    return memory.download(self.handle, start, stop)
+                self.host = memory.download(self.handle, 0, self.nbytes)
+            elif memory is not None and memory.shares_host:
+                memory.finish()
+            return self.host[start:stop]
+
+    def content(self) -> bytes:
+        """A copy of a small buffer. It is the same object until the buffer is written, so it compares fast."""
+        entry = self.derived.get(bytes)
+        return entry[0] if entry else self.remember(bytes, lambda: self.read(0, self.nbytes).tobytes())
+
+    def number(self, key: Element) -> Any:
+        """One element in the form that a backend wants, kept until the buffer is written."""
+        kept = self.derived
+        entry = kept.get(key)
+        if entry:
+            return entry[0]
+        position, dtype, convert = key
+        element = self.read(position * dtype.itemsize, (position + 1) * dtype.itemsize).view(dtype)
+        if len(kept) >= _MOST_DERIVED:
+            return convert(element)
+        return kept.setdefault(key, (convert(element), 0))[0]
+
+    def write(self, change: Callable[..., None], *args: Any) -> None:
+        """Calls `change(all the bytes, *args)` on the host."""
+        if (recorder := recording.active.get()) is not None:
+            recorder.spoiled = True
+        with moving:
+            if self.memory is not None:
+                self.host = self.read(0, self.nbytes)
+                if not self.memory.shares_host:
+                    self.memory.finish()
+                    self.memory = self.handle = None
+            self.derived = {}
+            change(self.host, *args)
+            self.derived = {}  # host bytes are read without the lock, and so perhaps while they changed
+
+    def on(self, memory: Memory, write: bool = False) -> Any:
+        """The handle of the bytes in a device's memory, moving them there if need be. The caller holds `moving`."""
+        if self.memory is not memory:
+            self.host = self.read(0, self.nbytes)
+            if self.memory is not None:
+                self.memory.finish()
+            self.handle, self.memory = memory.upload(self.host, self.borrowed), memory
+        if write:
+            self.derived = {}
+            if not memory.shares_host:
+                self.host = None
+        return self.handle
+
+    def remember(self, key: Hashable, make: Callable[[], T], size: Callable[[T], int] = lambda _: 0) -> T:
+        """Something computed from the bytes, such as packed weights, kept until they are written.
+
+        The oldest entries go once the rest take over twice the buffer's size.
+        """
+        kept = self.derived
+        entry = kept.get(key)
+        if entry is None:
+            entry = (made := make(), nbytes := size(made))
+            with moving:
+                room = 2 * self.nbytes + _KEEP_BYTES
+                while len(kept) >= _MOST_DERIVED or (nbytes and sum(n for _, n in list(kept.values())) > room):
+                    del kept[next(iter(kept.copy()))]
+                kept[key] = entry
+        return entry[0]

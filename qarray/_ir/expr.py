@@ -1,0 +1,236 @@
+"""The one expression type. Every elementwise formula is written once with it, and run by every backend.
+
+An expression computes in five types: bool, int32, int64, float32 and float64. Narrower inputs are widened as
+they are loaded, and outputs wrap as they are stored. Equal expressions are the same object, so they hash fast.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .elements import DType as DType
+from .elements import on_host
+
+BOOL, I32, I64, F32, F64 = (np.dtype(name) for name in ("bool", "int32", "int64", "float32", "float64"))
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """One scalar operation, as NumPy computes it and as OpenCL C does.
+
+    In `c`, `{0}`, `{1}`... are the arguments, `{T}` is the result's scalar type.
+    The capitalised macros are those of `vector.cl`, `library.cl` and `division.cl` in `cl/kernels/portable`.
+    """
+
+    name: str
+    numpy: Callable[..., Any]
+    c: str
+    result: DType | None = None  # None: the arguments' type
+    c_by_one_number: str | None = None  # used instead where the last argument is the same in every lane
+    built_in: str | None = None  # the function of the driver's library that it calls
+
+    def __call__(self, *args: Expr | float) -> Expr:
+        dtype = next(arg.dtype for arg in args if isinstance(arg, Expr))
+        return _node(self, tuple(_typed(arg, dtype) for arg in args), dtype if self.result is None else self.result)
+
+
+@dataclass(frozen=True, eq=False)
+class Expr:
+    """An operation on other expressions, or a leaf: a named input or a constant."""
+
+    op: Op | None
+    args: tuple[Expr, ...]
+    dtype: DType
+    name: str | None = None
+    value: Any = None
+
+    def __add__(self, other: Expr | float) -> Expr:
+        return add(self, other)
+
+    def __sub__(self, other: Expr | float) -> Expr:
+        return subtract(self, other)
+
+    def __rsub__(self, other: float) -> Expr:
+        return subtract(other, self)
+
+    def __mul__(self, other: Expr | float) -> Expr:
+        return multiply(self, other)
+
+    def __truediv__(self, other: Expr | float) -> Expr:
+        return divide(self, other)
+
+    def __neg__(self) -> Expr:
+        return negative(self)
+
+    def __abs__(self) -> Expr:
+        return absolute(self)
+
+    def __invert__(self) -> Expr:
+        return invert(self)
+
+    def __and__(self, other: Expr | int) -> Expr:
+        return bitwise_and(self, other)
+
+    def __or__(self, other: Expr | int) -> Expr:
+        return bitwise_or(self, other)
+
+    def __lshift__(self, other: Expr | int) -> Expr:
+        return left_shift(self, other)
+
+    def __rshift__(self, other: Expr | int) -> Expr:
+        return right_shift(self, other)
+
+    def __lt__(self, other: Expr | float) -> Expr:
+        return less(self, other)
+
+    def __gt__(self, other: Expr | float) -> Expr:
+        return less(other, self)
+
+    def to(self, dtype: DType) -> Expr:
+        """Converted as C converts: floats truncate (and must be in range), integers wrap."""
+        if dtype == self.dtype:
+            return self
+        if self.dtype == BOOL:
+            return select(self, constant(1, dtype), 0)
+        return not_equal(self, 0) if dtype == BOOL else _CASTS[dtype](self)
+
+
+_interned: dict[tuple[Any, ...], Expr] = {}
+
+
+def _node(op: Op | None, args: tuple[Expr, ...], dtype: DType, name: str | None = None, value: Any = None) -> Expr:
+    key = (op, args, dtype, name, None if value is None else value.tobytes())
+    return _interned.get(key) or _interned.setdefault(key, Expr(op, args, dtype, name, value))
+
+
+def _typed(arg: Expr | float, dtype: DType) -> Expr:
+    if not isinstance(arg, Expr):
+        return constant(arg, dtype)
+    if arg.dtype != dtype:
+        raise TypeError(f"an expression mixes {arg.dtype} and {dtype}")
+    return arg
+
+
+@functools.cache
+def computed_dtype(dtype: DType) -> DType:
+    """The type that elements of `dtype` are computed in."""
+    dtype = on_host(dtype)
+    if dtype.kind == "b" or dtype.itemsize == 8:
+        return dtype
+    return F32 if dtype.kind == "f" else I32
+
+
+@functools.cache
+def variable(name: str, dtype: DType) -> Expr:
+    return _node(None, (), computed_dtype(dtype), name=name)
+
+
+def constant(value: float, dtype: DType) -> Expr:
+    """A number that is part of a formula. Users' numbers are variables, so that they compile nothing."""
+    return _node(None, (), dtype, value=dtype.type(value))
+
+
+def lookup(name: str, dtype: DType, position: Expr) -> Expr:
+    """The element that lies `position` elements after the 0-d view `name` in its buffer."""
+    return _node(LOOKUP, (position,), computed_dtype(dtype), name=name)
+
+
+def select(condition: Expr, yes: Expr | float, no: Expr | float) -> Expr:
+    dtype = next(arg.dtype for arg in (yes, no) if isinstance(arg, Expr))
+    return _node(_SELECT, (_typed(condition, BOOL), _typed(yes, dtype), _typed(no, dtype)), dtype)
+
+
+def clamp(x: Expr, low: Expr | float, high: Expr | float) -> Expr:
+    return at_most(at_least(x, low), high)
+
+
+@functools.cache
+def ordered(roots: tuple[Expr, ...]) -> tuple[Expr, ...]:
+    """Every node under `roots` once, each after its arguments."""
+    seen: dict[Expr, None] = {}
+
+    def visit(node: Expr) -> None:
+        if node not in seen:
+            for arg in node.args:
+                visit(arg)
+            seen[node] = None
+
+    for root in roots:
+        visit(root)
+    return tuple(seen)
+
+
+@functools.cache
+def names(roots: tuple[Expr, ...]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(node.name for node in ordered(roots) if node.name is not None))
+
+
+@functools.cache
+def tables(roots: tuple[Expr, ...]) -> frozenset[str | None]:
+    return frozenset(node.name for node in ordered(roots) if node.op is LOOKUP)
+
+
+def substituted(roots: tuple[Expr, ...], replacements: Mapping[Expr, Expr]) -> tuple[Expr, ...]:
+    new = dict(replacements)
+    for node in ordered(roots):
+        if node not in new:
+            new[node] = _node(node.op, tuple(new[arg] for arg in node.args), node.dtype, node.name, node.value)
+    return tuple(new[root] for root in roots)
+
+
+@functools.cache
+def library(ufunc: np.ufunc, c_name: str) -> Op:
+    call = f"CALL({{T}}, {c_name}, {{0}})" if ufunc.nin == 1 else f"CALL_2({{T}}, {c_name}, {{0}}, {{1}})"
+    return Op(ufunc.__name__, ufunc, call, built_in=c_name)
+
+
+def _cast(dtype: DType) -> Op:
+    return Op(f"to_{dtype}", operator.methodcaller("astype", dtype), "CONVERT({T}, {0})", dtype)
+
+
+def _comparison(ufunc: np.ufunc, symbol: str) -> Op:
+    return Op(ufunc.__name__, ufunc, f"CONVERT(int, {{0}} {symbol} {{1}})", BOOL)
+
+
+_CASTS = {dtype: _cast(dtype) for dtype in (I32, I64, F32, F64)}
+LOOKUP = Op("lookup", np.take, "")
+_SELECT = Op("select", np.where, "SELECT({T}, {0}, {1}, {2})")
+
+add = Op("add", np.add, "{0} + {1}")
+subtract = Op("subtract", np.subtract, "{0} - {1}")
+multiply = Op("multiply", np.multiply, "{0} * {1}")
+divide = Op("divide", np.divide, "DIVIDE_{T}({0}, {1})")
+negative = Op("negative", np.negative, "-{0}")
+positive = Op("positive", np.positive, "{0}")
+absolute = Op("absolute", np.absolute, "ABS_{T}({0})")
+maximum = Op("maximum", np.maximum, "MAXIMA_{T}({0}, {1})")
+minimum = Op("minimum", np.minimum, "({0} < {1}) | ({0} != {0}) ? {0} : {1}")
+sqrt = Op("sqrt", np.sqrt, "SQRT_{T}({0})")
+exp = library(np.exp, "exp")
+
+# Cheaper than maximum and minimum: the bound must not be NaN, and a NaN first argument gives the bound.
+at_least = Op("at_least", np.fmax, "AT_LEAST({T}, {0}, {1})")
+at_most = Op("at_most", np.fmin, "AT_MOST({T}, {0}, {1})")
+# float32 to the nearest int32, ties to even. The argument must be in range.
+nearest = Op("nearest", lambda x: np.rint(x).astype(I32), "NEAREST({0})", I32)
+# Need be right only where the quotient lies between 2**-20 and 2**20 in size, and otherwise on the same side of that.
+small_divide = Op("small_divide", np.divide, "DIVIDE_{T}({0}, {1})", c_by_one_number="SMALL_DIVIDE({0}, {1})")
+bits_of = Op("bits_of", lambda x: x.view(I32), "AS(int, {0})", I32)
+from_bits = Op("from_bits", lambda x: x.view(F32), "AS(float, {0})", F32)
+
+invert = Op("invert", np.invert, "~{0}")
+bitwise_and = Op("bitwise_and", np.bitwise_and, "{0} & {1}")
+bitwise_or = Op("bitwise_or", np.bitwise_or, "{0} | {1}")
+bitwise_xor = Op("bitwise_xor", np.bitwise_xor, "{0} ^ {1}")
+left_shift = Op("left_shift", np.left_shift, "{0} << {1}")
+right_shift = Op("right_shift", np.right_shift, "{0} >> {1}")
+
+less = _comparison(np.less, "<")
+equal = _comparison(np.equal, "==")
+not_equal = _comparison(np.not_equal, "!=")

@@ -1,0 +1,165 @@
+"""The primitives that every backend offers. All of qarray is built from these."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from .._base.checks import Shape
+from . import expr as e
+from .expr import I32, I64, DType, Expr
+from .view import View
+
+# No sum of this many products of 8-bit steps leaves int32.
+INT32_DEPTH = 32768
+
+
+class Device(str):
+    """A place to compute: ``"gpu"``, ``"cpu"``, ``"numpy"``, or ``"gpu:1"`` and so on for further ones.
+
+    It is that string, with ``kind``, the hardware's ``name`` and the ``driver`` as attributes.
+    """
+
+    kind: str
+    name: str
+    driver: str
+
+    def __new__(cls, label: str, name: str = "", driver: str = "") -> Device:
+        self = super().__new__(cls, label)
+        self.kind, self.name, self.driver = label.partition(":")[0], name, driver
+        return self
+
+
+class Stage(NamedTuple):
+    """Expressions, the views that receive them, and the views their variables stand for.
+
+    The outputs have one shape, to which the inputs broadcast. An input overlaps an output only if it is that very view.
+    """
+
+    exprs: tuple[Expr, ...]
+    outputs: tuple[View, ...]
+    inputs: Mapping[str, View]
+
+
+class Fold(NamedTuple):
+    """One reduction. Its result is the variable `name` of the stage that follows."""
+
+    name: str
+    op: e.Op  # add, at_least, at_most or maximum
+    expr: Expr
+
+    @property
+    def result(self) -> Expr:
+        return e.variable(self.name, self.expr.dtype)
+
+    @property
+    def identity(self) -> float:
+        if self.op is e.add:
+            return 0
+        dtype = self.expr.dtype
+        low, high = (-math.inf, math.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        return high if self.op is e.at_most else low
+
+
+class Border(NamedTuple):
+    """Images `(N, H, W, C)` with `fill` around them, `before` and `after` their rows and columns."""
+
+    images: View
+    fill: View
+    before: Shape
+    after: Shape
+
+    @property
+    def shape(self) -> Shape:
+        count, *sides, channels = self.images.shape
+        return (count, *map(sum, zip(sides, self.before, self.after)), channels)
+
+    def padded(self, backend: Backend) -> View:
+        whole = backend.allocate(self.shape, self.images.dtype)
+        (top, left), (height, width) = self.before, self.images.shape[1:3]
+        inside = whole.sliced(1, top, top + height).sliced(2, left, left + width)
+        for source, target in ((self.fill, whole), (self.images, inside)):
+            if target.size:
+                backend.map("pad", Stage((e.variable("x", source.dtype),), (target,), {"x": source}))
+        return whole
+
+
+class Product(NamedTuple):
+    """`acc[..., i, j] = sum over k of (a[..., i, k] - a_offset) * (b[..., j, k] - b_offset)`, exactly.
+
+    `k` runs over the last `depth_axes` axes of both factors, so a convolution is a product with a view of patches.
+    The factors have the same rank, and their batch axes broadcast. Offsets broadcast to the result; None is zero.
+    They lie in their factor's range, or with `far_offsets` within 2**16 of zero.
+
+    With a `border`, `a` has the strides that it would have on the padded images, which a backend may never make.
+    """
+
+    a: View
+    b: View
+    a_offset: View | None = None
+    b_offset: View | None = None
+    depth_axes: int = 1
+    far_offsets: bool = False
+    border: Border | None = None
+
+    def without_border(self, backend: Backend) -> Product:
+        if self.border is None:
+            return self
+        return self._replace(a=self.a._replace(buffer=self.border.padded(backend).buffer), border=None)
+
+    @property
+    def depth(self) -> int:
+        return math.prod(self.a.shape[-self.depth_axes :])
+
+    @property
+    def shape(self) -> Shape:
+        a, b = self.a.shape[: -self.depth_axes], self.b.shape[: -self.depth_axes]
+        return (*(m if n == 1 else n for n, m in zip(a[:-1], b[:-1])), a[-1], b[-1])
+
+    @property
+    def acc(self) -> Expr:
+        """The variable that holds the sums in the stage that follows."""
+        return e.variable("acc", I32 if self.has_8_bit_steps and self.depth <= INT32_DEPTH else I64)
+
+    @property
+    def has_8_bit_steps(self) -> bool:
+        return self.a.dtype.itemsize == self.b.dtype.itemsize == 1 and not self.far_offsets
+
+
+class Backend(Protocol):
+    """`op` is the name under which `trace` shows the work. No primitive is called with an empty result or sum."""
+
+    device: Device
+    has_float64: bool
+
+    def allocate(self, shape: Shape, dtype: DType) -> View:
+        """A dense view of new, uninitialised memory."""
+
+    def check_room(self, nbytes: int) -> None:
+        """Raises MemoryError if no array can be that large."""
+
+    def is_brief(self, amount: int, elements: int) -> bool:
+        """Whether that much work on that many elements ends within a second or so, or as soon as copying them would."""
+
+    def map(self, op: str, stage: Stage) -> None:
+        """Evaluates the stage at every element."""
+
+    def reduce(
+        self, op: str, shape: Shape, axes: Shape, folds: tuple[Fold, ...], inputs: Mapping[str, View], then: Stage
+    ) -> None:
+        """Folds expressions of `inputs`, broadcast to `shape`, over `axes`. `then` keeps those axes at length 1."""
+
+    def matmul(self, op: str, product: Product, then: Stage) -> None:
+        """The exact integer product, with `then` as its epilogue."""
+
+    def float_matmul(self, op: str, a: View, b: Expr, inputs: Mapping[str, View], out: View) -> None:
+        """`out = a @ b` in floating point. `b` is an expression, so it never exists in full.
+
+        `a` is `(..., M, K)` and has the batch axes and type of `out`, which is dense. `inputs` broadcast to
+        `(..., K, N)`.
+        """
+
+    def synchronize(self) -> None: ...

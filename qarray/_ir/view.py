@@ -1,0 +1,290 @@
+"""View: a strided window on a buffer. Codes, scales and offsets are all views."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._base.checks import Array, Shape
+from . import elements, recording
+from .buffer import Buffer
+from .expr import DType
+
+# Copying this little costs less than waiting for a device to finish with a user's memory.
+_COPY_BYTES = 1 << 16
+_NOTHING = Buffer(4, np.zeros(4, np.uint8))
+
+# A basic index, spelled out: per axis an int or a range, with None for each new axis.
+Key = Sequence[int | range | None]
+
+
+class View(NamedTuple):
+    """Element `i` lies at `start + sum(i // blocks * strides)`, counted in elements.
+
+    `blocks` is None except where parameters are spread over the codes of their blocks. Such a view is only read,
+    transposed and broadcast.
+    """
+
+    buffer: Buffer
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    start: int = 0
+    blocks: Shape | None = None
+
+    @staticmethod
+    def of(value: Any, dtype: DType | None = None) -> View:
+        """A view of a private copy."""
+        if dtype is None or not elements.is_nibble(dtype):
+            return _over(np.array(value, dtype, order="C"))
+        codes = np.asarray(value, elements.on_host(dtype), order="C")
+        host = elements.packed(codes)
+        return View(Buffer(host.nbytes, host), dtype, codes.shape, dense_strides(codes.shape))
+
+    @staticmethod
+    def counting(shape: Shape, strides: Shape) -> View:
+        """int64 elements that take no memory: element `i` is `sum(i * strides)`."""
+        return View(_NOTHING, elements.POSITION, shape, strides)
+
+    @staticmethod
+    def borrow(array: Array) -> View:
+        """A view of a user's array for the length of one call, copied only if it must be."""
+        shape = array.shape
+        if array.nbytes <= _COPY_BYTES and array.flags.c_contiguous and array.dtype.isnative:
+            return _over(array.copy())
+        if 0 in array.strides and array.size:
+            array = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
+        order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+        dense = array.transpose(order)
+        if dense.nbytes > _COPY_BYTES and dense.flags.c_contiguous and dense.flags.aligned and dense.dtype.isnative:
+            view = _over(dense)
+            view.buffer.borrowed = True
+        else:
+            view = View.of(dense, dense.dtype.newbyteorder("="))
+        return view.transposed(inverse(order)).broadcast_to(shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return (self.size + 1) // 2 if elements.is_nibble(self.dtype) else self.size * self.dtype.itemsize
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        """The position of the lowest element, and the one after the highest."""
+        low = high = self.start
+        for n, stride in zip(self.shape, self.strides):
+            if stride < 0:
+                low += (n - 1) * stride
+            else:
+                high += (n - 1) * stride
+        return low, high + 1
+
+    @property
+    def byte_strides(self) -> list[int]:
+        return [stride * self.dtype.itemsize for stride in self.strides]
+
+    def read(self) -> Array:
+        """The elements on the host. They may be the buffer's own memory: do not change them."""
+        if 0 in self.shape:
+            return np.empty(self.shape, elements.on_host(self.dtype))
+        if self.blocks is not None:
+            array = self.stored().read()
+            for axis, block in enumerate(self.blocks):
+                if block > 1:
+                    array = array.take(np.arange(self.shape[axis]) // block, axis)
+            return array
+        if self.dtype == elements.POSITION:
+            return self.positions()
+        low, high = self.extent
+        if elements.is_nibble(self.dtype):
+            memory, skipped = self.buffer.read(low // 2, (high + 1) // 2), low // 2 * 2
+            if high - low > 8 * self.size:
+                return elements.get_nibbles(memory, self.positions() - skipped, self.dtype)
+            return self._within(elements.unpacked(memory, self.dtype), self.start - skipped)
+        size = self.dtype.itemsize
+        return self._within(self.buffer.read(low * size, high * size), self.start - low)
+
+    def write(self, values: Array, where: Any = ...) -> None:
+        """Sets elements on the host. Integers wrap."""
+        if 0 in self.shape:
+            return
+        if elements.is_nibble(self.dtype):
+            self.buffer.write(elements.set_nibbles, self.positions()[where], values)
+        else:
+            self.buffer.write(lambda memory: self._within(memory, self.start).__setitem__(where, np.asarray(values)))
+
+    def on_host(self) -> View:
+        """To be read many times: a device's memory is fetched just once."""
+        return self._replace(buffer=Buffer(self.buffer.nbytes, self.buffer.read(0, self.buffer.nbytes)))
+
+    def positions(self) -> Array:
+        lines = np.ix_(*(np.arange(n, dtype=np.int64) * stride for n, stride in zip(self.shape, self.strides)))
+        return np.asarray(sum(lines, np.int64(self.start)))
+
+    def look_up(self, positions: Array) -> Array:
+        """The elements that lie so far after this view's start."""
+        memory = self.buffer.read(0, self.buffer.nbytes)
+        if elements.is_nibble(self.dtype):
+            return elements.get_nibbles(memory, np.asarray(positions + self.start), self.dtype)
+        return memory.view(self.dtype)[positions + self.start]
+
+    @property
+    def overlaps_itself(self) -> bool:
+        reach = 0
+        for stride, n in sorted((abs(stride), n) for stride, n in zip(self.strides, self.shape) if n > 1):
+            if stride <= reach:
+                return 0 not in self.shape
+            reach += stride * (n - 1)
+        return False
+
+    def _within(self, memory: Array, start: int) -> Array:
+        dtype = elements.on_host(self.dtype)
+        return np.ndarray(self.shape, dtype, memory, start * dtype.itemsize, self.byte_strides)
+
+    def spread(self, blocks: Shape, shape: Shape) -> View:
+        """Each element repeated over its block of an array of `shape`."""
+        return self._replace(shape=shape, blocks=blocks)
+
+    def stored(self) -> View:
+        """The opposite of `spread`: one element per block."""
+        if self.blocks is None:
+            return self
+        return self._replace(shape=tuple(-(-n // block) for n, block in zip(self.shape, self.blocks)), blocks=None)
+
+    def transposed(self, order: Sequence[int]) -> View:
+        shape, strides = tuple(self.shape[i] for i in order), tuple(self.strides[i] for i in order)
+        blocks = self.blocks and tuple(self.blocks[i] for i in order)
+        return View(self.buffer, self.dtype, shape, strides, self.start, blocks)
+
+    def broadcast_to(self, shape: Shape) -> View:
+        if shape == self.shape:
+            return self
+        new = len(shape) - len(self.shape)
+        strides = (0,) * new + tuple(0 if n == 1 else stride for n, stride in zip(self.shape, self.strides))
+        return View(self.buffer, self.dtype, shape, strides, self.start, self.blocks and (1,) * new + self.blocks)
+
+    def indexed(self, key: Key) -> View:
+        shape, strides, start = [], [], self.start
+        old = iter(self.strides)
+        for item in key:
+            if item is None:
+                shape.append(1)
+                strides.append(0)
+            elif isinstance(item, range):
+                stride = next(old)
+                start += item.start * stride if item else 0
+                shape.append(len(item))
+                strides.append(stride * item.step if len(item) > 1 else stride)
+            else:
+                start += item * next(old)
+        return View(self.buffer, self.dtype, tuple(shape), tuple(strides), start)
+
+    def sliced(self, axis: int, start: int, stop: int) -> View:
+        return self.indexed([range(start, stop) if i == axis else range(n) for i, n in enumerate(self.shape)])
+
+    def try_reshape(self, shape: Shape) -> View | None:
+        """The same elements in C order under another shape, or None where strides cannot describe that."""
+        if shape == self.shape:
+            return self
+        strides = _strides_under(shape, self.shape, self.strides)
+        return None if strides is None else View(self.buffer, self.dtype, shape, strides, self.start)
+
+    def reshape(self, shape: Shape) -> View:
+        """`try_reshape`, for a caller who knows it can be done: the view is dense, or axes are only split."""
+        view = self.try_reshape(shape)
+        assert view is not None
+        return view
+
+
+def derived(make: Callable[..., View], details: tuple[Hashable, ...], *views: View) -> View:
+    """`make(*details, *views)`, such as packed weights, kept until the first view's buffer is written.
+
+    The other views must be parameters, which are never written.
+    """
+    layouts = [view[1:] for view in views]
+    name = (make, *layouts, *details)
+    layout: list[Any] = []
+
+    def step(buffers: Sequence[Buffer]) -> Buffer:
+        view = buffers[0].remember(
+            (name, *buffers[1:]),
+            lambda: make(*details, *[View(b, *x) for b, x in zip(buffers, layouts)]),
+            lambda made: made.buffer.nbytes,
+        )
+        layout[:] = view[1:]
+        return view.buffer
+
+    return View(recording.perform(step, [view.buffer for view in views]), *layout)
+
+
+def _over(array: Array) -> View:
+    host = array.reshape(-1).view(np.uint8)
+    return View(Buffer(array.nbytes, host), array.dtype, array.shape, dense_strides(array.shape))
+
+
+@functools.lru_cache(maxsize=1024)
+def _strides_under(shape: Shape, old_shape: Shape, old_strides: Shape) -> Shape | None:
+    if 0 in shape:
+        return dense_strides(shape)
+    strides = [0] * len(shape)
+    for old, new in matched_axes(old_shape, shape):
+        if any(old_strides[i] != old_strides[j] * old_shape[j] for i, j in itertools.pairwise(old)):
+            return None
+        stride = old_strides[old[-1]]
+        for axis in reversed(new):
+            strides[axis] = stride
+            stride *= shape[axis]
+    return tuple(strides)
+
+
+@functools.lru_cache(maxsize=1024)
+def dense_strides(shape: Shape) -> Shape:
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * shape[axis]
+    return tuple(strides)
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def matched_axes(before: Shape, after: Shape) -> Iterator[tuple[list[int], list[int]]]:
+    """The shortest runs of axes that hold the same elements in two non-empty shapes, axes of length 1 left out."""
+    left, right = (iter([axis for axis, n in enumerate(shape) if n != 1]) for shape in (before, after))
+    for first in left:
+        old, new = [first], [next(right)]
+        while (a := math.prod(before[i] for i in old)) != (b := math.prod(after[i] for i in new)):
+            if a < b:
+                old.append(next(left))
+            else:
+                new.append(next(right))
+        yield old, new
+
+
+def boxes(shape: Shape, most: int) -> Iterator[tuple[range, ...]]:
+    """Cuts `shape` into boxes of at most `most` elements (one at least), each contiguous in C order."""
+    inner = math.prod(shape[1:])
+    if not shape or shape[0] * inner <= most:
+        yield tuple(map(range, shape))
+    elif inner <= most:
+        pieces = -(-shape[0] // (most // inner))
+        step = -(-shape[0] // pieces)
+        for start in range(0, shape[0], step):
+            yield (range(start, min(start + step, shape[0])), *map(range, shape[1:]))
+    else:
+        for index in range(shape[0]):
+            for rest in boxes(shape[1:], most):
+                yield (range(index, index + 1), *rest)

@@ -1,0 +1,1 @@
+"""Views as rows and columns, and expressions as OpenCL C."""

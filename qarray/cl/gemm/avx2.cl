@@ -1,0 +1,24 @@
+// The step of microkernel.cl on AVX2: sums += a[0] * b[0] + a[1] * b[1], with `a` gathered as int16.
+//
+// pmaddwd multiplies pairs of int16 and adds each pair into an int32, so nothing saturates. (pmaddubsw is
+// faster, but clips its sums to 16 bits.) Twelve registers hold 6 x 16 sums, two hold the panel's next pair
+// of rows, and two are left for a broadcast pair of `a` and a product.
+
+#define RUN 2
+#define ROWS 6
+
+typedef struct { short16 left, right; } Columns;
+typedef short shorts __attribute__((vector_size(32)));
+
+INLINE Columns load_columns(global const B_CODE *p) {
+    global const V(B_CODE) *halves = (global const V(B_CODE) *)p;
+    return (Columns){CONVERT(short, halves[0]), CONVERT(short, halves[1])};
+}
+
+INLINE int8 dot_pairs(int pair, short16 columns) {
+    return as_int8(__builtin_ia32_pmaddwd256((shorts)as_short16((int8)pair), (shorts)columns));
+}
+
+INLINE int16 add_dots(int16 sums, int pair, Columns columns) {
+    return sums + (int16)(dot_pairs(pair, columns.left), dot_pairs(pair, columns.right));
+}

@@ -1,0 +1,128 @@
+"""The matmul primitive. Kernels multiply raw 8-bit codes; everything else is built around them here.
+
+Offsets leave the inner loop through row and column sums:
+
+    sum((a - za) * (b - zb)) = sum(a * b) - za * sum(b) - zb * (sum(a) - depth * za)
+
+and 16-bit codes, or sums too long for int32, become several 8-bit products added up in int64.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+
+import numpy as np
+
+from ..._ir import expr as e
+from ..._ir.expr import I32, I64, DType, Expr
+from ..._ir.primitives import INT32_DEPTH, Fold, Product, Stage
+from ..._ir.view import View, boxes, derived
+from ..choice import Choice
+from ..map import elementwise
+from ..reduce import folding
+from ..runtime.queue import Runtime
+from . import tiles
+from .tiles import RAW
+
+
+def run(runtime: Runtime, chosen: Choice, op: str, product: Product, then: Stage) -> None:
+    dtype = product.acc.dtype
+    then = on_raw_sums(runtime, product, then, dtype, chosen if dtype == I32 and chosen.variant.gathers else None)
+    if dtype == I32:
+        _raw_product(runtime, chosen, op, product, then)
+    else:
+        elementwise.run(
+            runtime, op, then._replace(inputs={**then.inputs, "raw": _wide_product(runtime, chosen, op, product)})
+        )
+
+
+def on_raw_sums(runtime: Runtime, product: Product, then: Stage, dtype: DType, summing: Choice | None = None) -> Stage:
+    """The stage that takes the variable `raw`, the sum of products of codes, where `then` takes `acc`.
+
+    A `summing` kernel provides the sums of rows and columns itself; otherwise they are reductions.
+    """
+    exprs = _corrected(then.exprs, dtype, product.a_offset is not None, product.b_offset is not None)
+    inputs = dict(then.inputs)
+    if product.a_offset is not None:
+        inputs |= {"a_zero": product.a_offset, "b_sums": _column_sums(runtime, product, dtype, summing)}
+    if product.b_offset is not None:
+        inputs |= {"b_zero": product.b_offset, "depth": View.of(product.depth, I32)}
+        if summing is None:
+            inputs["a_sums"] = _code_sums(runtime, product.depth_axes, dtype, product.a)
+    return Stage(exprs, then.outputs, inputs)
+
+
+@functools.cache
+def _corrected(exprs: tuple[Expr, ...], dtype: DType, a_offset: bool, b_offset: bool) -> tuple[Expr, ...]:
+    """`exprs` in terms of the raw sum. No step overflows: each is itself a sum of products of codes or steps."""
+    acc, a_sums, b_sums = (e.variable(name, dtype) for name in ("raw", "a_sums", "b_sums"))
+    za, zb, depth = (e.variable(name, I32).to(dtype) for name in ("a_zero", "b_zero", "depth"))
+    if a_offset:
+        acc, a_sums = acc - za * b_sums, a_sums - depth * za
+    if b_offset:
+        acc = acc - zb * a_sums
+    return e.substituted(exprs, {e.variable("acc", dtype): acc})
+
+
+def _code_sums(runtime: Runtime, depth_axes: int, dtype: DType, factor: View) -> View:
+    """With one axis of length 1 for the depth."""
+    outer = factor.shape[:-depth_axes]
+    result = runtime.allocate(outer + (1,) * depth_axes, dtype)
+    fold = Fold("sum", e.add, e.variable("x", I32).to(dtype))
+    then = Stage((fold.result,), (result,), {})
+    folding.run(runtime, "code_sums", factor.shape, tuple(range(len(outer), factor.ndim)), (fold,), {"x": factor}, then)
+    return result.reshape((*outer, 1))
+
+
+def _column_sums(runtime: Runtime, product: Product, dtype: DType, summing: Choice | None) -> View:
+    if summing is not None:
+        return derived(_times_ones, (runtime, summing, product.depth_axes, product.a.dtype), product.b)
+    sums = derived(_code_sums, (runtime, product.depth_axes, dtype), product.b)
+    return sums.reshape((*sums.shape[:-2], 1, sums.shape[-2]))
+
+
+def _times_ones(runtime: Runtime, chosen: Choice, depth_axes: int, dtype: DType, b: View) -> View:
+    """The column sums, by the program that the variant's check has already compiled."""
+    shift = chosen.variant.shift_for(dtype, b.dtype)
+    ones = View.of(np.full((1,) * (b.ndim - depth_axes) + b.shape[-depth_axes:], 1 - shift, dtype))
+    product = Product(ones, b, depth_axes=depth_axes)
+    sums = runtime.allocate(product.shape, I32)
+    tiles.run(runtime, chosen, "code_sums", product, Stage((RAW,), (sums,), {}), shift)
+    return sums
+
+
+def _raw_product(runtime: Runtime, chosen: Choice, op: str, product: Product, then: Stage) -> None:
+    """Where a variant wants the left factor with the other sign, the left codes move by half their range."""
+    variant = chosen.variant
+    if shift := variant.shift_for(product.a.dtype, product.b.dtype):
+        sums = _column_sums(runtime, product, I32, chosen if variant.gathers else None)
+        then = Stage(_unshifted(then.exprs, shift), then.outputs, {**then.inputs, "shifted_sums": sums})
+    tiles.run(runtime, chosen, op, product, then, shift)
+
+
+@functools.cache
+def _unshifted(exprs: tuple[Expr, ...], shift: int) -> tuple[Expr, ...]:
+    """`exprs` for a kernel that saw each left code plus `shift`."""
+    return e.substituted(exprs, {RAW: RAW - e.variable("shifted_sums", I32) * shift})
+
+
+def _byte_planes(codes: View) -> list[tuple[View, int]]:
+    """Views of the codes' bytes, each with the shift that gives its weight."""
+    if codes.dtype.itemsize == 1:
+        return [(codes, 0)]
+    low = View(codes.buffer, np.dtype("uint8"), codes.shape, tuple(2 * s for s in codes.strides), 2 * codes.start)
+    return [(low, 0), (low._replace(dtype=np.dtype(f"{codes.dtype.kind}1"), start=low.start + 1), 8)]
+
+
+def _wide_product(runtime: Runtime, chosen: Choice, op: str, product: Product) -> View:
+    total = runtime.allocate(product.shape, I64)
+    expr = e.variable("so_far", I64) + RAW.to(I64) * e.variable("weight", I64)
+    so_far = View.of(0, I64)
+    stretches = boxes(product.a.shape[-product.depth_axes :], INT32_DEPTH)
+    for stretch, *planes in itertools.product(stretches, _byte_planes(product.a), _byte_planes(product.b)):
+        a, b = (view.indexed([*map(range, view.shape[: -len(stretch)]), *stretch]) for view, _ in planes)
+        inputs = {"so_far": so_far, "weight": View.of(1 << sum(shift for _, shift in planes), I64)}
+        _raw_product(runtime, chosen, op, product._replace(a=a, b=b), Stage((expr,), (total,), inputs))
+        so_far = total
+    return total

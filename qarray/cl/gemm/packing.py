@@ -1,0 +1,143 @@
+"""Brings the factors of a product into the layouts that a variant reads."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from ..._ir import expr as e
+from ..._ir import work
+from ..._ir.buffer import Buffer
+from ..._ir.expr import I32
+from ..._ir.primitives import Product, Stage
+from ..._ir.view import View, derived
+from ..codegen import geometry
+from ..map import elementwise
+from ..runtime.queue import Launch, Runtime
+from .variants import Variant
+
+# Kernels keep offsets within a tile in 32 bits.
+_MOST_PITCH = 1 << 22
+_SHORTEST_SEGMENT = 16
+_FAR = 2**31 - 1
+
+
+class Right(NamedTuple):
+    """Panels `pitch` elements apart from `start` on, and matrices `step` apart."""
+
+    buffer: Buffer
+    start: int
+    pitch: int
+    step: int
+
+
+class Left(NamedTuple):
+    """The buffer, then the fields that `gemm.cl` has for `a`. By default it is plain rows, with no border."""
+
+    buffer: Buffer
+    start: int
+    pitch: int
+    length: int
+    width: int = 0
+    y_stride: int = 0
+    height: int = 1
+    n_stride: int = 0
+    segment_stride: int = 0
+    top: int = 0
+    y_step: int = 0
+    segment_step: int = 0
+    lines: int = 1
+    left: int = 0
+    x_step: int = 0
+    line_length: int = _FAR
+
+    @property
+    def is_plain(self) -> bool:
+        return self.width == 0
+
+
+def _padded(depth: int, variant: Variant) -> int:
+    step = variant.line if depth > variant.line > 0 else variant.run
+    return -(-depth // step) * step
+
+
+def left_in_place(variant: Variant, a: View, depth_axes: int) -> Left | None:
+    if variant.left_type is not None:
+        return None
+    axes = geometry.axes_of(a.shape, geometry.slots(geometry.layouts((), [a])))
+    rows, along = (
+        [(axis.extent, *axis.strides) for axis in geometry.merged(part)]
+        for part in (axes[:-depth_axes], axes[-depth_axes:])
+    )
+    *segments, (length, inner) = along or [(1, 1)]
+    strides = [stride for _, stride in rows + segments]
+    if inner != 1 or (not variant.gathers and any(n % variant.run for n in (a.start, length, *strides))):
+        return None
+    if len(rows) <= 1 and not segments:
+        return Left(a.buffer, a.start, strides[0] if strides else 0, length)
+    if not variant.reads_patches or len(rows) > 3 or len(segments) > 1 or length < _SHORTEST_SEGMENT:
+        return None
+    (_, n_stride), (height, y_stride), (width, pitch) = [(1, 0)] * (3 - len(rows)) + rows
+    return Left(a.buffer, a.start, pitch, length, width, y_stride, height, n_stride, segments[0][1] if segments else 0)
+
+
+def left_in_border(variant: Variant, product: Product) -> Left | None:
+    """Patches read from the images themselves, if the variant can make up their border."""
+    border, a = product.border, product.a
+    if border is None or not variant.reads_patches or a.shape[0] > 1 or product.acc.dtype != I32:
+        return None
+    images, (top, left), (_, _, padded_width, channels) = border.images, border.before, border.shape
+    (_, lines, columns, _), (n_stride, line_stride, x_stride, c_stride) = images.shape, images.strides
+    _, _, height, width, _, window_width, _ = a.shape
+    y_step, segment_step = (a.strides[axis] // (padded_width * channels) for axis in (2, 4))
+    if border.fill.size > 1 or 0 in images.shape or (x_stride, c_stride, a.strides[5]) != (channels, 1, channels):
+        return None
+    aligned = not any(n % variant.run for n in (images.start, n_stride, line_stride, channels))
+    if not (variant.gathers or (aligned and product.b_offset is None)) or padded_width * channels >= _FAR:
+        return None
+    start, x_step = images.start - top * line_stride - left * channels, a.strides[3]
+    walk = (width, y_step * line_stride, height, n_stride, segment_step * line_stride)
+    bounds = (top, y_step, segment_step, lines, left * channels, x_step, columns * channels)
+    return Left(images.buffer, start, x_step, window_width * channels, *walk, *bounds)
+
+
+def left(runtime: Runtime, variant: Variant, a: View, depth: int, shift: int) -> Left:
+    """The codes plus `shift`. The padding stays unwritten: it only ever meets the right factor's zeros."""
+    rows, pitch = a.size // depth, _padded(depth, variant)
+    packed = runtime.allocate((rows, pitch), a.dtype if variant.left_type is None else variant.left_type)
+    codes, inside = e.variable("x", I32), packed.sliced(1, 0, depth).reshape(a.shape)
+    elementwise.run(runtime, "pack_left", Stage((codes + shift if shift else codes,), (inside,), {"x": a}))
+    return Left(packed.buffer, packed.start, pitch, depth)
+
+
+def right(runtime: Runtime, variant: Variant, lanes: int, b: View, depth_axes: int) -> Right:
+    """The packing is kept on the buffer, so weights pay for it once."""
+    columns, depth = b.shape[-depth_axes - 1], math.prod(b.shape[-depth_axes:])
+    packed = b.try_reshape((math.prod(b.shape[: -depth_axes - 1]), columns, depth))
+    if variant.panels or packed is None or not _readable(variant, packed):
+        packed = derived(
+            _pack, (runtime, lanes if variant.panels else 1, variant.run, _padded(depth, variant), depth_axes), b
+        )
+    return Right(packed.buffer, packed.start, packed.strides[1], packed.strides[0])
+
+
+def _pack(runtime: Runtime, width: int, run: int, length: int, depth_axes: int, b: View) -> View:
+    """`(matrices, panels, width * length)`."""
+    columns, depth_shape = b.shape[-depth_axes - 1], b.shape[-depth_axes:]
+    matrices, panels = math.prod(b.shape[: -depth_axes - 1]), -(-columns // width)
+    source = elementwise.reshaped(runtime, "pack_right", b, (matrices, columns, *(1, 1, *depth_shape)[-3:]))
+    packed = runtime.allocate((matrices, panels, width * length), b.dtype)
+    span, group = runtime.tuning.pack_span, runtime.tuning.group
+    program = source.program("pack", ("gemm/pack.cl",), LANES=4, WIDE=1, WIDTH=width, RUN=run)
+    sizes = geometry.struct_of(
+        source.start, *source.strides, matrices, columns, math.prod(depth_shape), length, *source.shape[-2:], span
+    )
+    launch = Launch(program, -(-matrices * panels * -(-length // span) // group), group, work.of((), packed.shape))
+    runtime.run("pack_right", "portable", launch, [sizes, source.buffer, packed.buffer], [packed])
+    return packed
+
+
+def _readable(variant: Variant, view: View) -> bool:
+    *outer, inner = view.strides
+    aligned = not any(n % variant.run for n in (view.start, view.shape[-1], *outer))
+    return inner == 1 and aligned and 0 <= outer[-1] <= _MOST_PITCH

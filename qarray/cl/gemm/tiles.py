@@ -1,0 +1,145 @@
+"""Launches a variant's kernel on raw 8-bit codes: its factors, its tiles and its epilogue."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from ..._base.checks import Shape
+from ..._ir import expr as e
+from ..._ir import work
+from ..._ir.expr import I32, DType, Expr
+from ..._ir.primitives import Product, Stage
+from ..._ir.view import boxes
+from ..choice import Choice
+from ..codegen import geometry, writer
+from ..codegen.geometry import Bound, Layouts
+from ..codegen.writer import Program
+from ..runtime.queue import Launch, Runtime, Struct
+from ..tuning import Tile, Tuning
+from . import packing
+
+RAW, ROW_SUMS = e.variable("raw", I32), e.variable("a_sums", I32)
+_LEAST_PACKED_BYTES = 1 << 17
+
+
+def rows_of(product: Product) -> int:
+    return math.prod(product.shape[_matrix_axes(product) : -1])
+
+
+def _matrix_axes(product: Product) -> int:
+    """The leading axes that tell right matrices apart. Later batch axes count as more rows."""
+    return max((axis + 1 for axis in range(len(product.shape) - 2) if product.b.shape[axis] > 1), default=0)
+
+
+def run(runtime: Runtime, chosen: Choice, op: str, product: Product, then: Stage, shift: int = 0) -> None:
+    """The stage's variable `raw` is the sum of products of right codes with left codes plus `shift`."""
+    (variant, tile), shape, depth = chosen, product.shape, product.depth
+    depth_shape, distinct = product.a.shape[-product.depth_axes :], _matrix_axes(product)
+    rows, columns = rows_of(product), shape[-1]
+    b = product.b.broadcast_to(shape[:distinct] + product.b.shape[distinct:])
+    right = packing.right(runtime, variant, tile.lanes, b, product.depth_axes)
+    a = product.a.broadcast_to(shape[:-1] + depth_shape)
+
+    kernel_shift, shift = (shift, 0) if variant.gathers else (0, shift)
+    in_place = packing.left_in_border(variant, product)
+    if in_place is None and not shift:
+        in_place = packing.left_in_place(variant, a, product.depth_axes)
+    fill = [geometry.field(product.border.fill)] if product.border else []
+    inputs = [then.inputs[name] for name in e.names(then.exprs) if name in then.inputs]
+    layouts, patches = (
+        geometry.layouts(inputs, then.outputs),
+        variant.gathers or bool(in_place and not in_place.is_plain),
+    )
+    program, bound = _plan(chosen, runtime.tuning, a.dtype, b.dtype, kernel_shift, patches, then.exprs, layouts)
+    epilogue = bound.arguments([*inputs, *then.outputs])
+    resident = variant.defines(tile).get("RESIDENT", math.inf) * runtime.tuning.units
+
+    most = math.prod(shape[:-1])
+    if in_place is None:
+        # Packing goes in pieces that are small beside the operands: a convolution's patches never exist at once.
+        room = max((a.buffer.nbytes + then.outputs[0].nbytes) // 3 + b.size // 2, _LEAST_PACKED_BYTES)
+        most = max(min(room, runtime.tuning.packed_bytes) // (depth * (variant.left_type or a.dtype).itemsize), 1)
+    first = 0
+    for box in boxes(shape[:-1], most):
+        left = in_place or packing.left(runtime, variant, a.indexed([*box, *map(range, depth_shape)]), depth, shift)
+        count = math.prod(map(len, box))
+        height = min(count, rows)
+        cut = _cut(tile, count // height, height, columns, runtime.tuning.units)
+        b_start = right.start + first // rows * right.step
+        if left.is_plain:
+            left = left._replace(width=count)
+        sizes = geometry.struct_of(*left[1:], b_start, right.pitch, right.step, height, columns, depth, first, *cut)
+        arguments = [Struct(fill, sizes) if fill else bytes(8) + sizes, left.buffer, right.buffer, *epilogue]
+        effort = work.of(then.exprs, (count, columns), depth // variant.speed)
+        launch = Launch(program, int(min(cut[2], resident)), tile.group, effort, divisible=resident == math.inf)
+        runtime.run(op, variant.name, launch, arguments, then.outputs)
+        first += count
+        del left, arguments  # so that the next piece takes the same memory
+
+
+def _cut(tile: Tile, matrices: int, rows: int, columns: int, units: int) -> tuple[int, int, int]:
+    """The rows and columns of a tile, and the number of tiles. On a CPU they are even, and fill every core."""
+    down, across = -(-rows // tile.rows), -(-columns // tile.columns)
+    if tile.group > 1:
+        return tile.rows, tile.columns, matrices * down * across
+    while True:
+        high, broad = -(-rows // (6 * down)) * 6, -(-columns // (16 * across)) * 16
+        tiles = matrices * -(-rows // high) * -(-columns // broad)
+        if tiles % units == 0 or tiles >= 6 * units or (high <= 24 and broad <= 32):
+            return high, broad, tiles
+        down, across = (down + 1, across) if high > 24 else (down, across + 1)
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(
+    chosen: Choice,
+    tuning: Tuning,
+    a: DType,
+    b: DType,
+    shift: int,
+    patches: bool,
+    exprs: tuple[Expr, ...],
+    layouts: Layouts,
+) -> tuple[Program, Bound]:
+    variant, tile = chosen
+    # Where no panel fixes them, lanes make up one vector of the result.
+    lanes = tile.lanes if variant.panels else min(max(tuning.vector_bytes // layouts[-1][0].itemsize, 4), tile.lanes)
+    row_sums = variant.gathers and ROW_SUMS in e.ordered(exprs)
+    bound = bind_epilogue(tuning, exprs, layouts, lanes, given=(RAW, ROW_SUMS) if row_sums else (RAW,))
+    program = writer.program(
+        "matmul",
+        variant.files,
+        (bound.function,),
+        variant.rewrite,
+        GROUP=tile.group,
+        TILE_ROWS=tile.rows,
+        TILE_COLUMNS=tile.columns,
+        STAGES=tile.stages,
+        PATCHES=int(patches),
+        GATHERS=int(variant.gathers),
+        ROW_SUMS=int(row_sums),
+        A_SHIFT=shift,
+        A_SIGNED=int(variant.left_type is None and a.kind == "i"),
+        B_SIGNED=int(b.kind == "i"),
+        **variant.defines(tile),
+    )
+    return program, bound
+
+
+def bind_epilogue(
+    tuning: Tuning,
+    exprs: tuple[Expr, ...],
+    layouts: Layouts,
+    lanes: int,
+    order: Shape = (),
+    given: tuple[Expr, ...] = (RAW,),
+) -> Bound:
+    """The kernels' `epilogue` over the result's axes in `order`."""
+    operands = geometry.slots(layouts)
+    shape = operands[-1].shape
+    axes, form = geometry.axes_of(shape, operands), geometry.form_for(tuning, lanes, shape, operands)
+    *rows, column = [axes[i] for i in order] or axes
+    variables = [name for name in e.names(exprs) if all(name != x.name for x in given)]
+    rows = geometry.merged(rows)
+    return geometry.bind("epilogue", exprs, variables, operands, rows, column, form=form, given=given)

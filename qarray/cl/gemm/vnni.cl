@@ -1,0 +1,41 @@
+// The step of microkernel.cl on VNNI: sums += a[0] * b[0] + ... + a[3] * b[3].
+//
+// vpdpbusd multiplies unsigned bytes by signed ones, so `a` is shifted to the sign that `b` lacks. It is written
+// as assembly because PoCL compiles for a generic CPU, which need not have it.
+
+#define RUN 4
+
+typedef int16 Columns;
+
+INLINE Columns load_columns(global const B_CODE *p) { return *(global const int16 *)p; }
+
+#if B_SIGNED
+#define DOT(name, sums, a, b) __asm__(name " %2, %1, %0" : "+" REGISTER(sums) : REGISTER(a), REGISTER(b))
+#else
+#define DOT(name, sums, a, b) __asm__(name " %2, %1, %0" : "+" REGISTER(sums) : REGISTER(b), REGISTER(a))
+#endif
+
+#if defined(HAS_AVX512_VNNI) && defined(__AVX512F__)
+#define ROWS 12
+#define REGISTER "v"
+
+INLINE int16 add_dots(int16 sums, int word, Columns columns) {
+    DOT("vpdpbusd", sums, (int16)word, columns);
+    return sums;
+}
+#else
+#define ROWS 6
+#define REGISTER "x"
+#ifdef HAS_AVX512_VNNI
+#define INSTRUCTION "vpdpbusd"
+#else
+#define INSTRUCTION "%{vex%} vpdpbusd"
+#endif
+
+INLINE int16 add_dots(int16 sums, int word, Columns columns) {
+    int8 left = sums.lo, right = sums.hi;
+    DOT(INSTRUCTION, left, (int8)word, columns.lo);
+    DOT(INSTRUCTION, right, (int8)word, columns.hi);
+    return (int16)(left, right);
+}
+#endif

@@ -1,0 +1,63 @@
+"""The map primitive: a stage evaluated at every element."""
+
+from __future__ import annotations
+
+import functools
+
+from ..._base.checks import Shape
+from ..._ir import work
+from ..._ir.expr import Expr, names, variable
+from ..._ir.primitives import Stage
+from ..._ir.view import View
+from ..codegen import geometry, writer
+from ..codegen.geometry import Bound, Layouts
+from ..runtime.queue import Launch, Runtime
+from ..tuning import Tuning
+
+# Where some operand is strided, a work-item takes a tile this wide, whose cache lines its rows share.
+_STRIDED_SPAN = 64
+
+
+def run(runtime: Runtime, op: str, stage: Stage) -> None:
+    inputs = [stage.inputs[name] for name in names(stage.exprs)]
+    launch, bound, sizes = _plan(runtime.tuning, stage.exprs, geometry.layouts(inputs, stage.outputs))
+    runtime.run(op, "portable", launch, [sizes, *bound.arguments([*inputs, *stage.outputs])], stage.outputs)
+
+
+def copy(runtime: Runtime, op: str, source: View, target: View) -> None:
+    run(runtime, op, Stage((variable("x", source.dtype),), (target,), {"x": source}))
+
+
+def reshaped(runtime: Runtime, op: str, view: View, shape: Shape) -> View:
+    """`view` under another shape, copied only if strides cannot describe that."""
+    if (same := view.try_reshape(shape)) is not None:
+        return same
+    dense = runtime.allocate(view.shape, view.dtype)
+    copy(runtime, op, view, dense)
+    return dense.reshape(shape)
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(tuning: Tuning, exprs: tuple[Expr, ...], layouts: Layouts) -> tuple[Launch, Bound, bytes]:
+    operands = geometry.slots(layouts)
+    shape = operands[-1].shape
+    axes = geometry.merged(sorted(geometry.axes_of(shape, operands), key=lambda axis: -abs(axis.strides[-1])))
+    if len(axes) > 1 and axes[-1].extent < 8 and axes[-2].extent >= 16:
+        axes[-2:] = axes[-1], axes[-2]  # too short to fill a vector
+    *rows, column = axes or [geometry.unit_axis(len(operands))]
+    lanes = geometry.lanes_for(tuning.vector_bytes, operands, column)
+    form = geometry.form_for(tuning, lanes, shape, operands)
+    bound = geometry.bind("stage", exprs, names(exprs), operands, rows, column, form=form)
+
+    row_count = geometry.count(rows)
+    tiled = row_count > 1 and any(abs(stride) > 1 for stride in column.strides)
+    span = max(min(tuning.span, _STRIDED_SPAN) if tiled else tuning.span, lanes)
+    spans = -(-column.extent // span)
+    rows_each = max(tuning.span // max(min(span, column.extent), lanes), 1)
+    items = spans * -(-row_count // rows_each)
+    program = writer.program("map", ("map/map.cl",), (bound.function,), LOOPS=int(tuning.span > 0))
+    ahead = (
+        (0, tuning.ahead) if tuning.span or column.extent > 4 * tuning.ahead else (-(-tuning.ahead // column.extent), 0)
+    )
+    sizes = geometry.struct_of(row_count, column.extent, rows_each, span, spans, *ahead)
+    return Launch(program, -(-items // tuning.group), tuning.group, work.of(exprs, shape)), bound, sizes

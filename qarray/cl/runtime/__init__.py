@@ -1,0 +1,1 @@
+"""The queue, compiled kernels and memory. They know no operation."""

@@ -1,0 +1,83 @@
+"""Keeps compiled kernels between processes, and never shows a driver one that is damaged.
+
+A process that dies while compiling, or a full disk, leaves a broken file, and drivers crash on such files.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import json
+import os
+import shutil
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import pyopencl as cl
+
+from ..codegen.writer import Program
+from ..drivers import folders, host, installed, records
+from ..drivers.hardware import Hardware
+
+
+def kernel(
+    context: Any, hardware: Hardware, program: Program, options: list[str], finish: Callable[[Any], None]
+) -> Any:
+    """`finish` gets the kernel, and completes its compilation."""
+    handle, flags = hardware.handle, os.environ.get("POCL_EXTRA_BUILD_FLAGS")
+    record = "kernel-" + installed.digest(
+        hardware.label, handle.version, host.description(), flags, options, program[:2]
+    )
+
+    def build(source: str) -> Any:
+        return cl.Program(context, source).build(options, cache_dir=False)
+
+    if "pocl" in hardware.features:
+        return _sealed(record, program, build, finish)
+    if hardware.features & {"nvidia", "oclgrind"}:  # NVIDIA's own cache checks its files
+        built = build(program.source)
+        if program.rewrite is not None:
+            built = cl.Program(context, [handle], [program.rewrite(built.binaries[0])]).build()
+    else:
+        built = None
+        if binary := records.read(folders.own(), record):
+            with contextlib.suppress(cl.Error):
+                built = cl.Program(context, [handle], [binary]).build(options)
+        if built is None:
+            built = build(program.source)
+            records.write(folders.own(), record, bytes(built.binaries[0]))
+    made = cl.Kernel(built, program.kernel)
+    finish(made)
+    return made
+
+
+def _sealed(record: str, program: Program, build: Callable[[str], Any], finish: Callable[[Any], None]) -> Any:
+    """PoCL finds its cached files by their source, and trusts them.
+
+    So each compilation gives the kernel a new name, and once it is complete the record gets that name and the files'
+    checksums. A name is used again only while they hold.
+    """
+    cache = folders.pocl() or folders.pocl_default()
+    name, entry, checksums = json.loads(records.read(cache, record) or "[null, null, null]")
+    is_whole = name is not None and _checksums(os.path.join(cache, entry)) == checksums
+    if not is_whole:
+        if name is not None:
+            shutil.rmtree(os.path.join(cache, entry), ignore_errors=True)
+        name = f"{program.kernel}_{os.urandom(6).hex()}"
+    made = cl.Kernel(build(f"#define {program.kernel} {name}\n{program.source}"), name)
+    finish(made)
+    if not is_whole:
+        for found in glob.glob(os.path.join("*", "*", name), root_dir=cache):
+            entry = os.path.dirname(found)
+            records.write(cache, record, json.dumps([name, entry, _checksums(os.path.join(cache, entry))]).encode())
+    return made
+
+
+def _checksums(entry: str) -> dict[str, int | None]:
+    found: dict[str, int | None] = {}
+    for name in ("program.bc", *glob.glob(os.path.join("*", "*", "*.so"), root_dir=entry)):
+        found[name] = None
+        with contextlib.suppress(OSError), open(os.path.join(entry, name), "rb") as file:
+            found[name] = zlib.crc32(file.read())
+    return found

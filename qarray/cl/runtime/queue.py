@@ -1,0 +1,245 @@
+"""One device's queue and memory, and the launches on it. It knows no operation."""
+
+from __future__ import annotations
+
+import atexit
+import math
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import pyopencl as cl
+
+from ..._base import tracing
+from ..._base.checks import Array, Shape
+from ..._ir import recording
+from ..._ir.buffer import Buffer, Element, moving
+from ..._ir.elements import bytes_for
+from ..._ir.expr import DType
+from ..._ir.view import View, dense_strides
+from .. import tuning
+from ..codegen.writer import Program
+from ..drivers.hardware import Hardware
+from .pool import Pool
+from .programs import Programs
+
+T = TypeVar("T")
+
+_MOST_IN_FLIGHT = 512
+# For a launch of more work-items than this, PoCL compiles the kernel again.
+_POCL_SMALL_GRID = 65534
+_POINTER_BYTES = 8
+
+
+class Launch(NamedTuple):
+    """`work` is as `_base/work.py` counts it. A launch that is not `divisible` is never cut into slices."""
+
+    program: Program
+    groups: int
+    group: int
+    work: int
+    divisible: bool = True
+
+
+class Struct(NamedTuple):
+    """An argument that starts with elements of host buffers, read at each launch, and ends with fixed bytes.
+
+    One that `spills` is a generated function's, which a kernel can also take from memory.
+    """
+
+    elements: list[tuple[Buffer, Element]]
+    rest: bytes
+    spills: bool = False
+
+
+class Runtime:
+    """Work runs in order on one queue, which is why freed memory may be handed out again at once.
+
+    No wait for a driver can be interrupted. So the queue never holds more than a moment's work, and longer work is
+    launched in slices.
+    """
+
+    def __init__(self, hardware: Hardware) -> None:
+        handle = hardware.handle
+        self.device = hardware.device
+        self.features = hardware.features
+        usual = tuning.CPU if self.device.kind == "cpu" else tuning.GPU
+        self.tuning = usual._replace(units=handle.max_compute_units).within(handle.max_work_group_size)
+        self.argument_bytes = handle.max_parameter_size
+        # PoCL's CPU devices compute directly in the host memory that they are given.
+        self.shares_host = "pocl" in hardware.features
+        self._context = cl.Context([handle])
+        self._queue = cl.CommandQueue(self._context)
+        # Held for every use of the queue. A kernel's arguments are set and enqueued in two steps, and NVIDIA's driver
+        # crashes if two threads enqueue at once.
+        self.lock = threading.RLock()
+        self._pool = Pool(self._queue, self.lock, hardware, self.shares_host, self.finish)
+        self.programs = Programs(self._context, hardware)
+        # What queued work still uses. Dropping a handle early could free host memory under a running kernel.
+        self._in_flight: list[Any] = []
+        self._queued_work = 0
+        self._abandoned = False
+        atexit.register(self._at_exit)
+
+    @property
+    def most_work(self) -> int:
+        return self.tuning.slice_work * self.tuning.units
+
+    def check_room(self, nbytes: int) -> None:
+        self._pool.check(nbytes)
+
+    def allocate(self, shape: Shape, dtype: DType) -> View:
+        nbytes = bytes_for(math.prod(shape), dtype)
+        take, shared = self._pool.take, self.shares_host
+
+        def step(_: Sequence[Buffer]) -> Buffer:
+            lease = take(nbytes)
+            return Buffer(nbytes, np.asarray(lease) if shared else None, self, lease, self)
+
+        return View(recording.perform(step), dtype, shape, dense_strides(shape))
+
+    def upload(self, host: Array, borrowed: bool) -> Any:
+        if self.shares_host:
+            return self._patiently(lambda: self._pool.wrap(host), "an array")
+        lease = self._pool.take(host.nbytes)
+        with self.lock:
+            copying = self._patiently(
+                lambda: cl.enqueue_copy(self._queue, lease.memory, host, is_blocking=borrowed), "an array"
+            )
+            self._in_flight.append(copying)
+        return lease
+
+    def download(self, handle: Any, start: int, stop: int) -> Array:
+        if self._abandoned:
+            raise RuntimeError(
+                f"this array is on {self.device.name}, which a forked process cannot use. "
+                'Start workers with multiprocessing.get_context("spawn").'
+            )
+        host = np.empty(stop - start, np.uint8)
+        if host.size:
+            with self.lock:
+                cl.enqueue_copy(self._queue, host, handle.memory, src_offset=start)
+                self._in_flight.clear()
+                self._queued_work = 0
+        return host
+
+    def finish(self) -> None:
+        with self.lock:
+            if self._in_flight:
+                self._queue.finish()
+                self._in_flight.clear()
+                self._queued_work = 0
+
+    def abandon(self) -> None:
+        """In a forked child, where any call into the driver may hang."""
+        self._abandoned = True
+
+    def run(self, op: str, variant: str, launch: Launch, args: Sequence[Any], written: Sequence[View]) -> None:
+        """Enqueues a kernel. An argument is a buffer, bytes or a `Struct`; it writes only to `written`."""
+        args = [bytes(8), *args]  # the slice's first group
+        program, sizes = launch.program, [_size(arg) for arg in args]
+        spilled = []
+        if sum(size or _POINTER_BYTES for size in sizes) > self.argument_bytes:
+            program = program._replace(source=f"#define SPILLED\n{program.source}")
+            spilled = [position for position, arg in enumerate(args) if type(arg) is Struct and arg.spills]
+            sizes = [None if position in spilled else size for position, size in enumerate(sizes)]
+        kernel = self._patiently(lambda: self.programs.kernel(program, launch.group, sizes), "a kernel")
+        targets = [view.buffer for view in written]
+        buffers: list[Buffer] = []
+        fixed: list[Any] = []
+        pointers, structs = [], []
+        for position, arg in enumerate(args):
+            fixed.append(arg.rest if type(arg) is Struct else arg if type(arg) is bytes else None)
+            if type(arg) is Buffer:
+                pointers.append((position, len(buffers), arg in targets))
+                buffers.append(arg)
+            elif type(arg) is Struct and arg.elements:
+                elements = [(i, element) for i, (_, element) in enumerate(arg.elements, len(buffers))]
+                structs.append((position, elements, arg.rest))
+                buffers += [buffer for buffer, _ in arg.elements]
+        # Everything that may fail comes before the outputs give up their host copies.
+        pointers.sort(key=lambda pointer: pointer[2])
+        most_work, local = self.most_work, (launch.group,)
+        each = self._groups_in_slice(launch)
+        work = launch.work * each // launch.groups
+
+        def enqueue(buffers: Sequence[Buffer]) -> None:
+            for first in range(0, launch.groups, each):
+                if self._queued_work + work > most_work or len(self._in_flight) >= _MOST_IN_FLIGHT:
+                    self.finish()
+                values = fixed.copy()
+                if first:
+                    values[0] = first.to_bytes(8, "little")
+                for position, elements, rest in structs:
+                    values[position] = b"".join([buffers[i].number(element) for i, element in elements]) + rest
+                for position in spilled:
+                    values[position] = self._in_memory(values[position])
+                # No other thread may move or read a buffer between its being claimed and the launch.
+                with moving:
+                    for position, i, writes in pointers:
+                        buffer = buffers[i]
+                        values[position] = buffer.on(self, writes).memory
+                        if writes or buffer.home is None:
+                            buffer.home = self
+                    self._enqueue(kernel, (min(each, launch.groups - first) * launch.group,), local, values, work)
+
+        def step(buffers: Sequence[Buffer]) -> None:
+            if tracing.active.get():
+                with moving:
+                    for _, i, _ in pointers:
+                        buffers[i].on(self)
+                self.finish()
+                tracing.timed(op, self.device, variant, lambda: (enqueue(buffers), self.finish()))  # type: ignore[func-returns-value]
+            else:
+                enqueue(buffers)
+                if self.shares_host and any([buffer.borrowed for buffer in buffers]):
+                    self.finish()
+
+        recording.perform(step, buffers)
+
+    def _groups_in_slice(self, launch: Launch) -> int:
+        """Whole rounds of the device's units, as far as there are that many groups."""
+        groups, units = launch.groups, self.tuning.units
+        if not launch.divisible:
+            return groups
+        if launch.work > self.most_work:
+            groups = min(max(groups * self.most_work // launch.work // units, 1) * units, groups)
+        return min(groups, _POCL_SMALL_GRID // launch.group) if self.shares_host else groups
+
+    def _enqueue(self, kernel: Any, items: Shape, group: Shape, values: list[Any], work: int) -> None:
+        with self.lock:
+            self._in_flight.append((kernel, values))
+            self._queued_work += work
+            try:
+                kernel(self._queue, items, group, *values)
+            except cl.Error as error:
+                self._pool.retried(error, lambda: kernel(self._queue, items, group, *values), "a kernel's own memory")
+                self._in_flight.append((kernel, values))
+
+    def _in_memory(self, struct: bytes) -> Any:
+        flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
+        return self._patiently(lambda: cl.Buffer(self._context, flags, hostbuf=struct), "a kernel's arguments")
+
+    def _patiently(self, attempt: Callable[[], T], wanted: str) -> T:
+        try:
+            return attempt()
+        except (cl.Error, MemoryError) as error:
+            return self._pool.retried(error, attempt, wanted)
+
+    def _at_exit(self) -> None:
+        """A compiler must not be unloaded while it runs. After an uncaught Ctrl-C, Python ends without unloading."""
+        if self._abandoned:
+            return
+        self.finish()
+        if not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+            for task in self.programs.unfinished():
+                task.result()
+
+
+def _size(arg: Any) -> int | None:
+    """Of an argument; None for a buffer."""
+    if type(arg) is Struct:
+        return 8 * len(arg.elements) + len(arg.rest)
+    return len(arg) if type(arg) is bytes else None
