@@ -5,8 +5,8 @@ import typing as _typing
 
 from . import _numpy, nn  # noqa: F401
 from ._array import QArray
-from ._base.tracing import trace
 from ._devices import devices, synchronize
+from ._display.trace import trace
 from ._formats.qtype import QType
 from ._ops.calibrator import Calibrator
 from ._ops.creation import dequantize, empty, quantize, requantize, zeros

@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from . import __version__, _devices, _selftest, _tune
+from . import QArray, __version__, _devices, _selftest, _tune, options, trace
 from ._base import settings
 from ._io import table
 from .cl import discovery
 from .cl.drivers import cures, host
 from .cl.drivers.hardware import LOSSES, Hardware
-from .cl.gemm.variants import VARIANTS
+from .cl.gemm.family import dense
 
 
 def _machine() -> Iterator[str]:
@@ -47,10 +47,10 @@ def _info() -> Iterator[str]:
     yield f"default device: {settings.get('device')} ('auto' means {_devices.devices()[0]})"
     for hardware in survey.usable:
         yield from _described(hardware)
-        backend = _devices.named(hardware.device)
-        chosen = backend.choose("large", np.dtype("uint8"), np.dtype("int8")).variant  # type: ignore[attr-defined]
-        supported = [name for name, variant in VARIANTS.items() if variant.supports(hardware.features)]
-        yield f"  product: {chosen.name} (of {', '.join(supported)})"
+        with options(device=hardware.device), trace() as ran:
+            QArray(np.ones((1, 1), np.uint8), 1) @ QArray(np.ones((1, 1), np.int8), 1)
+        names = ", ".join(variant.name for variant in dense(hardware.features))
+        yield f"  product: {ran.events[-1].variant} (of {names})"
     yield "\nnumpy: the reference, on the host"
     yield from _passed_over(survey)
 

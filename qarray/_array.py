@@ -13,14 +13,15 @@ from numpy.typing import ArrayLike
 from . import _devices
 from ._base import checks
 from ._base.checks import Array, Shape
-from ._engine import exact, indexing, results
-from ._engine.grid import Grid, resolve
-from ._engine.job import Job, Operand, values
+from ._engine import clipping, exact, fitting, indexing, results
+from ._engine.grid import Fit, Grid, Wanted, resolve, wanted
+from ._engine.job import Job, values
 from ._engine.planning import planned, planned_into
 from ._engine.tensor import Tensor
-from ._formats.integers import RULES
-from ._formats.qtype import PICKLE_VERSION, QType, as_qtype, describe, either_offset, pickled_fields
-from ._formats.table import INT32, STORAGES, storage_of
+from ._formats.format import FLOAT_RULES, INTEGER_RULES, RULES, Format
+from ._formats.qtype import QType, describe, either_offset, pickled_fields
+from ._formats.table import FORMATS, INT32, format_of
+from ._ir import graph
 from ._ir.expr import F32, DType
 from ._ir.primitives import Device
 from ._ir.view import View
@@ -28,7 +29,7 @@ from ._methods import Flags, Methods
 
 
 class QArray(Methods):
-    """An array of integer codes, each standing for the float32 value ``scale * (code - offset)``.
+    """An array of integer codes, each standing for the float32 value ``scale * (code - offset)``, or of floats.
 
     The constructor wraps a copy of ``codes``; ``qarray.quantize`` makes one from real values. The storage is the
     codes' own type unless ``storage`` names another; Python integers and int64 become int32.
@@ -57,8 +58,9 @@ class QArray(Methods):
     ) -> None:
         if scale is None:
             raise TypeError("scale is needed to give the codes their values")
-        kind = STORAGES.get(np.asarray(codes).dtype.name, INT32) if storage is None else storage_of(storage)
-        array = checks.integer_array("codes", codes, kind.low, kind.high, kind.name)
+        own = FORMATS.get(np.asarray(codes).dtype.name, INT32)
+        kind = format_of(storage) if storage is not None else own if own.is_affine else INT32
+        array = kind.checked_codes(codes)
         qtype = QType(kind.name, scale, either_offset(offset, zero_point), axis=axis, block_size=block_size)
         grid = resolve(qtype, array.shape)
         assert isinstance(grid, Grid)
@@ -131,17 +133,17 @@ class QArray(Methods):
 
     def dequantize(self) -> Array:
         """The values, as a new float32 ndarray."""
-        return planned(_dequantized, [self._tensor]).read()
+        return planned(_dequantized, self._tensor).read()
 
     def requantize(self, qtype: Any, *, rounding: str = "half_even") -> QArray:
         """The values rounded once onto ``qtype``'s grid, or onto a fitted one if it has no scale."""
-        return wrap(planned(_requantized, [self._tensor], qtype, rounding))
+        return wrap(converted("requantize", self._tensor, qtype, clipping.MINMAX, rounding))
 
     def copy(self, order: str = "C") -> QArray:
         order = checks.one_of("order", str(order or "C").upper(), ("C", "F", "A", "K"))
         if order == "F" or (order != "C" and self.flags.fnc):
             return self.T.copy().T
-        return wrap(exact.copied(Job.on("copy", [self._tensor]), self._tensor))
+        return wrap(planned(_copied, self._tensor))
 
     def __getitem__(self, key: Any) -> Any:
         index = indexing.parse(key, self.shape)
@@ -152,14 +154,14 @@ class QArray(Methods):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         """Rounds the values onto this array's own grid."""
-        index, source = indexing.parse(key, self.shape), operand("value", value, F32)
+        index, source = indexing.parse(key, self.shape), source_for("value", value, self._tensor.format)
         target = writable("the array", self._tensor).indexed(index.basic)
         shape = index.result_shape(target.shape)
         while len(source.shape) > len(shape) and source.shape[0] == 1:
             source = source.indexed([0, *map(range, source.shape[1:])])
         checks.broadcasts_to("value", source.shape, "the indexed array", shape)
         chosen = indexing.gather(self._tensor, index) if index.arrays else target
-        planned_into(chosen, _assigned, [source])
+        planned_into(chosen, _assigned, source)
         if index.arrays:
             indexing.scatter(target.codes, index, chosen.codes)
 
@@ -184,7 +186,7 @@ class QArray(Methods):
         qtype = self.qtype
         fields = {name: getattr(qtype, name) for name in ("storage", "scale", "axis", "block_size")}
         offset = self._tensor.grid.offset and qtype.offset.astype(self._tensor.grid.storage.unpacked)
-        return {"version": PICKLE_VERSION, "codes": self.codes, "offset": offset, **fields}
+        return {"version": self._tensor.format.version, "codes": self.codes, "offset": offset, **fields}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         QArray.__init__(self, **pickled_fields(state))
@@ -227,12 +229,34 @@ def _dequantized(tensor: Tensor) -> View:
     return Job.on("dequantize", [tensor]).compute(values(tensor))
 
 
-def _requantized(tensor: Tensor, qtype: Any, rounding: str) -> Tensor:
-    rule, target = checks.one_of("rounding", rounding, RULES), resolve(as_qtype(qtype), tensor.shape)
-    return results.requantize(Job.on("requantize", [tensor]), tensor, target, rule)
+def _copied(tensor: Tensor) -> Tensor:
+    return exact.copied(Job.on("copy", [tensor]), tensor)
 
 
-def _assigned(target: Tensor, source: Operand) -> Tensor:
+def converted(op: str, source: Tensor, qtype: Any, method: clipping.Method, rounding: str) -> Tensor:
+    """`quantize` and `requantize`."""
+    result = planned(_converted, op, source, target := wanted(qtype), method, rounding)
+    # A NaN or an infinity makes a fitted scale infinite.
+    if source.format.is_float and isinstance(target, QType) and target.scale is None:
+        scale = result.grid.scale
+        if math.inf in (scale.read() if scale.shape else np.frombuffer(scale.buffer.content(), F32).tolist()):
+            checks.finite("x", planned(_dequantized, source).read())
+    return result
+
+
+def _converted(op: str, source: Tensor, qtype: Wanted, method: clipping.Method, rounding: str) -> Tensor:
+    rule = checks.one_of("rounding", rounding, RULES) if source.format.is_affine else float_rule(rounding)
+    target, job = resolve(qtype, source.shape), Job.on(op, [source])
+    job.check_room(source.shape, target.storage.dtype)
+    if isinstance(target, Fit) and method.name != "minmax":
+        low, high = graph.on_host(clipping.range_of, job.dense(values(source)), target, method, remembers=False)
+        target = fitting.from_range(job, low, high, target)
+    elif isinstance(target, Fit) and source.format.is_float:
+        target = fitting.fit(job, values(source), target, strict=True)
+    return results.requantize(job, source, target, rule)
+
+
+def _assigned(target: Tensor, source: Tensor) -> Tensor:
     return results.requantize(Job.on("assign", [target, source], out=target), source, target)
 
 
@@ -246,19 +270,37 @@ def is_number(value: Any) -> bool:
     return isinstance(value, (int, float, np.integer, np.floating, np.bool_))
 
 
-def operand(name: str, value: Any, dtype: DType | None = None) -> Operand:
+def operand(name: str, value: Any, dtype: DType | None = None) -> Tensor:
     """An argument as the engine takes it. Plain values become `dtype`, or what NumPy makes of them and float32."""
     if isinstance(value, QArray):
         return value._tensor
     if type(value) is np.ndarray and value.dtype is F32 and (dtype is None or dtype is F32):
-        return View.borrow(value)
+        return Tensor.plain(View.borrow(value))
     with np.errstate(over="ignore"):
         if is_number(value):
-            return View.of(float(value), F32 if dtype is None else dtype)
+            return Tensor.plain(View.of(float(value), F32 if dtype is None else dtype))
         array = checks.real_array(name, value)
         if dtype is None:
             dtype = F32 if np.promote_types(array.dtype, F32) == F32 else np.dtype(np.float64)
-        return View.borrow(array.astype(dtype, copy=False))
+        return Tensor.plain(View.borrow(array.astype(dtype, copy=False)))
+
+
+def source_for(name: str, value: Any, storage: Format) -> Tensor:
+    """Values that are to be rounded to that format. By way of float32, float64 would be rounded to float16 twice."""
+    if storage.dtype.kind == "f" and not isinstance(value, QArray):
+        array = checks.real_array(name, float(value) if is_number(value) else value)
+        with np.errstate(over="ignore"):
+            value = array if array.dtype == F32 else array.astype(storage.dtype)
+    return operand(name, value, F32)
+
+
+def float_rule(rounding: Any) -> str:
+    if isinstance(rounding, str) and rounding in INTEGER_RULES:
+        raise ValueError(
+            f"rounding={rounding!r} scales integer accumulators, as in requantize and matmul; "
+            f"for real values use {', '.join(map(repr, FLOAT_RULES))}"
+        )
+    return checks.one_of("rounding", rounding, FLOAT_RULES)
 
 
 def writable(name: str, tensor: Tensor) -> Tensor:

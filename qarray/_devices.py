@@ -75,8 +75,7 @@ def choose(size: int, operands: Iterable[View] = (), float64: bool = False) -> B
         return backend
     home = None
     for view in operands:
-        if home is None or (home is NUMPY and view.buffer.home is not None):
-            home = view.buffer.home
+        home = home_of(home, view.buffer.home)
     if home is NUMPY:
         return NUMPY
     if _forked:
@@ -85,6 +84,11 @@ def choose(size: int, operands: Iterable[View] = (), float64: bool = False) -> B
         return HOST
     backend = home or _best()
     return HOST if float64 and not backend.has_float64 else backend
+
+
+def home_of(first: Any, second: Any) -> Any:
+    """Where work on arrays of those two homes belongs."""
+    return second if first is None or (first is NUMPY and second is not None) else first
 
 
 def device_of(view: View) -> Device:

@@ -9,24 +9,29 @@ from typing import Any
 from . import _devices
 from ._base import settings
 from ._base.checks import one_of
-from ._formats.table import storage_of
-from .cl.gemm.variants import VARIANTS
+from ._formats.table import format_of
 
 _CHECKS: dict[str, Callable[[Any], Any]] = {
     "device": _devices.checked_name,
-    "result": lambda value: None if value is None else storage_of(value, "result"),
+    "result": lambda value: None if value is None else format_of(value, "result"),
     "fallback": lambda value: one_of("fallback", value, ("allow", "warn", "error")),
-    "variant": lambda value: None if value is None else one_of("variant", value, VARIANTS),
+    "variant": lambda value: None if value is None else one_of("variant", value, _variants()),
 }
+
+
+def _variants() -> dict[str, Any]:
+    from .cl import families  # which `import qarray` should not wait for
+
+    return families.names()
 
 
 def options(**changes: Any) -> contextlib.AbstractContextManager[None]:
     """A context manager that changes options for this thread or task.
 
     - ``device``: ``"auto"``, ``"gpu"``, ``"cpu"``, ``"numpy"`` or an entry of ``devices()``.
-    - ``result``: the storage of fitted results; None for the widest operand's.
+    - ``result``: the storage of fitted results; None for the widest operand's. A float storage stops the fitting.
     - ``fallback``: ``"allow"``, ``"warn"`` or ``"error"`` when NumPy works on dequantized values.
-    - ``variant``: the kernel for integer products; None for the best that the device has.
+    - ``variant``: the kernel for the products that have one of that name; None for the best that the device has.
     """
     return _overriding(_checked(changes))
 

@@ -16,9 +16,10 @@ from ._devices import synchronize
 from ._engine import planning
 from ._io import atomic
 from ._options import options
-from .cl import choice
-from .cl.choice import Choice
-from .cl.tuning import CLASSES
+from .cl import registry, tuned
+from .cl.families import FAMILIES
+from .cl.gemm.family import GEMM
+from .cl.registry import Choice, ShapeClass
 
 _ROUNDS, _SECONDS = 5, 0.02
 # A GPU's products are longer and deeper, so that it is the kernel that is timed.
@@ -31,27 +32,30 @@ def tune(device: str) -> Iterator[str]:
     backend: Any = _devices.named(device)
     if backend.device == "numpy":
         raise RuntimeError("there is nothing to tune without an OpenCL device")
-    yield choice.key_of(backend.device)
-    variants = [variant for variant in backend.variants if variant.needs] or backend.variants
-    every = [Choice(variant, tile) for variant in variants for tile in choice.tiles_of(variant, backend.tuning)]
+    yield tuned.key_of(backend.device)
     best = {}
-    for name in CLASSES:
-        usual = next(choice.ranked(backend.variants, backend.tuning, {}, name))
-        seconds = _timed(backend, name, every)
-        winner = min(seconds, key=lambda chosen: seconds[chosen] / (_MARGIN if chosen == usual else 1))
-        best[name] = choice.as_json(winner)
-        gain = f", {seconds[usual] / seconds[winner]:.2f}x the default" if usual in seconds else ""
-        yield f"  {name:<8} {winner.variant.name} {winner.tile.rows} x {winner.tile.columns}{gain}"
-    path = choice.path()
+    for family in (family for family in FAMILIES if family.sample):
+        variants = [v for v in family.variants if v.supports(backend.features) and v.name != "depthwise"]
+        if family is GEMM:  # beside any other, the portable kernel only takes long to lose
+            variants = [variant for variant in variants if variant.needs] or variants
+        every = [chosen for variant in variants for chosen in variant.choices(backend.tuning)]
+        for name, limit in family.classes.items():
+            seconds = _timed(backend, name, limit, every, is_exact=family is GEMM)
+            usual = next(chosen for chosen in registry.ranked(variants, backend.tuning, {}, name) if chosen in seconds)
+            winner = min(seconds, key=lambda chosen: seconds[chosen] / (_MARGIN if chosen == usual else 1))
+            best[name] = winner.as_json
+            tile = f" {winner.tile.rows} x {winner.tile.columns}" if winner.tile.rows else ""
+            yield f"  {name:<14}{winner.variant.name}{tile}, {seconds[usual] / seconds[winner]:.2f}x the default"
+    path = tuned.path()
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic.replacing(str(path)) as file:
-        file.write(json.dumps(choice.saved() | {choice.key_of(backend.device): best}, indent=1).encode())
+        file.write(json.dumps(tuned.saved() | {tuned.key_of(backend.device): best}, indent=1).encode())
     yield f"saved to {path}; delete that file to go back to the defaults"
 
 
-def _timed(backend: Any, name: str, every: list[Choice]) -> dict[Choice, float]:
-    """Each choice's least time, as a geometric mean over the class's samples. The choices take turns."""
-    rng, limit = np.random.default_rng(0), CLASSES[name]
+def _timed(backend: Any, name: str, limit: ShapeClass, every: list[Choice], is_exact: bool) -> dict[Choice, float]:
+    """Each working choice's least time, as a geometric mean over the class's samples. The choices take turns."""
+    rng = np.random.default_rng(0)
     growth = _GPU_GROWTH if backend.device.kind == "gpu" else 1
     least: dict[Choice, list[float]] = {chosen: [math.inf] * len(limit.samples) for chosen in every}
     for i, (m, k, n) in enumerate(limit.samples):
@@ -59,24 +63,19 @@ def _timed(backend: Any, name: str, every: list[Choice]) -> dict[Choice, float]:
         m, k, n = (x * growth if bound == math.inf else x for x, bound in zip((m, k, n), bounded))
         if m * n > limit.outputs:
             m, n = m // growth, n // growth
-        a = QArray(rng.integers(0, 256, (m, k), np.uint8), 1)
+        a = QArray(rng.integers(0, 256, (m, k), np.uint8), 1, storage="uint8" if is_exact else "float32")
         b = QArray(rng.integers(-128, 128, (k, n), np.int8), 1)
         for chosen in every * _ROUNDS:
-            backend.tuned = {name: choice.as_json(chosen)}
+            backend.tuned = {name: chosen.as_json}
             planning.forget()
             with options(device=backend.device, variant=chosen.variant.name):
-                if chosen in least and _works(backend, name, chosen):
+                try:
                     least[chosen][i] = min(least[chosen][i], _seconds(a, b))
-                else:
+                except (KeyError, ValueError, RuntimeError):  # it fails its check, or does not take these shapes
                     least.pop(chosen, None)
+    if not least:
+        raise RuntimeError(f"no variant works for the class {name!r}; `python -m qarray selftest` shows why")
     return {chosen: math.prod(seconds) ** (1 / len(seconds)) for chosen, seconds in least.items()}
-
-
-def _works(backend: Any, name: str, chosen: Choice) -> bool:
-    try:
-        return backend.choose(name, np.dtype("uint8"), np.dtype("int8")) == chosen
-    except RuntimeError:
-        return False
 
 
 def _seconds(a: QArray, b: QArray) -> float:

@@ -1,9 +1,10 @@
-"""Every kernel test names its device, and checks by the trace that NumPy did not answer in its place.
+"""Every kernel test names its device, and checks by counting launches that NumPy did not answer in its place.
 
 QARRAY_TEST_DEVICES lists the OpenCL devices to test, such as "gpu" or "cpu,cpu:1". The default is all of them.
 Compiling kernels takes most of the time, so a second CPU driver gets only the kernel tests in CORE, unless it is named.
 """
 
+import collections
 import os
 import re
 from pathlib import Path
@@ -13,11 +14,12 @@ from hypothesis import HealthCheck, settings
 
 import qarray as qa
 from qarray import _devices
+from qarray._base import tracing
 from qarray._engine import planning
 from qarray._reference import HOST
 from qarray.cl import discovery, tuning
 from qarray.cl.drivers import folders, installed
-from qarray.cl.gemm.variants import VARIANTS
+from qarray.cl.gemm.family import dense
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=12, suppress_health_check=list(HealthCheck)
@@ -27,12 +29,7 @@ settings.load_profile(os.environ.get("QARRAY_TEST_PROFILE", "quick"))
 
 chosen = os.environ.get("QARRAY_TEST_DEVICES")
 OPENCL = chosen.split(",") if chosen else qa.devices()[:-1]
-PRODUCTS = [
-    (device, name)
-    for device in OPENCL
-    for name, variant in VARIANTS.items()
-    if variant.supports(_devices.named(device).features)
-]
+PRODUCTS = [(device, variant.name) for device in OPENCL for variant in dense(_devices.named(device).features)]
 ON_THE_HOST = ("scatter", "sort", "argsort", "partition")
 
 
@@ -52,30 +49,50 @@ def pytest_report_header():
     return [f"{device}: {device.name}, {device.driver}" for device in qa.devices() if device in OPENCL]
 
 
-def only_on(device, variant=None):
-    with qa.options(device=device, variant=variant), qa.trace() as ran:
+def only_on(device, variant=None, request=None):
+    """Launches are counted, not traced, so that the queue runs as it does for users."""
+    ran = collections.Counter()
+    token = tracing.counts.set(ran)
+    with qa.options(device=device, variant=variant):
         yield device
-    kernels = [event for event in ran.events if event.variant != "fallback" and event.op not in ON_THE_HOST]
-    assert {event.device for event in kernels} <= {device}
-    if variant is not None:
-        assert variant in {event.variant for event in kernels}
+    tracing.counts.reset(token)
+    kernels = [(where, how) for op, where, how in ran if how != "fallback" and op not in ON_THE_HOST]
+    assert {where for where, _ in kernels} <= {device}
+    assert kernels or request is None or not needs_work(request), (
+        "no kernel ran, so the test shows nothing about the device"
+    )
+    if variant is not None and kernels:
+        assert variant in {how for _, how in kernels}
+
+
+def needs_work(request):
+    return not request.node.get_closest_marker("launches_nothing") and not getattr(request.node, "was_skipped", False)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except pytest.skip.Exception:
+        item.was_skipped = True
+        raise
 
 
 @pytest.fixture(params=["numpy", *OPENCL])
 def device(request):
     """The reference and each OpenCL device."""
-    yield from only_on(request.param)
+    yield from only_on(request.param, None, request)
 
 
 @pytest.fixture(params=OPENCL)
 def opencl(request):
-    yield from only_on(request.param)
+    yield from only_on(request.param, None, request)
 
 
 @pytest.fixture(params=[("numpy", None), *PRODUCTS], ids=lambda pair: "-".join(filter(None, pair)))
 def product(request):
     """The reference and each variant of each OpenCL device."""
-    yield from only_on(*request.param)
+    yield from only_on(*request.param, request)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import numpy as np
 from qarray._array import wrap
 from qarray._engine.grid import Grid, parameter_shape
 from qarray._engine.tensor import Tensor
-from qarray._formats.table import STORAGES
+from qarray._formats.table import FORMATS
 from qarray._ir.buffer import Buffer
 from qarray._ir.elements import bytes_for
 from qarray._ir.view import View, dense_strides
@@ -34,7 +34,7 @@ class Remote:
         return View(self.buffers[-1], dtype, shape, dense_strides(shape))
 
     def array(self, shape, storage, blocks=()):
-        kind, layout = STORAGES[storage], parameter_shape(blocks, shape)
+        kind, layout = FORMATS[storage], parameter_shape(blocks, shape)
         grid = Grid(kind, self.view(layout, np.dtype(np.float32)), None, blocks)
         return wrap(Tensor(self.view(shape, kind.dtype), grid))
 

@@ -1,43 +1,66 @@
-"""A module imports only from its own layer and those below it."""
+"""A module imports only from the layers below its own, and no imports run in a circle."""
 
 import ast
+import graphlib
 from importlib.util import resolve_name
 
 from children import ROOT
 
-LAYERS = [
-    {"_base"},
-    {"_reference", "cl"},
-    {"_devices"},
-    {"_engine", "_options", "_methods"},
-    {"_display"},
-    {"_array"},
-    {"_ops", "_compare"},
-    {"_numpy", "lowp", "nn", "_io", "_tune", "plot", "testing"},
-    {"_selftest"},
-    {"__init__", "__version__"},
-    {"__main__"},
-]
-HEIGHT = {part: height for height, layer in enumerate(LAYERS) for part in layer}
-MODULES = sorted((ROOT / "qarray").rglob("*.py"))
+LAYERS = {
+    "qarray": [
+        "_base",
+        "_ir",
+        "_formats",
+        "_reference cl",
+        "_devices",
+        "_engine _options _methods",
+        "_display",
+        "_array",
+        "_ops _compare",
+        "_numpy lowp nn _io plot testing",
+        "_selftest _tune",
+        "__init__",
+        "__main__",
+    ],
+    "qarray.cl": [
+        "__init__ tuning tuned",
+        "codegen",
+        "drivers",
+        "runtime",
+        "registry map",
+        "reduce",
+        "gemm float_gemm",
+        "families discovery",
+        "backend",
+    ],
+}
+MODULES = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in (ROOT / "qarray").rglob("*.py")}
 
 
-def imports(path):
-    package = ".".join(path.relative_to(ROOT).parts[:-1])
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+def imports(module):
+    """Also those inside functions, and those only for type checkers."""
+    for node in ast.walk(ast.parse(MODULES[module].read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            module = resolve_name("." * node.level + (node.module or ""), package)
-            yield from (f"{module}.{alias.name}" for alias in node.names)
+            home = resolve_name("." * node.level + (node.module or ""), module.rpartition(".")[0])
+            for name in (f"{home}.{alias.name}" for alias in node.names):
+                yield next(filter(MODULES.get, [name, f"{name}.__init__", home, f"{home}.__init__"]), home)
 
 
-def test_imports_go_one_way():
-    assert len(MODULES) > len(HEIGHT)
-    for path in MODULES:
-        own = path.relative_to(ROOT / "qarray").parts[0].removesuffix(".py")
-        for name in imports(path):
-            top, part = [*name.split("."), ""][:2]
-            if top == "qarray" and part != own:
-                assert HEIGHT[part] < HEIGHT[own], f"{path} imports {name}"
-            assert top != "pyopencl" or own == "cl", f"{path} imports {name}"
+def test_imports_go_down():
+    for package, layers in LAYERS.items():
+        height = {part: number for number, layer in enumerate(layers) for part in layer.split()}
+        inside = {name: name.removeprefix(f"{package}.").split(".")[0] for name in MODULES if name.startswith(package)}
+        assert set(inside.values()) == set(height)
+        for module, own in inside.items():
+            for name in imports(module):
+                assert inside.get(name, own) == own or height[inside[name]] < height[own], f"{module} imports {name}"
+
+
+def test_no_imports_run_in_a_circle():
+    graphlib.TopologicalSorter({module: MODULES.keys() & set(imports(module)) for module in MODULES}).prepare()
+
+
+def test_only_cl_imports_pyopencl():
+    assert {module.split(".")[1] for module in MODULES if "pyopencl" in imports(module)} == {"cl"}

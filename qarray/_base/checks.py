@@ -67,6 +67,13 @@ def integer_array(name: str, value: Any, low: int, high: int, owner: str) -> Arr
     return array
 
 
+def finite(name: str, array: Array) -> Array:
+    if not (good := np.isfinite(array)).all():
+        index = first_index(~good)
+        raise ValueError(f"cannot fit a scale to {name}: it holds {array[index]} (as float32) at index {index}")
+    return array
+
+
 def first_index(mask: Array) -> int | Shape:
     """Where `mask` is first true, written as a user would index it."""
     index = tuple(int(i) for i in np.unravel_index(np.argmax(mask), mask.shape))

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from .._array import QArray
 from .._base.checks import Array
 from .._display.reading import Part, box_of
-from .._formats.table import Storage
+from .._formats.format import Format
 from .pieces import Source, pair, pieces, read
 from .report import Comparison, Comparisons, Sums
 
@@ -41,8 +41,10 @@ def compare(reference: Any, q: Any) -> Comparison:
     return Comparisons({name: _measured(*both) for name, both in pairs.items()}, unmatched)
 
 
-def beyond(reference: Array, part: Part, storage: Storage) -> Array:
-    """Where float64 values lie over half a step outside their grid."""
+def beyond(reference: Array, part: Part, storage: Format) -> Array:
+    """Where float64 values lie over half a step outside their grid, or have overflowed."""
+    if storage.is_float:
+        return np.isfinite(reference) & np.isinf(part.values())
     offset, scale = part.offset.astype(np.float64), part.scale.astype(np.float64)
     half = 0.5 + (storage.high - storage.low) * _SLACK
     return (reference < (storage.low - half - offset) * scale) | (reference > (storage.high + half - offset) * scale)

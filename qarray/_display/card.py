@@ -9,7 +9,7 @@ import numpy as np
 from .. import _devices
 from .._base.checks import Array
 from .._engine.tensor import Tensor
-from .._formats.table import Storage
+from .._formats.format import Format
 from .._ir.view import View
 from .markup import Html, bar, note, output, tag
 from .reading import points_of, sample
@@ -22,10 +22,13 @@ _RULE = "1px solid rgba(128,128,128,0.45)"
 def card(tensor: Tensor) -> str:
     codes, grid = tensor.codes, tensor.grid
     device = _devices.device_of(codes)
+    offset = "0" if grid.offset is None else _extent(grid.offset)
     facts = {
-        "grid": granularity(tensor),
-        "scale": _extent(grid.scale),
-        "offset": "0" if grid.offset is None else _extent(grid.offset),
+        **(
+            {"grid": granularity(tensor), "scale": _extent(grid.scale), "offset": offset}
+            if grid.storage.is_affine
+            else {}
+        ),
         "bytes": _bytes(codes.nbytes + grid.nbytes, codes.size * 4),
         "device": device if device.kind == "numpy" else f"{device} ({device.name})",
     }
@@ -77,17 +80,30 @@ def _size(nbytes: float) -> str:
     return f"{nbytes:,.1f} TB"
 
 
-def _histogram(codes: Array, size: int, storage: Storage) -> Html:
-    """Over the storage's whole range, to show how much of it is used. Accumulators never fill theirs."""
-    low, high = (int(codes.min()), int(codes.max())) if storage.bits == 32 else (storage.low, storage.high)
-    each = -(-(high - low + 1) // _BINS)
-    counts = np.bincount((codes.astype(np.int64) - low) // each, minlength=(high - low) // each + 1)
+def _histogram(codes: Array, size: int, storage: Format) -> Html:
+    """Codes go over the storage's whole range, to show how much of it is used. Sums and floats never fill theirs."""
+    low: float
+    high: float
+    if storage.is_affine:
+        low, high = (int(codes.min()), int(codes.max())) if storage.holds_sums else (storage.low, storage.high)
+        each = -(-(high - low + 1) // _BINS)
+        counts = np.bincount((codes.astype(np.int64) - low) // each, minlength=(high - low) // each + 1)
+        firsts = range(low, high + 1, each)
+        spans = [
+            f"code {first}" if each == 1 else f"codes {first} to {min(first + each - 1, high)}" for first in firsts
+        ]
+    else:
+        real = storage.values(codes, np.ones(()), np.zeros(()))
+        real = real[np.isfinite(real)].astype(float)
+        low, high = (real.min(), real.max()) if real.size else (0, 0)
+        counts = np.bincount(((real - low) / ((high - low) or 1) * (_BINS - 1e-6)).astype(int), minlength=1)
+        spans = [f"values from {low + i * (high - low) / _BINS:.4g}" for i in range(len(counts))]
+        low, high = float(f"{low:.4g}"), float(f"{high:.4g}")
     width = min(_WIDTH // len(counts), _WIDTH // 8)
-    bars = []
-    for first, count in zip(range(low, high + 1, each), counts):
-        span = f"code {first}" if each == 1 else f"codes {first} to {min(first + each - 1, high)}"
-        height = max(_HEIGHT * count / counts.max(), 1) if count else 0
-        bars.append(bar(width, height, title=f"{span}: {count:,}"))
+    bars = [
+        bar(width, max(_HEIGHT * count / counts.max(), 1) if count else 0, title=f"{span}: {count:,}")
+        for span, count in zip(spans, counts)
+    ]
     ends = tag("span", low), tag("span", high if high > low else "", style="float:right")
     caption = f"a sample of {codes.size:,} codes" if codes.size < size else f"all {size:,} codes"
     return tag(

@@ -9,6 +9,7 @@ import numpy as np
 
 from .._base.checks import Array
 from .._engine.tensor import Tensor
+from .._formats.format import Format
 from .._ir import elements
 from .._ir.view import View
 
@@ -27,11 +28,10 @@ class Part(NamedTuple):
     codes: Array
     scale: Array
     offset: Array
+    storage: Format
 
     def values(self) -> Array:
-        steps = self.codes.astype(np.int64) - self.offset if self.offset.any() else self.codes
-        with np.errstate(over="ignore"):
-            return np.asarray(steps.astype(np.float32) * self.scale)
+        return self.storage.values(self.codes, self.scale, self.offset)
 
 
 def box_of(tensor: Tensor, box: Sequence[range]) -> Part:
@@ -94,7 +94,8 @@ def _read(view: View) -> Array:
 
 def _part(tensor: Tensor, codes: Array, parameter: Callable[[View], Array]) -> Part:
     grid = tensor.grid
-    return Part(codes, parameter(grid.scale), np.zeros((), np.int8) if grid.offset is None else parameter(grid.offset))
+    offset = np.zeros((), np.int8) if grid.offset is None else parameter(grid.offset)
+    return Part(codes, parameter(grid.scale), offset, grid.storage)
 
 
 def _picked(view: View, index: Sequence[Array]) -> Array:

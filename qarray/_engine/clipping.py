@@ -25,10 +25,13 @@ class Method(NamedTuple):
     percentile: float
 
 
+MINMAX = Method("minmax", 99.99)
+
+
 def checked_method(method: Any, percentile: Any) -> Method:
     checks.one_of("method", method, ("minmax", "percentile", "mse"))
     if percentile is None:
-        return Method(method, 99.99)
+        return MINMAX._replace(name=method)
     if method != "percentile":
         raise ValueError(f"percentile belongs to method='percentile'; got method={method!r}")
     if checks.real_array("percentile", percentile).ndim or not 50 < percentile <= 100:
@@ -54,7 +57,7 @@ class Samples:
 
 def clipped(samples: Samples, wanted: Fit, method: Method) -> Range:
     low, high = samples.low, samples.high
-    if method.name == "mse" and wanted.storage.bits < 32:
+    if method.name == "mse" and not wanted.storage.holds_sums:
         return _least_error(samples.error, low, high, wanted)
     if method.name != "percentile":
         return low, high
@@ -89,7 +92,7 @@ def _least_error(error: Callable[[Array, Array, Array], Array], low: Array, high
 
 def range_of(data: Array, wanted: Fit, method: Method) -> Range:
     """The range for each of the scales that `wanted` gives `data`."""
-    blocks = wanted.blocks
+    blocks, data = wanted.blocks, checks.finite("x", data)
     if data.size == 0:
         return (np.zeros(parameter_shape(blocks, data.shape), np.float32),) * 2
 

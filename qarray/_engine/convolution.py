@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 
 from .._base.checks import Shape
+from .._formats import floats
 from .._formats.table import INT8, UINT8
-from .._ir.primitives import Product
+from .._ir.primitives import FloatProduct, Product
 from .._ir.view import View, boxes, inverse
 from . import epilogue
 from .epilogue import Epilogue
-from .job import Formula, Job, Operand, Sums, float_type, plain, values
+from .grid import Grid
+from .job import Job, Sums, float_type, plain, values
 from .product import narrowed, unpacked
 from .tensor import Tensor
 from .windows import Window, patches, patches_within
@@ -20,10 +22,14 @@ _FLOAT_TILE = 1 << 15
 
 def convolve(job: Job, x: Tensor, w: Tensor, window: Window, groups: int, nhwc: Shape, how: Epilogue) -> Tensor:
     """`x` and the result have the axes N, H, W, C at `nhwc`. `w` is (O, C / groups, height, width)."""
-    images, w = narrowed(job, x, UINT8, ()).transposed(nhwc), narrowed(job, w, INT8, (0,))
-    if any(images.varying) or any(w.varying):  # scales along a summed axis
-        real = convolve_floats(job, images.transposed(inverse(nhwc)), w, window, groups, nhwc, how)
-        return epilogue.rounded(job.part("quantize"), real, how)
+    how, is_exact = how.after(x, w), x.format.is_affine and w.format.is_affine
+    images = x.transposed(nhwc)
+    if is_exact:
+        images, w = narrowed(job, x, UINT8, ()).transposed(nhwc), narrowed(job, w, INT8, (0,))
+    if not is_exact or any(images.varying) or any(w.varying):  # scales along a summed axis
+        real = plain(_float_sums(job, images, w, window, groups).transposed(inverse(nhwc)))._replace(order=nhwc)
+        is_done = how == Epilogue(target=Grid.unit(floats.plain(real.expr.dtype)), rule=how.rule)
+        return Tensor.plain(real.inputs["x"]) if is_done else epilogue.rounded(job.part("epilogue"), real, how)
     images, w = unpacked(job, images).unblocked([0]), unpacked(job, w).unblocked([0])
     x_scale, x_offset = (view and view.reshape((view.size, 1, 1, 1)) for view in images.grid[1:3])
     w_scale, w_offset = (view and view.reshape((1, 1, 1, view.size)) for view in w.grid[1:3])
@@ -47,26 +53,23 @@ def convolve(job: Job, x: Tensor, w: Tensor, window: Window, groups: int, nhwc: 
     return epilogue.finish(job, acc, x_scale.transposed(inverse(nhwc)), w_scale.transposed(inverse(nhwc)), how)
 
 
-def convolve_floats(
-    job: Job, x: Operand, w: Operand, window: Window, groups: int, nhwc: Shape, how: Epilogue
-) -> Formula:
-    """The same in floating point, with the bias and the activation. Patches are gathered a tile at a time."""
+def _float_sums(job: Job, x: Tensor, w: Tensor, window: Window, groups: int) -> View:
+    """`x` and the result are (N, H, W, C). Patches are gathered a tile at a time."""
     dtype = float_type(x, w)
-    images, filters = (values(x.transposed(nhwc)), values(w.transposed((2, 3, 1, 0))))
+    images, filters = values(x), values(w.transposed((2, 3, 1, 0)))
     a = _grouped(patches(job, job.dense(images.then(images.expr.to(dtype))), window, View.of(0, dtype)), groups)
     depth, width = math.prod(a.shape[4:]), w.shape[0] // groups
     b = plain(job.compute(filters, dtype).reshape((depth, groups, width)).transposed((1, 0, 2)), "b")
     out = job.allocate((*a.shape[1:4], groups, width), dtype)
-    most = max(_FLOAT_TILE, (a.buffer.nbytes + out.nbytes) // 16) // (groups * depth)
+    most = max(_FLOAT_TILE, (a.spanned_bytes + out.nbytes) // 16) // (groups * depth)
     for box in boxes(a.shape[1:4], max(most, 1)) if out.size else ():
         rows = math.prod(map(len, box))
         tile = job.part("pack_left").copy(a.indexed([range(groups), *box, *map(range, a.shape[4:])]))
-        sums = job.allocate((groups, rows, width), dtype)
-        job.backend.float_matmul(job.op, tile.reshape((groups, rows, depth)), b.expr, b.inputs, sums)
+        product = FloatProduct(tile.reshape((groups, rows, depth)), b.expr, b.inputs, width)
+        sums = job.compute(epilogue.accumulators(Sums(product, lambda view: view), product.shape))
         part = out.indexed([*box, range(groups), range(width)]).transposed((3, 0, 1, 2, 4))
         job.store(plain(sums.reshape(part.shape)), part)
-    result = out.reshape((*a.shape[1:4], w.shape[0])).transposed(inverse(nhwc))
-    return epilogue.activated(plain(result)._replace(order=nhwc), how)
+    return out.reshape((*a.shape[1:4], w.shape[0]))
 
 
 def _grouped(windows: View, groups: int) -> View:

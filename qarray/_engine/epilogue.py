@@ -2,78 +2,84 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
-import numpy as np
-
-from .._base.checks import Array, Shape
-from .._formats import integers
+from .._base.checks import Shape
+from .._formats.format import FLOAT_RULES, INTEGER_RULES, encode
 from .._formats.table import INT32
 from .._ir import expr as e
+from .._ir import graph
 from .._ir.expr import F32, I32, I64
 from .._ir.fixedpoint import INT32_MAX, INT32_MIN
 from .._ir.view import View
-from . import results
-from .grid import Fit, Grid
-from .job import Formula, Job, Operand, Sums, plain, values
+from . import decisions, results
+from .grid import Fit, Grid, usual
+from .job import Formula, Job, Sums, plain, values
 from .results import Target
 from .tensor import Tensor
 
-Bounds = tuple[float, float]
-RELU = (0.0, math.inf)
+
+class Clamp(NamedTuple):
+    """An activation. The bounds are single float32 numbers."""
+
+    low: View
+    high: View
+    is_relu: bool
 
 
 class Epilogue(NamedTuple):
-    """`bias` broadcasts to the result, and `bounds` clamp it. With no `target`, the result is int32."""
+    """`bias` broadcasts to the result. With no `target`, an exact product's result is int32."""
 
-    bias: Operand | None = None
-    bounds: Bounds | None = None
+    bias: Tensor | None = None
+    clamp: Clamp | None = None
     target: Target | None = None
     rule: str = "half_even"
+
+    def after(self, *factors: Tensor) -> Epilogue:
+        """With the target that the result rules give a floating result."""
+        return self._replace(target=self.target or results.unfitted(list(factors), self.bias))
 
 
 def accumulators(sums: Sums, shape: Shape) -> Formula:
     if sums.product.depth == 0:
-        return plain(View.of(0, I32), "acc")._replace(shape=shape)
+        return plain(View.of(0, sums.product.acc.dtype), "acc")._replace(shape=shape)
     return Formula(sums.product.acc, {}, shape, sums)
 
 
 def finish(job: Job, acc: Formula, a_scale: View, b_scale: View, how: Epilogue) -> Tensor:
     """The result for accumulators that stand for `acc * a_scale * b_scale`. The scales broadcast to it."""
-    grid = _accumulator_grid(a_scale, b_scale, len(acc.shape))
-    if grid is None:
+    scale, rank = None, len(acc.shape)
+    shapes = [(1,) * (rank - view.ndim) + view.shape for view in (a_scale, b_scale)]
+    on_one_side = any(all(m in (1, n) for n, m in zip(*pair)) for pair in (shapes, shapes[::-1]))
+    if on_one_side and (how.target is None or results.format_in(how.target).is_affine):
+        room = INT32_MAX - (acc.sums.product.depth if acc.sums else 0) * 255 * 255 if acc.expr.dtype == I32 else 0
+        bias = () if how.bias is None else (how.bias.format, how.bias.codes, *how.bias.parameters)
+        scale, is_whole, steps = graph.on_host(
+            decisions.accumulators, a_scale, b_scale, rank, room, how.rule in INTEGER_RULES, *bias
+        )
+    if scale is None:
         real = acc.expr.to(F32) * e.variable("a_scale", F32) * e.variable("b_scale", F32)
-        return rounded(job, activated(acc.then(real, {"a_scale": a_scale, "b_scale": b_scale}), how), how)
-    bias = _whole_steps(how.bias, grid.scale, how.rule in integers.INTEGER_RULES)
-    if bias is not None:
-        acc, total = _within_int32(job, acc, bias)
+        return rounded(job, acc.then(real, {"a_scale": a_scale, "b_scale": b_scale}), how)
+    grid = Grid(INT32, scale, None).changed(lambda view: view, tuple(int(n != 1) for n in scale.shape))
+    if is_whole:
+        acc, total = _within_int32(job, acc, steps)
         if total is not None:
             return _from_integers(job, total, grid, how._replace(bias=None))
-    return rounded(job, activated(_real(acc, grid), how), how, grid.blocks)
-
-
-def activated(real: Formula, how: Epilogue) -> Formula:
-    """The bias and the activation, in floating point."""
-    if how.bias is not None:
-        bias = values(how.bias, "bias")
-        real = real.then(real.expr + bias.expr.to(real.expr.dtype), bias.inputs)
-    if how.bounds is not None:
-        low, high = (plain(View.of(bound, real.expr.dtype), name) for bound, name in zip(how.bounds, ("low", "high")))
-        real = real.then(e.minimum(e.maximum(real.expr, low.expr), high.expr), {**low.inputs, **high.inputs})
-    return real
-
-
-def plain_result(job: Job, real: Formula, how: Epilogue) -> Operand:
-    job = job.part("epilogue")
-    return job.dense(real) if how.target is None else rounded(job, real, how)
+    return rounded(job, _real(acc, grid), how, grid.blocks)
 
 
 def rounded(job: Job, real: Formula, how: Epilogue, blocks: Shape = ()) -> Tensor:
-    wide = Fit.usual(INT32, blocks)
+    """The bias and the activation in floating point, and then the result's grid."""
+    dtype, wide = real.expr.dtype, usual(INT32, blocks)
+    if how.bias is not None:
+        bias = values(how.bias, "bias")
+        real = real.then(real.expr + bias.expr.to(dtype), bias.inputs)
+    if how.clamp is not None:
+        low, high = (e.variable(name, F32).to(dtype) for name in ("low", "high"))
+        real = real.then(e.minimum(e.maximum(real.expr, low), high), {"low": how.clamp.low, "high": how.clamp.high})
     if how.target is None:
-        return results.quantize(job, real, wide)
-    if how.rule in integers.INTEGER_RULES:
+        return results.quantize(job, real, usual(results.float_option() or INT32, blocks))
+    if how.rule in INTEGER_RULES and results.format_in(how.target).is_affine:
         return results.requantize(job, results.quantize(job, real, wide), how.target, how.rule)
     return results.quantize(job, real, how.target, how.rule)
 
@@ -82,65 +88,31 @@ def _real(acc: Formula, grid: Grid) -> Formula:
     return acc.then(acc.expr.to(F32) * e.variable("acc_scale", F32), {"acc_scale": grid.scale})
 
 
-def _accumulator_grid(a_scale: View, b_scale: View, ndim: int) -> Grid | None:
-    """The grid of scale `a_scale * b_scale`, unless they vary along different axes or float32 cannot hold it."""
-    if math.prod(np.broadcast_shapes(a_scale.shape, b_scale.shape)) not in (a_scale.size, b_scale.size):
-        return None
-    with np.errstate(over="ignore", under="ignore"):
-        scale = np.array(a_scale.read() * b_scale.read(), ndmin=ndim)
-    if not ((scale >= integers.TINY) & (scale < np.inf)).all():
-        return None
-    return Grid.of(INT32, scale, 0, tuple(int(n != 1) for n in scale.shape))
-
-
-def _whole_steps(bias: Operand | None, scale: View, rounds: bool) -> Array | None:
-    """The bias in steps of the accumulators, if it is a whole number of them or `rounds`."""
-    if bias is None:
-        return np.zeros((), np.int64)
-    scales = scale.read()
-    if isinstance(bias, Tensor):
-        inputs = {name: view.read() for name, view in values(bias).inputs.items()}
-        counted = inputs["x"].astype(np.int64) - inputs.get("x_offset", 0)
-        if (inputs["x_scale"] == scales).all():
-            return counted
-        real = counted.astype(np.float32) * inputs["x_scale"]
-    else:
-        real = bias.read()
-    with np.errstate(all="ignore"):
-        whole = np.rint(real / scales.astype(np.float64))
-        on_grid = rounds or (whole.astype(np.float32) * scales == real).all()
-        return whole.astype(np.int64) if on_grid and (abs(whole) <= 2**32).all() else None
-
-
-def _within_int32(job: Job, acc: Formula, bias: Array) -> tuple[Formula, Formula | None]:
+def _within_int32(job: Job, acc: Formula, bias: View | None) -> tuple[Formula, Formula | None]:
     """The accumulators, computed if they had to be looked at, and their int32 total with the bias if that fits."""
-    reach = int(abs(bias).max(initial=0))
-    depth = acc.sums.product.depth if acc.sums else 0
-    addend = e.variable("bias", I32)
-    if acc.expr.dtype == I32 and depth * 255 * 255 + reach <= INT32_MAX:
-        return acc, acc.then(acc.expr + addend, {"bias": View.of(bias, I32)}) if reach else acc
+    if acc.expr.dtype == I32 and (bias is None or bias.dtype == I32):
+        return acc, acc.then(acc.expr + e.variable("bias", I32), {"bias": bias}) if bias else acc
     acc = plain(job.compute(acc), "acc")
-    total = acc.then(acc.expr.to(I64) + e.variable("bias", I64), {"bias": View.of(bias)})
-    beyond = total.then(((total.expr < INT32_MIN) | (total.expr > INT32_MAX)).to(I32))
-    outside = job.part("range").folded(beyond, tuple(range(len(acc.shape))), e.at_least)
-    return acc, None if outside.read().item() > 0 else total.then(total.expr.to(I32))
+    total = acc.then(acc.expr.to(I64) + e.variable("bias", I64), {"bias": bias or View.of(0, I64)})
+    beyond = total.then(((total.expr < INT32_MIN) | (total.expr > INT32_MAX)).to(I64))
+    outside = job.part("range").folded(beyond, tuple(range(len(acc.shape))), e.add)
+    return acc, total.then(total.expr.to(I32)) if graph.on_host(decisions.are_zero, outside)[0] else None
 
 
 def _from_integers(job: Job, acc: Formula, grid: Grid, how: Epilogue) -> Tensor:
-    if how.bounds == RELU:
-        acc, how = acc.then(e.at_least(acc.expr, 0)), how._replace(bounds=None)
+    if how.clamp is not None and how.clamp.is_relu:
+        acc, how = acc.then(e.at_least(acc.expr, 0)), how._replace(clamp=None)
     if how.target is None or isinstance(how.target, Fit):
-        if how.bounds is not None:
-            return rounded(job, activated(_real(acc, grid), how), how, grid.blocks)
+        if how.clamp is not None:
+            return rounded(job, _real(acc, grid), how, grid.blocks)
         exact = Tensor(job.compute(acc), grid)
         return exact if how.target is None else results.requantize(job.part("requantize"), exact, how.target, how.rule)
     out = results.destination(job, how.target, acc.shape, acc.order)
     codes = results.output_stage(acc, grid.scale, out, how.rule)
-    if how.bounds is not None:
+    if how.clamp is not None:
         # Rounding never changes the order of values, so clamping codes is clamping before it.
-        rule = how.rule if how.rule in integers.FLOAT_RULES else "half_away"
-        limits = [integers.encode(e.variable(name, F32), out.grid.form("out"), rule) for name in ("low", "high")]
-        bounds = {name: View.of(bound, F32) for name, bound in zip(("low", "high"), how.bounds)}
-        codes = codes.then(e.clamp(codes.expr, *limits), bounds)
+        rule = how.rule if how.rule in FLOAT_RULES else "half_away"
+        limits = [encode(e.variable(name, F32), out.grid.form("out"), rule) for name in ("low", "high")]
+        codes = codes.then(e.clamp(codes.expr, *limits), {"low": how.clamp.low, "high": how.clamp.high})
     job.store(codes, out.codes)
     return out

@@ -6,12 +6,11 @@ import functools
 import math
 from collections.abc import Iterator
 
-from .._base.checks import Array, Shape
-from .._formats import integers
-from .._formats.table import Storage
+from .._base.checks import Shape
+from .._formats.format import Format
 from .._ir import expr as e
 from .._ir.expr import F32, Expr
-from .._ir.primitives import Fold
+from .._ir.primitives import Fold, Stage
 from .._ir.view import View
 from .grid import Fit, Grid, parameter_shape
 from .job import Formula, Job, plain
@@ -21,33 +20,39 @@ def fit(job: Job, formula: Formula, wanted: Fit, strict: bool = False) -> Grid:
     """NaN and infinities are skipped, or with `strict` make the scale infinite for the caller to find."""
     job, storage, blocks = job.part("range"), wanted.storage, wanted.blocks
     job.check_room(formula.shape, storage.dtype)
-    layout = parameter_shape(blocks, formula.shape)
-    scale = job.backend.allocate(layout, F32)
-    offset = None if wanted.symmetric else job.backend.allocate(layout, storage.unpacked)
-    outputs = (scale,) if offset is None else (scale, offset)
+    grid, outputs = _allocated(job, wanted, parameter_shape(blocks, formula.shape))
     for part, axes, views in _parts(job, formula, blocks, outputs):
         job.fold(part, axes, *_range(part.expr, storage, wanted.symmetric, strict), views)
-    if wanted.symmetric and not storage.signed:
-        offset = View.of((storage.high + 1) // 2, storage.unpacked).broadcast_to(layout)
-    return Grid(storage, scale, offset, blocks)
+    return grid
 
 
-def from_range(job: Job, low: Array, high: Array, wanted: Fit) -> Grid:
+def from_range(job: Job, low: View, high: View, wanted: Fit) -> Grid:
     """The grid for ranges found elsewhere, laid out as its parameters are."""
-    inputs = {"low": View.of(low, F32), "high": View.of(high, F32)}
-    exprs = integers.fitted(e.variable("low", F32), e.variable("high", F32), wanted.storage, wanted.symmetric)
-    scale, offset = (job.part("range").compute(Formula(expr, inputs, low.shape)).read() for expr in exprs)
-    return Grid.of(wanted.storage, scale, offset, wanted.blocks)
+    exprs = wanted.storage.fitted(e.variable("low", F32), e.variable("high", F32), wanted.symmetric)
+    grid, outputs = _allocated(job, wanted, low.shape)
+    if low.size:
+        job.map("range", Stage(exprs[: len(outputs)], outputs, {"low": low, "high": high}))
+    return grid
+
+
+def _allocated(job: Job, wanted: Fit, layout: Shape) -> tuple[Grid, tuple[View, ...]]:
+    """The grid, and those of its parameters that are still to be computed."""
+    storage, scale = wanted.storage, job.allocate(layout, F32)
+    if not wanted.symmetric:
+        offset = job.allocate(layout, storage.unpacked)
+        return Grid(storage, scale, offset, wanted.blocks), (scale, offset)
+    middle = View.of(storage.middle, storage.unpacked).broadcast_to(layout) if storage.middle else None
+    return Grid(storage, scale, middle, wanted.blocks), (scale,)
 
 
 @functools.cache
-def _range(value: Expr, storage: Storage, symmetric: bool, strict: bool) -> tuple[tuple[Fold, ...], tuple[Expr, ...]]:
+def _range(value: Expr, storage: Format, symmetric: bool, strict: bool) -> tuple[tuple[Fold, ...], tuple[Expr, ...]]:
     value = value.to(F32)
     value = e.select(abs(value) < math.inf, value, math.inf if strict else 0)
     folds = (Fold("high", e.at_least, abs(value) if symmetric else value), Fold("low", e.at_most, value))
     high = e.at_least(folds[0].result, 0)
     low = e.constant(0, F32) if symmetric else e.at_most(folds[1].result, 0)
-    scale, offset = integers.fitted(low, high, storage, symmetric)
+    scale, offset = storage.fitted(low, high, symmetric)
     return (folds[:1], (scale,)) if symmetric else (folds, (scale, offset))
 
 

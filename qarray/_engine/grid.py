@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._base import checks
 from .._base.checks import Array, Shape
-from .._formats.integers import GridForm
-from .._formats.qtype import QType
-from .._formats.table import STORAGES, Storage
+from .._formats.format import Format, GridForm
+from .._formats.qtype import QType, as_qtype
+from .._ir import graph
+from .._ir.buffer import Buffer
 from .._ir.expr import F32
 from .._ir.view import View
+from . import decisions
+
+_ZERO = View.of(0, np.dtype(np.int32))
 
 
 class Grid(NamedTuple):
@@ -23,15 +28,13 @@ class Grid(NamedTuple):
     empty and the views are 0-d. `offset` has the scale's shape, or is None where every offset is known to be zero.
     """
 
-    storage: Storage
+    storage: Format
     scale: View
     offset: View | None
     blocks: Shape = ()
 
     @staticmethod
-    def of(storage: Storage, scale: Array, offset: Array | int = 0, blocks: Shape = ()) -> Grid:
-        if not any(blocks):
-            scale, offset, blocks = np.reshape(scale, ()), np.reshape(offset, ()), ()
+    def of(storage: Format, scale: Array, offset: Array | int = 0, blocks: Shape = ()) -> Grid:
         offset = np.asarray(offset)
         if not offset.any():
             return Grid(storage, View.of(scale, F32), None, blocks)
@@ -39,12 +42,36 @@ class Grid(NamedTuple):
             offset = offset.flat[0]
         return Grid(storage, View.of(scale, F32), View.of(offset, storage.unpacked).broadcast_to(scale.shape), blocks)
 
+    @staticmethod
+    @functools.cache
+    def unit(storage: Format) -> Grid:
+        """The one grid of a format that has no parameters."""
+        return Grid(storage, View.of(1, F32), None)
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        storage, scale, offset, _ = self
+        return () if not storage.is_affine else (scale[0],) if offset is None else (scale[0], offset[0])
+
+    @property
+    def layout(self) -> tuple[Any, ...]:
+        """All but the buffers."""
+        return self.storage, self.scale[1:], self.offset and self.offset[1:], self.blocks
+
+    def with_buffers(self, buffers: Iterator[Buffer]) -> Grid:
+        storage, scale, offset, blocks = self
+        if not storage.is_affine:
+            return self
+        return tuple.__new__(
+            Grid, (storage, scale.with_buffers(buffers), offset and offset.with_buffers(buffers), blocks)
+        )
+
     def form(self, name: str) -> GridForm:
         return GridForm(name, self.storage, self.offset is not None)
 
     def inputs(self, name: str, shape: Shape) -> dict[str, View]:
         """The views behind the variables of `form(name)`, for an array of `shape`."""
-        inputs = {f"{name}_scale": self.spread(self.scale, shape)}
+        inputs = {f"{name}_scale": self.spread(self.scale, shape)} if self.storage.is_affine else {}
         if self.offset is not None:
             inputs[f"{name}_offset"] = self.spread(self.offset, shape)
         return inputs
@@ -57,6 +84,8 @@ class Grid(NamedTuple):
 
     def changed(self, change: Callable[[View], View], blocks: Shape) -> Grid:
         """The same change made to scale and offset."""
+        if not self.storage.is_affine:
+            return self
         scale, offset = change(self.scale), self.offset and change(self.offset)
         if not any(blocks):
             return Grid(self.storage, scale.reshape(()), offset and offset.reshape(()))
@@ -71,11 +100,13 @@ class Grid(NamedTuple):
         return np.zeros((), np.int32) if self.offset is None else self.offset.read().astype(np.int32)
 
     def equals(self, other: Grid) -> bool:
-        if self is other:
+        if self == other:
             return True
         if self.storage is not other.storage or self.blocks != other.blocks or self.scale.shape != other.scale.shape:
             return False
-        return bool((self.scale.read() == other.scale.read()).all() and (self.offsets() == other.offsets()).all())
+        return graph.on_host(decisions.are_equal, self.scale, other.scale, self.offset or _ZERO, other.offset or _ZERO)[
+            0
+        ]
 
     @property
     def nbytes(self) -> int:
@@ -101,13 +132,9 @@ class Grid(NamedTuple):
 class Fit(NamedTuple):
     """A grid that is still to be fitted to data."""
 
-    storage: Storage
+    storage: Format
     symmetric: bool
     blocks: Shape = ()
-
-    @staticmethod
-    def usual(storage: Storage, blocks: Shape = ()) -> Fit:
-        return Fit(storage, storage.signed, blocks if any(blocks) else ())
 
     def transposed(self, order: Sequence[int]) -> Fit:
         return self._replace(blocks=self.blocks and tuple(self.blocks[axis] for axis in order))
@@ -129,16 +156,53 @@ def blocks_of(axis: int | None, block_size: int | None, ndim: int) -> Shape:
     return blocks if block_size is None else tuple(block_size if here else 1 for here in blocks)
 
 
-def resolve(qtype: QType, shape: Shape) -> Grid | Fit:
+class NamedGrid:
+    """A QType's scale and offset as an operand, so that one plan serves every QType of their layout."""
+
+    __slots__ = ("axis", "block_size", "buffers", "parameters", "signature")
+
+    def __init__(self, parameters: Grid, axis: int | None, block_size: int | None) -> None:
+        self.parameters, self.axis, self.block_size, self.buffers = parameters, axis, block_size, parameters.buffers
+        self.signature: object = None
+
+    def sign(self) -> object:
+        self.signature = graph.token(self.parameters.layout, self.axis, self.block_size)
+        return self.signature
+
+    def with_buffers(self, buffers: Iterator[Buffer]) -> NamedGrid:
+        return NamedGrid(self.parameters.with_buffers(buffers), self.axis, self.block_size)
+
+
+# A `qtype` argument, as planning takes it.
+Wanted = NamedGrid | QType
+
+
+def wanted(value: Any) -> Wanted:
+    qtype = as_qtype(value)
+    if qtype._named is None:
+        if qtype.scale is None or not qtype._storage.is_affine:
+            return qtype
+        parameters = Grid.of(qtype._storage, np.asarray(qtype.scale), qtype.offset)
+        qtype._named = NamedGrid(parameters, qtype.axis, qtype.block_size)
+    return qtype._named
+
+
+def resolve(qtype: Wanted, shape: Shape) -> Grid | Fit:
     """What `qtype` means for an array of `shape`."""
-    storage = STORAGES[qtype.storage]
+    qtype = wanted(qtype) if isinstance(qtype, QType) else qtype
     blocks = blocks_of(qtype.axis, qtype.block_size, len(shape))
-    if qtype.scale is None:
-        return Fit(storage, bool(qtype.symmetric), blocks)
-    layout = parameter_shape(blocks, shape)
-    if blocks:
-        expected = layout if qtype.block_size else (shape[blocks.index(1)],)
-        if qtype.scale.shape != expected:
-            cut = f"axis={qtype.axis}" + (f" and block_size={qtype.block_size}" if qtype.block_size else "")
-            raise ValueError(f"with {cut}, shape {shape} needs a scale of shape {expected}; got {qtype.scale.shape}")
-    return Grid.of(storage, qtype.scale.reshape(layout), qtype.offset.reshape(layout), blocks)
+    if isinstance(qtype, QType):
+        storage = qtype._storage
+        return Fit(storage, bool(qtype.symmetric), blocks) if storage.is_affine else Grid.unit(storage)
+    layout, given = parameter_shape(blocks, shape), qtype.parameters.scale.shape
+    if not blocks:
+        return qtype.parameters
+    if given != (expected := layout if qtype.block_size else (shape[blocks.index(1)],)):
+        cut = f"axis={qtype.axis}" + (f" and block_size={qtype.block_size}" if qtype.block_size else "")
+        raise ValueError(f"with {cut}, shape {shape} needs a scale of shape {expected}; got {given}")
+    return qtype.parameters.changed(lambda view: view.reshape(layout), blocks)
+
+
+def usual(storage: Format, blocks: Shape = ()) -> Grid | Fit:
+    """Where a result in that format goes if the caller names no grid."""
+    return Fit(storage, storage.signed, blocks if any(blocks) else ()) if storage.is_affine else Grid.unit(storage)

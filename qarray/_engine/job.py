@@ -9,23 +9,21 @@ from typing import NamedTuple
 from .. import _devices
 from .._base.checks import Shape
 from .._formats import integers
+from .._formats.format import decode
 from .._ir import expr as e
-from .._ir import work
+from .._ir import graph, work
 from .._ir.buffer import Buffer
 from .._ir.elements import bytes_for, is_nibble
 from .._ir.expr import F32, F64, DType, Expr
-from .._ir.primitives import Backend, Fold, Product, Stage
+from .._ir.primitives import Backend, FloatProduct, Fold, Gemm, Product, Reduction, Stage
 from .._ir.view import View, inverse
 from .tensor import Tensor
-
-# What operations compute on: quantized values, or plain ones.
-Operand = Tensor | View
 
 
 class Sums(NamedTuple):
     """A product whose accumulators a formula reads. `arrange` gives a view of the formula's shape the product's."""
 
-    product: Product
+    product: Product | FloatProduct
     arrange: Callable[[View], View]
 
 
@@ -49,33 +47,27 @@ def plain(view: View, name: str = "x") -> Formula:
     return Formula(e.variable(name, view.dtype), {name: view}, view.shape)
 
 
-def values(operand: Operand, name: str = "x") -> Formula:
-    if isinstance(operand, View):
-        return plain(operand, name)
-    inputs = operand.grid.inputs(name, operand.shape)
-    inputs[name] = operand.codes
-    return Formula(integers.decode(operand.grid.form(name)), inputs, operand.shape)
+def values(tensor: Tensor, name: str = "x") -> Formula:
+    inputs = tensor.grid.inputs(name, tensor.shape)
+    inputs[name] = tensor.codes
+    return Formula(decode(tensor.grid.form(name)), inputs, tensor.shape)
 
 
 def steps(tensor: Tensor, name: str = "x") -> Formula:
     return values(tensor, name).then(integers.steps(tensor.grid.form(name)))
 
 
-def elements(operand: Operand) -> View:
-    return operand if isinstance(operand, View) else operand.codes
-
-
-def float_type(*operands: Operand) -> DType:
-    return F64 if any(elements(operand).dtype == F64 for operand in operands) else F32
+def float_type(*operands: Tensor) -> DType:
+    return F64 if any(operand.codes.dtype == F64 for operand in operands) else F32
 
 
 def kept(shape: Shape, axes: Shape) -> Shape:
     return tuple(1 if axis in axes else n for axis, n in enumerate(shape))
 
 
-def order_of(operands: Iterable[Operand], shape: Shape) -> Shape | None:
+def order_of(operands: Iterable[Tensor], shape: Shape) -> Shape | None:
     """The memory order of the first full-sized operand. A result that follows it is made without transposing."""
-    for view in map(elements, operands):
+    for view in (operand.codes for operand in operands):
         if view.shape == shape and len(shape) > 1 and all(stride or n == 1 for n, stride in zip(shape, view.strides)):
             return tuple(sorted(range(len(shape)), key=lambda axis: -abs(view.strides[axis])))
     return None
@@ -92,19 +84,26 @@ class Job(NamedTuple):
     target: Buffer | None = None
 
     @staticmethod
-    def on(op: str, operands: Iterable[Operand], size: int | None = None, out: Tensor | None = None) -> Job:
+    def on(op: str, operands: Iterable[Tensor | View], size: int | None = None, out: Tensor | None = None) -> Job:
         """`size` is the number of elements worked on, where that exceeds every operand's."""
-        views = [elements(operand) for operand in (*operands, out) if operand]
+        views = [x.codes if isinstance(x, Tensor) else x for x in (*operands, out) if x]
         size = max([size or 0, *(view.size for view in views)])
-        return Job(op, _devices.choose(size, views, float_type(*views) == F64), out.codes.buffer if out else None)
+        return Job(
+            op,
+            _devices.choose(size, views, any(view.dtype == F64 for view in views)),
+            out.codes.buffer if out else None,
+        )
 
     def part(self, op: str) -> Job:
         return self._replace(op=op)
 
     def allocate(self, shape: Shape, dtype: DType, order: Shape | None = None) -> View:
         if order is None:
-            return self.backend.allocate(shape, dtype)
-        return self.backend.allocate(tuple(shape[axis] for axis in order), dtype).transposed(inverse(order))
+            return graph.allocate(self.backend, shape, dtype)
+        return self.allocate(tuple(shape[axis] for axis in order), dtype).transposed(inverse(order))
+
+    def map(self, op: str, stage: Stage) -> None:
+        graph.add(self.backend, op, stage)
 
     def check_room(self, shape: Shape, dtype: DType) -> None:
         """For a result that is allocated only after a pass over its operands, which may be vast broadcast views."""
@@ -136,8 +135,7 @@ class Job(NamedTuple):
         # A nibble shares its byte with one that another work-item may be writing.
         hazard = any(view != out or name in tables or is_nibble(out.dtype) for name, view in shared)
         if formula.sums is not None:
-            product = formula.sums.product
-            hazard |= out.buffer in (product.a.buffer, product.b.buffer)
+            hazard |= out.buffer in formula.sums.product.buffers
         if out.buffer is self.target and (formula.expr.op is not None or formula.sums is not None):
             # Ctrl-C waits for a write that has begun. Long work is done aside, where it can be dropped.
             amount = work.of((formula.expr,), out.shape, formula.sums.product.depth if formula.sums else 0)
@@ -160,10 +158,10 @@ class Job(NamedTuple):
             return
         if math.prod(formula.shape[axis] for axis in axes) == 0:
             empty = {fold.name: View.of(fold.identity, fold.expr.dtype) for fold in folds}
-            self.backend.map(self.op, Stage(exprs, outputs, {**(inputs or {}), **empty}))
+            self.map(self.op, Stage(exprs, outputs, {**(inputs or {}), **empty}))
         else:
             then = Stage(exprs, outputs, inputs or {})
-            self.backend.reduce(self.op, formula.shape, axes, folds, formula.inputs, then)
+            graph.add(self.backend, self.op, Reduction(formula.shape, axes, folds, formula.inputs, then))
 
     def folded(self, formula: Formula, axes: Shape, op: e.Op, dtype: DType | None = None) -> View:
         """One fold of the formula, keeping `axes` at length 1."""
@@ -177,11 +175,11 @@ class Job(NamedTuple):
             return
         exprs = (formula.expr,)
         if formula.sums is None:
-            self.backend.map(self.op, Stage(exprs, (out,), formula.inputs))
+            self.map(self.op, Stage(exprs, (out,), formula.inputs))
             return
         product, arrange = formula.sums
         inputs = {name: arrange(self._unblocked(view).broadcast_to(out.shape)) for name, view in formula.inputs.items()}
-        self.backend.matmul(self.op, product, Stage(exprs, (arrange(out),), inputs))
+        graph.add(self.backend, self.op, Gemm(product, Stage(exprs, (arrange(out),), inputs)))
 
     def _unblocked(self, view: View) -> View:
         return view if view.blocks is None else self.part("spread").copy(view)

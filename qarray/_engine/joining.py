@@ -12,17 +12,18 @@ from .._ir import expr as e
 from .._ir.expr import F32
 from .._ir.view import View
 from . import fitting, results
-from .grid import Fit, Grid, parameter_shape
+from .grid import Fit, Grid, parameter_shape, usual
 from .job import Job, plain, values
 from .tensor import Tensor
 
 
 def concatenate(job: Job, pieces: Sequence[Tensor], axis: int, shape: Shape) -> Tensor:
-    """On the pieces' own parameters if those can be joined too, and otherwise on fitted int32."""
+    """On the pieces' own parameters if those can be joined too, and otherwise in a float format or on fitted int32."""
     pieces = [piece for piece in pieces if piece.shape[axis]] or pieces[:1]
     joined = _joined_grid(pieces, axis)
-    job.check_room(shape, (joined.storage if joined else INT32).dtype)
-    out = results.destination(job, joined or _covering(job, pieces), shape)
+    wider = joined or results.unfitted(list(pieces))
+    job.check_room(shape, (wider.storage if wider else INT32).dtype)
+    out = results.destination(job, wider or _covering(job, pieces), shape)
     start = 0
     for piece in pieces:
         part = out.sliced(axis, start, start + piece.shape[axis])
@@ -41,7 +42,7 @@ def _covering(job: Job, pieces: Sequence[Tensor]) -> Grid:
         real, axes = values(piece), tuple(range(len(piece.shape)))
         reach = job.part("range").folded(real.then(abs(real.expr)), axes, e.at_least)
         job.store(plain(reach.reshape((1,))), reaches.sliced(0, i, i + 1))
-    return fitting.fit(job, plain(reaches), Fit.usual(INT32))
+    return fitting.fit(job, plain(reaches), Fit(INT32, symmetric=True))
 
 
 def _joined_grid(pieces: Sequence[Tensor], axis: int) -> Grid | None:
@@ -89,4 +90,4 @@ def pad(job: Job, x: Tensor, widths: Array, constants: Array) -> Tensor:
     for axis, (span, pair) in enumerate(zip(inside, constants)):
         for (start, stop), constant in zip(((0, span.start), (span.stop, shape[axis])), pair):
             job.store(plain(View.of(constant, F32)), real.sliced(axis, start, stop))
-    return results.quantize(job, plain(real), Fit.usual(INT32))
+    return results.quantize(job, plain(real), usual(x.format if x.format.is_float else INT32))

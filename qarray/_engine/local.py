@@ -4,48 +4,41 @@ from __future__ import annotations
 
 import math
 
+from .._formats.table import INT32
 from .._ir.view import View
-from . import epilogue, product, results, shaping
+from . import product, results, shaping
 from .epilogue import Epilogue
-from .job import Job, Operand, elements, plain, values
+from .grid import usual
+from .job import Job, plain, values
 from .tensor import Tensor
 from .windows import Window, patches
 
 _NHWC = (0, 2, 3, 1)
 
 
-def im2col(job: Job, x: Operand, window: Window, ones: bool = False) -> Operand:
+def im2col(job: Job, x: Tensor, window: Window, ones: bool = False) -> Tensor:
     """(N, C, H, W) to (N, P, K), or with `ones` to (N, P, K + 1). Quantized images are padded with their offset."""
-    if isinstance(x, Tensor) and any(x.varying):
-        x = results.as_int32(job, x)
-    images = x.transposed(_NHWC)
-    codes = elements(images)
-    fill = View.of(0, codes.dtype)
-    if isinstance(images, Tensor):
-        images = images.unblocked([0])
-        fill = images.grid.offset or fill
+    images = (results.as_int32(job, x) if any(x.varying) else x).transposed(_NHWC).unblocked([0])
+    codes = images.codes
+    fill = images.grid.offset or View.of(0, codes.dtype)
     windows = patches(job, codes, window, fill).transposed((0, 1, 2, 5, 3, 4))
     count, positions, depth = windows.shape[0], math.prod(windows.shape[1:3]), math.prod(windows.shape[3:])
     out = job.allocate((count, positions, depth + ones), codes.dtype)
     job.store(plain(windows), out.sliced(2, 0, depth).reshape(windows.shape))
     if ones:
         job.store(plain(View.of(1, codes.dtype)), out.sliced(2, depth, depth + 1))
-    if isinstance(images, View):
-        return out
     grid = images.grid
     return Tensor(out, grid.changed(lambda view: view.reshape((view.size, 1, 1)), (int(grid.scale.size != 1), 0, 0)))
 
 
-def layer(job: Job, x: Operand, w: Operand, window: Window, how: Epilogue) -> Operand:
+def layer(job: Job, x: Tensor, w: Tensor, window: Window, how: Epilogue) -> Tensor:
     """`w` is (P, O, C, kh, kw), the bias (P, O), and the result (N, O, rows, columns)."""
-    quantized = isinstance(x, Tensor) and isinstance(w, Tensor)
-    # Scales along a summed axis cannot follow the codes into rows, so those sums are taken in floating point.
-    if isinstance(x, Tensor) and any(x.varying):
-        x = job.dense(values(x))
-    if isinstance(w, Tensor) and max(w.varying, default=0) > 1:
-        w = job.dense(values(w))
-    if quantized and (isinstance(x, View) or isinstance(w, View)):
-        return epilogue.rounded(job, values(layer(job, x, w, window, how._replace(target=None))), how)
+    if any(x.varying) or max(w.varying, default=0) > 1:
+        # Scales along a summed axis cannot follow the codes into rows, so those sums are taken in floating point.
+        how = how.after(x, w)
+        how = how._replace(target=how.target or usual(results.float_option() or INT32))
+        x = Tensor.plain(job.dense(values(x))) if any(x.varying) else x
+        w = Tensor.plain(job.dense(values(w))) if max(w.varying, default=0) > 1 else w
     sides = window.positions(x.shape[2:])
     columns = shaping.reshape(im2col(job.part("im2col"), x, window), (x.shape[0], *sides, math.prod(w.shape[2:])), job)
     weights = shaping.reshape(w, (*sides, w.shape[1], columns.shape[-1]), job)

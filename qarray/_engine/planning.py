@@ -1,4 +1,4 @@
-"""Plans an operation once for each layout of its operands. Planning costs ten times what launching does."""
+"""Plans each operation once for its operands' layouts and formats. Planning costs ten times what launching does."""
 
 from __future__ import annotations
 
@@ -6,41 +6,45 @@ import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from .. import _devices
 from .._base import settings
-from .._ir import recording, writing
-from .._ir.buffer import Buffer, moving
+from .._base.lru import LRU
+from .._ir import graph, writing
+from .._ir.buffer import Buffer
 from .._ir.elements import is_nibble
-from .._ir.recording import Recorder, Recording
+from .._ir.graph import Graph, HostCall, Outcome
+from .._ir.plan import Placeholder, Plan
 from .._ir.view import View
-from .grid import Grid
-from .job import Operand, elements
+from .grid import NamedGrid
 from .tensor import Tensor
 
 R = TypeVar("R")
 
-# What one plan may keep, in constants and in bytes to compare; and what all may. When they are full they start afresh.
-_PLAN_BYTES, _ALL_BYTES = 1 << 18, 1 << 25
 _STEP_BYTES = 1 << 11
-
-Rebuild = Callable[[Sequence[Buffer]], Any]
-
-
-class _Plans(NamedTuple):
-    """The plans for one call on one set of layouts, by the bytes of the buffers that planning examined."""
-
-    examined: tuple[int, ...]
-    by_content: dict[tuple[bytes | None, ...], tuple[Recording, Rebuild]]
+# A buffer this small holds one number. While it is on the host, kernels take it as an argument.
+_NUMBER_BYTES = 8
+# For tests: every plan that is found in the cache is made again, and the two must be equal.
+REPLANS = os.environ.get("QARRAY_TEST_REPLAN") == "1"
 
 
-_plans: dict[Hashable, _Plans] = {}
-_kept_bytes = 0
+class Part(NamedTuple):
+    """A plan, then a host call or the operation's result. `places` are those of that call's or result's buffers."""
+
+    plan: Plan
+    places: list[int]
+    call: HostCall | None
+    result: Tensor | View | None  # with placeholders
+    named: int  # places that the next part is given
+    name: object  # for the keys of the parts that follow
+
+
+cache: LRU[Part] = LRU(1 << 25)
+made = 0  # parts planned so far
 
 
 def forget() -> None:
     """For when anything that planning depends on has changed, other than its arguments and the options."""
-    global _kept_bytes
-    _plans.clear()
-    _kept_bytes = 0
+    cache.clear()
 
 
 if hasattr(os, "register_at_fork"):
@@ -52,98 +56,93 @@ def typed(*details: Any) -> tuple[tuple[Any, ...], tuple[type, ...]]:
     return details, tuple([type(x) for item in details for x in (item if type(item) is tuple else (item,))])
 
 
-def planned_into(out: Tensor | None, work: Callable[..., R], operands: Sequence[Operand | None], *details: Any) -> R:
-    """`planned`, with `out` as the first operand. Ctrl-C does not leave it half written."""
+def planned_into(out: Tensor | None, work: Callable[..., R], *args: Any) -> R:
+    """`planned`, with `out` as the first argument. Neither Ctrl-C nor another thread breaks into the write."""
     if out is None:
-        return planned(work, (out, *operands), *details)
-    small = max([elements(x).size for x in (out, *operands) if x]) <= writing.ONE_STEP
-    in_one_step = small and not is_nibble(out.codes.dtype)
-    return writing.whole(out.codes.buffer, lambda: planned(work, (out, *operands), *details), in_one_step)
+        return planned(work, out, *args)
+    small = max([x.codes.size for x in (out, *args) if type(x) is Tensor]) <= writing.ONE_STEP
+    return writing.whole(out.codes.buffer, lambda: planned(work, out, *args), small and not is_nibble(out.codes.dtype))
 
 
-def planned(work: Callable[..., R], operands: Sequence[Operand | None], *details: Any) -> R:
-    """`work(*operands, *details)`, which gives a tensor or a view and depends on nothing else but the options.
+def planned(work: Callable[..., R], *args: Any) -> R:
+    """`work(*args)`, which gives a tensor or a view and depends on nothing else but the options.
 
-    Equal details must mean the same. Unhashable ones are planned every time.
+    Tensors, views and named grids are operands: `work` gets them with placeholders for their buffers. Any other
+    argument is part of the plan's key, so equal ones must mean the same. With unhashable ones, no plan is kept.
     """
-    if recording.active.get() is not None:  # part of a larger plan
-        return work(*operands, *details)
+    if graph.active.get() is not None:  # part of a larger graph
+        return work(*args)
     buffers: list[Buffer] = []
-    key: list[Any] = [work, details, settings.current()]
-    for x in operands:
-        if type(x) is Tensor:
-            key += (x.signature or x.sign(), x.codes.buffer.home)
+    described: list[Any] = [work, settings.current()]
+    home = None
+    for x in args:
+        kind = type(x)
+        if kind is Tensor or kind is NamedGrid:
+            described.append(x.signature or x.sign())
             buffers += x.buffers
-        elif type(x) is View:
-            key += (x[1:], x.buffer.home)
+            if kind is Tensor and (other := x.buffers[0].home) is not None:
+                home = other if home is None else _devices.home_of(home, other)
+        elif kind is View:
+            described.append(x[1:])
             buffers.append(x.buffer)
         else:
-            key.append(None)
-    if len(set(buffers)) < len(buffers):
-        key += map(buffers.index, buffers)
-    call = tuple(key)
-    try:
-        plans = _plans.get(call)
-    except TypeError:
-        return work(*operands, *details)
-    if plans is not None and (plan := plans.by_content.get(_content(buffers, plans.examined))):
-        return plan[1](plan[0].play(buffers))
+            described.append((x,))
+    numbers = [buffer.nbytes <= _NUMBER_BYTES and buffer.memory is None for buffer in buffers]
+    aliases = tuple(map(buffers.index, buffers)) if len(set(buffers)) < len(buffers) else ()
+    key: Hashable = (*described, home, aliases, *numbers)
+    outcomes: list[Outcome] = []
+    while True:
+        try:
+            part = cache.get(key)
+        except TypeError:
+            part = key = None
+        if part is None or REPLANS:
+            stand_ins = [Placeholder(i, home, is_number) for i, is_number in enumerate(numbers)]
+            fresh = _part(work, args, [stand_ins[i] for i in aliases] or stand_ins, outcomes)
+            part = _kept(key, fresh) if part is None else _compared(part, fresh)
+        places = part.plan.run(buffers)
+        taken = [places[i] for i in part.places]
+        if part.call is None:
+            return part.result.with_buffers(iter(taken))  # type: ignore[union-attr, return-value]
+        outcome, answers = part.call.run(taken)
+        outcomes.append(outcome)
+        key, buffers = (part.name, outcome), places[: part.named] + answers
 
-    recorder = Recorder(buffers)
-    token = recording.active.set(recorder)
+
+def _part(work: Callable[..., Any], args: Sequence[Any], stand_ins: Sequence[Buffer], outcomes: list[Outcome]) -> Part:
+    """What follows the host calls that had those outcomes."""
+    given, built = iter(stand_ins), Graph(len(stand_ins), outcomes)
+    args = [x.with_buffers(given) if type(x) in (Tensor, NamedGrid, View) else x for x in args]
+    token = graph.active.set(built)
     try:
-        result = work(*operands, *details)
+        result, call = work(*args), None
+    except graph.Undecided as undecided:
+        result, call = None, undecided.call
     finally:
-        recording.active.reset(token)
-    if type(result) in (Tensor, View) and not recorder.spoiled:
-        _keep(call, recorder, buffers, result)
-    return result
+        graph.active.reset(token)
+    if call is None:
+        if isinstance(result, Tensor):
+            result.sign()
+        return Part(*built.lowered(result.buffers), None, result, built.named, object())
+    # It is not known yet which of the graph's buffers the rest will need.
+    plan, places = built.lowered([*call.buffers, *map(Placeholder, range(built.named))])
+    return Part(plan, places[: len(call.buffers)], call, None, built.named, object())
 
 
-def _content(buffers: Sequence[Buffer], places: tuple[int, ...]) -> tuple[bytes | None, ...]:
-    """A buffer too large to compare matches no plan."""
-    return tuple([buffers[i].content() if buffers[i].nbytes <= _PLAN_BYTES else None for i in places]) if places else ()
+def _kept(key: Hashable, part: Part) -> Part:
+    global made
+    made += 1
+    if key is not None:
+        constants = sum(buffer.nbytes for buffer in part.plan.constants.values())
+        cache.put(key, part, constants + _STEP_BYTES * (len(part.plan.steps) + 1))
+    return part
 
 
-def _keep(call: Hashable, recorder: Recorder, buffers: list[Buffer], result: Any) -> None:
-    global _kept_bytes
-    written = elements(result).buffer
-    if recorder.is_constant(written):  # each result needs elements of its own
-        return
-    plans = _plans.get(call)
-    examined = tuple(sorted({*recorder.examined, *(plans.examined if plans else ())}))
-    needed: list[int] = []
-    rebuild = _rebuilder(result, recorder, needed)
-    steps = recorder.finished(needed)
-    kept = sum(buffer.nbytes for buffer in (*steps.others, *(buffers[i] for i in examined)) if buffer)
-    if kept > _PLAN_BYTES or written in [buffers[i] for i in examined]:
-        return
-    content = _content(buffers, examined)
-    with moving:  # if a buffer has been written since it was examined, the bytes that planning saw are gone
-        if any(buffers[i].derived is not seen for i, seen in recorder.examined.items()):
-            return
-    if _kept_bytes > _ALL_BYTES:
-        forget()
-        return
-    _kept_bytes += kept + _STEP_BYTES * (len(steps.steps) + 1)
-    if plans is None or plans.examined != examined:
-        plans = _plans[call] = _Plans(examined, {})
-    plans.by_content[content] = (steps, rebuild)
+def _compared(kept: Part, fresh: Part) -> Part:
+    def described(part: Part) -> tuple[Any, ...]:
+        result = part.result.layout if isinstance(part.result, Tensor) else part.result and part.result[1:]
+        return part.plan, part.places, part.named, part.call and (part.call.function, part.call.args), result
 
-
-def _rebuilder(result: Operand, recorder: Recorder, needed: list[int]) -> Rebuild:
-    """Makes the like of `result` from the places of a replay, which it adds to `needed`."""
-    if isinstance(result, View):
-        needed.append(place := recorder.place(result.buffer))
-        layout = result[1:]
-        return lambda places: tuple.__new__(View, (places[place], *layout))
-    codes, signature = _rebuilder(result.codes, recorder, needed), result.sign()
-    storage, blocks = result.grid.storage, result.grid.blocks
-    scale, offset = (view and _rebuilder(view, recorder, needed) for view in result.grid[1:3])
-    assert scale is not None
-    if all(map(recorder.is_constant, result.buffers[1:])):
-        grid = result.grid
-        return lambda places: Tensor(codes(places), grid, signature)
-    return lambda places: Tensor(
-        codes(places), Grid(storage, scale(places), offset and offset(places), blocks), signature
-    )
+    if described(kept) != described(fresh):
+        raise AssertionError(f"a plan depends on something that is not in its key:\n{kept}\n{fresh}")
+    return kept

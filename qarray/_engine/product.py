@@ -7,17 +7,18 @@ from collections.abc import Container
 from typing import TypeVar
 
 from .._base.checks import Shape
-from .._formats.table import INT8, INT32, UINT8, Storage
+from .._formats.format import Format
+from .._formats.table import INT8, UINT8
 from .._ir.expr import F32
-from .._ir.primitives import Product
+from .._ir.primitives import FloatProduct, Product
 from .._ir.view import Key, View
 from . import epilogue, results
 from .epilogue import Epilogue
-from .grid import Fit
-from .job import Job, Operand, Sums, elements, float_type, order_of, plain, values
+from .grid import Grid, usual
+from .job import Formula, Job, Sums, float_type, order_of, plain, values
 from .tensor import Tensor
 
-T = TypeVar("T", bound=Operand)
+T = TypeVar("T", Tensor, View)
 
 
 def work(shape: Shape, depth: int) -> int:
@@ -25,22 +26,16 @@ def work(shape: Shape, depth: int) -> int:
     return math.prod(shape) * max(depth // 64, 1)
 
 
-def matmul(job: Job, a: Operand, b: Operand, shape: Shape, how: Epilogue) -> Operand:
-    """`a @ b`, whose result has `shape`. With a plain factor it is plain too, unless it has a target."""
-    if isinstance(a, Tensor) and isinstance(b, Tensor):
-        return _multiply(job, a, b, shape, how)
-    real = plain(_float_product(job, *_matrices(a, b)).reshape(shape))
-    return epilogue.plain_result(job, epilogue.activated(real, how), how)
-
-
-def _multiply(job: Job, a: Tensor, b: Tensor, shape: Shape, how: Epilogue) -> Tensor:
-    left, right = _matrices(a, b)
-    last = len(left.shape) - 1
-    # Dynamic quantization: activations usually lean to one side, and weights do not.
-    left, right = narrowed(job, left, UINT8, range(last)), narrowed(job, right, INT8, range(last))
-    if last in left.varying or last in right.varying:
-        real = _float_product(job, left, right).reshape(shape)
-        return epilogue.rounded(job.part("quantize"), epilogue.activated(plain(real), how), how)
+def matmul(job: Job, a: Tensor, b: Tensor, shape: Shape, how: Epilogue) -> Tensor:
+    """`a @ b`, whose result has `shape`."""
+    (left, right), how = _matrices(a, b), how.after(a, b)
+    last: int = len(left.shape) - 1
+    is_exact = a.format.is_affine and b.format.is_affine
+    if is_exact:
+        # Dynamic quantization: activations usually lean to one side, and weights do not.
+        left, right = narrowed(job, left, UINT8, range(last)), narrowed(job, right, INT8, range(last))
+    if not is_exact or last in left.varying or last in right.varying:
+        return epilogue.rounded(job, _float_product(job, left, right, shape, how), how)
 
     left, right = (unpacked(job, x).unblocked(range(last)) for x in (left, right))
     b_offset = right.grid.offset and _swapped(right.grid.offset)
@@ -58,51 +53,50 @@ def _multiply(job: Job, a: Tensor, b: Tensor, shape: Shape, how: Epilogue) -> Te
     return epilogue.finish(job, acc, in_result(left.grid.scale), in_result(_swapped(right.grid.scale)), how)
 
 
-def _matrices(a: T, b: T) -> tuple[T, T]:
+def _matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """Both as stacks of matrices of one rank, with the summed axis last."""
 
-    def lifted(factor: T) -> T:
+    def lifted(factor: Tensor) -> Tensor:
         key: Key = [*[None] * (max(len(a.shape), len(b.shape), 2) - len(factor.shape)), *map(range, factor.shape)]
-        return factor.indexed(key)  # type: ignore[return-value]
+        return factor.indexed(key)
 
     return lifted(a), lifted(_swapped(b))
 
 
 def _swapped(matrices: T) -> T:
     last = len(matrices.shape) - 1
-    return matrices.transposed([*range(last - 1), last, last - 1]) if last > 0 else matrices  # type: ignore[return-value]
+    return matrices.transposed([*range(last - 1), last, last - 1]) if last > 0 else matrices
 
 
 def unpacked(job: Job, factor: Tensor) -> Tensor:
     """Integer products read whole bytes."""
-    if factor.grid.storage.bits != 4:
+    whole = factor.format.in_bytes
+    if whole is factor.format:
         return factor
     codes = plain(factor.codes)._replace(order=order_of([factor], factor.shape))
-    whole = INT8 if factor.grid.storage.signed else UINT8
     return Tensor(job.part("unpack").compute(codes, whole.dtype), factor.grid._replace(storage=whole))
 
 
-def narrowed(job: Job, factor: Tensor, storage: Storage, axes: Container[int]) -> Tensor:
+def narrowed(job: Job, factor: Tensor, storage: Format, axes: Container[int]) -> Tensor:
     """An int32 factor fitted to `storage`, with a scale per index of `axes`."""
-    if factor.grid.storage is not INT32:
+    if not factor.format.holds_sums:
         return factor
     blocks = tuple(int(axis in axes and n != 1) for axis, n in enumerate(factor.shape))
     real = values(factor)._replace(order=order_of([factor], factor.shape))
-    return results.quantize(job.part("quantize"), real, Fit.usual(storage, blocks))
+    return results.quantize(job.part("quantize"), real, usual(storage, blocks))
 
 
-def _float_product(job: Job, left: Operand, right: Operand) -> View:
-    """The plain factor, or else the smaller, is held as floats. The other is dequantized as it is read."""
-    if (isinstance(left, Tensor), math.prod(left.shape)) > (isinstance(right, Tensor), math.prod(right.shape)):
-        return _swapped(_float_product(job, right, left))
-    dtype = float_type(left, right)
-    shape = Product(elements(left), elements(right)).shape
-    if 0 in shape or left.shape[-1] == 0:
-        return job.full(shape, View.of(0, dtype))
+def _float_product(job: Job, left: Tensor, right: Tensor, shape: Shape, how: Epilogue) -> Formula:
+    """The float factor, or else the smaller, is held as floats. The other is dequantized as it is read."""
+    dtype, full = float_type(left, right), Product(left.codes, right.codes).shape
+    swaps = (not left.format.is_float, left.codes.size) > (not right.format.is_float, right.codes.size)
+    left, right = (right, left) if swaps else (left, right)
     floats, weights = values(left), values(_swapped(right), "b")
-    a = job.part("dequantize").dense(floats.then(floats.expr.to(dtype)))
-    out = job.backend.allocate(shape, dtype)
-    job.backend.float_matmul(
-        job.op, a.broadcast_to((*shape[:-1], a.shape[-1])), weights.expr.to(dtype), weights.inputs, out
-    )
-    return out
+    a = job.part("dequantize").dense(floats.then(floats.expr.to(dtype))).broadcast_to((*full[:-2], *left.shape[-2:]))
+    product = FloatProduct(a, weights.expr.to(dtype), weights.inputs, right.shape[-2])
+    sums = Sums(product, lambda view: _swapped(view.reshape(full)) if swaps else view.reshape(full))
+    acc = epilogue.accumulators(sums, shape)
+    if swaps and shape == full and isinstance(how.target, Grid) and how.target.storage.is_plain:
+        # The kernel stores along its own rows, and the host puts an ndarray in order as it reads it.
+        return acc._replace(order=(*range(len(full) - 2), len(full) - 1, len(full) - 2))
+    return acc

@@ -12,22 +12,26 @@ from .._ir import expr as e
 from .._ir.expr import F32, I64
 from .._ir.primitives import Fold
 from .._ir.view import View, dense_strides
-from .job import Formula, Job, Operand, plain, values
+from .job import Formula, Job, plain, values
 from .tensor import Tensor
 
 _INDEX_MASK = 2**32 - 1
 _LOWEST = -(2**63)
 
 
-def keys(x: Operand, axes: tuple[int, ...], largest: bool) -> Formula:
-    """The greatest key over `axes` marks the largest value, or the smallest; `indices` decodes it."""
-    if isinstance(x, Tensor) and not set(axes) & set(x.varying):
+def keys(x: Tensor, axes: tuple[int, ...], largest: bool, nan_wins: bool = False) -> Formula:
+    """The greatest key over `axes` marks the largest value, or the smallest; `index` decodes it.
+
+    NaN counts as the largest value, or with `nan_wins` as whichever is wanted.
+    """
+    if x.format.is_affine and not set(axes) & set(x.varying):
         source = plain(x.codes)
         rank = source.expr
     else:
         source = values(x)
         value = source.expr.to(F32)
-        bits = e.select(e.equal(value, value), e.bits_of(value + 0), 2**31 - 1)  # adding 0 turns -0 into 0
+        nan = -1 if nan_wins and not largest else 2**31 - 1
+        bits = e.select(e.equal(value, value), e.bits_of(value + 0), nan)  # adding 0 turns -0 into 0
         rank = e.select(bits < 0, e.bitwise_xor(bits, 2**31 - 1), bits)
     layout = tuple(n if axis in axes else 1 for axis, n in enumerate(x.shape))
     countdown = _INDEX_MASK - e.variable("index", I64)
@@ -35,18 +39,22 @@ def keys(x: Operand, axes: tuple[int, ...], largest: bool) -> Formula:
     return source.then(key, {"index": View.counting(layout, dense_strides(layout))})
 
 
-def indices(found: View) -> Array:
+def index(key: e.Expr) -> e.Expr:
+    return _INDEX_MASK - (key & _INDEX_MASK)
+
+
+def _indices(found: View) -> Array:
     return _INDEX_MASK - (found.read() & _INDEX_MASK)
 
 
-def top(job: Job, x: Operand, k: int, largest: bool) -> Array:
+def top(job: Job, x: Tensor, k: int, largest: bool) -> Array:
     """The indices of the first `k` values: by one pass for each, or by sorting where that takes fewer."""
     last, n = len(x.shape) - 1, x.shape[-1]
     if k == 0 or 0 in x.shape:
         return np.empty((*x.shape[:-1], k), np.int64)
     ranked, levels = keys(x, (last,), largest), (n - 1).bit_length()
     if k > max(levels * levels, 1):
-        return indices(_sorted(job, ranked, levels).sliced(last, 0, k))
+        return _indices(_sorted(job, ranked, levels).sliced(last, 0, k))
     found = job.allocate((*x.shape[:-1], k), I64)
     bound = View.of(2**63 - 1, I64)
     fold = Fold("best", e.at_least, e.select(e.variable("bound", I64) < ranked.expr, _LOWEST, ranked.expr))
@@ -56,7 +64,7 @@ def top(job: Job, x: Operand, k: int, largest: bool) -> Array:
             ranked.then(fold.expr, {"bound": bound}), (last,), (fold,), (fold.result, fold.result - 1), (best, below)
         )
         bound = below
-    return indices(found)
+    return _indices(found)
 
 
 def _sorted(job: Job, ranked: Formula, levels: int) -> View:

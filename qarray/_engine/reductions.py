@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 
-from .._base.checks import Array, Shape
+from .._base.checks import Shape
+from .._formats.format import encode
 from .._ir import expr as e
-from .._ir.expr import F32, I64, Expr
+from .._ir.expr import F32, I64, DType, Expr
 from .._ir.primitives import Fold
 from .._ir.view import View
 from . import ranking
@@ -19,8 +20,8 @@ def count(x: Tensor, axes: Shape) -> int:
 
 
 def _kept_grid(x: Tensor, axes: Shape) -> Tensor | None:
-    """`x` cut to the result's shape, if its parameters are the same all along `axes`."""
-    if set(axes) & set(x.varying) or 0 in x.shape:
+    """`x` cut to the result's shape, if its codes are integers whose parameters are the same all along `axes`."""
+    if not x.format.is_affine or set(axes) & set(x.varying) or 0 in x.shape:
         return None
     return x.indexed([0 if axis in axes else range(n) for axis, n in enumerate(x.shape)]).indexed(
         [None if axis in axes else range(n) for axis, n in enumerate(x.shape)]
@@ -54,29 +55,44 @@ def norm(job: Job, x: Tensor, axes: Shape, order: float) -> View:
     """Of order 1, 2 or infinity."""
     real = values(x)
     if order != 2:
-        return job.folded(real.then(abs(real.expr)), axes, e.add if order == 1 else e.at_least)
+        return job.folded(real.then(abs(real.expr)), axes, e.add if order == 1 else e.maximum)
     return _finished(job, real.then(real.expr * real.expr), axes, e.sqrt(e.variable("sum", F32)), 1, {})
 
 
-def nonzero(job: Job, x: Tensor, axes: Shape) -> Array:
-    terms = steps(x)
-    return job.folded(terms.then(e.not_equal(terms.expr, 0).to(I64)), axes, e.add).read()
+def nonzero(job: Job, x: Tensor, axes: Shape, at_least: int | None = None) -> View:
+    """The count, or whether it is at least that."""
+    terms = steps(x) if x.format.is_affine else values(x)
+    fold, needed = Fold("count", e.add, e.not_equal(terms.expr, 0).to(I64)), View.of(at_least or 0, I64)
+    expr = fold.result if at_least is None else ~(fold.result < e.variable("needed", I64))
+    return _folded(job, terms, axes, fold, expr, {"needed": needed})
 
 
-def extreme(job: Job, x: Tensor, axes: Shape, largest: bool) -> Tensor | View:
-    """On the grid of `x` if one grid holds all along `axes`, and otherwise as floats."""
-    op, result = e.at_least if largest else e.at_most, _kept_grid(x, axes)
-    if result is None:
-        return job.folded(values(x), axes, op)
-    return Tensor(job.folded(plain(x.codes), axes, op, x.codes.dtype), result.grid)
+def extreme(job: Job, x: Tensor, axes: Shape, largest: bool) -> Tensor:
+    """On the grid of `x` if one grid holds all along `axes`, and otherwise plain."""
+    op, result, real = e.at_least if largest else e.at_most, _kept_grid(x, axes), values(x)
+    if result is not None:
+        return Tensor(job.folded(plain(x.codes), axes, op, x.codes.dtype), result.grid)
+    if not x.format.is_float:
+        return Tensor.plain(job.folded(real, axes, op))
+    fold = Fold("most", e.maximum, real.expr if largest else -real.expr)  # only this fold keeps NaN
+    codes = encode(fold.result if largest else -fold.result, x.grid.form("out"), "half_even")
+    return Tensor(_folded(job, real, axes, fold, codes, {}, x.codes.dtype), x.grid)
 
 
-def position(job: Job, x: Tensor, axes: Shape, largest: bool) -> Array:
-    return ranking.indices(job.folded(ranking.keys(x, axes, largest), axes, e.at_least))
+def position(job: Job, x: Tensor, axes: Shape, largest: bool) -> View:
+    keys = ranking.keys(x, axes, largest, nan_wins=True)
+    fold = Fold("best", e.at_least, keys.expr)
+    return _folded(job, keys, axes, fold, ranking.index(fold.result), {})
 
 
 def _finished(job: Job, terms: Formula, axes: Shape, finish: Expr, divisor: float, inputs: dict[str, View]) -> View:
-    out = job.allocate(kept(terms.shape, axes), F32)
     expr, inputs = finish / e.variable("divisor", F32), inputs | {"divisor": View.of(divisor, F32)}
-    job.fold(terms, axes, (Fold("sum", e.add, terms.expr),), (expr,), (out,), inputs)
+    return _folded(job, terms, axes, Fold("sum", e.add, terms.expr), expr, inputs)
+
+
+def _folded(
+    job: Job, terms: Formula, axes: Shape, fold: Fold, expr: Expr, inputs: dict[str, View], dtype: DType | None = None
+) -> View:
+    out = job.allocate(kept(terms.shape, axes), expr.dtype if dtype is None else dtype)
+    job.fold(terms, axes, (fold,), (expr,), (out,), inputs)
     return out

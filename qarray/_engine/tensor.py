@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from .._base.checks import Shape
+from .._formats import floats
+from .._formats.format import Format
+from .._ir import graph
+from .._ir.buffer import Buffer
 from .._ir.view import Key, View, matched_axes
+from . import decisions
 from .grid import Grid, parameter_shape
 
 
@@ -20,15 +25,34 @@ class Tensor:
 
     def __init__(self, codes: View, grid: Grid, signature: object = None) -> None:
         self.codes, self.grid, self.signature = codes, grid, signature
-        _, scale, offset, _ = grid
-        self.buffers = (codes[0], scale[0]) if offset is None else (codes[0], scale[0], offset[0])
+        self.buffers = (codes[0], *grid.buffers)
+
+    @staticmethod
+    def plain(view: View) -> Tensor:
+        """An ndarray's elements, or a result that is to become one."""
+        return Tensor(view, Grid.unit(floats.plain(view.dtype)))
+
+    @property
+    def layout(self) -> tuple[Any, ...]:
+        """All but the buffers."""
+        return self.codes[1:], self.grid.layout
 
     def sign(self) -> object:
-        storage, scale, offset, blocks = self.grid
-        # Whether the scale is on the host decides only how it is best passed, so it does no harm if that changes.
-        on_host = scale.buffer.memory is None
-        self.signature = _token(self.codes[1:], storage, scale[1:], offset and offset[1:], blocks, on_host)
+        self.signature = graph.token(self.layout)
         return self.signature
+
+    def with_buffers(self, buffers: Iterator[Buffer]) -> Tensor:
+        return Tensor(self.codes.with_buffers(buffers), self.grid.with_buffers(buffers), self.signature)
+
+    @property
+    def format(self) -> Format:
+        return self.grid.storage
+
+    @property
+    def parameters(self) -> tuple[View, View | int]:
+        """The scale and the offset, which broadcast to the codes."""
+        grid = self.grid
+        return grid.spread(grid.scale, self.shape), grid.spread(grid.offset, self.shape) if grid.offset else 0
 
     @property
     def shape(self) -> Shape:
@@ -79,7 +103,7 @@ class Tensor:
         grid = self.grid
         for axis in axes:
             if grid.blocks and grid.blocks[axis] > 1:
-                grid = _taken(grid, axis, np.arange(self.shape[axis]) // grid.blocks[axis], 1)
+                grid = _taken(grid, axis, range(self.shape[axis]), grid.blocks[axis], 1)
         return Tensor(self.codes, grid)
 
     def per_index(self, axes: Sequence[int]) -> Tensor:
@@ -112,14 +136,8 @@ class Tensor:
                 return None
         layout = parameter_shape(tuple(blocks), shape)
         return grid.changed(
-            lambda view: view.try_reshape(layout) or View.of(view.read().reshape(layout)), tuple(blocks)
+            lambda view: view.try_reshape(layout) or graph.on_host(decisions.reshaped, view, layout)[0], tuple(blocks)
         )
-
-
-@functools.lru_cache(maxsize=8192)
-def _token(*description: object) -> object:
-    """Stands for the description, and hashes faster."""
-    return object()
 
 
 def _split_block(block: int, extent: int, merged: int, extents: list[int]) -> list[int] | None:
@@ -146,10 +164,9 @@ def _follow_blocks(grid: Grid, axis: int, item: range, block: int) -> tuple[Grid
     if item.step == 1 and item.start % block == 0:
         return grid, range(item.start // block, item[-1] // block + 1), block
     smaller = math.gcd(item.start, block) if item.step == 1 else 1
-    owners = np.array(item[::smaller]) // block
-    return _taken(grid, axis, owners, smaller), range(len(owners)), smaller
+    return _taken(grid, axis, item[::smaller], block, smaller), range(len(item[::smaller])), smaller
 
 
-def _taken(grid: Grid, axis: int, owners: np.ndarray, block: int) -> Grid:
-    blocks = (*grid.blocks[:axis], block, *grid.blocks[axis + 1 :])
-    return grid.changed(lambda view: View.of(view.read().take(owners, axis)), blocks)
+def _taken(grid: Grid, axis: int, indices: range, block: int, new_block: int) -> Grid:
+    blocks = (*grid.blocks[:axis], new_block, *grid.blocks[axis + 1 :])
+    return grid.changed(lambda view: graph.on_host(decisions.taken, view, axis, indices, block)[0], blocks)

@@ -38,7 +38,7 @@ def patches(job: Job, images: View, window: Window, fill: View) -> View:
     `fill`, which broadcasts to (N, 1, 1, C), is what lies outside the images.
     """
     view, border = patches_within(job, images, window, fill)
-    return view if border is None else view._replace(buffer=border.padded(job.backend).buffer)
+    return view if border is None else view._replace(buffer=border.padded(job).buffer)
 
 
 def patches_within(job: Job, images: View, window: Window, fill: View) -> tuple[View, Border | None]:

@@ -1,23 +1,17 @@
-"""From codes to values and back: the formulas of docs/results.md, as expressions.
-
-A grid called `g` brings the variables `g_scale` and, unless every offset is zero, `g_offset`.
-"""
+"""Integers on a grid, with the formulas of docs/results.md as expressions."""
 
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
+from .._base import checks
+from .._base.checks import Array
 from .._ir import expr as e
-from .._ir.expr import F32, I32, I64, Expr
-from .table import Storage
-
-FLOAT_RULES = ("half_even", "acl", "half_away")
-INTEGER_RULES = ("gemmlowp", "single")
-RULES = FLOAT_RULES + INTEGER_RULES
-OVERFLOWS = ("saturate", "wrap")
+from .._ir.expr import F32, I32, I64, DType, Expr
+from .format import Format, GridForm
 
 TINY = float(np.finfo(np.float32).tiny)
 _LARGEST = float(np.finfo(np.float32).max)
@@ -26,20 +20,47 @@ _NEARLY_LARGEST = _LARGEST * (1 - 2.0**-22)
 _ALMOST_HALF = float(np.nextafter(np.float32(0.5), np.float32(0)))
 
 
-class GridForm(NamedTuple):
-    """What an expression must know of a grid: everything but the numbers."""
+class Integer(Format):
+    is_affine = True
 
-    name: str
-    storage: Storage
-    has_offset: bool
-
-    @property
-    def scale(self) -> Expr:
-        return e.variable(f"{self.name}_scale", F32)
+    def __init__(self, name: str, dtype: DType | None = None, in_bytes: Format | None = None) -> None:
+        self.name, self.dtype, self._in_bytes = name, np.dtype(name) if dtype is None else dtype, in_bytes
+        self.low = 0 if name.startswith("u") else -(1 << self.bits - 1)
+        self.high = self.low + (1 << self.bits) - 1
 
     @property
-    def offset(self) -> Expr:
-        return e.variable(f"{self.name}_offset", I32) if self.has_offset else e.constant(0, I32)
+    def in_bytes(self) -> Format:
+        return self._in_bytes or self
+
+    def decode(self, grid: GridForm) -> Expr:
+        return steps(grid).to(F32) * grid.scale
+
+    def encode(self, value: Expr, grid: GridForm, rule: str, overflow: str) -> Expr:
+        divide = e.divide if self.holds_sums or overflow == "wrap" else e.small_divide
+        return round_steps(divide(value.to(F32), grid.scale), grid, rule, overflow)
+
+    def checked_codes(self, codes: Any) -> Array:
+        return checks.integer_array("codes", codes, self.low, self.high, self.name)
+
+    def fitted(self, low: Expr, high: Expr, symmetric: bool) -> tuple[Expr, Expr]:
+        reach, count = e.at_least(high, -low), self.high - self.low
+        if symmetric:
+            most = e.constant(self.high - self.middle, F32)
+            return _finite(_usable(reach / most, reach), most, reach), e.constant(self.middle, I32)
+        scale = _usable(e.select(high - low < np.inf, (high - low) / count, high / count - low / count), reach)
+        below = e.nearest(e.clamp(-low / scale, 0, count))
+        return _finite(scale, e.at_least(below, count - below).to(F32), reach), below + self.low
+
+
+class Accumulator(Integer):
+    holds_sums = True
+
+    def fitted(self, low: Expr, high: Expr, symmetric: bool) -> tuple[Expr, Expr]:
+        """A power of two makes both conversions exact. This one puts the largest code in 2**22..2**23."""
+        reach = e.at_least(high, -low)
+        power = e.from_bits(e.bits_of(reach) & 0x7F800000)
+        scale = e.select(reach < _LARGEST, power, power * 0.5) * 2.0**-22  # the largest float would round to 2**128
+        return _usable(scale, reach), e.constant(0, I32)
 
 
 @functools.cache
@@ -48,18 +69,7 @@ def steps(grid: GridForm) -> Expr:
     codes = e.variable(grid.name, I32)
     if not grid.has_offset:
         return codes
-    return codes.to(I64) - grid.offset.to(I64) if grid.storage.bits == 32 else codes - grid.offset
-
-
-@functools.cache
-def decode(grid: GridForm) -> Expr:
-    return steps(grid).to(F32) * grid.scale
-
-
-@functools.cache
-def encode(value: Expr, grid: GridForm, rule: str, overflow: str = "saturate") -> Expr:
-    divide = e.small_divide if grid.storage.bits < 32 and overflow == "saturate" else e.divide
-    return round_steps(divide(value.to(F32), grid.scale), grid, rule, overflow)
+    return codes.to(I64) - grid.offset.to(I64) if grid.storage.holds_sums else codes - grid.offset
 
 
 @functools.cache
@@ -69,7 +79,7 @@ def round_steps(t: Expr, grid: GridForm, rule: str, overflow: str = "saturate") 
     if rule != "acl" or not grid.has_offset:
         return _rounded(t, grid, rule, overflow)
     codes = _rounded(t + grid.offset.to(F32), grid._replace(has_offset=False), "half_even", overflow)
-    if grid.storage.bits < 32:
+    if not grid.storage.holds_sums:
         return codes
     # float32 cannot add a fraction to a larger offset than this, or soon even a whole step. Integers can.
     is_far = (grid.offset > 2**23) | (grid.offset < -(2**23))
@@ -84,7 +94,7 @@ def _rounded(t: Expr, grid: GridForm, rule: str, overflow: str) -> Expr:
         wrapped = ((total - storage.low) & (2**storage.bits - 1)) + storage.low
         saturated = e.select(t < 0, e.constant(storage.low, I32), storage.high)
         return e.select(abs(t) < np.inf, wrapped.to(I32), saturated)
-    if storage.bits < 32:
+    if not storage.holds_sums:
         whole = _to_int32(e.clamp(t, (storage.low - offset).to(F32), (storage.high - offset).to(F32)), rule)
         return whole + offset if grid.has_offset else whole
     if grid.has_offset:
@@ -113,28 +123,8 @@ def _to_int64(t: Expr, rule: str, offset: Expr) -> Expr:
     return e.select(has_fraction, whole.to(I64), t.to(I64))
 
 
-@functools.cache
-def fitted(low: Expr, high: Expr, storage: Storage, symmetric: bool) -> tuple[Expr, Expr]:
-    """The scale and offset for values in `low..high`, a range that includes 0."""
-    reach = e.at_least(high, -low)
-    middle = (storage.low + storage.high + 1) // 2
-    count = storage.high - storage.low
-    if storage.bits == 32:
-        # A power of two makes both conversions exact; this one puts the largest code in 2**22..2**23.
-        # Only the largest float would round up to 2**128.
-        power = e.from_bits(e.bits_of(reach) & 0x7F800000)
-        scale = e.select(reach < _LARGEST, power, power * 0.5) * 2.0**-22
-    elif symmetric:
-        scale = _finite(reach / (storage.high - middle), e.constant(storage.high - middle, F32), reach)
-    else:
-        scale = e.select(high - low < np.inf, (high - low) / count, high / count - low / count)
-    scale = e.select(reach > 0, e.at_least(scale, TINY), 1)
-    if symmetric:
-        return scale, e.constant(middle, I32)
-    below = e.nearest(e.clamp(-low / scale, 0, count))
-    if storage.bits < 32:
-        scale = _finite(scale, e.at_least(below, count - below).to(F32), reach)
-    return scale, below + storage.low
+def _usable(scale: Expr, reach: Expr) -> Expr:
+    return e.select(reach > 0, e.at_least(scale, TINY), 1)
 
 
 def _finite(scale: Expr, most_steps: Expr, reach: Expr) -> Expr:

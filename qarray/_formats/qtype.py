@@ -10,9 +10,10 @@ from numpy.typing import ArrayLike
 
 from .._base import checks
 from .._base.checks import Array
-from .table import Storage, storage_of
+from .format import Format
+from .table import format_of
 
-PICKLE_VERSION = 1
+PICKLE_VERSION = 2  # the newest; each pickle has the oldest that can hold it
 
 
 class QType:
@@ -21,10 +22,11 @@ class QType:
     Without a scale, the grid is fitted to the data. ``axis`` alone gives one scale per index of that
     axis. With ``block_size``, that axis is cut into blocks and the scale has the array's rank.
     ``symmetric`` chooses how to fit: by default signed storage is symmetric and unsigned is not.
+    A float storage has scale 1, and nothing to fit.
     """
 
     __module__ = "qarray"
-    __slots__ = ("_axis", "_block_size", "_hash", "_offset", "_scale", "_storage", "_symmetric")
+    __slots__ = ("_axis", "_block_size", "_hash", "_named", "_offset", "_scale", "_storage", "_symmetric")
 
     def __init__(
         self,
@@ -37,10 +39,11 @@ class QType:
         symmetric: bool | None = None,
         zero_point: ArrayLike | None = None,
     ) -> None:
-        self._storage = storage_of(storage)
+        self._storage = format_of(storage)
         self._axis = None if axis is None else checks.integer("axis", axis)
         self._block_size = None if block_size is None else checks.integer("block_size", block_size, 1)
         self._hash: int | None = None
+        self._named: Any = None  # the engine's views of the scale and offset
         self._scale: Array | None = None
         self._offset: Array | None = None
         self._symmetric: bool | None = None
@@ -49,14 +52,18 @@ class QType:
             raise ValueError("block_size needs the axis to cut into blocks")
         if symmetric is not None and not isinstance(symmetric, (bool, np.bool_)):
             raise TypeError(f"symmetric must be True, False or None; got {symmetric!r}")
+        if not self._storage.is_affine:
+            if axis is not None or not np.array_equal(1 if scale is None else scale, 1) or np.any(offset):
+                raise ValueError(f"{self.storage} holds values as they are: its scale is 1, with no offset or axis")
+            scale = 1
         if scale is None:
             if offset is not None:
                 raise ValueError("offset needs a scale; leave both out to fit them to the data")
             self._symmetric = self._storage.signed if symmetric is None else bool(symmetric)
-            if self._storage.bits == 32 and not self._symmetric:
+            if self._storage.holds_sums and not self._symmetric:
                 raise ValueError("symmetric=False is not available for int32, which is always fitted around 0")
             return
-        middle = (self._storage.low + self._storage.high + 1) // 2
+        middle = self._storage.middle
         if offset is None:
             offset = middle if symmetric else 0
         self._scale = _checked_scale(scale, self._axis, self._block_size)
@@ -66,7 +73,7 @@ class QType:
 
     @property
     def storage(self) -> str:
-        """The name of the codes' integer type."""
+        """The name of the codes' format."""
         return self._storage.name
 
     @property
@@ -111,7 +118,7 @@ class QType:
 
     def __getstate__(self) -> dict[str, Any]:
         names = ("storage", "scale", "offset", "axis", "block_size", "symmetric")
-        return {"version": PICKLE_VERSION} | {name: getattr(self, name) for name in names}
+        return {"version": self._storage.version} | {name: getattr(self, name) for name in names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         QType.__init__(self, **pickled_fields(state))
@@ -128,6 +135,8 @@ def pickled_fields(state: dict[str, Any]) -> dict[str, Any]:
 def describe(qtype: QType) -> list[str]:
     """The `name=value` parts of a repr that follow the storage."""
     parts = []
+    if not qtype._storage.is_affine:
+        return []
     if qtype.scale is not None:
         offset: Any = qtype.offset if np.any(qtype.offset) else np.int32(0)
         for name, value in (("scale", qtype.scale), ("offset", offset)):
@@ -140,7 +149,7 @@ def describe(qtype: QType) -> list[str]:
 
 
 def as_qtype(value: Any) -> QType:
-    return value if isinstance(value, QType) else _to_fit(storage_of(value, "qtype").name)
+    return value if isinstance(value, QType) else _to_fit(format_of(value, "qtype").name)
 
 
 _to_fit = functools.cache(QType)
@@ -171,7 +180,7 @@ def _checked_scale(value: ArrayLike, axis: int | None, block_size: int | None) -
     return _frozen(scale, scale.shape)
 
 
-def _checked_offset(value: ArrayLike, scale: Array, storage: Storage) -> Array:
+def _checked_offset(value: ArrayLike, scale: Array, storage: Format) -> Array:
     offset = checks.integer_array("offset", value, storage.low, storage.high, storage.name).astype(np.int32)
     if offset.size != 1 and offset.shape != scale.shape:
         raise ValueError(f"offset must be one number or have the scale's shape {scale.shape}; got {offset.shape}")

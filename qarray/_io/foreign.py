@@ -9,7 +9,7 @@ import numpy as np
 from .._array import QArray
 from .._base import checks
 from .._base.checks import Array, Shape
-from .._formats.table import STORAGES
+from .._formats.table import FORMATS
 from .entries import granularity
 
 _WIDER = {"int2": "int4", "uint2": "uint4"}
@@ -64,7 +64,8 @@ class Parameters(NamedTuple):
 def quantized(codes: Array, kind: str, parameters: Parameters) -> QArray | Array:
     """The values `scale * (codes - offset)`: a QArray wherever one holds them exactly, and otherwise float32."""
     scale, offset, axis, block_size = parameters
-    storage = STORAGES.get(_WIDER.get(kind, kind))
+    storage = FORMATS.get(_WIDER.get(kind, kind))
+    storage = storage if storage and storage.is_affine else None
     on_a_grid = storage and ((storage.low <= offset) & (offset <= storage.high) & (offset == np.rint(offset))).all()
     if storage is None or not on_a_grid or not np.isfinite(scale).all():
         with np.errstate(all="ignore"):
@@ -80,10 +81,3 @@ def quantized(codes: Array, kind: str, parameters: Parameters) -> QArray | Array
         codes = np.where(parameters.spread(zero, codes.shape), parameters.spread(offset, codes.shape), codes)
     scale = np.where(zero, np.float32(1), np.abs(scale))
     return QArray(codes, scale, offset, axis=axis, block_size=block_size, storage=storage.name)
-
-
-def unpacked(memory: Array, bits: int, signed: bool = False) -> Array:
-    """The codes in the bytes of the last axis, lowest bits first."""
-    raised = np.stack([memory << shift for shift in range(8 - bits, -1, -bits)], -1)
-    raised = raised.reshape(*memory.shape[:-1], memory.shape[-1] * 8 // bits)
-    return raised.view(np.int8 if signed else np.uint8) >> 8 - bits

@@ -14,7 +14,7 @@ from .._base import checks
 from .._base.checks import Array, Shape
 from .._engine.grid import Grid, blocks_of, parameter_shape
 from .._engine.tensor import Tensor
-from .._formats.table import storage_of
+from .._formats.table import format_of
 from .._ir import elements
 from .._ir.buffer import Buffer
 from .._ir.elements import DType
@@ -23,7 +23,7 @@ from . import atomic, safetensors
 from .entries import Contents, Entry, Source, blaming, granularity, unused
 from .safetensors import Outgoing, Reader, Stored
 
-VERSION = 1
+VERSION = 2  # the newest; each file has the oldest that can hold it
 _VERSION_KEY, _CONTENTS_KEY = "qarray.version", "qarray.contents"
 _PIECE = 1 << 22  # elements written at a time
 
@@ -50,14 +50,16 @@ def save(path: str, value: Any) -> None:
             qtype = array.qtype
             record |= {"storage": qtype.storage, "shape": array.shape, "axis": qtype.axis}
             record |= {"block_size": qtype.block_size, "offset": None}
-            record["scale"] = add(f"{name}.scale", _plain(np.asarray(qtype.scale)))
-            offset = np.asarray(qtype.offset, storage_of(qtype.storage).unpacked)
+            has_scale = array._tensor.format.is_affine
+            record["scale"] = add(f"{name}.scale", _plain(np.asarray(qtype.scale))) if has_scale else None
+            offset = np.asarray(qtype.offset, format_of(qtype.storage).unpacked)
             if offset.any():
                 offset = np.asarray(offset.flat[0]) if offset.min() == offset.max() else offset
                 record["offset"] = add(f"{name}.offset", _plain(offset))
         records.append(record)
     contents = json.dumps({"bare": bare, "arrays": records}, ensure_ascii=False, separators=(",", ":"))
-    header, ordered = safetensors.encoded(tensors, {_VERSION_KEY: str(VERSION), _CONTENTS_KEY: contents})
+    version = max([1, *(array._tensor.format.version for array in arrays.values() if isinstance(array, QArray))])
+    header, ordered = safetensors.encoded(tensors, {_VERSION_KEY: str(version), _CONTENTS_KEY: contents})
     with atomic.replacing(path) as file:
         safetensors.write(file, header, ordered)
 
@@ -71,8 +73,8 @@ def _check(name: Any, array: Any, what: str) -> None:
         return
     if not isinstance(array, (np.ndarray, np.generic)):
         raise TypeError(f"{what} must be a QArray or an ndarray; got {type(array).__name__}")
-    if array.dtype.name not in safetensors.TAGS:
-        raise TypeError(f"{what} has dtype {array.dtype}; a file can hold {', '.join(safetensors.TAGS)}")
+    if array.dtype.name not in safetensors.PLAIN_TYPES:
+        raise TypeError(f"{what} has dtype {array.dtype}; a file can hold {', '.join(safetensors.PLAIN_TYPES)}")
     if type(array) is not np.ndarray and np.ma.is_masked(array):
         raise TypeError(f"{what} has masked elements, which a file cannot hold; fill them first")
 
@@ -86,7 +88,8 @@ def _codes(array: QArray) -> Outgoing:
     view = array._tensor.codes
     if elements.is_nibble(view.dtype):
         return Outgoing(np.dtype(np.uint8), (elements.bytes_for(view.size, view.dtype),), _packed(_pieces(view)))
-    return Outgoing(view.dtype, view.shape, _pieces(view))
+    dtype = array._tensor.format.file_dtype
+    return Outgoing(dtype, view.shape, (piece.view(dtype) for piece in _pieces(view)))
 
 
 def _pieces(view: View) -> Iterator[Array]:
@@ -112,7 +115,7 @@ def contents(source: Source) -> Contents:
     version = reader.metadata.get(_VERSION_KEY)
     if version is None and _CONTENTS_KEY not in reader.metadata:
         return Contents("safetensors", {name: reader.entry(tensor) for name, tensor in reader.tensors.items()})
-    if version != str(VERSION):
+    if version not in [str(number) for number in range(1, VERSION + 1)]:
         if version and version.isdecimal() and int(version) > VERSION:
             raise ValueError(f"it has format version {version}; upgrade qarray, which reads version {VERSION}")
         raise ValueError(f"{_VERSION_KEY} is {version!r}, which is not a format version")
@@ -149,7 +152,7 @@ def _expect(field: str, tensor: Stored, dtype: DType, shape: Shape) -> None:
 
 def _quantized(reader: Reader, record: dict[str, Any], data: Stored, unclaimed: dict[str, Stored]) -> Entry:
     """Builds on the file's own bytes. QArray's constructor would copy them, and so defeat a mapping."""
-    storage = storage_of(record["storage"])
+    storage = format_of(record["storage"])
     if not safetensors.is_shape(record.get("shape")):
         raise ValueError(f"its shape is {record.get('shape')!r}")
     shape, axis, block_size = tuple(record["shape"]), record.get("axis"), record.get("block_size")
@@ -161,10 +164,17 @@ def _quantized(reader: Reader, record: dict[str, Any], data: Stored, unclaimed: 
         checks.integer("block_size", block_size, 1, (1 << 63) - 1)
     blocks = blocks_of(axis, block_size, len(shape))
     layout = parameter_shape(blocks, shape)
-    if storage.bits == 4:
+    if elements.is_nibble(storage.dtype):
         _expect("data", data, np.dtype(np.uint8), (elements.bytes_for(math.prod(shape), storage.dtype),))
     else:
-        _expect("data", data, storage.dtype, shape)
+        _expect("data", data, storage.file_dtype, shape)
+    if not storage.is_affine:
+        if any(record.get(field) is not None for field in ("scale", "offset", "axis")):
+            raise ValueError(f"it has a scale, an offset or an axis, which {storage.name} does not take")
+        unit = Grid.unit(storage)
+        return Entry(
+            storage.name, shape, data.nbytes, lambda: wrap(Tensor(_view(reader, data, storage.dtype, shape), unit))
+        )
     scale = _claim(unclaimed, record, "scale")
     _expect("scale", scale, np.dtype(np.float32), layout if axis is None or block_size else (shape[axis],))
     offset = None if record.get("offset") is None else _claim(unclaimed, record, "offset")
@@ -177,7 +187,7 @@ def _quantized(reader: Reader, record: dict[str, Any], data: Stored, unclaimed: 
                 raise ValueError("its scales are not all positive and finite")
         offsets = None
         if offset is not None:
-            for piece in reader.scan(offset) if storage.bits == 4 else ():
+            for piece in reader.scan(offset) if storage.in_bytes is not storage else ():
                 checks.integer_array("offset", piece, storage.low, storage.high, storage.name)
             offsets = _view(reader, offset, storage.unpacked, offset.shape and layout).broadcast_to(layout)
         grid = Grid(storage, _view(reader, scale, np.dtype(np.float32), layout), offsets, blocks)

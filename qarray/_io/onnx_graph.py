@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._base.checks import Array, Shape
-from .foreign import Parameters, unpacked
+from .._ir.elements import unpacked
+from .foreign import Parameters
 from .onnx_tensors import Constant
 
 # For each operator and input that holds codes: the inputs of the scale and zero point, and the axis of several scales.

@@ -28,8 +28,9 @@ _PLAIN: dict[str, DType] = {"BOOL": np.dtype(bool), "C64": np.dtype("<c8")}
 _PLAIN |= {f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "ui" for size in (1, 2, 4, 8)}
 _PLAIN |= {f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)}
 _WIDENED = {"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
-_DTYPES = _PLAIN | {tag: floats.BITS[name] for tag, name in _WIDENED.items()}
-TAGS = {dtype.name: tag for tag, dtype in _PLAIN.items()}
+_DTYPES = _PLAIN | {tag: floats.TYPES[name] for tag, name in _WIDENED.items()}
+TAGS = {dtype.name: tag for tag, dtype in _DTYPES.items()}
+PLAIN_TYPES = [dtype.name for dtype in _PLAIN.values()]
 
 
 class Outgoing(NamedTuple):
@@ -135,7 +136,7 @@ class Reader:
         def read() -> Array:
             memory, before = self.memory(tensor)
             array = memory[before:].view(tensor.dtype).reshape(tensor.shape)
-            return floats.to_float32(array, kind) if tensor.tag in _WIDENED else array
+            return array.astype(np.float32) if tensor.tag in _WIDENED else array
 
         return Entry(kind, tensor.shape, tensor.nbytes, read)
 

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from .._base.checks import Array, Shape
+from .._ir.elements import unpacked
 from . import floats
 from .entries import Contents, Entry, Source, blaming, optional, truncated, unused
-from .foreign import Parameters, quantized, unpacked
+from .foreign import Parameters, quantized
 
 _VERSION = 3
 _PACKED = {"int4": 4, "uint4": 4, "int2": 2}
@@ -118,7 +119,7 @@ class _Constants:
 
     def _check(self, tensor: Any) -> None:
         kind, shape, held = self._kind(tensor), tuple(_listed(tensor.shape)), self._memory(tensor).size
-        bits = _PACKED.get(kind) or 8 * np.dtype(floats.BITS.get(kind, kind)).itemsize
+        bits = _PACKED.get(kind) or 8 * np.dtype(floats.TYPES.get(kind, kind)).itemsize
         needed = -(-math.prod(shape) * bits // 8)
         if needed > held or min(shape, default=0) < 0:
             raise ValueError(f"shape {shape} of {kind} needs {needed:,} bytes, but its buffer has {held:,}")
@@ -128,5 +129,5 @@ class _Constants:
         count = math.prod(shape)
         if kind in _PACKED:
             return unpacked(memory, _PACKED[kind], signed=kind.startswith("int"))[:count].reshape(shape)
-        array = np.frombuffer(memory, np.dtype(floats.BITS.get(kind, kind)), count).reshape(shape)
-        return floats.to_float32(array, kind) if kind in floats.BITS else array.copy()
+        array = np.frombuffer(memory, np.dtype(floats.TYPES.get(kind, kind)), count).reshape(shape)
+        return array.astype(np.float32) if kind in floats.TYPES else array.copy()

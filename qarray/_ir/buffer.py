@@ -7,7 +7,6 @@ from collections.abc import Callable, Hashable
 from typing import Any, Protocol, TypeVar
 
 from .._base.checks import Array
-from . import recording
 
 T = TypeVar("T")
 # Where one number lies in a buffer, its type, and what to make of it as an array of one.
@@ -53,10 +52,13 @@ class Buffer:
         self.borrowed = False
         self.derived: dict[Hashable, tuple[Any, int]] = {}
 
+    @property
+    def is_on_host(self) -> bool:
+        """Whether no device has the bytes, so that reading them waits for nothing."""
+        return self.memory is None
+
     def read(self, start: int, stop: int) -> Array:
         """Those bytes on the host, once the device has written them. They may be the buffer's own."""
-        if (recorder := recording.active.get()) is not None:
-            recorder.examine(self)
         host = self.host
         if self.memory is None and host is not None:
             return host[start:stop]
@@ -90,8 +92,6 @@ class Buffer:
 
     def write(self, change: Callable[..., None], *args: Any) -> None:
         """Calls `change(all the bytes, *args)` on the host."""
-        if (recorder := recording.active.get()) is not None:
-            recorder.spoiled = True
         with moving:
             if self.memory is not None:
                 self.host = self.read(0, self.nbytes)

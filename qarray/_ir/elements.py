@@ -17,7 +17,12 @@ POSITION = np.dtype([("position", "i8")])
 
 
 def is_nibble(dtype: DType) -> bool:
+    """Whether elements share bytes."""
     return dtype.kind == "V" and dtype.itemsize == 1
+
+
+def bits_of(dtype: DType) -> int:
+    return 4 if is_nibble(dtype) else 8 * dtype.itemsize
 
 
 def on_host(dtype: DType) -> DType:
@@ -36,8 +41,11 @@ def packed(codes: Array) -> Array:
     return flat[::2] & 15 | flat[1::2] << 4
 
 
-def unpacked(memory: Array, dtype: DType) -> Array:
-    return np.stack([memory << 4, memory], -1).reshape(-1).view(on_host(dtype)) >> 4
+def unpacked(memory: Array, bits: int, signed: bool = False) -> Array:
+    """The codes in the bytes of the last axis, lowest bits first."""
+    raised = np.stack([memory << shift for shift in range(8 - bits, -1, -bits)], -1)
+    raised = raised.reshape(*memory.shape[:-1], memory.shape[-1] * 8 // bits)
+    return raised.view(np.int8 if signed else np.uint8) >> 8 - bits
 
 
 def get_nibbles(memory: Array, positions: Array, dtype: DType) -> Array:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from .._base.checks import Shape
 from . import expr as e
+from .buffer import Buffer
 from .expr import I32, I64, DType, Expr
 from .view import View
 
@@ -56,12 +57,32 @@ class Fold(NamedTuple):
         return e.variable(self.name, self.expr.dtype)
 
     @property
+    def total_dtype(self) -> DType:
+        """In the reference, floats are summed in float64, so that their order hardly shows."""
+        return e.F64 if self.op is e.add and self.expr.dtype.kind == "f" else self.expr.dtype
+
+    @property
     def identity(self) -> float:
         if self.op is e.add:
             return 0
         dtype = self.expr.dtype
         low, high = (-math.inf, math.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         return high if self.op is e.at_most else low
+
+
+class Reduction(NamedTuple):
+    """Folds expressions of `inputs`, broadcast to `shape`, over `axes`. `then` keeps those axes at length 1."""
+
+    shape: Shape
+    axes: Shape
+    folds: tuple[Fold, ...]
+    inputs: Mapping[str, View]
+    then: Stage
+
+
+class Mapper(Protocol):
+    def allocate(self, shape: Shape, dtype: DType) -> View: ...
+    def map(self, op: str, stage: Stage) -> None: ...
 
 
 class Border(NamedTuple):
@@ -77,7 +98,7 @@ class Border(NamedTuple):
         count, *sides, channels = self.images.shape
         return (count, *map(sum, zip(sides, self.before, self.after)), channels)
 
-    def padded(self, backend: Backend) -> View:
+    def padded(self, backend: Mapper) -> View:
         whole = backend.allocate(self.shape, self.images.dtype)
         (top, left), (height, width) = self.before, self.images.shape[1:3]
         inside = whole.sliced(1, top, top + height).sliced(2, left, left + width)
@@ -105,7 +126,7 @@ class Product(NamedTuple):
     far_offsets: bool = False
     border: Border | None = None
 
-    def without_border(self, backend: Backend) -> Product:
+    def without_border(self, backend: Mapper) -> Product:
         if self.border is None:
             return self
         return self._replace(a=self.a._replace(buffer=self.border.padded(backend).buffer), border=None)
@@ -125,41 +146,68 @@ class Product(NamedTuple):
         return e.variable("acc", I32 if self.has_8_bit_steps and self.depth <= INT32_DEPTH else I64)
 
     @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return self.a.buffer, self.b.buffer
+
+    @property
     def has_8_bit_steps(self) -> bool:
         return self.a.dtype.itemsize == self.b.dtype.itemsize == 1 and not self.far_offsets
 
 
-class Backend(Protocol):
-    """`op` is the name under which `trace` shows the work. No primitive is called with an empty result or sum."""
+class FloatProduct(NamedTuple):
+    """`acc = a @ b` in the floating-point type of `a`. `b` is an expression, so it never exists in full.
 
+    `a` is `(..., M, K)`, with the result's batch axes. `inputs` broadcast to `(..., K, columns)`.
+    """
+
+    a: View
+    b: Expr
+    inputs: Mapping[str, View]
+    columns: int
+
+    @property
+    def depth(self) -> int:
+        return self.a.shape[-1]
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.a.shape[:-1], self.columns)
+
+    @property
+    def acc(self) -> Expr:
+        return e.variable("acc", self.a.dtype)
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return self.a.buffer, *(view.buffer for view in self.inputs.values())
+
+
+class Gemm(NamedTuple):
+    """A product, exact or floating, with the epilogue that takes its sums."""
+
+    product: Product | FloatProduct
+    then: Stage
+
+
+# A stage by itself is evaluated at every element. No primitive has an empty result or sum.
+Primitive = Stage | Reduction | Gemm
+
+
+class Backend(Protocol):
     device: Device
     has_float64: bool
+    home: Backend | None  # of the buffers that it makes
 
-    def allocate(self, shape: Shape, dtype: DType) -> View:
-        """A dense view of new, uninitialised memory."""
+    def allocator(self, nbytes: int) -> Callable[[Sequence[Buffer]], Buffer]:
+        """The step that makes a buffer of uninitialised memory."""
+
+    def lower(self, builder: Any, op: str, primitive: Primitive) -> None:
+        """Adds the primitive's steps to a `plan.Builder`. `op` is the name under which `trace` shows them."""
 
     def check_room(self, nbytes: int) -> None:
         """Raises MemoryError if no array can be that large."""
 
     def is_brief(self, amount: int, elements: int) -> bool:
         """Whether that much work on that many elements ends within a second or so, or as soon as copying them would."""
-
-    def map(self, op: str, stage: Stage) -> None:
-        """Evaluates the stage at every element."""
-
-    def reduce(
-        self, op: str, shape: Shape, axes: Shape, folds: tuple[Fold, ...], inputs: Mapping[str, View], then: Stage
-    ) -> None:
-        """Folds expressions of `inputs`, broadcast to `shape`, over `axes`. `then` keeps those axes at length 1."""
-
-    def matmul(self, op: str, product: Product, then: Stage) -> None:
-        """The exact integer product, with `then` as its epilogue."""
-
-    def float_matmul(self, op: str, a: View, b: Expr, inputs: Mapping[str, View], out: View) -> None:
-        """`out = a @ b` in floating point. `b` is an expression, so it never exists in full.
-
-        `a` is `(..., M, K)` and has the batch axes and type of `out`, which is dense. `inputs` broadcast to
-        `(..., K, N)`.
-        """
 
     def synchronize(self) -> None: ...

@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._base.checks import Array, Shape
-from . import elements, recording
+from . import elements
 from .buffer import Buffer
 from .expr import DType
 
@@ -69,6 +69,13 @@ class View(NamedTuple):
         return view.transposed(inverse(order)).broadcast_to(shape)
 
     @property
+    def buffers(self) -> tuple[Buffer]:
+        return (self.buffer,)
+
+    def with_buffers(self, buffers: Iterator[Buffer]) -> View:
+        return tuple.__new__(View, (next(buffers), *self[1:]))
+
+    @property
     def size(self) -> int:
         return math.prod(self.shape)
 
@@ -78,7 +85,7 @@ class View(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return (self.size + 1) // 2 if elements.is_nibble(self.dtype) else self.size * self.dtype.itemsize
+        return -(-self.size * elements.bits_of(self.dtype) // 8)
 
     @property
     def extent(self) -> tuple[int, int]:
@@ -90,6 +97,12 @@ class View(NamedTuple):
             else:
                 high += (n - 1) * stride
         return low, high + 1
+
+    @property
+    def spanned_bytes(self) -> int:
+        """From its lowest element to its highest."""
+        low, high = self.extent
+        return (high - low) * self.dtype.itemsize
 
     @property
     def byte_strides(self) -> list[int]:
@@ -112,7 +125,7 @@ class View(NamedTuple):
             memory, skipped = self.buffer.read(low // 2, (high + 1) // 2), low // 2 * 2
             if high - low > 8 * self.size:
                 return elements.get_nibbles(memory, self.positions() - skipped, self.dtype)
-            return self._within(elements.unpacked(memory, self.dtype), self.start - skipped)
+            return self._within(elements.unpacked(memory, 4, self.dtype == elements.INT4), self.start - skipped)
         size = self.dtype.itemsize
         return self._within(self.buffer.read(low * size, high * size), self.start - low)
 
@@ -206,27 +219,6 @@ class View(NamedTuple):
         view = self.try_reshape(shape)
         assert view is not None
         return view
-
-
-def derived(make: Callable[..., View], details: tuple[Hashable, ...], *views: View) -> View:
-    """`make(*details, *views)`, such as packed weights, kept until the first view's buffer is written.
-
-    The other views must be parameters, which are never written.
-    """
-    layouts = [view[1:] for view in views]
-    name = (make, *layouts, *details)
-    layout: list[Any] = []
-
-    def step(buffers: Sequence[Buffer]) -> Buffer:
-        view = buffers[0].remember(
-            (name, *buffers[1:]),
-            lambda: make(*details, *[View(b, *x) for b, x in zip(buffers, layouts)]),
-            lambda made: made.buffer.nbytes,
-        )
-        layout[:] = view[1:]
-        return view.buffer
-
-    return View(recording.perform(step, [view.buffer for view in views]), *layout)
 
 
 def _over(array: Array) -> View:

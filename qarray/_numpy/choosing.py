@@ -10,7 +10,7 @@ import numpy as np
 from .._array import is_number
 from .._ir import operations
 from .._ops.evaluation import evaluate, single
-from .handlers import ON_DEVICE, all_quantized, handles, is_real
+from .handlers import ON_DEVICE, all_quantized, handles, holds_floats, is_real
 
 
 @handles(ON_DEVICE, "where")
@@ -19,7 +19,7 @@ def _where(condition: Any, *choices: Any) -> Any:
         return NotImplemented
     if not any(map(all_quantized, choices)):
         return np.where(condition != 0, *choices)
-    if not all(math.isfinite(x) for x in choices if is_number(x)):
+    if not holds_floats(*choices) and not all(math.isfinite(x) for x in choices if is_number(x)):
         # NaN and -inf here are masks, which no code can stand for. As 0-d arrays they make the result plain.
         choices = tuple(np.asarray(x, np.float32) if is_number(x) else x for x in choices)
     return evaluate("where", single(operations.WHERE, 3), {"condition": condition, "x": choices[0], "y": choices[1]})

@@ -99,9 +99,14 @@ def _sort(function: Handler, a: Any, *args: Any, **kwargs: Any) -> Any:
     if len(args) > len(given) - len(kwargs):
         rest["kind"] = args[len(given) - len(kwargs)]
     tensor, axis = _ordered_along(a, given.get("axis", -1))
-    codes = tracing.timed(
-        function.__name__, "numpy", "reference", lambda: function(tensor.codes.read(), axis=axis, **rest)
-    )
+    storage = tensor.format
+
+    def ordered() -> Any:
+        if storage.is_ordered:
+            return function(tensor.codes.read(), axis=axis, **rest)
+        return storage.codes_of(function(storage.ranks(tensor.codes.read()), axis=axis, **rest))
+
+    codes = tracing.timed(function.__name__, "numpy", "reference", ordered)
     return wrap(Tensor(View.of(codes, tensor.codes.dtype), tensor.grid))
 
 
@@ -110,7 +115,8 @@ def _argsort(a: Any, axis: Any = -1, *args: Any, **kwargs: Any) -> Any:
     varying = a._tensor.varying
     if not a.ndim or (varying and (axis is None or checks.axis_of(axis, a.ndim) in varying)):
         return NotImplemented
-    return tracing.timed("argsort", "numpy", "reference", lambda: np.argsort(a.codes, axis, *args, **kwargs))
+    keys = a.codes if a._tensor.format.is_ordered else a._tensor.format.ranks(a.codes)
+    return tracing.timed("argsort", "numpy", "reference", lambda: np.argsort(keys, axis, *args, **kwargs))
 
 
 def _ordered_along(a: QArray, axis: Any) -> tuple[Tensor, int]:

@@ -54,6 +54,11 @@ def all_quantized(*arrays: Any) -> bool:
     return all(isinstance(x, QArray) for x in arrays)
 
 
+def holds_floats(*arrays: Any) -> bool:
+    """Whether any is a QArray that can hold NaN and infinities."""
+    return any(isinstance(x, QArray) and x._tensor.format.is_float for x in arrays)
+
+
 def is_real(value: Any) -> bool:
     """Subclasses of ndarray, such as masked arrays, are left to NumPy, which keeps their behaviour."""
     if isinstance(value, QArray) or (is_number(value) and not isinstance(value, np.longdouble)):

@@ -1,4 +1,4 @@
-"""NumPy's reductions. A QArray holds no NaN, so the functions that skip it are the ordinary ones."""
+"""NumPy's reductions. Integer codes hold no NaN, so for them the functions that skip it are the ordinary ones."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from .._array import QArray, wrap
-from .._base.checks import Array, Shape
+from .._base.checks import Shape
 from .._engine import reductions, results
 from .._engine.job import Job, values
 from .._engine.planning import planned
 from .._engine.tensor import Tensor
 from .._ir.view import View
-from .handlers import ON_DEVICE, Handler, all_quantized, handles, handles_each, into, is_float32
+from .handlers import ON_DEVICE, Handler, all_quantized, handles, handles_each, holds_floats, into, is_float32
 
-Result = Tensor | View | Array
+Result = Tensor | View
 
 
 def _computed(x: Tensor, name: str, axes: Shape, compute: Handler, details: tuple[Any, ...]) -> Result:
@@ -37,14 +37,14 @@ def _reduce(
     if not (usual and all_quantized(a) and a.size and a.ndim and isinstance(keepdims, (int, np.bool_))):
         return NotImplemented
     axes = tuple(sorted(normalize_axis_tuple(range(a.ndim) if axis is None else axis, a.ndim)))
-    found = planned(_computed, [a._tensor], name, axes, compute, details)
-    result: Any = wrap(found) if isinstance(found, Tensor) else found.read() if isinstance(found, View) else found
+    found = planned(_computed, a._tensor, name, axes, compute, details)
+    result: Any = wrap(found) if isinstance(found, Tensor) else found.read()
     if not keepdims:
         result = result[tuple(0 if i in axes else slice(None) for i in range(a.ndim))]
     return into(out, result)
 
 
-@handles(ON_DEVICE, "sum nansum")
+@handles(ON_DEVICE, "sum")
 def _sum(
     a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: Any = False, *more: Any, **others: Any
 ) -> Any:
@@ -53,12 +53,12 @@ def _sum(
     )
 
 
-@handles(ON_DEVICE, "mean nanmean")
+@handles(ON_DEVICE, "mean")
 def _mean(a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: Any = False, **others: Any) -> Any:
     return _reduce("mean", a, axis, out, keepdims, others | {"dtype": dtype}, reductions.mean)
 
 
-@handles_each(ON_DEVICE, "var nanvar std nanstd")
+@handles_each(ON_DEVICE, "var std")
 def _variance(
     function: Handler,
     a: Any,
@@ -69,11 +69,11 @@ def _variance(
     keepdims: Any = False,
     **others: Any,
 ) -> Any:
-    name = function.__name__.removeprefix("nan")
+    name = function.__name__
     return _reduce(name, a, axis, out, keepdims, others | {"dtype": dtype}, reductions.variance, ddof, name == "std")
 
 
-@handles_each(ON_DEVICE, "max amax nanmax min amin nanmin")
+@handles_each(ON_DEVICE, "max amax min amin")
 def _extreme(
     function: Handler, a: Any, axis: Any = None, out: Any = None, keepdims: Any = False, *more: Any, **others: Any
 ) -> Any:
@@ -85,7 +85,7 @@ def _picked(job: Job, x: Tensor, axes: Shape, largest: bool, keepdims: bool) -> 
     found = reductions.extreme(job, x, axes, largest)
     if len(axes) == len(x.shape) and not keepdims:
         return job.dense(values(found))
-    return found if isinstance(found, Tensor) else results.as_int32(job, found)
+    return results.as_int32(job, found) if found.format.is_plain else found
 
 
 @handles(ON_DEVICE, "ptp")
@@ -93,14 +93,14 @@ def _ptp(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False) -> An
     return _reduce("ptp", a, axis, out, keepdims, {}, _span)
 
 
-def _span(job: Job, x: Tensor, axes: Shape) -> Array:
-    high, low = (job.dense(values(reductions.extreme(job, x, axes, largest))).read() for largest in (True, False))
-    return high - low
+def _span(job: Job, x: Tensor, axes: Shape) -> View:
+    high, low = (values(reductions.extreme(job, x, axes, name == "high"), name) for name in ("high", "low"))
+    return job.compute(high.then(high.expr - low.expr, low.inputs))
 
 
-@handles_each(ON_DEVICE, "argmax nanargmax argmin nanargmin")
+@handles_each(ON_DEVICE, "argmax argmin")
 def _position(function: Handler, a: Any, axis: Any = None, out: Any = None, *, keepdims: Any = False) -> Any:
-    name = function.__name__.removeprefix("nan")
+    name = function.__name__
     if isinstance(axis, tuple) or np.size(a) > 2**32:
         return NotImplemented
     return _reduce(name, a, axis, out, keepdims, {}, reductions.position, name == "argmax")
@@ -116,8 +116,8 @@ def _truth(function: Handler, a: Any, axis: Any = None, out: Any = None, keepdim
     return _reduce(function.__name__, a, axis, out, keepdims, others, _enough_nonzero, function is np.all)
 
 
-def _enough_nonzero(job: Job, x: Tensor, axes: Shape, every: bool) -> Array:
-    return reductions.nonzero(job, x, axes) >= (reductions.count(x, axes) if every else 1)
+def _enough_nonzero(job: Job, x: Tensor, axes: Shape, every: bool) -> View:
+    return reductions.nonzero(job, x, axes, reductions.count(x, axes) if every else 1)
 
 
 @handles(ON_DEVICE, "linalg.vector_norm")
@@ -133,3 +133,9 @@ def _norm(x: QArray, ord: Any = None, axis: Any = None, keepdims: Any = False) -
     if (ord is None and (axis is None or count <= 2)) or (ord == "fro" and count == 2):
         return _vector_norm(x, axis=axis, keepdims=keepdims)
     return _vector_norm(x, axis=axis, keepdims=keepdims, ord=ord) if count == 1 else NotImplemented
+
+
+@handles_each(ON_DEVICE, "nansum nanmean nanvar nanstd nanmax nanmin nanargmax nanargmin")
+def _skipping_nan(function: Handler, a: Any, *args: Any, **kwargs: Any) -> Any:
+    ordinary = getattr(np, function.__name__.removeprefix("nan"))
+    return NotImplemented if holds_floats(a) else ON_DEVICE[ordinary](a, *args, **kwargs)

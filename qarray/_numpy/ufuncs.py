@@ -14,7 +14,13 @@ from .._ops.matmul import matmul
 from . import dask, fallback, tables
 from .handlers import ON_DEVICE, is_real
 
-_REDUCTIONS: dict[Any, Any] = {np.add: np.sum, np.maximum: np.max, np.minimum: np.min, np.fmax: np.max, np.fmin: np.min}
+_REDUCTIONS: dict[Any, Any] = {
+    np.add: np.sum,
+    np.maximum: np.max,
+    np.minimum: np.min,
+    np.fmax: np.nanmax,
+    np.fmin: np.nanmin,
+}
 
 
 def dispatch(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -10,59 +11,82 @@ import numpy as np
 from .._array import QArray, is_number, wrap, writable
 from .._base import checks
 from .._base.checks import Array, Shape
-from .._engine.epilogue import RELU, Bounds
-from .._engine.grid import Grid, resolve
+from .._engine.grid import Grid, Wanted, resolve, wanted
 from .._engine.results import Target
 from .._engine.tensor import Tensor
 from .._formats.qtype import as_qtype
+from .._ir.expr import F32
 from .._ir.view import View
 
-_ACTIVATIONS = {"relu": RELU, "relu6": (0.0, 6.0)}
+_ACTIVATIONS = {"relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
 
 
-def target_of(qtype: Any, out: Any, shape: Shape, broadcasts: bool = False, truth: bool = False) -> Target | None:
-    """The grid that the caller named, if any. With `broadcasts`, `out` may be larger than `shape`.
+def named(qtype: Any) -> Wanted | None:
+    return None if qtype is None else wanted(qtype)
 
-    A result of `truth` values may go to an ndarray of any numbers.
-    """
-    if out is None:
-        return None if qtype is None else resolve(as_qtype(qtype), shape)
-    if not isinstance(out, (QArray, np.ndarray)):
-        raise TypeError(f"out must be a QArray or a float ndarray; got {type(out).__name__}")
-    if broadcasts:
-        checks.broadcasts_to("the result", shape, "out", out.shape)
-    elif out.shape != shape:
-        raise ValueError(f"out must have the result's shape {shape}; got {out.shape}")
-    if isinstance(out, np.ndarray):
-        if out.dtype.kind not in ("biufc" if truth else "fc"):
-            raise TypeError(f"out receives values, not codes, so an ndarray must hold floats; got {out.dtype}")
-        if not out.flags.writeable:
-            raise ValueError("out is read-only")
-        if qtype is not None:
-            raise ValueError("qtype cannot be given with an ndarray as out, which receives unrounded values")
+
+def tensor_out(out: Any, qtype: Any) -> Tensor | None:
+    """The tensor of `out` if that is a QArray, whose grid any `qtype` must agree with."""
+    if not isinstance(out, QArray):
         return None
     tensor = writable("out", out._tensor)
     if qtype is not None:
-        named = resolve(as_qtype(qtype), out.shape)
-        if not (named.equals(tensor.grid) if isinstance(named, Grid) else named.storage is tensor.grid.storage):
+        given = resolve(wanted(qtype), out.shape)
+        if not (given.equals(tensor.grid) if isinstance(given, Grid) else given.storage is tensor.format):
             raise ValueError(f"qtype is {as_qtype(qtype)} but out has {out.qtype}; writing never changes a grid")
     return tensor
 
 
-def delivered(result: Tensor | View, out: Any, where: Any = True) -> Any:
+def check_plain_out(out: Any, qtype: Any, shape: Shape, broadcasts: bool = False, truth: bool = False) -> None:
+    """A result of `truth` values may go to an ndarray of any numbers."""
+    if not isinstance(out, np.ndarray):
+        raise TypeError(f"out must be a QArray or a float ndarray; got {type(out).__name__}")
+    _check_shape(out.shape, shape, broadcasts)
+    if out.dtype.kind not in ("biufc" if truth else "fc"):
+        raise TypeError(f"out receives values, not codes, so an ndarray must hold floats; got {out.dtype}")
+    if not out.flags.writeable:
+        raise ValueError("out is read-only")
+    if qtype is not None:
+        raise ValueError("qtype cannot be given with an ndarray as out, which receives unrounded values")
+
+
+def target_of(qtype: Wanted | None, out: Tensor | None, shape: Shape, broadcasts: bool = False) -> Target | None:
+    """The grid that the caller named, if any. With `broadcasts`, `out` may be larger than `shape`."""
+    if out is None:
+        return None if qtype is None else resolve(qtype, shape)
+    _check_shape(out.shape, shape, broadcasts)
+    return out
+
+
+def _check_shape(out: Shape, shape: Shape, broadcasts: bool) -> None:
+    if broadcasts:
+        checks.broadcasts_to("the result", shape, "out", out)
+    elif out != shape:
+        raise ValueError(f"out must have the result's shape {shape}; got {out}")
+
+
+def delivered(result: Tensor, out: Any, where: Any = True) -> Any:
     """What the caller gets: `out` itself if there is one, and NumPy's scalar for a single plain value."""
-    if isinstance(result, Tensor):
+    if not result.grid.storage.is_plain:
         return wrap(result) if out is None else out
-    array: Array = result.read()
+    array: Array = result.codes.read()
     if out is None:
         return np.ascontiguousarray(array) if array.ndim else array[()]
     np.copyto(out, array, where=where)
     return out
 
 
-def bounds_of(activation: Any) -> Bounds | None:
-    if activation is None:
-        return None
+def clamp_of(activation: Any) -> tuple[View | None, View | None, bool]:
+    """The fields of an `epilogue.Clamp`, as arguments for planning."""
+    return (None, None, False) if activation is None else _clamp(*_bounds(activation))
+
+
+@functools.lru_cache(maxsize=64)
+def _clamp(low: float, high: float) -> tuple[View, View, bool]:
+    return View.of(low, F32), View.of(high, F32), (low, high) == _ACTIVATIONS["relu"]
+
+
+def _bounds(activation: Any) -> tuple[float, float]:
     if isinstance(activation, str):
         return _ACTIVATIONS[checks.one_of("activation", activation, _ACTIVATIONS)]
     pair = tuple(activation) if np.iterable(activation) else ()

@@ -13,10 +13,11 @@ from .._engine import clipping, fitting
 from .._engine.grid import Fit
 from .._engine.histogram import Histogram
 from .._engine.job import Job
-from .._formats.qtype import PICKLE_VERSION, QType, as_qtype, pickled_fields
-from .._formats.table import STORAGES
+from .._formats.qtype import QType, as_qtype, pickled_fields
+from .._formats.table import FORMATS
+from .._ir.expr import F32
+from .._ir.view import View
 from .._reference import HOST
-from .creation import finite
 
 
 class Calibrator:
@@ -40,7 +41,7 @@ class Calibrator:
     def update(self, batch: ArrayLike) -> Calibrator:
         """Takes in a batch of real values, and returns the calibrator."""
         with np.errstate(over="ignore"):
-            data = finite("batch", checks.real_array("batch", batch).astype(np.float32, copy=False))
+            data = checks.finite("batch", checks.real_array("batch", batch).astype(np.float32, copy=False))
         axis = self._wanted.axis
         data = data[None] if axis is None else np.moveaxis(data, checks.axis_of(axis, data.ndim), 0)
         if self._seen is not None and len(data) != len(self._seen.low):
@@ -55,13 +56,14 @@ class Calibrator:
         """The grid for the batches so far."""
         if self._seen is None:
             raise ValueError("the calibrator has seen no values yet; call update first")
-        wanted = Fit(STORAGES[self._wanted.storage], bool(self._wanted.symmetric), (1,))
-        grid = fitting.from_range(Job("range", HOST), *clipping.clipped(self._seen, wanted, self._method), wanted)
+        wanted = Fit(FORMATS[self._wanted.storage], bool(self._wanted.symmetric), (1,))
+        low, high = (View.of(end, F32) for end in clipping.clipped(self._seen, wanted, self._method))
+        grid = fitting.from_range(Job("range", HOST), low, high, wanted)
         return QType(wanted.storage.name, grid.scale.read(), grid.offsets(), axis=self._wanted.axis)
 
     def __getstate__(self) -> dict[str, Any]:
         seen = self._seen and self._seen.arrays()
-        return {"version": PICKLE_VERSION, "qtype": self._wanted, **self._method._asdict(), "seen": seen}
+        return {"version": self._wanted._storage.version, "qtype": self._wanted, **self._method._asdict(), "seen": seen}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         fields = pickled_fields(state)

@@ -5,21 +5,16 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from .._array import QArray, operand, wrap
+from .._array import QArray, converted, source_for, wrap
 from .._base import checks
 from .._base.checks import Array
-from .._engine import clipping, fitting, results
-from .._engine.grid import Fit, Grid, resolve
-from .._engine.job import Job, Operand, plain, values
-from .._engine.planning import planned
+from .._engine import clipping, results
+from .._engine.grid import Grid, resolve
+from .._engine.job import Job
 from .._engine.tensor import Tensor
-from .._formats.integers import FLOAT_RULES, INTEGER_RULES, RULES
 from .._formats.qtype import QType, as_qtype, either_offset
-from .._ir.expr import F32
-from .._ir.view import View
 
 
 def quantize(
@@ -47,25 +42,7 @@ def quantize(
     given = {"scale": scale, "offset": either_offset(offset, zero_point), "axis": axis, "block_size": block_size}
     qtype = _completed(qtype, given | {"symmetric": symmetric})
     how = clipping.checked_method(method, percentile)
-    source = operand("x", x, F32)
-    result = planned(_quantized_by, [source], qtype, how, rounding)
-    # A NaN or an infinity makes the fitted scale infinite.
-    if qtype.scale is None and isinstance(source, View) and not np.isfinite(result.grid.scale.read()).all():
-        finite("x", source.read())
-    return wrap(result)
-
-
-def _quantized_by(source: Operand, qtype: QType, how: clipping.Method, rounding: str) -> Tensor:
-    rule = float_rule(rounding) if isinstance(source, View) else checks.one_of("rounding", rounding, RULES)
-    target = resolve(qtype, source.shape)
-    job = Job.on("quantize", [source])
-    job.check_room(source.shape, target.storage.dtype)
-    if isinstance(target, Fit) and how.name != "minmax":
-        data = finite("x", job.dense(values(source)).read())
-        target = fitting.from_range(job, *clipping.range_of(data, target, how), target)
-    elif isinstance(target, Fit) and isinstance(source, View):
-        target = fitting.fit(job, plain(source), target, strict=True)
-    return results.requantize(job, source, target, rule)
+    return wrap(converted("quantize", source_for("x", x, qtype._storage), qtype, how, rounding))
 
 
 def dequantize(q: QArray) -> Array:
@@ -88,28 +65,14 @@ def zeros(shape: Any, qtype: QType) -> QArray:
     return wrap(results.filled(*_allocated("zeros", shape, qtype)))
 
 
-def float_rule(rounding: Any) -> str:
-    if isinstance(rounding, str) and rounding in INTEGER_RULES:
-        raise ValueError(
-            f"rounding={rounding!r} scales integer accumulators, as in requantize and matmul; "
-            f"for real values use {', '.join(map(repr, FLOAT_RULES))}"
-        )
-    return checks.one_of("rounding", rounding, FLOAT_RULES)
-
-
-def finite(name: str, array: Array) -> Array:
-    if not (good := np.isfinite(array)).all():
-        index = checks.first_index(~good)
-        raise ValueError(f"cannot fit a scale to {name}: it holds {array[index]} (as float32) at index {index}")
-    return array
-
-
 def _completed(qtype: Any, keywords: dict[str, Any]) -> QType:
     """`qtype` with the keywords that it leaves open filled in."""
     given = {name: value for name, value in keywords.items() if value is not None}
     base = as_qtype(qtype)
     if not given:
         return base
+    if not base._storage.is_affine:
+        return QType(base.storage, **given)
     fields = {name: getattr(base, name) for name in ("axis", "block_size") if getattr(base, name) is not None}
     if base.symmetric != QType(base.storage).symmetric:
         fields["symmetric"] = base.symmetric

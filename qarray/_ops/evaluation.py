@@ -9,22 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from .._array import QArray, is_number, operand, wrap
+from .._array import QArray, float_rule, is_number, operand
 from .._base import checks, settings
 from .._base.checks import Shape
-from .._engine import exact, results
-from .._engine.grid import Fit
-from .._engine.job import Formula, Job, Operand, order_of, plain, values
+from .._engine import decisions, exact, results
+from .._engine.grid import Fit, Grid, Wanted, usual
+from .._engine.job import Formula, Job, order_of, plain, values
 from .._engine.planning import planned, planned_into
 from .._engine.tensor import Tensor
-from .._formats.integers import OVERFLOWS
-from .._formats.table import INT8, UINT8
+from .._formats.format import OVERFLOWS
 from .._ir import expr as e
+from .._ir import graph
 from .._ir.expr import BOOL, F32, F64, I32, DType, Expr
 from .._ir.operations import Operation
 from .._ir.view import View
-from .arguments import delivered, target_of
-from .creation import float_rule
+from .arguments import check_plain_out, delivered, named, target_of, tensor_out
 
 # Steps, the last of which is the result. Each names its inputs: i for step i's result, and ~i for argument i.
 Tape = tuple[tuple[Operation, tuple[int, ...]], ...]
@@ -48,65 +47,62 @@ def evaluate(
     """`where` needs `out`."""
     tensors = [x._tensor for x in arguments.values() if isinstance(x, QArray)]
     if out is None and len(tensors) == len(arguments):  # the usual call, for which nothing is to convert
-        call = (name, tape, tuple(arguments), F32, True, qtype, rounding, overflow)
-        return delivered(planned(_evaluated, [None, None, *tensors], call), None)
+        call = (name, tape, tuple(arguments), F32, True, rounding, overflow)
+        return delivered(planned(_evaluated, None, None, named(qtype), call, *tensors), None)
     given = list(arguments.values())
     counted, truth = _value_arguments(tape), gives_truth(tape)
-    named = qtype is not None or isinstance(out, QArray)
-    operands, dtype = _operands(arguments, counted, named, truth and len(tape) == 1)
-    if out is not None and not isinstance(out, QArray):
-        target_of(qtype, out, _shape(arguments, operands), broadcasts=True, truth=truth)
+    has_grid = qtype is not None or isinstance(out, QArray)
+    operands, dtype = _operands(arguments, counted, has_grid, truth and len(tape) == 1)
+    target = tensor_out(out, qtype)
+    if out is not None and target is None:
+        check_plain_out(out, qtype, _shape(arguments, operands), broadcasts=True, truth=truth)
     mask = None if where is True else _mask(where, out.shape)
     arrays = [isinstance(given[i], QArray) for i in counted if not is_number(given[i])]
-    call = (name, tape, tuple(arguments), dtype, out is None and any(arrays) and all(arrays), qtype, rounding, overflow)
-    target = out._tensor if isinstance(out, QArray) else None
-    return delivered(planned_into(target, _evaluated, [target and mask, *operands], call), out, where)
+    call = (name, tape, tuple(arguments), dtype, out is None and any(arrays) and all(arrays), rounding, overflow)
+    result = planned_into(target, _evaluated, target and mask, None if target else named(qtype), call, *operands)
+    return delivered(result, out, where)
 
 
-def _evaluated(out: Tensor | None, mask: View | None, *rest: Any) -> Operand:
-    """The rest are the operands and the call, in which `quantized` says that no array is a plain one."""
-    *operands, (name, tape, names, dtype, quantized, qtype, rounding, overflow) = rest
+def _evaluated(out: Tensor | None, mask: View | None, qtype: Wanted | None, call: Any, *operands: Tensor) -> Tensor:
+    """In the call, `quantized` says that no array is a plain one."""
+    name, tape, names, dtype, quantized, rounding, overflow = call
     rule, overflow = float_rule(rounding), checks.one_of("overflow", overflow, OVERFLOWS)
     shape = _shape(names, operands)
-    target = target_of(qtype, out and wrap(out), shape, broadcasts=True)
+    target = target_of(qtype, out, shape, broadcasts=True)
     job = Job.on(name, operands, math.prod(shape), out)
 
     if target is None and quantized and not gives_truth(tape):
-        if len(tape) == 1 and (result := exact.attempt(job, tape[0][0], [operands[~i] for i in tape[0][1]], shape)):
+        counted = [operands[i] for i in _value_arguments(tape)]
+        target, storage = fitted_like(counted, shape), results.widest(counted)
+        taken = [operands[~i] for i in tape[0][1]]
+        if len(tape) == 1 and storage.is_affine and (result := exact.attempt(job, tape[0][0], taken, shape)):
             return result
-        target = fitted_like([operands[i] for i in _value_arguments(tape)], shape)
     real = _by_table(tape, operands) or _formula(tape, operands, dtype, shape)
     real = real._replace(order=order_of(operands, shape))
     if target is None:
-        return job.compute(real)
+        return Tensor.plain(job.compute(real))
     if mask is None or out is None:
         return results.quantize(job, real, target, rule, overflow)
     new = results.quantize(job, real._replace(shape=out.shape, order=None), out.grid, rule, overflow)
-    chosen = e.select(e.variable("mask", BOOL), e.variable("new", I32), e.variable("old", I32))
+    chosen = e.select(e.variable("mask", BOOL), *(e.variable(name, out.codes.dtype) for name in ("new", "old")))
     job.store(Formula(chosen, {"mask": mask, "new": new.codes, "old": out.codes}, out.shape), out.codes)
     return out
 
 
-def _shape(names: Iterable[str], operands: Sequence[Operand]) -> Shape:
+def _shape(names: Iterable[str], operands: Sequence[Tensor]) -> Shape:
     return checks.broadcast(**{name: x.shape for name, x in zip(names, operands)})
 
 
-def fitted_like(operands: Sequence[Operand], shape: Shape) -> Fit:
+def fitted_like(operands: Sequence[Tensor], shape: Shape) -> Grid | Fit:
     """The widest operand's storage, and the layout on which the operands that have one agree."""
-    tensors = [x for x in operands if isinstance(x, Tensor)]
-    storage = settings.get("result")
-    if storage is None:
-        storage = max((x.grid.storage for x in tensors), key=lambda storage: storage.bits)
-        storage = storage if storage.bits >= 8 else INT8 if storage.signed else UINT8
-    layouts = {x.broadcast_to(shape).grid.blocks for x in tensors if x.grid.blocks} - {()}
-    return Fit.usual(storage, layouts.pop() if len(layouts) == 1 else ())
+    layouts = {x.broadcast_to(shape).grid.blocks for x in operands if x.grid.blocks} - {()}
+    return usual(settings.get("result") or results.widest(operands), layouts.pop() if len(layouts) == 1 else ())
 
 
-def finished(job: Job, real: Formula, x: Operand, target: results.Target | None, blocks: Shape = ()) -> Operand:
-    """A function of `x` alone: on the named grid, or fitted in the storage of `x`, or plain if that is."""
-    if target is None and isinstance(x, Tensor):
-        target = Fit.usual(fitted_like([x], x.shape).storage, blocks)
-    return job.dense(real) if target is None else results.quantize(job, real, target)
+def finished(job: Job, real: Formula, x: Tensor, target: results.Target | None, blocks: Shape = ()) -> Tensor:
+    """A function of `x` alone: on the named grid, or else in the storage of `x`."""
+    storage = x.format if x.format.is_plain else settings.get("result") or x.format.in_bytes
+    return results.quantize(job, real, target or usual(storage, blocks))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -122,22 +118,22 @@ def _value_arguments(tape: Tape) -> tuple[int, ...]:
 
 
 def _operands(
-    arguments: dict[str, Any], counted: tuple[int, ...], named: bool, compared: bool
-) -> tuple[list[Operand], DType]:
+    arguments: dict[str, Any], counted: tuple[int, ...], has_grid: bool, compared: bool
+) -> tuple[list[Tensor], DType]:
     """Work for a named grid is all float32. Otherwise a float64 array makes it all float64, as in NumPy.
 
     So does a NumPy float64 scalar that is `compared`.
     """
-    found: list[Operand | None] = []
+    found: list[Tensor | None] = []
     dtype = F32
     for i, (name, x) in enumerate(arguments.items()):
         if i not in counted and not isinstance(x, QArray):
-            found.append(View.borrow(checks.real_array(name, x).astype(bool, copy=False)))
+            found.append(Tensor.plain(View.borrow(checks.real_array(name, x).astype(bool, copy=False))))
         elif is_number(x) and not (compared and isinstance(x, np.generic)):
             found.append(None)
         else:
-            found.append(array := operand(name, np.asarray(x) if is_number(x) else x, F32 if named else None))
-            dtype = F64 if isinstance(array, View) and array.dtype == F64 else dtype
+            found.append(array := operand(name, np.asarray(x) if is_number(x) else x, F32 if has_grid else None))
+            dtype = F64 if array.codes.dtype == F64 else dtype
     return [x or operand(name, value, dtype) for x, (name, value) in zip(found, arguments.items())], dtype
 
 
@@ -149,7 +145,7 @@ def _mask(where: Any, shape: Shape) -> View:
     return View.borrow(mask)
 
 
-def _formula(tape: Tape, operands: Sequence[Operand], dtype: DType, shape: Shape) -> Formula:
+def _formula(tape: Tape, operands: Sequence[Tensor], dtype: DType, shape: Shape) -> Formula:
     inputs: dict[str, View] = {}
     exprs = []
     for i, x in enumerate(operands):
@@ -168,25 +164,20 @@ def _expression(tape: Tape, arguments: tuple[Expr, ...], dtype: DType) -> Expr:
     return done[-1]
 
 
-def _by_table(tape: Tape, operands: Sequence[Operand]) -> Formula | None:
+def _by_table(tape: Tape, operands: Sequence[Tensor]) -> Formula | None:
     """A library function of at most 8 bits has few values per scale. NumPy gives them, so all devices agree."""
     (operation, inputs), x = tape[0], operands[0]
-    if len(tape) > 1 or operation.basic or inputs[0] != ~0 or isinstance(x, View) or x.grid.storage.bits > 8:
+    if len(tape) > 1 or operation.basic or inputs[0] != ~0 or not x.format.is_affine or x.format.bits > 8:
         return None
     grid, numbers = x.grid, [operands[~i] for i in inputs[1:]]
-    count = 2**grid.storage.bits
-    if any(isinstance(n, Tensor) or n.shape or n.dtype != F32 for n in numbers):
+    count = 2**x.format.bits
+    if any(not n.format.is_plain or n.shape or n.codes.dtype != F32 for n in numbers):
         return None
     if grid.scale.size * count > max(x.codes.size, 1 << 16):
         return None
-    codes = np.arange(grid.storage.low, grid.storage.high + 1, dtype=np.int32)
-    with np.errstate(all="ignore"):
-        every = (codes - grid.offsets()[..., None]).astype(np.float32) * grid.scale.read()[..., None]
-        table = getattr(np, operation.name)(every, *(n.read() for n in numbers if isinstance(n, View)))
-    rows = np.arange(0, table.size, count).reshape(grid.scale.shape) - grid.storage.low
+    given = (x.format, grid.scale, grid.offset or 0, *(n.codes for n in numbers))
+    (table,) = graph.on_host(decisions.table, getattr(np, operation.name), *given)
+    rows = np.arange(0, table.size, count).reshape(grid.scale.shape) - x.format.low
     found = plain(x.codes)
-    views = {
-        "table": View.of(table, F32)._replace(shape=(), strides=()),
-        "row": grid.spread(View.of(rows, I32), x.shape),
-    }
+    views = {"table": table._replace(shape=(), strides=()), "row": grid.spread(View.of(rows, I32), x.shape)}
     return found.then(e.lookup("table", F32, found.expr + e.variable("row", I32)), views)

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._array import QArray, operand, wrap
+from .._array import float_rule, operand
 from .._base import checks
 from .._base.checks import Shape
-from .._engine import product
-from .._engine.epilogue import Bounds, Epilogue
-from .._engine.job import Job, Operand, float_type, values
+from .._engine import product, results
+from .._engine.epilogue import Clamp, Epilogue
+from .._engine.grid import Grid, Wanted
+from .._engine.job import Job, float_type, values
 from .._engine.planning import planned_into
-from .._engine.results import Target
 from .._engine.tensor import Tensor
-from .._formats.integers import RULES
-from .arguments import bounds_of, delivered, target_of
-from .creation import float_rule
+from .._formats import floats
+from .._formats.format import RULES
+from .._ir.expr import F32
+from .._ir.view import View
+from .arguments import check_plain_out, clamp_of, delivered, named, target_of, tensor_out
 
 
 def matmul(
@@ -32,44 +34,49 @@ def matmul(
 
     ``bias`` holds real values. ``activation`` is ``"relu"``, ``"relu6"`` or a ``(low, high)`` pair. The result is
     rounded onto the grid of ``qtype`` or ``out``. With neither, two QArrays give int32 (the exact accumulators
-    wherever those can hold the result), and an ndarray factor gives an ndarray.
+    wherever those can hold the result), and an ndarray factor gives an ndarray. A factor with a float
+    storage gives a QArray of that storage.
     """
     left, right = operand("a", a), operand("b", b)
     addend = None if bias is None else operand("bias", bias, float_type(left, right))
-    target = out._tensor if isinstance(out, QArray) else None
+    target = tensor_out(out, qtype)
     plain_out = out is not None and target is None
     if plain_out:
-        target_of(qtype, out, result_shape(left.shape, right.shape))
-    return delivered(
-        planned_into(target, _multiplied, (left, right, addend), bounds_of(activation), qtype, rounding, plain_out), out
-    )
+        check_plain_out(out, qtype, result_shape(left.shape, right.shape))
+    how = (addend, *clamp_of(activation), None if target else named(qtype), rounding)
+    return delivered(planned_into(target, _multiplied, left, right, plain_out, *how), out)
 
 
-def _multiplied(
-    out: Tensor | None,
-    left: Operand,
-    right: Operand,
-    bias: Operand | None,
-    bounds: Bounds | None,
-    qtype: Any,
-    rounding: str,
-    plain_out: bool,
-) -> Operand:
+def _multiplied(out: Tensor | None, left: Tensor, right: Tensor, plain_out: bool, *arguments: Any) -> Tensor:
     shape = result_shape(left.shape, right.shape)
-    if bias is not None:
-        checks.broadcasts_to("bias", bias.shape, "the result", shape)
-    how = epilogue_of([left, right], bias, bounds, target_of(qtype, out and wrap(out), shape), rounding)
+    how, unrounded = epilogue_of([left, right], out, shape, *arguments), Grid.unit(floats.plain(F32))
     job = Job.on("matmul", [left, right], product.work(shape, left.shape[-1]), out)
+    if plain_out and float_type(left, right) == F32 and not (left.format.is_affine and right.format.is_affine):
+        how = how._replace(target=unrounded)
     result = product.matmul(job, left, right, shape, how)
-    return job.part("dequantize").dense(values(result)) if plain_out else result
+    if plain_out and not result.format.is_plain:
+        return results.quantize(job.part("dequantize"), values(result), unrounded)
+    return result
 
 
 def epilogue_of(
-    factors: list[Operand], bias: Operand | None, bounds: Bounds | None, target: Target | None, rounding: str
+    factors: list[Tensor],
+    out: Tensor | None,
+    shape: Shape,
+    bias: Tensor | None,
+    low: View | None,
+    high: View | None,
+    is_relu: bool,
+    qtype: Wanted | None,
+    rounding: str,
 ) -> Epilogue:
-    quantized = all(isinstance(factor, Tensor) for factor in factors)
-    rule = checks.one_of("rounding", rounding, RULES) if quantized else float_rule(rounding)
-    return Epilogue(bias, bounds, target, rule)
+    if bias is not None:
+        checks.broadcasts_to("bias", bias.shape, "the result", shape)
+    target = target_of(qtype, out, shape)
+    rule = (
+        checks.one_of("rounding", rounding, RULES) if all(x.format.is_affine for x in factors) else float_rule(rounding)
+    )
+    return Epilogue(bias, Clamp(low, high, is_relu) if low and high else None, target, rule)
 
 
 def result_shape(a: Shape, b: Shape) -> Shape:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -13,14 +12,10 @@ from typing import Any
 import numpy as np
 
 from .._base import tracing
-from .._base.checks import Shape
-from .._ir import recording
 from .._ir.buffer import Buffer
-from .._ir.elements import bytes_for
-from .._ir.expr import DType, Expr
-from .._ir.primitives import Device, Fold, Product, Stage
-from .._ir.recording import Step
-from .._ir.view import View, dense_strides
+from .._ir.plan import Builder, Lowering
+from .._ir.primitives import Backend, Device, Gemm, Primitive, Product
+from .._ir.view import View
 from . import boxed, direct
 
 DEVICE = Device("numpy", "NumPy reference", f"NumPy {np.__version__}")
@@ -34,13 +29,10 @@ class Reference:
     has_float64 = True
 
     def __init__(self, claims: bool) -> None:
-        self._home = self if claims else None
+        self.home: Backend | None = self if claims else None
 
-    def allocate(self, shape: Shape, dtype: DType) -> View:
-        nbytes, home = bytes_for(math.prod(shape), dtype), self._home
-        self.check_room(nbytes)
-        buffer = recording.perform(lambda _: Buffer(nbytes, np.empty(nbytes, np.uint8), None, None, home))
-        return View(buffer, dtype, shape, dense_strides(shape))
+    def allocator(self, nbytes: int) -> Callable[[Sequence[Buffer]], Buffer]:
+        return lambda _: Buffer(nbytes, np.empty(nbytes, np.uint8), None, None, self.home)
 
     def check_room(self, nbytes: int) -> None:
         if nbytes > _memory():
@@ -49,31 +41,27 @@ class Reference:
     def is_brief(self, amount: int, elements: int) -> bool:
         return amount <= _BRIEF_WORK
 
-    def map(self, op: str, stage: Stage) -> None:
-        if direct.takes(stage.outputs[0].shape, stage.exprs, stage.inputs, stage.outputs):
-            _perform(op, *direct.mapping(stage))
-        else:
-            _perform_on_views(op, lambda stage: boxed.finish(stage, {}), stage)
+    def lower(self, builder: Builder, op: str, primitive: Primitive) -> None:
+        lowering = Lowering(self, builder)
+        if isinstance(primitive, Gemm) and isinstance(primitive.product, Product):
+            primitive = primitive._replace(product=primitive.product.without_border(lowering))
+        taken: list[Buffer] = []
+        layout = _with_buffers(primitive, taken.append)
 
-    def reduce(
-        self, op: str, shape: Shape, axes: Shape, folds: tuple[Fold, ...], inputs: Mapping[str, View], then: Stage
-    ) -> None:
-        exprs = tuple(fold.expr for fold in folds)
-        if direct.takes(shape, exprs, inputs) and direct.takes((), then.exprs, then.inputs, then.outputs):
-            _perform(op, *direct.reduction(shape, axes, folds, inputs, then))
-        else:
-            _perform_on_views(
-                op, lambda inputs, then: boxed.finish(then, boxed.folded(shape, axes, folds, inputs)), inputs, then
-            )
+        def in_boxes(buffers: Sequence[Buffer]) -> None:
+            given = iter(buffers)
+            boxed.run(_with_buffers(layout, lambda _: next(given)))
 
-    def matmul(self, op: str, product: Product, then: Stage) -> None:
-        _perform_on_views(op, boxed.multiply, product.without_border(self), then)
+        work, buffers = direct.bound(primitive) or (in_boxes, taken)
+        quiet = np.errstate(all="ignore")(work)
 
-    def float_matmul(self, op: str, a: View, b: Expr, inputs: Mapping[str, View], out: View) -> None:
-        def work(a: View, inputs: Mapping[str, View], out: View) -> None:
-            out.write(boxed.float_product(a.read(), b, inputs, out.shape))
+        def run(buffers: Sequence[Buffer]) -> None:
+            if tracing.active.get() or tracing.counts.get() is not None:
+                tracing.timed(op, DEVICE, "reference", lambda: quiet(buffers))
+            else:
+                quiet(buffers)
 
-        _perform_on_views(op, work, a, inputs, out)
+        lowering.launch(op, "reference", layout, run, buffers)
 
     def synchronize(self) -> None:
         """Host work is done when its call returns."""
@@ -90,30 +78,6 @@ def _memory() -> int:
     with contextlib.suppress(AttributeError, ValueError, OSError):  # macOS adds swap as it needs it
         return 4 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return sys.maxsize  # Windows does not overcommit
-
-
-def _perform(op: str, work: Step, buffers: Sequence[Buffer]) -> None:
-    quiet = np.errstate(all="ignore")(work)
-
-    def step(buffers: Sequence[Buffer]) -> None:
-        if tracing.active.get():
-            tracing.timed(op, DEVICE, "reference", lambda: quiet(buffers))
-        else:
-            quiet(buffers)
-
-    recording.perform(step, buffers)
-
-
-def _perform_on_views(op: str, work: Callable[..., None], *args: Any) -> None:
-    """A step holds no buffers, so the views in `args` get theirs each time."""
-    taken: list[Buffer] = []
-    hollow = _with_buffers(args, taken.append)
-
-    def rebound(buffers: Sequence[Buffer]) -> None:
-        given = iter(buffers)
-        work(*_with_buffers(hollow, lambda _: next(given)))
-
-    _perform(op, rebound, taken)
 
 
 def _with_buffers(value: Any, change: Callable[[Buffer], Any]) -> Any:

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from .._base.checks import Array, Shape
-from .._ir import evaluation
 from .._ir import expr as e
+from .._ir.evaluation import evaluate
 from .._ir.expr import Expr
-from .._ir.primitives import Fold, Product, Stage
+from .._ir.primitives import FloatProduct, Fold, Primitive, Product, Reduction, Stage
 from .._ir.view import View, boxes
 
 # Work goes in boxes of this many elements, so that temporaries stay small.
@@ -21,8 +21,15 @@ _FACTOR_BOX = 1 << 18
 Box = Sequence[range]
 
 
-def _evaluate(exprs: tuple[Expr, ...], values: Mapping[str, Any]) -> Sequence[Array]:
-    return evaluation.evaluator(exprs)()(*[values[name] for name in e.names(exprs)])
+def run(primitive: Primitive) -> None:
+    if isinstance(primitive, Stage):
+        finish(primitive, {})
+    elif isinstance(primitive, Reduction):
+        finish(primitive.then, folded(*primitive[:4]))
+    elif isinstance(primitive.product, Product):
+        multiply(primitive.product, primitive.then)
+    else:
+        finish(primitive.then, {"acc": float_product(primitive.product)})
 
 
 def _slices(shape: Shape, box: Box) -> tuple[slice, ...]:
@@ -64,7 +71,7 @@ def finish(stage: Stage, given: Mapping[str, Array]) -> None:
 
 
 def _store(stage: Stage, box: Box, values: Mapping[str, Array]) -> None:
-    for output, result in zip(stage.outputs, _evaluate(stage.exprs, values)):
+    for output, result in zip(stage.outputs, evaluate(stage.exprs, values)):
         output.indexed(box).write(result)
 
 
@@ -72,9 +79,9 @@ def folded(shape: Shape, axes: Shape, folds: tuple[Fold, ...], views: Mapping[st
     exprs = tuple(fold.expr for fold in folds)
     inputs = _Inputs(exprs, views, {})
     kept = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
-    totals = [np.full(kept, fold.identity, evaluation.total_type(fold)) for fold in folds]
+    totals = [np.full(kept, fold.identity, fold.total_dtype) for fold in folds]
     for box in boxes(shape, _BOX):
-        for fold, total, values in zip(folds, totals, _evaluate(exprs, inputs.within(box))):
+        for fold, total, values in zip(folds, totals, evaluate(exprs, inputs.within(box))):
             ufunc: Any = fold.op.numpy
             part = total[_slices(kept, box) or ...]
             values = np.broadcast_to(values, tuple(map(len, box)))
@@ -117,14 +124,15 @@ def _accumulators(product: Product, budget: int) -> Iterator[tuple[Box, Array]]:
             yield box, acc
 
 
-def float_product(a: Array, b: Expr, views: Mapping[str, View], shape: Shape) -> Array:
+def float_product(product: FloatProduct) -> Array:
+    a, b, views, shape = product.a.read(), product.b, product.inputs, product.shape
     inputs = _Inputs((b,), views, {})
     batch = np.broadcast_shapes((1,) * len(shape), *(view.shape for view in views.values()))[:-2]
     out = np.empty(shape, a.dtype)
     depth = range(a.shape[-1])
     for *matrices, columns in boxes((*batch, shape[-1]), max(2 * _BOX // len(depth), 1)):
         box = (*matrices, depth, columns)
-        right = np.broadcast_to(_evaluate((b,), inputs.within(box))[0], tuple(map(len, box)))
+        right = np.broadcast_to(evaluate((b,), inputs.within(box))[0], tuple(map(len, box)))
         where = _slices(batch, matrices)
         out[(*where, slice(None), slice(columns.start, columns.stop))] = a[where] @ right
     return out

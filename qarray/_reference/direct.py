@@ -12,30 +12,41 @@ import numpy as np
 from .._base.checks import Array, Shape
 from .._ir import expr as e
 from .._ir.buffer import Buffer
-from .._ir.evaluation import evaluator, total_type
+from .._ir.evaluation import evaluator
 from .._ir.expr import Expr
-from .._ir.primitives import Fold, Stage
-from .._ir.recording import Step
+from .._ir.plan import Run
+from .._ir.primitives import Fold, Primitive, Reduction, Stage
 from .._ir.view import View
 
 _SMALL = 1 << 16
 
 
-def takes(shape: Shape, exprs: tuple[Expr, ...], inputs: Mapping[str, View], outputs: Sequence[View] = ()) -> bool:
+def bound(primitive: Primitive) -> tuple[Run, list[Buffer]] | None:
+    """The work and the buffers that it takes, if the primitive is of this kind."""
+    if isinstance(primitive, Stage) and _takes(primitive.outputs[0].shape, *primitive):
+        return _mapping(primitive)
+    if isinstance(primitive, Reduction):
+        terms = tuple(fold.expr for fold in primitive.folds)
+        if _takes(primitive.shape, terms, (), primitive.inputs) and _takes((), *primitive.then):
+            return _reduction(*primitive)
+    return None
+
+
+def _takes(shape: Shape, exprs: tuple[Expr, ...], outputs: Sequence[View], inputs: Mapping[str, View]) -> bool:
     views = [*(inputs[name] for name in e.names(exprs) if name in inputs), *outputs]
     plain = all(view.dtype.kind != "V" and view.blocks is None and view.size <= _SMALL for view in views)
     return plain and math.prod(shape) <= _SMALL and not e.tables(exprs)
 
 
-def mapping(stage: Stage) -> tuple[Step, list[Buffer]]:
+def _mapping(stage: Stage) -> tuple[Run, list[Buffer]]:
     taken: list[Buffer] = []
     evaluate, write = _evaluation(stage.exprs, stage.inputs, taken), _writer(stage.outputs, taken)
     return lambda buffers: write(buffers, evaluate(buffers)), taken
 
 
-def reduction(
+def _reduction(
     shape: Shape, axes: Shape, folds: tuple[Fold, ...], inputs: Mapping[str, View], then: Stage
-) -> tuple[Step, list[Buffer]]:
+) -> tuple[Run, list[Buffer]]:
     taken: list[Buffer] = []
     terms, write = _evaluation(tuple(fold.expr for fold in folds), inputs, taken), _writer(then.outputs, taken)
     keeps, folded = len(axes) < len(shape), tuple(fold.name for fold in folds)
@@ -46,7 +57,7 @@ def reduction(
     read_numbers = _number_reader([then.inputs[name] for name in numbers], taken)
     readers = {name: _array_reader(then.inputs[name], taken) for name in arrays if name not in folded}
     ufuncs: list[Any] = [fold.op.numpy for fold in folds]
-    reducers = [(fold.name, total_type(fold), fold.identity, fold.expr.dtype.type) for fold in folds]
+    reducers = [(fold.name, fold.total_dtype, fold.identity, fold.expr.dtype.type) for fold in folds]
 
     def work(buffers: Sequence[Buffer]) -> None:
         known = {name: read(buffers) for name, read in readers.items()}
@@ -59,7 +70,7 @@ def reduction(
     return work, taken
 
 
-def _evaluation(exprs: tuple[Expr, ...], inputs: Mapping[str, View], taken: list[Buffer]) -> Step:
+def _evaluation(exprs: tuple[Expr, ...], inputs: Mapping[str, View], taken: list[Buffer]) -> Run:
     """Like every function below, it adds the buffers that it will need to `taken`."""
     numbers = tuple(name for name in e.names(exprs) if inputs[name].size == 1)
     prepare, read_numbers = evaluator(exprs, numbers), _number_reader([inputs[name] for name in numbers], taken)
@@ -85,7 +96,7 @@ def _number_reader(views: Sequence[View], taken: list[Buffer]) -> Callable[[Sequ
     return lambda buffers: [buffers[i].number(element) for i, element in elements]
 
 
-def _array_reader(view: View, taken: list[Buffer]) -> Step:
+def _array_reader(view: View, taken: list[Buffer]) -> Run:
     i, size, (low, high) = len(taken), view.dtype.itemsize, view.extent
     shape, dtype, skipped, strides = view.shape, view.dtype, (view.start - low) * size, view.byte_strides
     taken.append(view.buffer)

@@ -14,7 +14,7 @@ from typing import IO, NamedTuple
 
 from ..cl.drivers import trial
 from ..cl.drivers.hardware import Hardware
-from ..cl.gemm.variants import VARIANTS
+from ..cl.gemm.family import dense
 from .child import MARK
 from .families import FAMILIES
 
@@ -42,7 +42,7 @@ class _Child(NamedTuple):
 def outcomes(hardware: Hardware, limit: float) -> Iterator[Outcome]:
     """As they end. `limit` is in seconds, for each family."""
     waiting = deque(name for name in FAMILIES if name != "float64" or "float64" in hardware.features)
-    waiting += [name for name, variant in VARIANTS.items() if variant.supports(hardware.features)]
+    waiting += [variant.name for variant in dense(hardware.features)]
     running: list[_Child] = []
     with contextlib.ExitStack() as stack:
         while waiting or running:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._array import QArray
-from .._base.tracing import trace
+from .._display.trace import trace
 from .._options import options
 from .families import FAMILIES, Case, products
 

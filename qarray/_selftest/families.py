@@ -11,7 +11,7 @@ import numpy as np
 from .. import nn
 from .._array import QArray
 from .._formats.qtype import QType
-from .._formats.table import STORAGES
+from .._formats.table import FORMATS
 from .._ops.creation import quantize
 from .._ops.elementwise import add, divide
 from .._ops.fusion import fuse
@@ -33,7 +33,7 @@ Family = Callable[[Generator], Iterator[Case]]
 
 
 def _random(rng: Generator, storage: str, shape: tuple[int, ...], axis: int | None = None, block: int = 0) -> QArray:
-    kind = STORAGES[storage]
+    kind = FORMATS[storage]
     layout: tuple[int, ...] = () if axis is None else (shape[axis],)
     if block:
         layout = tuple(-(-n // block) if i == axis else n for i, n in enumerate(shape))

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from .._ir.primitives import Device
 from .drivers import cures
 from .drivers.hardware import POCL, Hardware, claims, kind_of, label_of, objection
-from .gemm.variants import VARIANTS
 
 if TYPE_CHECKING:  # this imports much of the standard library, which `import qarray` should not wait for
     from .drivers.verdicts import Verdict
@@ -91,7 +90,11 @@ def _survey(retry: bool) -> Survey:
 
 def _judged(cl: Any, handles: list[Any], fingerprint: str | None, retry: bool) -> list[Hardware | str]:
     """Each device with the features that it has earned, or why it is passed over. The trials run side by side."""
-    from .drivers import background, installed, trust
+    from .drivers import background, conformance, installed, trust
+    from .gemm.family import dense
+
+    def checks(features: frozenset[str]) -> list[conformance.Check]:
+        return conformance.core(features, dense(features)[0])
 
     def judge(handle: Any) -> Hardware | str:
         if reason := objection(cl, handle):
@@ -99,7 +102,7 @@ def _judged(cl: Any, handles: list[Any], fingerprint: str | None, retry: bool) -
         device = Device(kind_of(cl, handle), handle.name.strip(), f"{handle.platform.name} {handle.driver_version}")
         features = claims(cl, handle)
         if fingerprint is not None:
-            return trust.earned(Hardware(device, handle, features, (), fingerprint), retry=retry)
+            return trust.earned(Hardware(device, handle, features, (), fingerprint), checks, retry)
         if handle.platform.name == POCL and installed.lacks_linker():
             return cures.NO_LINKER
         return Hardware(device, handle, features - {"own_header"})
@@ -109,10 +112,10 @@ def _judged(cl: Any, handles: list[Any], fingerprint: str | None, retry: bool) -
 
 def _ranked(usable: list[Hardware]) -> tuple[Hardware, ...]:
     """GPUs first, then by the best product that each has. The first of a kind has the kind as its name."""
-    variants = list(VARIANTS.values())
+    from .gemm.family import GEMM, dense
 
     def rank(found: Hardware) -> tuple[bool, int]:
-        return found.device.kind != "gpu", [variant.supports(found.features) for variant in variants].index(True)
+        return found.device.kind != "gpu", GEMM.variants.index(dense(found.features)[0])
 
     named: list[Hardware] = []
     for found in sorted(usable, key=rank):
@@ -156,17 +159,19 @@ def _load(cl: Any, extension: str | None, drivers: list[str], passed_over: list[
     if cache and (cache != folders.pocl_default() or "HOME" not in os.environ):  # with no HOME, users would share one
         changes["POCL_CACHE_DIR"] = cache
     steering: Any = installed.only(drivers, extension) if extension else contextlib.nullcontext({})
+    is_steered = bool(os.environ.get("OCL_ICD_VENDORS"))
     with steering as more, installed.environment({**changes, **more}):
-        return _list(cl, passed_over)
+        return _list(cl, passed_over, is_steered)
 
 
-def _list(cl: Any, passed_over: list[str]) -> list[Any]:
+def _list(cl: Any, passed_over: list[str], is_steered: bool) -> list[Any]:
     global _loaded
     _loaded = True
     try:
         platforms = cl.get_platforms()
     except cl.Error as error:
-        passed_over.append(f"no {'other ' if passed_over else ''}OpenCL driver is installed ({error})")
+        where = " where OCL_ICD_VENDORS points" if is_steered else ""
+        passed_over.append(f"no {'other ' if passed_over else ''}OpenCL driver is installed{where} ({error})")
         return []
     handles = []
     # The loader may list one driver twice.

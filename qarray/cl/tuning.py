@@ -1,4 +1,4 @@
-"""The sizes that kernels work in, and the kernel for each class of product, as data."""
+"""The sizes that kernels work in on each kind of device, as data."""
 
 from __future__ import annotations
 
@@ -13,6 +13,9 @@ class Tile(NamedTuple):
     group: int
     lanes: int
     stages: int = 0
+
+
+NO_TILE = Tile(0, 0, 0, 0)  # for a kernel that has no choice of them
 
 
 class Tuning(NamedTuple):
@@ -69,46 +72,3 @@ GPU = Tuning(
     floating=Tile(6, 256, 64, 4),
     slice_work=1 << 33,
 )
-
-
-class ShapeClass(NamedTuple):
-    """The products within these limits that no earlier class has. `tune` times the `samples`, each M x K x N."""
-
-    samples: tuple[tuple[int, int, int], ...]
-    rows: float = float("inf")
-    columns: float = float("inf")
-    outputs: float = float("inf")
-
-
-CLASSES = {
-    "thin": ShapeClass(((1, 3072, 3072), (12, 2048, 6144)), rows=32),
-    "narrow": ShapeClass(((20000, 320, 48), (6000, 1280, 64)), columns=64),
-    "medium": ShapeClass(((10000, 640, 96), (3000, 1280, 128)), columns=128),
-    "small": ShapeClass(((96, 1280, 1280), (640, 640, 640)), outputs=1 << 21),
-    "large": ShapeClass(((1536, 1536, 1536), (3072, 640, 1280))),
-}
-
-
-def class_of(rows: int, columns: int) -> str:
-    return next(
-        name
-        for name, limit in CLASSES.items()
-        if rows <= limit.rows and columns <= limit.columns and rows * columns <= limit.outputs
-    )
-
-
-# Each variant's tiles: the classes that a tile takes by default, if any, and "*" for the rest.
-# `tune` tries every tile for every class.
-TILES: dict[str, dict[Tile, str]] = {
-    "wgmma": {
-        Tile(128, 256, 256, 8, 4): "large",
-        Tile(128, 128, 256, 8, 3): "*",
-        Tile(128, 64, 256, 8, 4): "narrow small",
-        Tile(64, 64, 128, 8, 6): "thin",
-        Tile(64, 64, 128, 8, 4): "",
-    },
-    "mma": {Tile(128, 128, 256, 8, 2): "*"},
-    "vnni": {Tile(48, 256, 1, 16): "*", Tile(24, 512, 1, 16): "narrow"},
-    "neon": {Tile(48, 256, 1, 16): "*", Tile(24, 512, 1, 16): "narrow"},
-    "avx2": {Tile(48, 256, 1, 16): "*", Tile(24, 512, 1, 16): "narrow"},
-}

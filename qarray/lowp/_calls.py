@@ -12,7 +12,7 @@ import numpy as np
 from .._array import QArray
 from .._base import checks
 from .._base.checks import Shape
-from .._engine.job import Operand
+from .._engine.tensor import Tensor
 from .._ir.expr import DType
 from .._ir.view import View
 
@@ -62,8 +62,8 @@ class Argument(NamedTuple):
     def quantized(self) -> bool:
         return isinstance(self.value, QArray)
 
-    def operand(self) -> Operand:
-        return self.value._tensor if self.quantized else self.view()
+    def operand(self) -> Tensor:
+        return self.value._tensor if self.quantized else Tensor.plain(self.view())
 
     def view(self) -> View:
         return View.borrow(np.asarray(self.value))

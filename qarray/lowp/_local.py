@@ -9,10 +9,9 @@ import numpy as np
 
 from .._engine import local, product, results, shaping
 from .._engine.epilogue import Epilogue
-from .._engine.job import Job, Operand, elements, plain
+from .._engine.job import Job, plain
 from .._engine.tensor import Tensor
 from .._ir.expr import F32
-from .._ir.view import View
 from .._ops.arguments import delivered
 from .._ops.geometry import image_axes, pair, window_on
 from ._calls import Call, argument, validated
@@ -46,18 +45,14 @@ def reshape_weights(w: Any, bias: Any = None) -> Call:
         source = weights.operand()
         job = Job.on("reshape_weights", [source])
         flat = shaping.reshape(source, (*outer, depth), job).transposed(swap)
-        out = job.allocate(shape, elements(flat).dtype)
-        job.store(plain(elements(flat)), out.sliced(last - 1, 0, depth))
-        result: Operand = Tensor(out, flat.grid) if isinstance(flat, Tensor) else out
+        out = job.allocate(shape, flat.codes.dtype)
+        job.store(plain(flat.codes), out.sliced(last - 1, 0, depth))
+        result = Tensor(out, flat.grid)
         if addend is not None:
-            if isinstance(result, Tensor):
-                blocks = tuple(0 if axis == last - 1 else block for axis, block in enumerate(result.grid.blocks))
-                result = Tensor(out, result.grid.changed(lambda view: view, blocks))
+            blocks = tuple(0 if axis == last - 1 else block for axis, block in enumerate(flat.grid.blocks))
+            result = Tensor(out, flat.grid.changed(lambda view: view, blocks))
             row = result.indexed([*map(range, outer[:-1]), depth, range(outer[-1])])
-            if isinstance(row, View):
-                job.store(plain(addend.view()), row)
-            else:
-                results.requantize(job, addend.operand(), row)
+            results.requantize(job, addend.operand(), row)
         return delivered(result, None)
 
     return Call(shape, weights.dtype, run)

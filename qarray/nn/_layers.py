@@ -10,15 +10,14 @@ import numpy as np
 from .._array import QArray, operand
 from .._base import checks
 from .._base.checks import Shape
-from .._engine import convolution, epilogue, local, product
-from .._engine.epilogue import Bounds
-from .._engine.job import Job, Operand
+from .._engine import convolution, local, product
+from .._engine.job import Job
 from .._engine.planning import planned, typed
 from .._engine.tensor import Tensor
 from .._formats.table import INT8, UINT8
 from .._ir.expr import F32
 from .._ir.view import inverse
-from .._ops.arguments import bounds_of, delivered, target_of
+from .._ops.arguments import clamp_of, delivered, named
 from .._ops.geometry import image_axes, window_on
 from .._ops.matmul import epilogue_of, matmul
 
@@ -54,18 +53,10 @@ def conv2d(
     """
     operands = operand("x", x), operand("w", w), None if bias is None else operand("bias", bias, F32)
     geometry = typed(stride, padding, dilation, groups, layout)
-    return delivered(planned(_convolved, operands, geometry, bounds_of(activation), qtype, rounding), None)
+    return delivered(planned(_convolved, *operands, geometry, *clamp_of(activation), named(qtype), rounding), None)
 
 
-def _convolved(
-    images: Operand,
-    filters: Operand,
-    bias: Operand | None,
-    geometry: Any,
-    bounds: Bounds | None,
-    qtype: Any,
-    rounding: str,
-) -> Operand:
+def _convolved(images: Tensor, filters: Tensor, bias: Tensor | None, geometry: Any, *arguments: Any) -> Tensor:
     stride, padding, dilation, groups, layout = geometry[0]
     axes, groups = image_axes(images.shape, layout), checks.integer("groups", groups, 1)
     shapes = f"x of shape {images.shape} ({layout}) and w of shape {filters.shape}"
@@ -79,12 +70,9 @@ def _convolved(
     shape = tuple(nhwc[axis] for axis in inverse(axes))
     if bias is not None:
         bias = _checked_bias(bias, (count,), shapes).indexed([range(count), *[None] * (3 - axes[3])])
-    how = epilogue_of([images, filters], bias, bounds, target_of(qtype, None, shape), rounding)
+    how = epilogue_of([images, filters], None, shape, bias, *arguments)
     job = Job.on("conv2d", [images, filters], product.work(shape, math.prod(filters.shape[1:])))
-    if isinstance(images, Tensor) and isinstance(filters, Tensor):
-        return convolution.convolve(job, images, filters, window, groups, axes, how)
-    real = convolution.convolve_floats(job, images, filters, window, groups, axes, how)
-    return epilogue.plain_result(job, real, how)
+    return convolution.convolve(job, images, filters, window, groups, axes, how)
 
 
 def locally_connected2d(
@@ -113,14 +101,15 @@ def locally_connected2d(
         raise ValueError(f"w needs weights for {height} x {width} = {height * width} positions; got {shapes}")
     shape = (images.shape[0], filters.shape[1], height, width)
     addend = None if bias is None else _checked_bias(operand("bias", bias, F32), filters.shape[:2], shapes)
-    how = epilogue_of([images, filters], addend, bounds_of(activation), target_of(qtype, None, shape), rounding)
+    how = epilogue_of([images, filters], None, shape, None, *clamp_of(activation), named(qtype), rounding)
+    how = how._replace(bias=addend)
     job = Job.on("locally_connected2d", [images, filters], product.work(shape, math.prod(filters.shape[2:])))
-    if isinstance(images, Tensor) and isinstance(filters, Tensor):
+    if images.format.is_affine and filters.format.is_affine:
         images, filters = product.narrowed(job, images, UINT8, ()), product.narrowed(job, filters, INT8, (1,))
     return delivered(local.layer(job, images, filters, window, how), None)
 
 
-def _checked_bias(bias: Operand, shape: Shape, shapes: str) -> Operand:
+def _checked_bias(bias: Tensor, shape: Shape, shapes: str) -> Tensor:
     if bias.shape != shape:
         raise ValueError(f"bias must have shape {shape} for {shapes}; got {bias.shape}")
     return bias

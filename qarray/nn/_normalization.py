@@ -8,12 +8,13 @@ from typing import Any
 from .._array import is_number, operand
 from .._base import checks
 from .._base.checks import Shape
-from .._engine.job import Job, Operand, elements, plain, values
+from .._engine.job import Job, float_type, plain, values
 from .._engine.planning import planned
+from .._engine.tensor import Tensor
 from .._ir import expr as e
 from .._ir.expr import F32
 from .._ir.view import View
-from .._ops.arguments import delivered, target_of
+from .._ops.arguments import delivered, named, target_of
 from .._ops.evaluation import finished
 
 _AFFINE = ("weight", "bias")
@@ -22,10 +23,10 @@ _AFFINE = ("weight", "bias")
 def softmax(x: Any, dim: int | None = None, *, axis: int | None = None, qtype: Any = None) -> Any:
     """``exp(x) / sum(exp(x))`` along ``dim`` (or ``axis``), by default the last."""
     source = operand("x", x)
-    return delivered(planned(_softmax, [source], (dim_of(dim, axis, len(source.shape)),), qtype), None)
+    return delivered(planned(_softmax, source, (dim_of(dim, axis, len(source.shape)),), named(qtype)), None)
 
 
-def _softmax(source: Operand, axes: Shape, qtype: Any) -> Operand:
+def _softmax(source: Tensor, axes: Shape, qtype: Any) -> Tensor:
     target, job = target_of(qtype, None, source.shape), Job.on("softmax", [source])
     real = values(source)
     job.check_room(source.shape, real.expr.dtype)
@@ -45,23 +46,24 @@ def layer_norm(
     if not is_number(eps) or not 0 <= eps < math.inf:
         raise ValueError(f"eps must be a number, 0 or more; got {eps!r}")
     affine = [None if value is None else operand(name, value, F32) for name, value in zip(_AFFINE, (weight, bias))]
-    return delivered(planned(_layer_norm, [source, *affine], inner, float(eps), qtype), None)
+    small = View.of(eps, float_type(source))
+    return delivered(planned(_layer_norm, source, *affine, inner, small, named(qtype)), None)
 
 
 def _layer_norm(
-    source: Operand, weight: Operand | None, bias: Operand | None, inner: Shape, eps: float, qtype: Any
-) -> Operand:
+    source: Tensor, weight: Tensor | None, bias: Tensor | None, inner: Shape, eps: View, qtype: Any
+) -> Tensor:
     affine = {name: values(value, name) for name, value in zip(_AFFINE, (weight, bias)) if value is not None}
     for name, formula in affine.items():
         if formula.shape != inner:
             raise ValueError(f"{name} must have the normalized_shape {inner}; got {formula.shape}")
     target, job = target_of(qtype, None, source.shape), Job.on("layer_norm", [source])
-    job.check_room(source.shape, elements(source).dtype)
+    job.check_room(source.shape, source.codes.dtype)
 
     real, axes = values(source), tuple(range(len(source.shape) - len(inner), len(source.shape)))
     dtype = real.expr.dtype
     count, small, total, squares = (e.variable(name, dtype) for name in ("count", "eps", "total", "squares"))
-    numbers = {"count": View.of(math.prod(inner), dtype), "eps": View.of(eps, dtype)}
+    numbers = {"count": View.of(math.prod(inner), dtype), "eps": eps}
     centred = real.then(real.expr - total / count, numbers | {"total": job.folded(real, axes, e.add)})
     inputs = {"squares": job.folded(centred.then(centred.expr * centred.expr), axes, e.add)}
     result = centred.then(centred.expr / e.sqrt(squares / count + small), inputs)

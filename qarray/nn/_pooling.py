@@ -9,15 +9,15 @@ import numpy as np
 from .._array import operand
 from .._base import checks
 from .._base.checks import Shape
-from .._engine import results
-from .._engine.job import Job, Operand, elements, plain
+from .._engine import reductions, results
+from .._engine.job import Job, plain, values
 from .._engine.planning import planned, typed
 from .._engine.tensor import Tensor
 from .._engine.windows import Window, patches
 from .._ir import expr as e
 from .._ir.expr import F32, I32, I64
 from .._ir.view import View, inverse
-from .._ops.arguments import delivered, target_of
+from .._ops.arguments import delivered, named, target_of
 from .._ops.evaluation import finished
 from .._ops.geometry import image_axes, window_on
 
@@ -36,10 +36,10 @@ def max_pool2d(
 ) -> Any:
     """The greatest value in each window, exactly and on the grid of ``x``. Padding never wins."""
     geometry = typed(kernel_size, stride, padding, dilation, ceil_mode, layout)
-    return delivered(planned(_max_pooled, [operand("x", x)], geometry), None)
+    return delivered(planned(_max_pooled, operand("x", x), geometry), None)
 
 
-def _max_pooled(source: Operand, geometry: Any) -> Operand:
+def _max_pooled(source: Tensor, geometry: Any) -> Tensor:
     kernel_size, stride, padding, dilation, ceil_mode, layout = geometry[0]
     axes = image_axes(source.shape, layout)
     window = _extended(
@@ -47,13 +47,16 @@ def _max_pooled(source: Operand, geometry: Any) -> Operand:
     )
     job = Job.on("max_pool2d", [source])
     images = _one_grid_per_plane(job, source.transposed(axes))
-    codes = elements(images)
-    lowest = View.of(images.grid.storage.low if isinstance(images, Tensor) else -np.inf, codes.dtype)
-    windows = plain(patches(job, codes, window, lowest))
-    pooled = job.folded(windows, _WINDOW_AXES, e.at_least if isinstance(images, Tensor) else e.maximum, codes.dtype)
-    pooled = pooled.reshape((*pooled.shape[:3], pooled.shape[5]))
-    result = Tensor(pooled, images.grid) if isinstance(images, Tensor) else pooled
-    return result.transposed(inverse(axes))
+    if images.format.is_affine:
+        windows = plain(patches(job, images.codes, window, View.of(images.format.low, images.codes.dtype)))
+        pooled = Tensor(job.folded(windows, _WINDOW_AXES, e.at_least, images.codes.dtype), images.grid)
+    else:
+        lowest = View.of(images.format.nearest_codes(np.array(-np.inf)), images.codes.dtype)
+        pooled = reductions.extreme(
+            job, Tensor(patches(job, images.codes, window, lowest), images.grid), _WINDOW_AXES, True
+        )
+    codes = pooled.codes.reshape((*pooled.shape[:3], pooled.shape[5]))
+    return Tensor(codes, pooled.grid).transposed(inverse(axes))
 
 
 def avg_pool2d(
@@ -70,10 +73,10 @@ def avg_pool2d(
 ) -> Any:
     """The mean of each window, from an exact sum of codes, rounded onto ``qtype`` or a fitted grid."""
     geometry = typed(kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, layout)
-    return delivered(planned(_averaged, [operand("x", x)], geometry, qtype), None)
+    return delivered(planned(_averaged, operand("x", x), geometry, named(qtype)), None)
 
 
-def _averaged(source: Operand, geometry: Any, qtype: Any) -> Operand:
+def _averaged(source: Tensor, geometry: Any, qtype: Any) -> Tensor:
     kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, layout = geometry[0]
     axes = image_axes(source.shape, layout)
     given = _window(source.shape, axes, kernel_size, stride, padding, 1, ceil_mode)
@@ -87,19 +90,20 @@ def _averaged(source: Operand, geometry: Any, qtype: Any) -> Operand:
 
     job = Job.on("avg_pool2d", [source])
     images = _one_grid_per_plane(job, source.transposed(axes))
-    codes = elements(images)
-    offset = (images.grid.offset if isinstance(images, Tensor) else None) or View.of(0, codes.dtype)
-    terms = plain(patches(job, codes, window, offset))
-    inputs = {"divisor": View.of(divisor, F32).transposed(back)}
-    if isinstance(images, Tensor):
-        wide = I32 if window.size[0] * window.size[1] << images.grid.storage.bits < 2**31 else I64
+    offset = images.grid.offset or View.of(0, images.codes.dtype)
+    windows, grid = patches(job, images.codes, window, offset), images.grid.transposed(back)
+    inputs = {"divisor": View.of(divisor, F32).transposed(back), "scale": grid.scale}
+    if images.format.is_affine:
+        wide = I32 if window.size[0] * window.size[1] << images.format.bits < 2**31 else I64
         zero = offset.reshape((offset.shape[0], 1, 1, 1, 1, offset.shape[3]) if offset.shape else ())
-        terms = terms.then(terms.expr.to(wide) - e.variable("zero", I32).to(wide), {"zero": zero})
-        inputs["scale"] = images.grid.transposed(back).scale
+        terms = plain(windows).then(e.variable("x", I32).to(wide) - e.variable("zero", I32).to(wide), {"zero": zero})
+    else:
+        terms = values(Tensor(windows, images.grid))
     sums = plain(job.folded(terms, _WINDOW_AXES, e.add).reshape(nhwc).transposed(back))._replace(order=axes)
-    total = sums.expr.to(F32) * e.variable("scale", F32) if isinstance(images, Tensor) else sums.expr
-    blocks = images.grid.transposed(back).blocks if isinstance(images, Tensor) else ()
-    return finished(job, sums.then(total / e.variable("divisor", F32).to(total.dtype), inputs), source, target, blocks)
+    total = sums.expr.to(F32) * e.variable("scale", F32) if images.format.is_affine else sums.expr
+    return finished(
+        job, sums.then(total / e.variable("divisor", F32).to(total.dtype), inputs), source, target, grid.blocks
+    )
 
 
 def _window(shape: Shape, axes: Shape, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Window:
@@ -131,9 +135,7 @@ def _counts(window: Window, image: list[int], positions: Shape, with_padding: bo
     return np.outer(*sides)[None, :, :, None]
 
 
-def _one_grid_per_plane(job: Job, images: Operand) -> Operand:
-    if isinstance(images, View):
-        return images
+def _one_grid_per_plane(job: Job, images: Tensor) -> Tensor:
     if {1, 2} & set(images.varying):
         return results.as_int32(job, images)
     images = images.unblocked([0, 3])

@@ -44,9 +44,16 @@ def values(
     true, part = _sample(real, quantized)
     grid = quantized._tensor.grid
     clipped = beyond(true, part, grid.storage).mean()
+    if not grid.storage.is_affine:
+        ax = prepared(ax, title, sampled("value", true.size, quantized.size), "values")
+        drawn = {"reference": true, grid.storage.name: part.values()} if q is not None else {grid.storage.name: true}
+        finite = [x[np.isfinite(x)].astype(float) for x in drawn.values()]
+        ax.hist(finite, 128, histtype="step", log=log, label=list(drawn))
+        ax.legend(fontsize="small")
+        return ax
     placed = (true / part.scale + part.offset)[np.isfinite(true)]
     codes = part.codes.reshape(-1).astype(np.int64)
-    low, high = (grid.storage.low, grid.storage.high) if grid.storage.bits < 32 else (codes.min(), codes.max())
+    low, high = (grid.storage.low, grid.storage.high) if not grid.storage.holds_sums else (codes.min(), codes.max())
     step, zero = (1.0, 0.0) if grid.blocks else (float(part.scale), float(part.offset))
 
     def at(code: Any) -> Any:
@@ -70,7 +77,7 @@ def values(
         ax.plot(levels[shares > 0], shares[shares > 0], "o", color="C1", markersize=4, label="codes")
     else:
         ax.stairs(shares, at(low - 0.5 + each * np.arange(len(shares) + 1)), color="C1", label="codes")
-    if grid.storage.bits < 32:
+    if not grid.storage.holds_sums:
         label = f"grid's ends: {100 * clipped:.3g}% clipped" if clipped else "grid's ends"
         ax.axvline(at(low), color="C3", linestyle="--", linewidth=1, label=label)
         ax.axvline(at(high), color="C3", linestyle="--", linewidth=1)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import numbers
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
 
 from .._base import checks
-from .._formats.table import Storage
+from .._formats.format import Format
 from . import _data
 
 
@@ -55,13 +57,17 @@ def or_drawn(draw: st.DrawFn, given: range | None, most: int, least: int = 1) ->
     return _data.side(draw, most, least) if given is None else given
 
 
-def code_range(draw: st.DrawFn, name: str, option: Any, storage: Storage) -> tuple[int, int]:
-    """The lowest and highest code wanted, of those that the storage has."""
+def code_range(draw: st.DrawFn, name: str, option: Any, storage: Format) -> tuple[int, int]:
+    """The lowest and highest code wanted, of those that the storage has. For floats they are values."""
     value = drawn(draw, option)
     if value is None:
-        return storage.low, storage.high
+        return (storage.low, storage.high) if storage.is_affine else (-_data.FLOAT_REACH, _data.FLOAT_REACH)
     if not isinstance(value, (tuple, list)) or len(value) != 2:
         raise InvalidArgument(f"{name} must be a (low, high) pair; got {value!r}")
+    if not storage.is_affine:
+        if not all(isinstance(end, numbers.Real) for end in value) or not -math.inf < value[0] <= value[1] < math.inf:
+            raise InvalidArgument(f"for {storage.name}, {name} must be finite values, low then high; got {value!r}")
+        return value[0], value[1]
     with checking():
         low, high = (checks.integer(name, end) for end in value)
     if max(low, storage.low) > min(high, storage.high):

@@ -13,7 +13,7 @@ from .._array import QArray
 from .._base import checks
 from .._base.checks import Array, Shape
 from .._formats.qtype import QType
-from .._formats.table import STORAGES
+from .._formats.table import FORMATS
 from . import _diagnosis
 from ._parameters import per_element
 
@@ -33,9 +33,11 @@ def assert_codes_equal(
     """
     __tracebackhide__ = True
     atol = checks.integer("atol", atol, 0)
+    grids = [side.qtype for side in (expected, actual) if isinstance(side, QArray)]
+    if any(not qtype._storage.is_affine for qtype in grids):
+        return _assert_floats_close(actual, expected, atol)
     got, wanted = _codes("actual", actual), _codes("expected", expected)
     _same_shape("expected", got.shape, wanted.shape)
-    grids = [side.qtype for side in (expected, actual) if isinstance(side, QArray)]
     if unrounded is not None:
         unrounded = unrounded if isinstance(unrounded, QArray) else checks.real_array("unrounded", unrounded)
         if not grids:
@@ -82,6 +84,8 @@ def assert_within_steps(q: QArray | ArrayLike, reference: QArray | ArrayLike, st
         raise TypeError(f"steps must be a number; got {steps!r}")
     if not 0 <= steps < math.inf:
         raise ValueError(f"steps must be finite and at least 0; got {steps}")
+    if isinstance(q, QArray) and not q._tensor.format.is_affine:
+        return _assert_within_spacings(q, _values(reference), steps)
     codes, wanted = _codes("q", q), _values(reference)
     _same_shape("the reference", codes.shape, wanted.shape)
     qtype = next((side.qtype for side in (q, reference) if isinstance(side, QArray)), QType("int32", 1))
@@ -102,13 +106,52 @@ def assert_within_steps(q: QArray | ArrayLike, reference: QArray | ArrayLike, st
         f"  actual:    {_element(codes, worst, (scale, offset))}",
         f"  reference: code {exact[worst] + offset[worst]:.12g}, value {wanted[worst]:.9g}",
     ]
-    storage, place = STORAGES[qtype.storage], exact + offset
+    storage, place = FORMATS[qtype.storage], exact + offset
     clipped = ((codes == storage.low) & (place < storage.low)) | ((codes == storage.high) & (place > storage.high))
     if clipped[wrong].all():
         lines.append(f"All of them saturated: the reference is outside the range of this {storage.name} grid.")
     elif not np.isnan(distance).any():
         lines += _diagnosis.by_rounding(codes, qtype, reference if isinstance(reference, QArray) else wanted)
     raise AssertionError("\n".join(lines))
+
+
+def _assert_floats_close(actual: Any, expected: Any, atol: int) -> None:
+    """Codes are as far apart as their ranks. Plain codes take the other side's storage, and all NaNs are equal."""
+    __tracebackhide__ = True
+    storages = [side.qtype.storage for side in (actual, expected) if isinstance(side, QArray)]
+    if len(set(storages)) > 1:
+        raise AssertionError(f"The storages differ: actual is {storages[0]}, and expected is {storages[1]}.")
+    got, wanted = (
+        side if isinstance(side, QArray) else QArray(side, 1, storage=storages[0]) for side in (actual, expected)
+    )
+    _same_shape("expected", got.shape, wanted.shape)
+    storage = got._tensor.format
+    distance = abs(storage.ranks(got.codes) - storage.ranks(wanted.codes))
+    if (wrong := distance > atol).any():
+        worst = _index(distance.argmax(), got.shape)
+        raise AssertionError(
+            f"{_share(wrong)} codes differ{f' by more than {atol}' if atol else ''}. The worst is at index {worst}, "
+            f"off by {distance.max()}:\n  actual:   {got[worst]!s}\n  expected: {wanted[worst]!s}"
+        )
+
+
+def _assert_within_spacings(q: QArray, reference: Array, steps: float) -> None:
+    """A float's step is the distance to its neighbour away from zero."""
+    __tracebackhide__ = True
+    _same_shape("the reference", q.shape, reference.shape)
+    storage, found = q._tensor.format, q.dequantize().astype(np.float64)
+    rank = np.minimum(abs(storage.ranks(q.codes)), storage.high - 1)
+    below, above = (storage.values(storage.codes_of(r), np.ones(()), np.zeros(())) for r in (rank, rank + 1))
+    with np.errstate(all="ignore"):
+        rounded = storage.values(storage.nearest_codes(reference), np.ones(()), np.zeros(()))
+        is_same = ~np.isfinite(found) & ((found == rounded) | (np.isnan(found) & np.isnan(reference)))
+        distance = np.where(is_same, 0, (abs(found - reference) - 2.0**-24 * abs(reference)) / (above - below))
+    if (wrong := ~(distance <= steps)).any():
+        worst = _index(np.argmax(np.where(wrong, distance, 0)), q.shape)
+        raise AssertionError(
+            f"{_share(wrong)} values are more than {steps:g} steps from the reference. The worst is at index {worst}:\n"
+            f"  actual:    {found[worst]:.9g}\n  reference: {reference[worst]:.9g}"
+        )
 
 
 def _codes(name: str, value: Any) -> Array:
@@ -123,6 +166,8 @@ def _codes(name: str, value: Any) -> Array:
 def _values(reference: Any) -> Array:
     if not isinstance(reference, QArray):
         return checks.real_array("reference", reference).astype(np.float64)
+    if not reference._tensor.format.is_affine:
+        return reference.dequantize().astype(np.float64)
     scale, offset = per_element(reference.qtype, reference.shape)
     return np.asarray((reference.codes - offset) * scale.astype(np.float64))
 

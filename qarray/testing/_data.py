@@ -15,8 +15,9 @@ import numpy as np
 from hypothesis import strategies as st
 
 from .._base.checks import Array, Shape
+from .._formats.format import Format
 from .._formats.qtype import QType
-from .._formats.table import STORAGES
+from .._formats.table import FORMATS
 from ._parameters import per_element
 
 T = TypeVar("T")
@@ -24,6 +25,7 @@ Window = Sequence[range]
 
 # Every small size, then both sides of the usual tile and vector widths.
 _SIZES = sorted({*range(1, 10), *(n + d for n in (16, 24, 32, 48, 64, 96, 128, 256, 1024, 4096) for d in (-1, 0, 1))})
+FLOAT_REACH = 128  # so that a float16 holds the product of two values
 _SEEDS = st.integers(0, 2**16 - 1)
 
 
@@ -74,7 +76,7 @@ def codes(draw: st.DrawFn, window: Window, qtype: QType, low: int, high: int) ->
     """int64 codes in `low..high`."""
     texture = pick(draw, *["uniform"] * 9, *["small"] * 3, *["ends"] * 2, "low", "high")
     # Mostly every bit is kept. Fewer are for shrinking, towards code 0.
-    width = STORAGES[qtype.storage].bits
+    width = FORMATS[qtype.storage].bits
     dropped = pick(draw, width - 2, width // 2, *[0] * 22)
     bits = noise(draw, window)
     chance, bits = bits & 15, bits >> 4
@@ -89,9 +91,44 @@ def codes(draw: st.DrawFn, window: Window, qtype: QType, low: int, high: int) ->
     return np.asarray(np.clip(np.sign(found) * (np.abs(found) >> dropped), low, high))
 
 
+def floats(draw: st.DrawFn, window: Window, storage: Format, low: float, high: float) -> Array:
+    """The codes of values in `low..high`: zeros, small whole numbers, and numbers of many sizes that use every bit."""
+    first, last = (_rank_from(storage, end, side) for end, side in ((low, 1), (high, -1)))
+    bits = noise(draw, window)
+    digits, size, kind = (
+        (bits >> 8 & (1 << 25) - 1) - 2.0**24,
+        bits >> 3 & 15,
+        np.minimum(bits & 7, pick(draw, 0, 1, *[7] * 9)),
+    )
+    real = np.where(kind == 0, 0, np.where(kind == 1, digits // 2**21, digits * 2.0 ** (size - 32.0)))
+    real = np.where((low <= real) & (real <= high), real, low + (high - low) * (digits / 2**25 + 0.5))
+    return storage.codes_of(np.clip(storage.ranks(storage.nearest_codes(real)), first, last))
+
+
+def _rank_from(storage: Format, end: float, side: int) -> int:
+    """Of the finite value nearest to `end` on that side of it."""
+    code = storage.nearest_codes(np.array(end))
+    rank = int(storage.ranks(code)) + side * int((float(_values(storage, code)) - end) * side < 0)
+    return min(max(rank, storage.low), storage.high)
+
+
+def _values(storage: Format, codes: Array) -> Array:
+    return storage.values(codes, np.ones(()), np.zeros(())).astype(np.float64)
+
+
+def _between_floats(draw: st.DrawFn, window: Window, storage: Format) -> Array:
+    """Values of the storage, the ties between them, and a hair to either side of those."""
+    rank, which = storage.ranks(floats(draw, window, storage, -FLOAT_REACH, FLOAT_REACH)), noise(draw, window) & 3
+    value, neighbour = (_values(storage, storage.codes_of(r)) for r in (rank, rank + 1))
+    tie = ((value + neighbour) / 2).astype(np.float32)
+    return np.choose(which, [value, tie, np.nextafter(tie, tie + 1), np.nextafter(tie, tie - 1)]).astype(np.float32)
+
+
 def reals(draw: st.DrawFn, window: Window, qtype: QType) -> Array:
     """Finite float32 values on the grid, at its ties, a hair from its ties, in between, and past its ends."""
-    kind, (scale, offset) = STORAGES[qtype.storage], per_element(qtype, shape_of(window))
+    kind, (scale, offset) = FORMATS[qtype.storage], per_element(qtype, shape_of(window))
+    if not kind.is_affine:
+        return _between_floats(draw, window, kind)
     steps = codes(draw, window, qtype, kind.low, kind.high) - offset
     kinds = pick(draw, 1, 2, 4, 6, 7, 8, 8, 8, 8, 8, 8, 8)  # how many of the eight below are in use
     bits = noise(draw, window)

@@ -8,9 +8,9 @@ import numpy as np
 
 from .._array import QArray
 from .._base.checks import Array
-from .._formats.integers import FLOAT_RULES, RULES
+from .._formats.format import FLOAT_RULES, RULES
 from .._formats.qtype import QType
-from .._formats.table import STORAGES
+from .._formats.table import FORMATS
 from .._ops.creation import quantize
 from .._options import options
 from ._parameters import per_element
@@ -32,7 +32,7 @@ def by_rounding(codes: Array, qtype: QType, unrounded: QArray | Array) -> list[s
 def _roundings(qtype: QType, unrounded: QArray | Array) -> Iterator[tuple[str, Array]]:
     for rule in RULES if isinstance(unrounded, QArray) else FLOAT_RULES:
         yield f"rounding={rule!r}", quantize(unrounded, qtype, rounding=rule).codes
-    storage, (scale, offset) = STORAGES[qtype.storage], per_element(qtype, unrounded.shape)
+    storage, (scale, offset) = FORMATS[qtype.storage], per_element(qtype, unrounded.shape)
     x = np.asarray(unrounded, np.float32)
     t = (x / scale).astype(np.float64)
     mistakes = {_HALF_UP: np.floor(t + 0.5), "rounding down, as >> does": np.floor(t)}
@@ -45,7 +45,7 @@ def _roundings(qtype: QType, unrounded: QArray | Array) -> Iterator[tuple[str, A
 
 def by_pattern(actual: Array, expected: Array, qtype: QType) -> list[str]:
     """From codes that are at most one apart: supposes a tie between each two that differ, and tries the rules on it."""
-    if qtype.storage == "int32":  # accumulators are not rounded
+    if qtype._storage.holds_sums:  # accumulators are not rounded
         return []
     differ = actual != expected
     offset = per_element(qtype, actual.shape)[1][differ]

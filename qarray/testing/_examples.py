@@ -14,7 +14,7 @@ import numpy as np
 from .._array import QArray
 from .._base.checks import Array, Shape
 from .._formats.qtype import QType
-from .._formats.table import STORAGES
+from .._formats.table import FORMATS
 
 # The ways that one axis of a view can lie in its base: its source text, and the slice.
 CUTS = {":": np.s_[:], "::-1": np.s_[::-1], "1:-1": np.s_[1:-1], "::2": np.s_[::2]}
@@ -52,14 +52,14 @@ class DrawnReals(tuple[Array, QType]):
 
     def __repr__(self) -> str:
         x, qtype = self
-        source = _unless_long(f"np.array({_literal(x)}, np.float32)", f"array of shape {x.shape}")
+        source = _unless_long(f"np.array({_literal(x, True)}, np.float32)", f"array of shape {x.shape}")
         return f"({source}, {qtype!r})"
 
 
 def laid_out(codes: Array, qtype: QType, order: Shape, cuts: Sequence[str]) -> QArray:
     """The codes as a view, of a base whose axes are theirs in `order` and are each cut in one of the CUTS."""
     scale, offset, axis = qtype.scale, qtype.offset, qtype.axis
-    kind = STORAGES[qtype.storage]
+    kind = FORMATS[qtype.storage]
     codes = codes.transpose(order)
     if axis is not None:
         axis = order.index(axis % codes.ndim)
@@ -70,7 +70,7 @@ def laid_out(codes: Array, qtype: QType, order: Shape, cuts: Sequence[str]) -> Q
             scale, offset = (_uncut(numbers.transpose(order), cuts) for numbers in (scale, offset))
     key = tuple(CUTS[cut] for cut in cuts)
     # What lies between the view's codes differs from its neighbours, so that reading it shows.
-    whole = np.array(kind.low + kind.high - _uncut(codes, cuts))
+    whole = np.array(kind.codes_of(kind.low + kind.high - kind.ranks(_uncut(codes, cuts))))
     whole[key] = codes
     base = QArray(whole, scale, offset, axis=axis, block_size=qtype.block_size, storage=qtype.storage)
 
@@ -104,12 +104,14 @@ def _unless_long(source: str, summary: str) -> str:
 
 def _parameters(qtype: QType) -> str:
     layout = {"axis": qtype.axis, "block_size": qtype.block_size}
-    parts = {"scale": _literal(qtype.scale), "offset": _literal(qtype.offset), **layout}
+    parts = {"scale": _literal(qtype.scale, True), "offset": _literal(qtype.offset), **layout}
     return ", ".join(f"{name}={value}" for name, value in parts.items() if value is not None)
 
 
-def _literal(array: Array) -> str:
+def _literal(array: Array, is_rounded: bool = False) -> str:
     """Every number, in the fewest digits that give it back."""
     if array.size == 0:
         return f"np.zeros({array.shape}, int)"
+    if array.dtype.kind == "f" and not is_rounded:  # the constructor takes only exact values
+        return str(array.tolist())
     return str(np.asarray(array).astype(str).tolist()).replace("'", "")

@@ -10,8 +10,9 @@ from hypothesis.errors import InvalidArgument
 
 from .._base import checks
 from .._engine.grid import resolve
+from .._formats.format import Format
 from .._formats.qtype import QType
-from .._formats.table import Storage, storage_of
+from .._formats.table import format_of
 from . import _data
 from ._arguments import checking, drawn
 from ._data import Window, pick
@@ -29,7 +30,7 @@ _ANY_SCALE = st.floats(2**-12, 64, width=32)
 class Recipe(NamedTuple):
     """How to draw a QType once the shape is known. `scale` and `offset` are options."""
 
-    storage: Storage
+    storage: Format
     axis: int | None = None
     block_size: int | None = None
     scale: Any = None
@@ -42,19 +43,19 @@ def wanted(draw: st.DrawFn, name: str, option: Any, storages: tuple[str, ...]) -
     if not isinstance(value, QType):
         value = pick(draw, *storages) if value is None else value
         with checking():
-            return Recipe(storage_of(value, f"{name}, if not a QType,"))
+            return Recipe(format_of(value, f"{name}, if not a QType,"))
     if value.scale is not None:
         return value
-    storage = storage_of(value.storage)
-    return Recipe(storage, value.axis, value.block_size, offset=_middle(storage) if value.symmetric else None)
+    storage = format_of(value.storage)
+    return Recipe(storage, value.axis, value.block_size, offset=storage.middle if value.symmetric else None)
 
 
 def with_any_layout(draw: st.DrawFn, storage: str, ndim: int) -> Recipe:
     layout = pick(draw, "tensor", "tensor", "tensor", "axis", "axis", "block")
     axis, block_size = pick(draw, *range(max(ndim, 1))), pick(draw, 2, 3, 4, 16, 32)
     if layout == "tensor" or ndim == 0:
-        return Recipe(storage_of(storage))
-    return Recipe(storage_of(storage), axis, block_size if layout == "block" else None)
+        return Recipe(format_of(storage))
+    return Recipe(format_of(storage), axis, block_size if layout == "block" else None)
 
 
 def qtype_on(draw: st.DrawFn, name: str, recipe: Recipe | QType, window: Window) -> QType:
@@ -65,6 +66,9 @@ def qtype_on(draw: st.DrawFn, name: str, recipe: Recipe | QType, window: Window)
             resolve(recipe, shape)
         return DrawnQType(recipe.storage, recipe.scale, recipe.offset, axis=recipe.axis, block_size=recipe.block_size)
     storage, axis, block_size = recipe[:3]
+    if not storage.is_affine:
+        with checking():
+            return DrawnQType(storage.name, drawn(draw, recipe.scale), drawn(draw, recipe.offset), axis=axis)
     if axis is None:
         scale, offset = _scale(draw, recipe), _offset(draw, recipe)
     else:
@@ -89,7 +93,7 @@ def _scale(draw: st.DrawFn, recipe: Recipe) -> Any:
 def _offset(draw: st.DrawFn, recipe: Recipe) -> Any:
     if recipe.offset is not None:
         return _number("offset", drawn(draw, recipe.offset))
-    low, high, middle = recipe.storage.low, recipe.storage.high, _middle(recipe.storage)
+    low, high, middle = recipe.storage.low, recipe.storage.high, recipe.storage.middle
     offset = pick(draw, 0, 1, 2, 3, middle, middle - 1, middle + 1, low, high, None, None, None)
     return draw(st.integers(low, high)) if offset is None else offset
 
@@ -98,7 +102,3 @@ def _number(name: str, value: Any) -> Any:
     if np.iterable(value) or value is None:
         raise InvalidArgument(f"{name} must be one number, or a strategy for numbers; got {value!r}")
     return value
-
-
-def _middle(storage: Storage) -> int:
-    return (storage.low + storage.high + 1) // 2

@@ -12,7 +12,7 @@ from .._array import QArray
 from .._base import checks
 from .._base.checks import Array
 from .._formats.qtype import QType, either_offset
-from .._formats.table import STORAGES, storage_of
+from .._formats.table import FORMATS, format_of
 from .._ops.geometry import image_axes, pair, window_on
 from . import _arguments, _data, _grids
 from ._arguments import checking, drawn, or_drawn
@@ -47,7 +47,7 @@ def qtypes(
     storage = pick(draw, *ANY_STORAGE) if storage is None else storage
     with checking():
         layout = QType(storage, axis=axis, block_size=block_size)
-        recipe = Recipe(storage_of(storage), layout.axis, layout.block_size, scale, either_offset(offset, zero_point))
+        recipe = Recipe(format_of(storage), layout.axis, layout.block_size, scale, either_offset(offset, zero_point))
     sides = _arguments.sides(draw, "shape", shape)
     if axis is not None and (sides is None or None in sides):
         raise InvalidArgument(
@@ -64,9 +64,10 @@ def qarrays(
     """QArrays of dense codes, many of them extreme. Each option is a value or a strategy.
 
     - ``shape``: by default 1 to 4 axes, with sizes around tile edges. A side may be a strategy, or None.
-    - ``qtype``: by default any storage, per tensor, per axis or per block. A storage name gives any scale and offset,
-      per tensor. A QType without a scale keeps its axis, block size and symmetry. One with a scale is used as it is.
-    - ``code_range``: the lowest and highest code, where a kernel does not take all that the storage has.
+    - ``qtype``: by default any integer storage, per tensor, per axis or per block. A storage name gives any scale and
+      offset, per tensor. A QType without a scale keeps its axis, block size and symmetry; one with a scale is kept.
+    - ``code_range``: the lowest and highest code, where a kernel does not take all that the storage has. For a
+      float storage they are values, by default -128 and 128.
     - ``views``: whether some are transposed, reversed, stepped or sliced views.
     """
     window, grid = _window_and_qtype(draw, shape, qtype)
@@ -244,8 +245,11 @@ def _operand(
 
 
 def _array(draw: st.DrawFn, prefix: str, window: Window, qtype: QType, code_range: Any, views: Any) -> QArray:
-    low, high = _arguments.code_range(draw, f"{prefix}code_range", code_range, STORAGES[qtype.storage])
-    codes = _data.codes(draw, window, qtype, low, high)
+    low, high = _arguments.code_range(draw, f"{prefix}code_range", code_range, FORMATS[qtype.storage])
+    if qtype._storage.is_affine:
+        codes = _data.codes(draw, window, qtype, low, high)
+    else:
+        codes = _data.floats(draw, window, qtype._storage, low, high)
     order, cuts = tuple(range(codes.ndim)), [":"] * codes.ndim
     if _arguments.flag(draw, "views", views) and codes.size and pick(draw, False, False, True):
         order, cuts = tuple(draw(st.permutations(order))), [pick(draw, *CUTS) for _ in order]

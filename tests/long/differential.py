@@ -29,7 +29,7 @@ from long.operands import Array
 
 import qarray as qa
 from qarray import _devices
-from qarray.cl.gemm.variants import VARIANTS
+from qarray.cl.gemm.family import dense
 
 REPEATS = 4
 ROUNDS = 8  # families of each kind, unless their size is given: enough to meet every operation
@@ -174,7 +174,7 @@ def main(arguments=None):
     variants = ()
     if given.device != "numpy":
         features = _devices.named(given.device).features
-        variants = tuple(name for name, variant in VARIANTS.items() if variant.supports(features))
+        variants = tuple(variant.name for variant in dense(features))
     per_family = given.per_family or REPEATS * max(given.cases // (ROUNDS * len(families.kinds(variants)) * REPEATS), 1)
     if per_family % REPEATS or min(per_family, given.cases, given.jobs) < 1 or min(given.start, given.seed) < 0:
         parser.error(f"counts must be positive, and --per-family a multiple of {REPEATS}")

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 from ..._base.checks import Array, Shape
 from ..._ir.buffer import Buffer, Element
 from ..._ir.elements import is_nibble
-from ..._ir.expr import DType, Expr, computed_dtype, tables, variable
+from ..._ir.expr import DType, Expr, computed_dtype, names, tables, variable
 from ..._ir.view import View
-from ..runtime.queue import Struct
 from ..tuning import Tuning
 from .writer import Access, Function
 
@@ -36,7 +35,7 @@ Layouts = tuple[tuple[Any, ...], ...]
 
 
 def layouts(inputs: Iterable[View], outputs: Iterable[View] = ()) -> Layouts:
-    found = [(*view[1:], view.buffer.memory is None and _is_number(view)) for view in inputs]
+    found = [(*view[1:], view.buffer.is_on_host and _is_number(view)) for view in inputs]
     return (*found, *[(*view[1:], False) for view in outputs])
 
 
@@ -117,6 +116,17 @@ def form_for(tuning: Tuning, lanes: int, shape: Shape, operands: Sequence[Slot])
     return Form(lanes, max([math.prod(shape), *reaches]) >= _NARROW, tuning.aligns)
 
 
+class Struct(NamedTuple):
+    """An argument that starts with elements of host buffers, read at each launch, and ends with fixed bytes.
+
+    One that `spills` is a generated function's, which a kernel can also take from memory.
+    """
+
+    elements: Sequence[tuple[Any, Element]]
+    rest: bytes
+    spills: bool = False
+
+
 class Bound(NamedTuple):
     """A generated function and the numbers of one use of it."""
 
@@ -186,3 +196,22 @@ def bind(
     return Bound(
         Function(name, exprs, tuple(described), len(axes), given, lanes, wide), packed + bytes(-len(packed) % 8)
     )
+
+
+def bind_epilogue(
+    tuning: Tuning,
+    exprs: tuple[Expr, ...],
+    layouts: Layouts,
+    lanes: int,
+    given: tuple[Expr, ...],
+    order: Shape = (),
+    wide: bool = False,
+) -> Bound:
+    """A product's `epilogue` over the result's axes in `order`. The kernel has the `given` variables at hand."""
+    operands = slots(layouts)
+    shape = operands[-1].shape
+    axes, form = axes_of(shape, operands), form_for(tuning, lanes, shape, operands)
+    *rows, column = [axes[i] for i in order] or axes
+    variables = [name for name in names(exprs) if all(name != x.name for x in given)]
+    form = form._replace(wide=wide or form.wide)
+    return bind("epilogue", exprs, variables, operands, merged(rows), column, form=form, given=given)

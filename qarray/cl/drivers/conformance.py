@@ -13,10 +13,10 @@ import numpy as np
 
 from ..._base.checks import Array
 from ..._ir import expr as e
+from ..._ir.evaluation import evaluate
 from ..._ir.expr import F32, F64, I32, I64, DType, Expr
 from ..._ir.operations import UFUNCS
 from ..codegen import writer
-from ..gemm.variants import VARIANTS
 from .hardware import build_options
 
 _COUNT = 256  # elements in each row of inputs and results
@@ -39,10 +39,10 @@ class Check(NamedTuple):
     files: tuple[str, ...] = ()
 
 
-def core(features: frozenset[str]) -> list[Check]:
-    """What every device must pass before it does any work."""
+def core(features: frozenset[str], variant: Any) -> list[Check]:
+    """What every device must pass before it does any work. `variant` is its best product."""
     with np.errstate(all="ignore"):
-        return [*_vectors(features), *_quotients(features), *_reduction(), *_product(features), *_float64(features)]
+        return [*_vectors(features), *_quotients(features), *_reduction(), *_product(variant), *_float64(features)]
 
 
 @functools.cache
@@ -68,17 +68,12 @@ def functions(calls: frozenset[writer.Call]) -> list[Check]:
 
 def _of(name: str, expr: Expr, *inputs: Array, stored: Any = None, withholds: tuple[str, ...] = WIDTHS) -> Check:
     """The check of an expression in x0, x1..."""
-    known: dict[Expr, Any] = {}
+    rows = {f"x{i}": row for i, row in enumerate(inputs)}
+    expected = evaluate((expr,), rows)[0].astype(stored or expr.dtype)
     loads = {}
-    for node in e.ordered((expr,)):
-        if node.name is not None:
-            row = inputs[int(node.name[1:])]
-            known[node] = row.astype(node.dtype)
-            load = f"load_run_{writer.stored_type(row.dtype)}({node.name}, at, LANES)"
-            loads[node] = f"CONVERT({writer.computed_type(node.dtype)}, {load})"
-        else:
-            known[node] = node.value if node.op is None else node.op.numpy(*(known[arg] for arg in node.args))
-    expected = known[expr].astype(stored or expr.dtype)
+    for node in (node for node in e.ordered((expr,)) if node.name):
+        load = f"load_run_{writer.stored_type(rows[str(node.name)].dtype)}({node.name}, at, LANES)"
+        loads[node] = f"CONVERT({writer.computed_type(node.dtype)}, {load})"
     lines, labels = writer.statements((expr,), loads, uniform=loads)
     ctype = writer.stored_type(expected.dtype)
     value = f"CONVERT({'float' if ctype == 'half' else ctype}, {labels[expr]})"
@@ -160,10 +155,9 @@ def _reduction() -> Iterator[Check]:
     yield Check("a reduction", code, (terms,), np.repeat(terms.reshape(-1, 16).sum(1, I32), 16))
 
 
-def _product(features: frozenset[str]) -> Iterator[Check]:
-    """One step of the best variant that has an instruction for it. A CPU may lack one that it is said to have."""
-    variant = next((v for v in VARIANTS.values() if v.supports(features) and v.step), None)
-    if variant is None or variant.step is None:
+def _product(variant: Any) -> Iterator[Check]:
+    """One step of the variant, if it has a microkernel. A CPU may lack an instruction that it is said to have."""
+    if variant.step is None:
         a, b = (e.variable(name, I32).to(F32) for name in ("x0", "x1"))
         yield _of("a product", (a * b + b * b).to(I32), _drawn("uint8"), _drawn("int8", 1))
         return

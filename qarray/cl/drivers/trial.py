@@ -153,7 +153,8 @@ class Child:
                     self._hung = limit
                     self.close()
                 limit = allowed
-        if not self._reports:
+        # Under an emulator that runs only the parent, the child sees another CPU.
+        if not self._reports or "missing" in self._reports:
             raise NoTrialError
         return self._reports
 

@@ -113,9 +113,9 @@ def main() -> None:
         labels = {f"{name} ({platform} {version})": device for (platform, version, name), device in devices.items()}
         try:
             if wanted not in labels:
-                report("step", "opening the device")
-                raise RuntimeError("it is no longer listed")
-            report("results", run(cl, labels[wanted], job))
+                report("missing", True)
+            else:
+                report("results", run(cl, labels[wanted], job))
         except RuntimeError as error:
             report("error", str(error))
     os._exit(0)  # unloading a driver takes time

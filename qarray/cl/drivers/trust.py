@@ -15,7 +15,7 @@ Checks = Callable[[frozenset[str]], list[Check]]
 Failure = tuple[Sequence[str], trial.Fault]
 
 
-def earned(hardware: Hardware, checks: Checks = conformance.core, retry: bool = False) -> Hardware | str:
+def earned(hardware: Hardware, checks: Checks, retry: bool = False) -> Hardware | str:
     """The hardware less the features that fail these checks, or the fault that rules it out."""
     if hardware.fingerprint is None:
         return hardware

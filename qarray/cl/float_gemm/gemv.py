@@ -3,90 +3,114 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable
+from typing import Any
 
-from ..._formats import integers
-from ..._formats.integers import GridForm
-from ..._formats.table import STORAGES
+from ..._formats.format import GridForm, decode
+from ..._formats.table import FORMATS
 from ..._ir import expr as e
-from ..._ir.elements import is_nibble, on_host
-from ..._ir.expr import F32, Expr
-from ..._ir.primitives import Fold, Stage
+from ..._ir.elements import bits_of, is_nibble, on_host
+from ..._ir.expr import F32
+from ..._ir.primitives import FloatProduct, Fold, Stage
 from ..._ir.view import View
 from ..codegen import geometry, writer
 from ..map import elementwise
 from ..reduce import folding
-from ..runtime.queue import Launch, Runtime
+from ..registry import Choice
+from ..runtime.lowering import Lowering, Work
 
 # Both kernels take the depth in steps of this, within which the parameters must not change.
 _STEP = 32
 _MOST_PITCH = 1 << 22
-# Past this many rows, a CPU does better to dequantize a panel once for all of them.
-_MOST_CPU_ROWS = 16
 
 _DECODINGS = {
-    integers.decode(GridForm("b", storage, has_offset))
-    for storage in STORAGES.values()
-    if storage.bits <= 8
+    decode(GridForm("b", storage, has_offset))
+    for storage in FORMATS.values()
+    if storage.is_affine and storage.bits <= 8
     for has_offset in (False, True)
 }
 
 
-def attempt(runtime: Runtime, op: str, a: View, b: Expr, inputs: Mapping[str, View], out: View) -> bool:
-    """Does the product if a kernel here can."""
-    on_gpu = "mma" in runtime.features
-    rows, depth, columns = math.prod(a.shape[:-1]), a.shape[-1], out.shape[-1]
-    if b not in _DECODINGS or not (on_gpu or ("pocl" in runtime.features and rows <= _MOST_CPU_ROWS)):
+def accepts(gemm: Any) -> bool:
+    product: FloatProduct = gemm.product
+    if product.b not in _DECODINGS:
         return False
-    codes, scale = inputs["b"], inputs["b_scale"]
-    views = [codes, scale, inputs.get("b_offset", scale)]
-    if codes.dtype.itemsize > 1 or math.prod(codes.shape[:-2]) > 1 or depth % _STEP:
+    (codes, _, offset), k, n = _weights(product)
+    if codes.dtype.itemsize > 1 or math.prod(codes.shape[:-2]) > 1 or product.depth % _STEP:
         return False
-    if "b_offset" in inputs and inputs["b_offset"].dtype != on_host(codes.dtype):
+    if "b_offset" in product.inputs and offset.dtype != on_host(codes.dtype):
         return False
-    k, n = geometry.axes_of((depth, columns), geometry.slots(geometry.layouts((), views)))
     down = k.strides[0] == 1
     pitch, piece = n.strides[0] if down else k.strides[0], 32 if is_nibble(codes.dtype) else 16
-    if not down and (n.strides[0] != 1 or columns % piece or not {*n.strides[1:]} <= {0, 1}):
+    if not down and (n.strides[0] != 1 or product.columns % piece or not {*n.strides[1:]} <= {0, 1}):
         return False
     if codes.start % piece or pitch % piece or not 0 <= pitch < _MOST_PITCH:
         return False
-    if max(n.blocks) > 1 or any(stride and block % _STEP for stride, block in zip(k.strides[1:], k.blocks[1:])):
-        return False
+    return max(n.blocks) == 1 and not any(
+        stride and block % _STEP for stride, block in zip(k.strides[1:], k.blocks[1:])
+    )
 
-    left = elementwise.reshaped(runtime, op, a, (rows, depth))
+
+def _weights(product: FloatProduct) -> tuple[list[View], geometry.Axis, geometry.Axis]:
+    """The codes, scales and offsets, and their walks along the depth and along the columns."""
+    codes, scale = product.inputs["b"], product.inputs["b_scale"]
+    views = [codes, scale, product.inputs.get("b_offset", scale)]
+    k, n = geometry.axes_of((product.depth, product.columns), geometry.slots(geometry.layouts((), views)))
+    return views, k, n
+
+
+def on_a_cpu(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
+    _run(lowering, op, gemm.product, gemm.then, "float_gemm/gemv_cpu.cl", _cut_cpu)
+
+
+def on_tensor_cores(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
+    _run(lowering, op, gemm.product, gemm.then, "float_gemm/gemv_nvidia.cl", _cut_gpu)
+
+
+def _run(lowering: Lowering, op: str, product: FloatProduct, then: Stage, file: str, cut: Callable[..., Any]) -> None:
+    """The epilogue is in the pass that adds up the parts of the depth."""
+    a, inputs, (views, k, n) = product.a, product.inputs, _weights(product)
+    codes, down, (out, *_) = views[0], k.strides[0] == 1, then.outputs
+    rows, depth, columns = math.prod(a.shape[:-1]), product.depth, product.columns
+    pitch = n.strides[0] if down else k.strides[0]
+    left = elementwise.reshaped(lowering, op, a, (rows, depth))
     if left.strides[1] != 1 or left.start % 4 or left.strides[0] % 4:
-        dense = runtime.allocate(left.shape, F32)
-        elementwise.copy(runtime, op, left, dense)
+        dense = lowering.allocate(left.shape, F32)
+        elementwise.copy(lowering, op, left, dense)
         left = dense
-    high, span, group, stretch = (_cut_gpu if on_gpu else _cut_cpu)(runtime.tuning.units, down, rows, depth, columns)
+    high, span, group, stretch = cut(lowering.tuning.units, down, rows, depth, columns)
     parts = -(-depth // stretch)
-    partials = out if parts == 1 else runtime.allocate((parts, rows, columns), F32)
+    is_dense = out.dtype == F32 and out.try_reshape((out.size,)) == View(out.buffer, F32, (out.size,), (1,), out.start)
+    is_direct = parts == 1 and then.exprs == (product.acc,) and is_dense
+    partials = out if is_direct else lowering.allocate((parts, *out.shape), F32)
     program = writer.program(
         "thin",
-        ("float_gemm/gemv.cl", "float_gemm/gemv_nvidia.cl" if on_gpu else "float_gemm/gemv_cpu.cl"),
+        ("float_gemm/gemv.cl", file),
         LANES=16,
         WIDE=1,
         ROWS=high,
         SPAN=span,
         DOWN=int(down),
-        BITS=4 if is_nibble(codes.dtype) else 8,
+        BITS=bits_of(codes.dtype),
         SIGNED=int(on_host(codes.dtype).kind == "i"),
         HAS_OFFSET=int("b_offset" in inputs),
-        BLOCKED=int(on_gpu and any(k.strides[1:])),
+        BLOCKED=int(cut is _cut_gpu and any(k.strides[1:])),
     )
     block = max(k.blocks) if any(k.strides[1:]) else depth
     parameters = [number for i in (1, 2) for number in (views[i].start, k.strides[i], n.strides[i])]
     layout = (left.start, left.strides[0], codes.start, pitch, *parameters, partials.start)
     sizes = geometry.struct_of(*layout, rows, columns, depth, block, stretch)
     tasks = parts * -(-rows // high) * -(-columns // span)
-    launch = Launch(program, tasks, group, (rows + 4) * depth * columns)
-    runtime.run(op, "thin", launch, [sizes, left.buffer, *(view.buffer for view in views), partials.buffer], [partials])
+    launch = Work(program, tasks, group, (rows + 4) * depth * columns)
+    lowering.run(
+        op, "thin", launch, [sizes, left.buffer, *(view.buffer for view in views), partials.buffer], [partials]
+    )
     if parts > 1:
-        fold = Fold("sum", e.add, e.variable("part", F32))
-        then = Stage((fold.result,), (out.reshape((1, rows, columns)),), {})
-        folding.run(runtime, op, partials.shape, (0,), (fold,), {"part": partials}, then)
-    return True
+        fold = Fold("acc", e.add, e.variable("part", F32))
+        then = then._replace(outputs=(out.broadcast_to((1, *out.shape)),))
+        folding.run(lowering, op, partials.shape, (0,), (fold,), {"part": partials}, then, "thin")
+    elif not is_direct:
+        elementwise.run(lowering, op, then._replace(inputs={**then.inputs, "acc": partials.reshape(out.shape)}), "thin")
 
 
 def _cut_cpu(units: int, down: bool, rows: int, depth: int, columns: int) -> tuple[int, int, int, int]:

@@ -1,6 +1,6 @@
-// out[matrix][i][j] = sum over k of a[matrix][i][k] * weights(matrix * depth + k, j)
+// epilogue(matrix * rows + i, j, sum over k of a[matrix][i][k] * weights(matrix * depth + k, j))
 //
-// `a` has any strides and `out` is dense. The generated `weights` dequantizes as it loads, so the right factor
+// `a` has any strides. The generated `weights` dequantizes as it loads, so the right factor
 // never exists as floats. A work-group makes TILE_ROWS x TILE_COLUMNS outputs, each work-item ROWS x LANES at a
 // time. Where the tile is taller than that, it dequantizes STRETCH rows of weights once for all its rows.
 // Each stretch is summed by itself, which keeps the rounding error of a long sum small.
@@ -8,23 +8,21 @@
 #define ROWS 6
 #define STRETCH 64
 #define KEEPS_PANEL (TILE_ROWS > ROWS)
+#define VECTORS (TILE_COLUMNS / LANES / GROUP)
+#define EACH_VECTOR(v, column) \
+    for (long v = 0, column = left; v < VECTORS && column < s.columns; v++, column += GROUP * LANES)
+#define COUNT(column) min((long)LANES, s.columns - column)
+// A GPU keeps its few totals in registers only if their indices are constants.
+#if KEEPS_PANEL
+#define EACH_ROW(i) ROLLED for (int i = 0; i < height; i++)
+#else
+#define EACH_ROW(i) UNROLL for (int i = 0; i < ROWS; i++) if (i < height)
+#endif
 
-typedef struct { long a_start, matrix_stride, row_stride, depth_stride, out_start, rows, columns, depth; } Sizes;
-
-INLINE V(REAL) load_sums(global const REAL *p, int count) {
-    if (count == LANES) return LOAD_RUN(REAL, p);
-    V(REAL) x = 0;
-    EACH_LANE(i, count) LANE(REAL, x, i) = p[i];
-    return x;
-}
-
-INLINE void store_sums(global REAL *p, int count, V(REAL) x) {
-    if (count == LANES) STORE_RUN(REAL, p, x);
-    else EACH_LANE(i, count) p[i] = LANE(REAL, x, i);
-}
+typedef struct { long a_start, matrix_stride, row_stride, depth_stride, rows, columns, depth; } Sizes;
 
 // Adds the terms from `first` on, STRETCH at most, to `height` rows of `count` columns.
-INLINE void add_stretch(const Sizes s, global const REAL *restrict a, global REAL *restrict out, long matrix,
+INLINE void add_stretch(const Sizes s, global const REAL *restrict a, V(REAL) *totals, long matrix,
                         long first, int height, long column, int count, weights_PARAMETERS) {
     #pragma OPENCL FP_CONTRACT ON
     const int length = min((long)STRETCH, s.depth - first);
@@ -33,7 +31,7 @@ INLINE void add_stretch(const Sizes s, global const REAL *restrict a, global REA
     ROLLED for (int k = 0; k < length; k++)
         weights(weights_ARGUMENTS, matrix * s.depth + first + k, column, count, panel + k);
 #endif
-    ROLLED for (int i = 0; i < height; i += ROWS) {
+    ROLLED for (int i = 0; i < (KEEPS_PANEL ? height : 1); i += ROWS) {
         global const REAL *rows[ROWS];
         V(REAL) sums[ROWS];
         UNROLL for (int r = 0; r < ROWS; r++) {
@@ -49,23 +47,21 @@ INLINE void add_stretch(const Sizes s, global const REAL *restrict a, global REA
 #endif
             UNROLL for (int r = 0; r < ROWS; r++) sums[r] += rows[r][k * s.depth_stride] * values;
         }
-        UNROLL for (int r = 0; r < ROWS; r++) {
-            global REAL *to = out + (i + r) * s.columns + column;
-            if (i + r < height) store_sums(to, count, first ? load_sums(to, count) + sums[r] : sums[r]);
-        }
+        UNROLL for (int r = 0; r < ROWS; r++) totals[i + r] = first ? totals[i + r] + sums[r] : sums[r];
     }
 }
 
-kernel void float_matmul(SLICE, const Sizes s, global const REAL *restrict a, global REAL *restrict out,
-                         weights_PARAMETERS) {
+kernel void float_matmul(SLICE, const Sizes s, global const REAL *restrict a, weights_PARAMETERS, epilogue_PARAMETERS) {
     RETURN_IF_IDLE;
     const long across = CEIL_DIV(s.columns, TILE_COLUMNS), down = CEIL_DIV(s.rows, TILE_ROWS), id = GROUP_ID;
-    const long matrix = id / across / down, top = id / across % down * TILE_ROWS, left = id % across * TILE_COLUMNS;
-    const long right = min(left + TILE_COLUMNS, s.columns);
+    const long matrix = id / across / down, top = id / across % down * TILE_ROWS;
+    const long left = id % across * TILE_COLUMNS + get_local_id(0) * LANES;
     const int height = min((long)TILE_ROWS, s.rows - top);
     a += s.a_start + matrix * s.matrix_stride + top * s.row_stride;
-    out += s.out_start + (matrix * s.rows + top) * s.columns;
+    V(REAL) totals[VECTORS][TILE_ROWS];
     for (long first = 0; first < s.depth; first += STRETCH)
-        for (long column = left + get_local_id(0) * LANES; column < right; column += GROUP * LANES)
-            add_stretch(s, a, out, matrix, first, height, column, min((long)LANES, right - column), weights_ARGUMENTS);
+        EACH_VECTOR(v, column)
+            add_stretch(s, a, totals[v], matrix, first, height, column, COUNT(column), weights_ARGUMENTS);
+    EACH_VECTOR(v, column)
+        EACH_ROW(i) epilogue(epilogue_ARGUMENTS, matrix * s.rows + top + i, column, COUNT(column), totals[v][i]);
 }

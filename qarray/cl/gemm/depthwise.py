@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import numpy as np
 
@@ -10,12 +11,13 @@ from ..._ir import expr as e
 from ..._ir import work
 from ..._ir.expr import I32, Expr
 from ..._ir.primitives import Product, Stage
-from ..._ir.view import View, derived
+from ..._ir.view import View
 from ..codegen import geometry, writer
 from ..codegen.geometry import Bound, Layouts
 from ..codegen.writer import Program
 from ..map import elementwise
-from ..runtime.queue import Launch, Runtime
+from ..registry import Choice
+from ..runtime.lowering import Lowering, Work
 from ..tuning import Tuning
 from . import offsets, tiles
 
@@ -23,42 +25,44 @@ from . import offsets, tiles
 _KERNEL_ORDER = (4, 1, 2, 3, 0)
 
 
-def supports(product: Product) -> bool:
+def accepts(gemm: Any) -> bool:
+    product: Product = gemm.product
     a, b = product.a, product.b
     is_convolution = product.depth_axes == 3 and a.ndim == 7 and b.shape[1:3] == (1, 1) and product.acc.dtype == I32
     return is_convolution and a.shape[-1] == 1 and a.strides[0] == 1 and a.shape[0] == b.shape[0] > 1
 
 
-def run(runtime: Runtime, op: str, product: Product, then: Stage) -> None:
+def lower(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
+    product, then = gemm.product.without_border(lowering), gemm.then
     a, b, b_offset = product.a, product.b, product.b_offset
-    weights = derived(_steps, (runtime,), b, *filter(None, [b_offset]))
-    then = offsets.on_raw_sums(runtime, product._replace(b=weights, b_offset=None), then, I32)
+    weights = lowering.derived(_steps, (), b, *filter(None, [b_offset]))
+    then = offsets.on_raw_sums(lowering, product._replace(b=weights, b_offset=None), then, I32)
     inputs = [then.inputs[name] for name in e.names(then.exprs) if name != "raw"]
-    lanes, group = runtime.tuning.portable.lanes, runtime.tuning.group
-    program, bound = _plan(runtime.tuning, a.dtype, then.exprs, geometry.layouts(inputs, then.outputs))
+    lanes, group = lowering.tuning.portable.lanes, lowering.tuning.group
+    program, bound = _plan(lowering.tuning, a.dtype, then.exprs, geometry.layouts(inputs, then.outputs))
     channels, images, height, width, filters = product.shape
     # A CPU's work-item makes a row of pixels, and a GPU's one vector of one pixel.
     pixels, span = (width, channels) if group == 1 else (1, lanes)
     items = filters * images * height * (width // pixels) * -(-channels // span)
     sizes = geometry.struct_of(a.start, *a.strides[1:6], *a.shape[:6], filters, pixels, span)
     arguments = [sizes, a.buffer, weights.buffer, *bound.arguments([*inputs, *then.outputs])]
-    launch = Launch(program, -(-items // group), group, work.of(then.exprs, product.shape, 8 * product.depth))
-    runtime.run(op, "depthwise", launch, arguments, then.outputs)
+    launch = Work(program, -(-items // group), group, work.of(then.exprs, product.shape, 8 * product.depth))
+    lowering.run(op, "depthwise", launch, arguments, then.outputs)
 
 
-def _steps(runtime: Runtime, b: View, offset: View | None = None) -> View:
+def _steps(lowering: Lowering, b: View, offset: View | None = None) -> View:
     """As int16 with their offsets taken off, so that no sums of the image are needed."""
-    steps = runtime.allocate((*b.shape[1:], b.shape[0]), np.dtype("int16")).transposed((6, *range(6)))
+    steps = lowering.allocate((*b.shape[1:], b.shape[0]), np.dtype("int16")).transposed((6, *range(6)))
     zero = View.of(0, I32)
     if offset is not None:
         zero = offset.transposed((0, 1, 2, 4, 3)).reshape((offset.shape[0], 1, 1, offset.shape[4], 1, 1, 1))
     difference = e.variable("codes", I32) - e.variable("zero", I32)
-    elementwise.run(runtime, "pack_right", Stage((difference,), (steps,), {"codes": b, "zero": zero}))
+    elementwise.run(lowering, "pack_right", Stage((difference,), (steps,), {"codes": b, "zero": zero}))
     return steps
 
 
 @functools.lru_cache(maxsize=1024)
 def _plan(tuning: Tuning, codes: e.DType, exprs: tuple[Expr, ...], layouts: Layouts) -> tuple[Program, Bound]:
-    bound = tiles.bind_epilogue(tuning, exprs, layouts, tuning.portable.lanes, _KERNEL_ORDER)
+    bound = geometry.bind_epilogue(tuning, exprs, layouts, tuning.portable.lanes, (tiles.RAW,), _KERNEL_ORDER)
     files = ("gemm/depthwise.cl",)
     return writer.program("depthwise", files, (bound.function,), A_CODE=writer.stored_type(codes)), bound

@@ -11,33 +11,39 @@ from __future__ import annotations
 
 import functools
 import itertools
+from typing import Any
 
 import numpy as np
 
 from ..._ir import expr as e
 from ..._ir.expr import I32, I64, DType, Expr
 from ..._ir.primitives import INT32_DEPTH, Fold, Product, Stage
-from ..._ir.view import View, boxes, derived
-from ..choice import Choice
+from ..._ir.view import View, boxes
 from ..map import elementwise
 from ..reduce import folding
-from ..runtime.queue import Runtime
-from . import tiles
+from ..registry import Choice
+from ..runtime.lowering import Lowering
+from . import packing, tiles
 from .tiles import RAW
 
 
-def run(runtime: Runtime, chosen: Choice, op: str, product: Product, then: Stage) -> None:
+def lower(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
+    product, then = gemm
+    if packing.left_in_border(chosen.variant, product) is None:
+        product = product.without_border(lowering)
     dtype = product.acc.dtype
-    then = on_raw_sums(runtime, product, then, dtype, chosen if dtype == I32 and chosen.variant.gathers else None)
+    then = on_raw_sums(lowering, product, then, dtype, chosen if dtype == I32 and chosen.variant.gathers else None)
     if dtype == I32:
-        _raw_product(runtime, chosen, op, product, then)
+        _raw_product(lowering, chosen, op, product, then)
     else:
         elementwise.run(
-            runtime, op, then._replace(inputs={**then.inputs, "raw": _wide_product(runtime, chosen, op, product)})
+            lowering, op, then._replace(inputs={**then.inputs, "raw": _wide_product(lowering, chosen, op, product)})
         )
 
 
-def on_raw_sums(runtime: Runtime, product: Product, then: Stage, dtype: DType, summing: Choice | None = None) -> Stage:
+def on_raw_sums(
+    lowering: Lowering, product: Product, then: Stage, dtype: DType, summing: Choice | None = None
+) -> Stage:
     """The stage that takes the variable `raw`, the sum of products of codes, where `then` takes `acc`.
 
     A `summing` kernel provides the sums of rows and columns itself; otherwise they are reductions.
@@ -45,11 +51,11 @@ def on_raw_sums(runtime: Runtime, product: Product, then: Stage, dtype: DType, s
     exprs = _corrected(then.exprs, dtype, product.a_offset is not None, product.b_offset is not None)
     inputs = dict(then.inputs)
     if product.a_offset is not None:
-        inputs |= {"a_zero": product.a_offset, "b_sums": _column_sums(runtime, product, dtype, summing)}
+        inputs |= {"a_zero": product.a_offset, "b_sums": _column_sums(lowering, product, dtype, summing)}
     if product.b_offset is not None:
         inputs |= {"b_zero": product.b_offset, "depth": View.of(product.depth, I32)}
         if summing is None:
-            inputs["a_sums"] = _code_sums(runtime, product.depth_axes, dtype, product.a)
+            inputs["a_sums"] = _code_sums(lowering, product.depth_axes, dtype, product.a)
     return Stage(exprs, then.outputs, inputs)
 
 
@@ -65,40 +71,42 @@ def _corrected(exprs: tuple[Expr, ...], dtype: DType, a_offset: bool, b_offset: 
     return e.substituted(exprs, {e.variable("acc", dtype): acc})
 
 
-def _code_sums(runtime: Runtime, depth_axes: int, dtype: DType, factor: View) -> View:
+def _code_sums(lowering: Lowering, depth_axes: int, dtype: DType, factor: View) -> View:
     """With one axis of length 1 for the depth."""
     outer = factor.shape[:-depth_axes]
-    result = runtime.allocate(outer + (1,) * depth_axes, dtype)
+    result = lowering.allocate(outer + (1,) * depth_axes, dtype)
     fold = Fold("sum", e.add, e.variable("x", I32).to(dtype))
     then = Stage((fold.result,), (result,), {})
-    folding.run(runtime, "code_sums", factor.shape, tuple(range(len(outer), factor.ndim)), (fold,), {"x": factor}, then)
+    folding.run(
+        lowering, "code_sums", factor.shape, tuple(range(len(outer), factor.ndim)), (fold,), {"x": factor}, then
+    )
     return result.reshape((*outer, 1))
 
 
-def _column_sums(runtime: Runtime, product: Product, dtype: DType, summing: Choice | None) -> View:
+def _column_sums(lowering: Lowering, product: Product, dtype: DType, summing: Choice | None) -> View:
     if summing is not None:
-        return derived(_times_ones, (runtime, summing, product.depth_axes, product.a.dtype), product.b)
-    sums = derived(_code_sums, (runtime, product.depth_axes, dtype), product.b)
+        return lowering.derived(_times_ones, (summing, product.depth_axes, product.a.dtype), product.b)
+    sums = lowering.derived(_code_sums, (product.depth_axes, dtype), product.b)
     return sums.reshape((*sums.shape[:-2], 1, sums.shape[-2]))
 
 
-def _times_ones(runtime: Runtime, chosen: Choice, depth_axes: int, dtype: DType, b: View) -> View:
+def _times_ones(lowering: Lowering, chosen: Choice, depth_axes: int, dtype: DType, b: View) -> View:
     """The column sums, by the program that the variant's check has already compiled."""
     shift = chosen.variant.shift_for(dtype, b.dtype)
     ones = View.of(np.full((1,) * (b.ndim - depth_axes) + b.shape[-depth_axes:], 1 - shift, dtype))
     product = Product(ones, b, depth_axes=depth_axes)
-    sums = runtime.allocate(product.shape, I32)
-    tiles.run(runtime, chosen, "code_sums", product, Stage((RAW,), (sums,), {}), shift)
+    sums = lowering.allocate(product.shape, I32)
+    tiles.run(lowering, chosen, "code_sums", product, Stage((RAW,), (sums,), {}), shift)
     return sums
 
 
-def _raw_product(runtime: Runtime, chosen: Choice, op: str, product: Product, then: Stage) -> None:
+def _raw_product(lowering: Lowering, chosen: Choice, op: str, product: Product, then: Stage) -> None:
     """Where a variant wants the left factor with the other sign, the left codes move by half their range."""
     variant = chosen.variant
     if shift := variant.shift_for(product.a.dtype, product.b.dtype):
-        sums = _column_sums(runtime, product, I32, chosen if variant.gathers else None)
+        sums = _column_sums(lowering, product, I32, chosen if variant.gathers else None)
         then = Stage(_unshifted(then.exprs, shift), then.outputs, {**then.inputs, "shifted_sums": sums})
-    tiles.run(runtime, chosen, op, product, then, shift)
+    tiles.run(lowering, chosen, op, product, then, shift)
 
 
 @functools.cache
@@ -115,14 +123,14 @@ def _byte_planes(codes: View) -> list[tuple[View, int]]:
     return [(low, 0), (low._replace(dtype=np.dtype(f"{codes.dtype.kind}1"), start=low.start + 1), 8)]
 
 
-def _wide_product(runtime: Runtime, chosen: Choice, op: str, product: Product) -> View:
-    total = runtime.allocate(product.shape, I64)
+def _wide_product(lowering: Lowering, chosen: Choice, op: str, product: Product) -> View:
+    total = lowering.allocate(product.shape, I64)
     expr = e.variable("so_far", I64) + RAW.to(I64) * e.variable("weight", I64)
     so_far = View.of(0, I64)
     stretches = boxes(product.a.shape[-product.depth_axes :], INT32_DEPTH)
     for stretch, *planes in itertools.product(stretches, _byte_planes(product.a), _byte_planes(product.b)):
         a, b = (view.indexed([*map(range, view.shape[: -len(stretch)]), *stretch]) for view, _ in planes)
         inputs = {"so_far": so_far, "weight": View.of(1 << sum(shift for _, shift in planes), I64)}
-        _raw_product(runtime, chosen, op, product._replace(a=a, b=b), Stage((expr,), (total,), inputs))
+        _raw_product(lowering, chosen, op, product._replace(a=a, b=b), Stage((expr,), (total,), inputs))
         so_far = total
     return total

@@ -10,11 +10,11 @@ from ..._ir import work
 from ..._ir.buffer import Buffer
 from ..._ir.expr import I32
 from ..._ir.primitives import Product, Stage
-from ..._ir.view import View, derived
-from ..codegen import geometry
+from ..._ir.view import View
+from ..codegen import geometry, writer
 from ..map import elementwise
-from ..runtime.queue import Launch, Runtime
-from .variants import Variant
+from ..runtime.lowering import Lowering, Work
+from .variant import GemmVariant
 
 # Kernels keep offsets within a tile in 32 bits.
 _MOST_PITCH = 1 << 22
@@ -56,12 +56,12 @@ class Left(NamedTuple):
         return self.width == 0
 
 
-def _padded(depth: int, variant: Variant) -> int:
+def _padded(depth: int, variant: GemmVariant) -> int:
     step = variant.line if depth > variant.line > 0 else variant.run
     return -(-depth // step) * step
 
 
-def left_in_place(variant: Variant, a: View, depth_axes: int) -> Left | None:
+def left_in_place(variant: GemmVariant, a: View, depth_axes: int) -> Left | None:
     if variant.left_type is not None:
         return None
     axes = geometry.axes_of(a.shape, geometry.slots(geometry.layouts((), [a])))
@@ -81,7 +81,7 @@ def left_in_place(variant: Variant, a: View, depth_axes: int) -> Left | None:
     return Left(a.buffer, a.start, pitch, length, width, y_stride, height, n_stride, segments[0][1] if segments else 0)
 
 
-def left_in_border(variant: Variant, product: Product) -> Left | None:
+def left_in_border(variant: GemmVariant, product: Product) -> Left | None:
     """Patches read from the images themselves, if the variant can make up their border."""
     border, a = product.border, product.a
     if border is None or not variant.reads_patches or a.shape[0] > 1 or product.acc.dtype != I32:
@@ -101,43 +101,43 @@ def left_in_border(variant: Variant, product: Product) -> Left | None:
     return Left(images.buffer, start, x_step, window_width * channels, *walk, *bounds)
 
 
-def left(runtime: Runtime, variant: Variant, a: View, depth: int, shift: int) -> Left:
+def left(lowering: Lowering, variant: GemmVariant, a: View, depth: int, shift: int) -> Left:
     """The codes plus `shift`. The padding stays unwritten: it only ever meets the right factor's zeros."""
     rows, pitch = a.size // depth, _padded(depth, variant)
-    packed = runtime.allocate((rows, pitch), a.dtype if variant.left_type is None else variant.left_type)
+    packed = lowering.allocate((rows, pitch), a.dtype if variant.left_type is None else variant.left_type)
     codes, inside = e.variable("x", I32), packed.sliced(1, 0, depth).reshape(a.shape)
-    elementwise.run(runtime, "pack_left", Stage((codes + shift if shift else codes,), (inside,), {"x": a}))
+    elementwise.run(lowering, "pack_left", Stage((codes + shift if shift else codes,), (inside,), {"x": a}))
     return Left(packed.buffer, packed.start, pitch, depth)
 
 
-def right(runtime: Runtime, variant: Variant, lanes: int, b: View, depth_axes: int) -> Right:
+def right(lowering: Lowering, variant: GemmVariant, lanes: int, b: View, depth_axes: int) -> Right:
     """The packing is kept on the buffer, so weights pay for it once."""
     columns, depth = b.shape[-depth_axes - 1], math.prod(b.shape[-depth_axes:])
     packed = b.try_reshape((math.prod(b.shape[: -depth_axes - 1]), columns, depth))
     if variant.panels or packed is None or not _readable(variant, packed):
-        packed = derived(
-            _pack, (runtime, lanes if variant.panels else 1, variant.run, _padded(depth, variant), depth_axes), b
+        packed = lowering.derived(
+            _pack, (lanes if variant.panels else 1, variant.run, _padded(depth, variant), depth_axes), b
         )
     return Right(packed.buffer, packed.start, packed.strides[1], packed.strides[0])
 
 
-def _pack(runtime: Runtime, width: int, run: int, length: int, depth_axes: int, b: View) -> View:
+def _pack(lowering: Lowering, width: int, run: int, length: int, depth_axes: int, b: View) -> View:
     """`(matrices, panels, width * length)`."""
     columns, depth_shape = b.shape[-depth_axes - 1], b.shape[-depth_axes:]
     matrices, panels = math.prod(b.shape[: -depth_axes - 1]), -(-columns // width)
-    source = elementwise.reshaped(runtime, "pack_right", b, (matrices, columns, *(1, 1, *depth_shape)[-3:]))
-    packed = runtime.allocate((matrices, panels, width * length), b.dtype)
-    span, group = runtime.tuning.pack_span, runtime.tuning.group
-    program = source.program("pack", ("gemm/pack.cl",), LANES=4, WIDE=1, WIDTH=width, RUN=run)
+    source = elementwise.reshaped(lowering, "pack_right", b, (matrices, columns, *(1, 1, *depth_shape)[-3:]))
+    packed = lowering.allocate((matrices, panels, width * length), b.dtype)
+    span, group = lowering.tuning.pack_span, lowering.tuning.group
+    program = writer.program("pack", ("gemm/pack.cl",), LANES=4, WIDE=1, WIDTH=width, RUN=run)
     sizes = geometry.struct_of(
         source.start, *source.strides, matrices, columns, math.prod(depth_shape), length, *source.shape[-2:], span
     )
-    launch = Launch(program, -(-matrices * panels * -(-length // span) // group), group, work.of((), packed.shape))
-    runtime.run("pack_right", "portable", launch, [sizes, source.buffer, packed.buffer], [packed])
+    launch = Work(program, -(-matrices * panels * -(-length // span) // group), group, work.of((), packed.shape))
+    lowering.run("pack_right", "portable", launch, [sizes, source.buffer, packed.buffer], [packed])
     return packed
 
 
-def _readable(variant: Variant, view: View) -> bool:
+def _readable(variant: GemmVariant, view: View) -> bool:
     *outer, inner = view.strides
     aligned = not any(n % variant.run for n in (view.start, view.shape[-1], *outer))
     return inner == 1 and aligned and 0 <= outer[-1] <= _MOST_PITCH

@@ -5,17 +5,16 @@ from __future__ import annotations
 import functools
 import math
 
-from ..._base.checks import Shape
 from ..._ir import expr as e
 from ..._ir import work
 from ..._ir.expr import I32, DType, Expr
 from ..._ir.primitives import Product, Stage
 from ..._ir.view import boxes
-from ..choice import Choice
 from ..codegen import geometry, writer
-from ..codegen.geometry import Bound, Layouts
+from ..codegen.geometry import Bound, Layouts, Struct
 from ..codegen.writer import Program
-from ..runtime.queue import Launch, Runtime, Struct
+from ..registry import Choice
+from ..runtime.lowering import Lowering, Work
 from ..tuning import Tile, Tuning
 from . import packing
 
@@ -32,13 +31,13 @@ def _matrix_axes(product: Product) -> int:
     return max((axis + 1 for axis in range(len(product.shape) - 2) if product.b.shape[axis] > 1), default=0)
 
 
-def run(runtime: Runtime, chosen: Choice, op: str, product: Product, then: Stage, shift: int = 0) -> None:
+def run(lowering: Lowering, chosen: Choice, op: str, product: Product, then: Stage, shift: int = 0) -> None:
     """The stage's variable `raw` is the sum of products of right codes with left codes plus `shift`."""
     (variant, tile), shape, depth = chosen, product.shape, product.depth
     depth_shape, distinct = product.a.shape[-product.depth_axes :], _matrix_axes(product)
     rows, columns = rows_of(product), shape[-1]
     b = product.b.broadcast_to(shape[:distinct] + product.b.shape[distinct:])
-    right = packing.right(runtime, variant, tile.lanes, b, product.depth_axes)
+    right = packing.right(lowering, variant, tile.lanes, b, product.depth_axes)
     a = product.a.broadcast_to(shape[:-1] + depth_shape)
 
     kernel_shift, shift = (shift, 0) if variant.gathers else (0, shift)
@@ -51,29 +50,29 @@ def run(runtime: Runtime, chosen: Choice, op: str, product: Product, then: Stage
         geometry.layouts(inputs, then.outputs),
         variant.gathers or bool(in_place and not in_place.is_plain),
     )
-    program, bound = _plan(chosen, runtime.tuning, a.dtype, b.dtype, kernel_shift, patches, then.exprs, layouts)
+    program, bound = _plan(chosen, lowering.tuning, a.dtype, b.dtype, kernel_shift, patches, then.exprs, layouts)
     epilogue = bound.arguments([*inputs, *then.outputs])
-    resident = variant.defines(tile).get("RESIDENT", math.inf) * runtime.tuning.units
+    resident = variant.defines(tile).get("RESIDENT", math.inf) * lowering.tuning.units
 
     most = math.prod(shape[:-1])
     if in_place is None:
         # Packing goes in pieces that are small beside the operands: a convolution's patches never exist at once.
-        room = max((a.buffer.nbytes + then.outputs[0].nbytes) // 3 + b.size // 2, _LEAST_PACKED_BYTES)
-        most = max(min(room, runtime.tuning.packed_bytes) // (depth * (variant.left_type or a.dtype).itemsize), 1)
+        room = max((a.spanned_bytes + then.outputs[0].nbytes) // 3 + b.size // 2, _LEAST_PACKED_BYTES)
+        most = max(min(room, lowering.tuning.packed_bytes) // (depth * (variant.left_type or a.dtype).itemsize), 1)
     first = 0
     for box in boxes(shape[:-1], most):
-        left = in_place or packing.left(runtime, variant, a.indexed([*box, *map(range, depth_shape)]), depth, shift)
+        left = in_place or packing.left(lowering, variant, a.indexed([*box, *map(range, depth_shape)]), depth, shift)
         count = math.prod(map(len, box))
         height = min(count, rows)
-        cut = _cut(tile, count // height, height, columns, runtime.tuning.units)
+        cut = _cut(tile, count // height, height, columns, lowering.tuning.units)
         b_start = right.start + first // rows * right.step
         if left.is_plain:
             left = left._replace(width=count)
         sizes = geometry.struct_of(*left[1:], b_start, right.pitch, right.step, height, columns, depth, first, *cut)
         arguments = [Struct(fill, sizes) if fill else bytes(8) + sizes, left.buffer, right.buffer, *epilogue]
         effort = work.of(then.exprs, (count, columns), depth // variant.speed)
-        launch = Launch(program, int(min(cut[2], resident)), tile.group, effort, divisible=resident == math.inf)
-        runtime.run(op, variant.name, launch, arguments, then.outputs)
+        launch = Work(program, int(min(cut[2], resident)), tile.group, effort, divisible=resident == math.inf)
+        lowering.run(op, variant.name, launch, arguments, then.outputs)
         first += count
         del left, arguments  # so that the next piece takes the same memory
 
@@ -106,7 +105,7 @@ def _plan(
     # Where no panel fixes them, lanes make up one vector of the result.
     lanes = tile.lanes if variant.panels else min(max(tuning.vector_bytes // layouts[-1][0].itemsize, 4), tile.lanes)
     row_sums = variant.gathers and ROW_SUMS in e.ordered(exprs)
-    bound = bind_epilogue(tuning, exprs, layouts, lanes, given=(RAW, ROW_SUMS) if row_sums else (RAW,))
+    bound = geometry.bind_epilogue(tuning, exprs, layouts, lanes, (RAW, ROW_SUMS) if row_sums else (RAW,))
     program = writer.program(
         "matmul",
         variant.files,
@@ -125,21 +124,3 @@ def _plan(
         **variant.defines(tile),
     )
     return program, bound
-
-
-def bind_epilogue(
-    tuning: Tuning,
-    exprs: tuple[Expr, ...],
-    layouts: Layouts,
-    lanes: int,
-    order: Shape = (),
-    given: tuple[Expr, ...] = (RAW,),
-) -> Bound:
-    """The kernels' `epilogue` over the result's axes in `order`."""
-    operands = geometry.slots(layouts)
-    shape = operands[-1].shape
-    axes, form = geometry.axes_of(shape, operands), geometry.form_for(tuning, lanes, shape, operands)
-    *rows, column = [axes[i] for i in order] or axes
-    variables = [name for name in e.names(exprs) if all(name != x.name for x in given)]
-    rows = geometry.merged(rows)
-    return geometry.bind("epilogue", exprs, variables, operands, rows, column, form=form, given=given)

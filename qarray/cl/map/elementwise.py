@@ -11,34 +11,34 @@ from ..._ir.primitives import Stage
 from ..._ir.view import View
 from ..codegen import geometry, writer
 from ..codegen.geometry import Bound, Layouts
-from ..runtime.queue import Launch, Runtime
+from ..runtime.lowering import Lowering, Work
 from ..tuning import Tuning
 
 # Where some operand is strided, a work-item takes a tile this wide, whose cache lines its rows share.
 _STRIDED_SPAN = 64
 
 
-def run(runtime: Runtime, op: str, stage: Stage) -> None:
+def run(lowering: Lowering, op: str, stage: Stage, variant: str = "portable") -> None:
     inputs = [stage.inputs[name] for name in names(stage.exprs)]
-    launch, bound, sizes = _plan(runtime.tuning, stage.exprs, geometry.layouts(inputs, stage.outputs))
-    runtime.run(op, "portable", launch, [sizes, *bound.arguments([*inputs, *stage.outputs])], stage.outputs)
+    launch, bound, sizes = _plan(lowering.tuning, stage.exprs, geometry.layouts(inputs, stage.outputs))
+    lowering.run(op, variant, launch, [sizes, *bound.arguments([*inputs, *stage.outputs])], stage.outputs)
 
 
-def copy(runtime: Runtime, op: str, source: View, target: View) -> None:
-    run(runtime, op, Stage((variable("x", source.dtype),), (target,), {"x": source}))
+def copy(lowering: Lowering, op: str, source: View, target: View) -> None:
+    run(lowering, op, Stage((variable("x", source.dtype),), (target,), {"x": source}))
 
 
-def reshaped(runtime: Runtime, op: str, view: View, shape: Shape) -> View:
+def reshaped(lowering: Lowering, op: str, view: View, shape: Shape) -> View:
     """`view` under another shape, copied only if strides cannot describe that."""
     if (same := view.try_reshape(shape)) is not None:
         return same
-    dense = runtime.allocate(view.shape, view.dtype)
-    copy(runtime, op, view, dense)
+    dense = lowering.allocate(view.shape, view.dtype)
+    copy(lowering, op, view, dense)
     return dense.reshape(shape)
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan(tuning: Tuning, exprs: tuple[Expr, ...], layouts: Layouts) -> tuple[Launch, Bound, bytes]:
+def _plan(tuning: Tuning, exprs: tuple[Expr, ...], layouts: Layouts) -> tuple[Work, Bound, bytes]:
     operands = geometry.slots(layouts)
     shape = operands[-1].shape
     axes = geometry.merged(sorted(geometry.axes_of(shape, operands), key=lambda axis: -abs(axis.strides[-1])))
@@ -60,4 +60,4 @@ def _plan(tuning: Tuning, exprs: tuple[Expr, ...], layouts: Layouts) -> tuple[La
         (0, tuning.ahead) if tuning.span or column.extent > 4 * tuning.ahead else (-(-tuning.ahead // column.extent), 0)
     )
     sizes = geometry.struct_of(row_count, column.extent, rows_each, span, spans, *ahead)
-    return Launch(program, -(-items // tuning.group), tuning.group, work.of(exprs, shape)), bound, sizes
+    return Work(program, -(-items // tuning.group), tuning.group, work.of(exprs, shape)), bound, sizes

@@ -14,7 +14,7 @@ from ..._ir.primitives import Fold, Stage
 from ..._ir.view import View, inverse
 from ..codegen import geometry, writer
 from ..codegen.geometry import Axis, Bound, Layouts, Slot
-from ..runtime.queue import Launch, Runtime
+from ..runtime.lowering import Lowering, Work
 from ..tuning import Tuning
 
 _C_FOLDS = {e.add: "PLUS", e.at_least: "AT_LEAST", e.at_most: "AT_MOST", e.maximum: "MAXIMUM"}
@@ -24,7 +24,7 @@ _FEWEST_ROWS, _MOST_ROWS = 64, 256
 
 
 class _Plan(NamedTuple):
-    launch: Launch
+    launch: Work
     sizes: bytes
     terms: Bound
     then: Bound
@@ -33,36 +33,38 @@ class _Plan(NamedTuple):
 
 
 def run(
-    runtime: Runtime,
+    lowering: Lowering,
     op: str,
     shape: Shape,
     axes: Shape,
     folds: tuple[Fold, ...],
     inputs: Mapping[str, View],
     then: Stage,
+    variant: str = "portable",
 ) -> None:
     views = [inputs[name] for name in names(tuple(fold.expr for fold in folds))]
     later = [then.inputs[name] for name in _later_names(folds, then.exprs)]
     operands = geometry.layouts(views), geometry.layouts(later, then.outputs)
-    plan = _plan(runtime.tuning, shape, axes, folds, then.exprs, *operands)
+    plan = _plan(lowering.tuning, shape, axes, folds, then.exprs, *operands)
     arguments = [plan.sizes, *plan.terms.arguments(views)]
     if plan.parts == 1:
         arguments += plan.then.arguments([*later, *then.outputs])
-        runtime.run(op, "portable", plan.launch, arguments, then.outputs)
+        lowering.run(op, variant, plan.launch, arguments, then.outputs)
         return
     kept = then.outputs[0].shape
     walked = (plan.parts, *(kept[axis] for axis in plan.order))
-    partials = [runtime.allocate(walked, fold.expr.dtype) for fold in folds]
-    runtime.run(op, "portable", plan.launch, arguments + plan.then.arguments(partials), partials)
+    partials = [lowering.allocate(walked, fold.expr.dtype) for fold in folds]
+    lowering.run(op, variant, plan.launch, arguments + plan.then.arguments(partials), partials)
     back = [0, *(axis + 1 for axis in inverse(plan.order))]
     run(
-        runtime,
+        lowering,
         op,
         (plan.parts, *kept),
         (0,),
         tuple(Fold(fold.name, fold.op, fold.result) for fold in folds),
         {fold.name: partial.transposed(back) for fold, partial in zip(folds, partials)},
         then._replace(outputs=tuple(output.broadcast_to((1, *kept)) for output in then.outputs)),
+        variant,
     )
 
 
@@ -124,7 +126,7 @@ def _plan(
     functions = (terms.function, then.function)
     program = writer.program("reduce", ("reduce/reduce.cl",), functions, None, ACROSS=int(across), **defines)
     tasks = kept_rows * row_parts * spans
-    launch = Launch(program, tasks if across else -(-tasks // cut.group), cut.group, work.of(exprs, shape))
+    launch = Work(program, tasks if across else -(-tasks // cut.group), cut.group, work.of(exprs, shape))
     sizes = geometry.struct_of(kept_rows, folded_rows, column.extent, cut.rows, row_parts, cut.span, spans)
     return _Plan(launch, sizes, terms, then, parts, order)
 

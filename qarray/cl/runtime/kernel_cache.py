@@ -59,6 +59,7 @@ def _sealed(record: str, program: Program, build: Callable[[str], Any], finish: 
     checksums. A name is used again only while they hold.
     """
     cache = folders.pocl() or folders.pocl_default()
+    folders.writable(cache)  # it may have been deleted since the driver started
     name, entry, checksums = json.loads(records.read(cache, record) or "[null, null, null]")
     is_whole = name is not None and _checksums(os.path.join(cache, entry)) == checksums
     if not is_whole:

@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import atexit
-import math
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import pyopencl as cl
 
 from ..._base import tracing
 from ..._base.checks import Array, Shape
-from ..._ir import recording
-from ..._ir.buffer import Buffer, Element, moving
-from ..._ir.elements import bytes_for
-from ..._ir.expr import DType
-from ..._ir.view import View, dense_strides
+from ..._ir.buffer import Buffer, moving
+from ..._ir.plan import Run
 from .. import tuning
-from ..codegen.writer import Program
+from ..codegen.geometry import Struct
 from ..drivers.hardware import Hardware
+from .lowering import Kernel, Pointer, Work
 from .pool import Pool
 from .programs import Programs
 
@@ -31,27 +28,6 @@ _MOST_IN_FLIGHT = 512
 # For a launch of more work-items than this, PoCL compiles the kernel again.
 _POCL_SMALL_GRID = 65534
 _POINTER_BYTES = 8
-
-
-class Launch(NamedTuple):
-    """`work` is as `_base/work.py` counts it. A launch that is not `divisible` is never cut into slices."""
-
-    program: Program
-    groups: int
-    group: int
-    work: int
-    divisible: bool = True
-
-
-class Struct(NamedTuple):
-    """An argument that starts with elements of host buffers, read at each launch, and ends with fixed bytes.
-
-    One that `spills` is a generated function's, which a kernel can also take from memory.
-    """
-
-    elements: list[tuple[Buffer, Element]]
-    rest: bytes
-    spills: bool = False
 
 
 class Runtime:
@@ -90,15 +66,14 @@ class Runtime:
     def check_room(self, nbytes: int) -> None:
         self._pool.check(nbytes)
 
-    def allocate(self, shape: Shape, dtype: DType) -> View:
-        nbytes = bytes_for(math.prod(shape), dtype)
+    def allocator(self, nbytes: int) -> Run:
         take, shared = self._pool.take, self.shares_host
 
-        def step(_: Sequence[Buffer]) -> Buffer:
+        def allocate(_: Sequence[Buffer]) -> Buffer:
             lease = take(nbytes)
             return Buffer(nbytes, np.asarray(lease) if shared else None, self, lease, self)
 
-        return View(recording.perform(step), dtype, shape, dense_strides(shape))
+        return allocate
 
     def upload(self, host: Array, borrowed: bool) -> Any:
         if self.shares_host:
@@ -136,9 +111,9 @@ class Runtime:
         """In a forked child, where any call into the driver may hang."""
         self._abandoned = True
 
-    def run(self, op: str, variant: str, launch: Launch, args: Sequence[Any], written: Sequence[View]) -> None:
-        """Enqueues a kernel. An argument is a buffer, bytes or a `Struct`; it writes only to `written`."""
-        args = [bytes(8), *args]  # the slice's first group
+    def launcher(self, op: str, variant: str, described: Kernel) -> Run:
+        """Compiles the kernel, and gives the step that enqueues it."""
+        launch, args = described.work, [bytes(8), *described.args]  # first comes the slice's first group
         program, sizes = launch.program, [_size(arg) for arg in args]
         spilled = []
         if sum(size or _POINTER_BYTES for size in sizes) > self.argument_bytes:
@@ -146,24 +121,13 @@ class Runtime:
             spilled = [position for position, arg in enumerate(args) if type(arg) is Struct and arg.spills]
             sizes = [None if position in spilled else size for position, size in enumerate(sizes)]
         kernel = self._patiently(lambda: self.programs.kernel(program, launch.group, sizes), "a kernel")
-        targets = [view.buffer for view in written]
-        buffers: list[Buffer] = []
-        fixed: list[Any] = []
-        pointers, structs = [], []
-        for position, arg in enumerate(args):
-            fixed.append(arg.rest if type(arg) is Struct else arg if type(arg) is bytes else None)
-            if type(arg) is Buffer:
-                pointers.append((position, len(buffers), arg in targets))
-                buffers.append(arg)
-            elif type(arg) is Struct and arg.elements:
-                elements = [(i, element) for i, (_, element) in enumerate(arg.elements, len(buffers))]
-                structs.append((position, elements, arg.rest))
-                buffers += [buffer for buffer, _ in arg.elements]
+        fixed: list[Any] = [arg.rest if type(arg) is Struct else arg for arg in args]
+        structs = [(i, arg.elements, arg.rest) for i, arg in enumerate(args) if type(arg) is Struct and arg.elements]
         # Everything that may fail comes before the outputs give up their host copies.
-        pointers.sort(key=lambda pointer: pointer[2])
+        pointers = sorted(((i, *arg) for i, arg in enumerate(args) if type(arg) is Pointer), key=lambda x: x[2])
         most_work, local = self.most_work, (launch.group,)
         each = self._groups_in_slice(launch)
-        work = launch.work * each // launch.groups
+        work = launch.amount * each // launch.groups
 
         def enqueue(buffers: Sequence[Buffer]) -> None:
             for first in range(0, launch.groups, each):
@@ -193,19 +157,19 @@ class Runtime:
                 self.finish()
                 tracing.timed(op, self.device, variant, lambda: (enqueue(buffers), self.finish()))  # type: ignore[func-returns-value]
             else:
-                enqueue(buffers)
+                tracing.timed(op, self.device, variant, lambda: enqueue(buffers))
                 if self.shares_host and any([buffer.borrowed for buffer in buffers]):
                     self.finish()
 
-        recording.perform(step, buffers)
+        return step
 
-    def _groups_in_slice(self, launch: Launch) -> int:
+    def _groups_in_slice(self, launch: Work) -> int:
         """Whole rounds of the device's units, as far as there are that many groups."""
         groups, units = launch.groups, self.tuning.units
         if not launch.divisible:
             return groups
-        if launch.work > self.most_work:
-            groups = min(max(groups * self.most_work // launch.work // units, 1) * units, groups)
+        if launch.amount > self.most_work:
+            groups = min(max(groups * self.most_work // launch.amount // units, 1) * units, groups)
         return min(groups, _POCL_SMALL_GRID // launch.group) if self.shares_host else groups
 
     def _enqueue(self, kernel: Any, items: Shape, group: Shape, values: list[Any], work: int) -> None:

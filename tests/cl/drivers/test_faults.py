@@ -270,13 +270,12 @@ def test_a_tuned_variant_that_fails(sabotage, cause):
         import dataclasses
         from qarray import _devices
         from qarray.cl.codegen import writer
-        from qarray.cl.gemm.variants import VARIANTS
+        from qarray.cl.gemm.family import GEMM
 
-        portable, read = VARIANTS["portable"], writer.kernel_file
+        portable, read = GEMM.variants[-1], writer.kernel_file
         needs = _devices.named({BEST!r}).features
-        VARIANTS.clear()
-        VARIANTS["dot"] = dataclasses.replace(portable, name="dot", files=("sabotage", *portable.files), needs=needs)
-        VARIANTS["portable"] = portable
+        dot = dataclasses.replace(portable, name="dot", files=("sabotage", *portable.files), needs=needs)
+        GEMM.variants[:] = dot, portable
         writer.kernel_file = lambda file: {sabotage!r} if file == "sabotage" else read(file)
         print((observe(products), observe(multiply, device={BEST!r}), observe(multiply, variant="dot")[0]))
     """

@@ -9,7 +9,8 @@ from remote import Remote
 
 import qarray as qa
 from qarray._array import wrap
-from qarray._base.tracing import Event, Trace
+from qarray._base.tracing import Event
+from qarray._display.trace import Trace
 from qarray._engine.tensor import Tensor
 from qarray._ir.buffer import Buffer
 from qarray._ir.view import View

@@ -8,8 +8,10 @@ import pytest
 from truth import F32, assert_equal, on_grid, random_codes, random_qarray, steps, untraced
 
 import qarray as qa
-from qarray._engine import job, planning
-from qarray._ir import recording
+from qarray._base.lru import LRU
+from qarray._engine import planning
+from qarray._engine.job import Job
+from qarray._ir.view import View
 
 GRID = qa.QType("uint8", 0.5, 100)
 CALLS = {
@@ -24,16 +26,22 @@ CALLS = {
     "quantize": lambda a, b, w, x: qa.quantize(x, "uint8"),
     "product": lambda a, b, w, x: a @ w,
     "layer": lambda a, b, w, x: qa.matmul(a, w, bias=x, activation="relu", qtype=GRID),
+    "convolution": lambda a, b, w, x: qa.nn.conv2d(a[None, None], w[:, None, None, :2], x, padding=1, qtype=GRID),
+    "integer rounding": lambda a, b, w, x: qa.matmul(a, w, bias=x, qtype=b.qtype, rounding="gemmlowp"),
+    "clamped": lambda a, b, w, x: qa.matmul(a, w, activation=(-abs(x[0]), 9), qtype=b.qtype),
+    "max pool": lambda a, b, w, x: qa.nn.max_pool2d(a[None, None], 2),
+    "average pool": lambda a, b, w, x: qa.nn.avg_pool2d(a[None, None], 2, qtype=b.qtype),
+    "softmax": lambda a, b, w, x: qa.nn.softmax(a[:, :1].T, qtype=qa.QType("uint8", 1 / 16)),
     "sum": lambda a, b, w, x: a.sum(0),
 }
 
 
-def unplanned(call, operands):
-    """On copies, on the reference, with nothing recorded."""
+def unplanned(call, operands, patch):
+    """On copies, on the reference, with no plan kept."""
     copies = {id(x): x.copy() if isinstance(x, np.ndarray) else on_grid(x.codes, x.qtype) for x in operands}
 
     def run():
-        recording.active.set(recording.Recorder([]))
+        patch.setattr(planning, "cache", LRU(0))
         return call(*(copies[id(x)] for x in operands))
 
     return untraced(run)
@@ -57,18 +65,61 @@ def test_other_operands_get_their_own_answers(device, name):
             operands[1] = operands[0]
         elif change != "none":
             operands[change] = fresh()[change]
-        expected, found = unplanned(CALLS[name], operands), CALLS[name](*operands)
+        with pytest.MonkeyPatch.context() as patch:
+            expected = unplanned(CALLS[name], operands, patch)
+        found = CALLS[name](*operands)
         assert_equal(np.asarray(found), untraced(lambda expected=expected: np.asarray(expected)))
 
 
-def test_a_repeated_call_is_not_planned_again(device, monkeypatch):
-    rng, jobs = np.random.default_rng(0), []
-    monkeypatch.setattr(job.Job, "on", lambda *args, on=job.Job.on: jobs.append(args) or on(*args))
+LOOPS = {
+    "fitted product": lambda x, w, n: qa.quantize(x, "uint8") @ w,
+    "named grids": lambda x, w, n: qa.quantize(x, "uint8", scale=n, offset=3) @ w,
+    "layer": lambda x, w, n: qa.matmul(
+        qa.quantize(x), w, bias=x[0], activation=(-n, n), qtype=qa.QType("int8", n / 99, 1), rounding="single"
+    ),
+    "numbers": lambda x, w, n: np.exp(qa.quantize(x) * n) + n,
+    "norm": lambda x, w, n: qa.nn.layer_norm(qa.quantize(x), 24, x[0], eps=n),
+}
+
+
+@pytest.mark.parametrize("loop", LOOPS.values(), ids=LOOPS)
+def test_new_values_are_not_planned_again(device, loop):
+    rng = np.random.default_rng(0)
+    w, counts, results = random_qarray(rng, "int8", (24, 24), 1, offset=False), [], set()
     planning.forget()
-    w, grid = random_qarray(rng, "int8", (24, 24), 1, offset=False), qa.QType("uint8", 0.1, 7)
-    results = [on_grid(random_codes(rng, "uint8", (5, 24)), grid) @ w for _ in range(6)]
-    assert len(jobs) == (1 if device == "numpy" else 2)  # the first call also moves the weights
-    assert len({result.codes.tobytes() for result in results}) == 6
+    for _ in range(6):
+        before = planning.made
+        results.add(loop(rng.normal(size=(5, 24)).astype(F32), w, rng.uniform(0.1, 2)).dequantize().tobytes())
+        counts.append(planning.made - before)
+    assert counts[0] > 0 and counts[1:] == [0] * 5 and len(results) == 6
+
+
+@pytest.mark.launches_nothing
+def test_planning_cannot_read_values(device):
+    with pytest.raises(RuntimeError, match="only on layouts"):
+        planning.planned(lambda x: x.grid.scale.read(), qa.QArray(np.int8([1]), 2)._tensor)
+
+
+def test_planning_again_finds_what_a_key_leaves_out(device, monkeypatch):
+    hidden, x = [1], qa.QArray(np.int8([1]), 2)._tensor
+
+    def work(x):
+        return Job.on("fill", [x]).full((3,), View.of(hidden[0], np.dtype(F32)))
+
+    monkeypatch.setattr(planning, "REPLANS", True)
+    assert [planning.planned(work, x).read().tolist() for _ in range(2)] == [[1] * 3] * 2
+    hidden[0] = 2
+    with pytest.raises(AssertionError, match="not in its key"):
+        planning.planned(work, x)
+
+
+def test_the_least_recently_used_plan_goes_first():
+    cache = LRU(160)
+    for key in range(16):
+        cache.put(key, key, 10)
+    assert cache.get(0) == 0
+    cache.put(16, 16, 10)
+    assert [cache.get(key) for key in (0, 1, 2, 16)] == [0, None, 2, 16] and len(cache) == 16
 
 
 def test_plans_keep_no_array_alive(device):

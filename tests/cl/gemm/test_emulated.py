@@ -8,7 +8,7 @@ from truth import assert_equal, random_qarray, steps
 
 import qarray as qa
 from qarray.cl.codegen import writer
-from qarray.cl.gemm.variants import VARIANTS
+from qarray.cl.gemm.family import GEMM
 
 EMULATION = """
 #undef dot_4x8packed_us_int
@@ -21,14 +21,17 @@ INLINE int emulated_dot(uint u, uint s) {
     return sum;
 }
 """
-EMULATED = dataclasses.replace(VARIANTS["dot"], files=("emulation", *VARIANTS["dot"].files), needs=frozenset())
+PLACE = [variant.name for variant in GEMM.variants].index("dot")
+DOT = GEMM.variants[PLACE]
+EMULATED = dataclasses.replace(DOT, files=("emulation", *DOT.files), needs=frozenset())
 
 
 @pytest.mark.parametrize(("left", "right"), [("uint8", "int8"), ("uint8", "uint8"), ("int8", "int8")])
-def test_dot(opencl, monkeypatch, left, right):
+def test_dot(opencl, monkeypatch, request, left, right):
     read = writer.kernel_file
     monkeypatch.setattr(writer, "kernel_file", lambda name: EMULATION if name == "emulation" else read(name))
-    monkeypatch.setitem(VARIANTS, "dot", EMULATED)
+    GEMM.variants[PLACE] = EMULATED
+    request.addfinalizer(lambda: GEMM.variants.__setitem__(PLACE, DOT))
     rng = np.random.default_rng(0)
     for m, k, n in [(57, 301, 83), (9, 64, 300)]:
         a, b = random_qarray(rng, left, (m, k)), random_qarray(rng, right, (k, n))

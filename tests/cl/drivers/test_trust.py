@@ -153,7 +153,7 @@ SELFTEST = """
     import sys
     from qarray import __main__, _selftest
 
-    _selftest.FAMILIES, _selftest.VARIANTS = dict.fromkeys(["depthwise"]), {{}}
+    _selftest.FAMILIES, _selftest.dense = dict.fromkeys(["depthwise"]), lambda _: []
     _selftest._CHILD = {before!r} + _selftest._CHILD
     sys.argv[1:] = ["selftest", "--device", {device!r}, "--limit", {limit!r}]
     try:
@@ -161,7 +161,7 @@ SELFTEST = """
     except SystemExit as exit:
         print("exit", exit.code)
 """
-WRONG = """from qarray.cl import codegen
+WRONG = """from qarray.cl.codegen import writer
 read = writer.kernel_file
 writer.kernel_file = lambda name: read(name).replace("sum +=", "sum -=")
 """

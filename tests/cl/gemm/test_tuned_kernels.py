@@ -6,20 +6,23 @@ import numpy as np
 import pytest
 import truth
 from children import python
-from conftest import OPENCL, PRODUCTS
+from conftest import OPENCL
 from truth import F32, assert_equal, on_grid, random_qarray, steps, values
 
 import qarray as qa
 from qarray import _devices, _tune
 from qarray._engine import planning
-from qarray.cl import choice, tuning
-from qarray.cl.gemm.variants import VARIANTS
+from qarray.cl import tuned
+from qarray.cl.families import FAMILIES
+from qarray.cl.gemm.family import GEMM, dense
+from qarray.cl.registry import ShapeClass
 
 GUARD, MARK = 4096, 0xA5
 TILES = [
-    (device, choice.Choice(VARIANTS[name], tile))
-    for device, name in PRODUCTS
-    for tile in choice.tiles_of(VARIANTS[name], _devices.named(device).tuning)
+    (device, chosen)
+    for device in OPENCL
+    for variant in dense(_devices.named(device).features)
+    for chosen in variant.choices(_devices.named(device).tuning)
 ]
 
 
@@ -50,7 +53,7 @@ class Guards:
 
 @pytest.mark.parametrize(("name", "chosen"), TILES, ids=[f"{d}-{c.variant.name}-{tuple(c.tile)}" for d, c in TILES])
 def test_every_tile_stays_inside_its_output(name, chosen, monkeypatch):
-    monkeypatch.setattr(_devices.named(name), "tuned", dict.fromkeys(tuning.CLASSES, choice.as_json(chosen)))
+    monkeypatch.setattr(_devices.named(name), "tuned", dict.fromkeys(GEMM.classes, chosen.as_json))
     guards, rng, grid = Guards(name, monkeypatch), np.random.default_rng(0), qa.QType("uint8", 0.75, 128)
     # On a GPU, more tiles than stay on it at once.
     many = (2100, 272, 4100) if name.startswith("gpu") else (101, 2100, 530)
@@ -111,12 +114,14 @@ def test_thin_products_keep_small_values_beside_large_and_infinite_ones(device):
     assert found[1, 0] == np.inf and np.isnan(found[1, 1:]).all()
 
 
-def test_every_class_has_a_default_and_samples_of_its_own():
-    for name, limit in tuning.CLASSES.items():
-        assert {tuning.class_of(m, n) for m, _, n in limit.samples} == {name}
-    for tiles in tuning.TILES.values():
-        words = " ".join(tiles.values()).split()
-        assert len(words) == len(set(words)) and {"*"} <= set(words) <= {*tuning.CLASSES, "*"}
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
+def test_every_class_has_a_default_and_samples_of_its_own(family):
+    for name, limit in family.classes.items():
+        assert {family.class_of(m, n) for m, _, n in limit.samples} <= {name}
+    for variant in family.variants:
+        words = [word for names in variant.tiles.values() for word in names]
+        assert len(words) == len(set(words)) and set(words) <= {*family.classes, "*"}
+    assert not family.variants[-1].needs and not family.variants[-1].tiles
 
 
 @pytest.mark.parametrize("name", OPENCL[:1])
@@ -124,12 +129,16 @@ def test_tuning_is_saved_and_used(name, monkeypatch, tmp_path):
     backend, path = _devices.named(name), tmp_path / "new" / "tuning.json"
     monkeypatch.setenv("QARRAY_TUNING", str(path))
     monkeypatch.setattr(backend, "tuned", {})
-    monkeypatch.setattr(_tune, "CLASSES", {"thin": tuning.CLASSES["thin"]._replace(samples=((3, 64, 64),))})
+    small = ShapeClass(((3, 64, 64),))
+    families = GEMM._replace(classes={"thin": small}), FAMILIES[-1]._replace(classes={"float vector": small})
+    monkeypatch.setattr(_tune, "FAMILIES", families)
+    monkeypatch.setattr(_tune, "GEMM", families[0])
     monkeypatch.setattr(_tune, "_ROUNDS", 1)
     assert str(path) in list(_tune.tune(name))[-1]
     planning.forget()
     ((key, saved),) = json.loads(path.read_text()).items()
-    assert saved["thin"] in [choice.as_json(chosen) for device, chosen in TILES if device == name]
+    assert saved["float vector"][0] in ("thin", "reduction", "portable")
+    assert saved["thin"] in [chosen.as_json for device, chosen in TILES if device == name]
 
     using = f"""import qarray as qa
 q = qa.quantize([[1, 2]])
@@ -138,4 +147,4 @@ print(ran.events[-1].variant)"""
     path.write_text(json.dumps({key: {"thin": ["portable", *backend.tuning.portable], "large": "nonsense"}}))
     assert python("-c", using).strip() == "portable"
     path.write_text("{")
-    assert choice.tuned_for(backend.device) == {}
+    assert tuned.tuned_for(backend.device) == {}

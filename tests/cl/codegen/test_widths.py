@@ -17,7 +17,8 @@ from qarray._ir.operations import UFUNCS
 from qarray._selftest.families import FAMILIES, products
 from qarray.cl.codegen import writer
 from qarray.cl.drivers import conformance
-from qarray.cl.gemm.variants import VARIANTS
+from qarray.cl.gemm.family import GEMM, dense
+from qarray.cl.runtime.lowering import Lowering
 
 CLANG = shutil.which("clang") or max(glob.glob("/usr/bin/clang-[0-9]*"), default=None)
 # Clang's flags, the features of such a CPU, and the bytes in its vector registers.
@@ -42,21 +43,21 @@ def sources():
 
     backend, found = _devices.named(OPENCL[0]), {}
 
-    def note(op, variant, launch, *_):
-        found[launch.program.source] = VARIANTS[variant].needs if variant in VARIANTS else set()
+    def note(_, op, variant, launch, *rest):
+        found[launch.program.source] = next((v.needs for v in GEMM.variants if v.name == variant), set())
 
     with pytest.MonkeyPatch.context() as patch, qa.options(device=OPENCL[0]), np.errstate(all="ignore"):
-        patch.setattr(backend, "run", note)
+        patch.setattr(Lowering, "run", note)
         patch.setattr(backend, "_fault", lambda *_: None)
         patch.setattr(backend, "tuning", tuning.CPU)
         patch.setattr(backend, "features", {"pocl", "avx2", "vnni", "neon"})
-        patch.setattr("qarray._ops.creation.finite", lambda name, array: array)
+        patch.setattr("qarray._base.checks.finite", lambda name, array: array)
         patch.setattr("qarray._ops.fusion.MOST_STEPS", 1000)
         planning.forget()
         rng = np.random.default_rng(0)
         for variant, family in [
             *((None, f) for f in FAMILIES.values()),
-            *((v.name, products) for v in backend.variants),
+            *((v.name, products) for v in dense(backend.features)),
         ]:
             with qa.options(variant=variant):
                 for case in list(family(rng))[: 1 if variant else None]:

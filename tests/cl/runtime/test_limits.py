@@ -32,6 +32,7 @@ VAST = {
 }
 
 
+@pytest.mark.launches_nothing
 @pytest.mark.parametrize("call", VAST.values(), ids=VAST)
 def test_a_result_that_cannot_fit(device, call):
     q = qa.QArray(np.ones(N, np.int8), 1)
@@ -63,7 +64,7 @@ def test_a_kernel_with_a_lower_limit_than_its_device(without, monkeypatch, limit
 @pytest.mark.skipif("cpu" not in OPENCL or "Portable" not in _devices.named("cpu").device.driver, reason="needs PoCL")
 def test_a_driver_that_refuses_large_groups():
     work = """
-        import sys; sys.path.insert(0, "tests")
+        import sys; sys.path[:0] = "tests", "tests/cl/runtime"
         import qarray as qa
         from qarray import _devices
         from qarray.cl import tuning

@@ -1,0 +1,80 @@
+"""Everything in an operation that depends on values: the functions that planning reaches through `graph.on_host`.
+
+The result rules make some results' types depend on scales and biases, and those choices are made here. So are new
+parameters that must be NumPy's own, or that are worth computing once for all the elements.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from .._base.checks import Array, Shape
+from .._formats.format import Format
+from .._formats.integers import TINY
+from .._ir import fixedpoint
+
+
+def are_equal(*pairs: Array) -> tuple[bool]:
+    """Whether each array of an even position equals the next."""
+    return (all((a == b).all() for a, b in zip(pairs[::2], pairs[1::2])),)
+
+
+def are_zero(*arrays: Array) -> tuple[bool]:
+    return (not any(array.any() for array in arrays),)
+
+
+def scaled(scale: Array, number: Array, ufunc: np.ufunc) -> tuple[Array | None, bool]:
+    """The scale after multiplying or dividing by the number, if float32 holds it, and whether the signs flip."""
+    return _if_normal(ufunc(scale, abs(number.astype(np.float32)))), bool(number < 0)
+
+
+def accumulators(
+    a_scale: Array, b_scale: Array, rank: int, room: int, rounds: bool, *bias: Any
+) -> tuple[Array | None, bool, Array | None]:
+    """The accumulators' scale if float32 holds it; whether the bias is whole steps of it; and those, unless all are 0.
+
+    The steps are int32 if they fit in the `room` that the sums leave. `bias` is its format, codes, scale and offset.
+    """
+    scale = _if_normal(np.array(a_scale * b_scale, ndmin=rank))
+    if scale is None or not bias:
+        return scale, True, None
+    storage, codes, bias_scale, offset = bias
+    if storage.is_affine and (bias_scale == scale).all():
+        steps = codes.astype(np.int64) - offset
+    else:
+        real = storage.values(codes, bias_scale, offset)
+        whole = np.rint(real / scale.astype(np.float64))
+        if not ((rounds or (whole.astype(np.float32) * scale == real).all()) and (abs(whole) <= 2**32).all()):
+            return scale, False, None
+        steps = whole.astype(np.int64)
+    reach = abs(steps).max(initial=0)
+    return scale, True, steps.astype(np.int32 if reach <= room else np.int64) if reach else None
+
+
+def ratio(scale: Array, out_scale: Array) -> tuple[Array]:
+    return (scale / out_scale,)
+
+
+def multiplier_and_shift(scale: Array, out_scale: Array) -> tuple[Array, Array]:
+    return fixedpoint.split_multiplier(scale.astype(np.float64) / out_scale)
+
+
+def table(ufunc: np.ufunc, storage: Format, scale: Array, offset: Any, *numbers: Array) -> tuple[Array]:
+    """The ufunc's result for every code under every scale."""
+    codes = np.arange(storage.low, storage.high + 1)
+    return (ufunc(storage.values(codes, scale[..., None], np.asarray(offset)[..., None]), *numbers),)
+
+
+def taken(parameter: Array, axis: int, indices: range, block: int) -> tuple[Array]:
+    """The parameters of the blocks that those indices lie in."""
+    return (parameter.take(np.arange(indices.start, indices.stop, indices.step) // block, axis),)
+
+
+def reshaped(parameter: Array, shape: Shape) -> tuple[Array]:
+    return (parameter.reshape(shape),)
+
+
+def _if_normal(scale: Array) -> Array | None:
+    return scale if scale.min(initial=1) >= TINY and scale.max(initial=1) < np.inf else None

@@ -1,0 +1,168 @@
+"""The graph that an operation builds: primitives on placeholders, in order, up to its result or its next host call."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._base.checks import Shape
+from .._base.lru import LRU
+from .buffer import Buffer
+from .elements import DType, bytes_for
+from .plan import Builder, Placeholder, Plan
+from .primitives import Backend, Primitive
+from .view import View, dense_strides
+
+# The answers of host calls are kept, by the bytes of inputs up to this size. So fixed scales cost nothing after the
+# first call, and what was made of them stays on its device.
+_REMEMBERED_INPUT = 1 << 18
+_answers: LRU[tuple[Outcome, list[Buffer]]] = LRU(1 << 23)
+
+
+class New(NamedTuple):
+    buffer: Placeholder
+    nbytes: int
+
+
+class Node(NamedTuple):
+    backend: Backend
+    op: str
+    primitive: Primitive | New
+
+
+class Made(NamedTuple):
+    """An array in a host call's answer, as far as planning sees it."""
+
+    dtype: DType
+    shape: Shape
+
+
+Outcome = tuple[Hashable, ...]
+
+
+class Layout(NamedTuple):
+    """A view among a host call's arguments, without its buffer."""
+
+    fields: tuple[Any, ...]
+
+
+class HostCall:
+    """A function of the values of small views, such as scales. What follows it is planned for each `Outcome`."""
+
+    def __init__(self, function: Callable[..., tuple[Any, ...]], args: Sequence[Any], remembers: bool) -> None:
+        self.function, self.buffers = function, [arg.buffer for arg in args if type(arg) is View]
+        self.args = tuple(Layout(arg[1:]) if type(arg) is View else arg for arg in args)
+        self._name = token(function, self.args) if remembers else None
+
+    def run(self, buffers: Sequence[Buffer]) -> tuple[Outcome, list[Buffer]]:
+        if self._name is None or max([buffer.nbytes for buffer in buffers]) > _REMEMBERED_INPUT:
+            return self.answer(buffers)
+        contents = [buffer.content() for buffer in buffers]
+        key = (self._name, *contents)
+        answer = _answers.get(key)
+        if answer is None:
+            # From the copies, since another thread may be writing to the buffers.
+            answer = self.answer([Buffer(len(content), np.frombuffer(content, np.uint8)) for content in contents])
+            _answers.put(key, answer, 1024 + sum(map(len, contents)) + sum([made.nbytes for made in answer[1]]))
+        return answer
+
+    def answer(self, buffers: Sequence[Buffer]) -> tuple[Outcome, list[Buffer]]:
+        given = iter(buffers)
+        args = [View(next(given), *arg.fields).read() if type(arg) is Layout else arg for arg in self.args]
+        outcome: list[Hashable] = []
+        made = []
+        with np.errstate(all="ignore"):
+            for item in self.function(*args):
+                is_array = isinstance(item, (np.ndarray, np.generic))
+                outcome.append(Made(item.dtype, item.shape) if is_array else item)
+                made += [View.of(item).buffer] if is_array else []
+        return tuple(outcome), made
+
+
+class Undecided(BaseException):
+    """Ends a graph at a host call whose outcome is not known yet."""
+
+    def __init__(self, call: HostCall) -> None:
+        self.call = call
+
+
+class Graph:
+    """`outcomes` are those of the host calls so far. The nodes before the last of those have already run."""
+
+    def __init__(self, operands: int, outcomes: Sequence[Outcome] = ()) -> None:
+        self.nodes: list[Node] = []
+        self.given = self.named = operands
+        self._outcomes = iter(outcomes)
+
+    def placeholder(self, home: Any = None, is_on_host: bool = False) -> Placeholder:
+        self.named += 1
+        return Placeholder(self.named - 1, home, is_on_host)
+
+    def called(self, call: HostCall) -> tuple[Any, ...]:
+        outcome = next(self._outcomes, None)
+        if outcome is None:
+            raise Undecided(call)
+        answer = _with_views(outcome, lambda: self.placeholder(is_on_host=True))
+        self.nodes, self.given = [], self.named
+        return answer
+
+    def lowered(self, kept: Sequence[Buffer]) -> tuple[Plan, list[int]]:
+        """The plan, and the places in it of the buffers that are to be kept."""
+        builder = Builder(self.given, self.named)
+        for backend, op, primitive in self.nodes:
+            if isinstance(primitive, New):
+                builder.allocate(backend, primitive.nbytes, primitive.buffer.place)
+            else:
+                backend.lower(builder, op, primitive)
+        places = [builder.place(buffer) for buffer in kept]
+        return builder.plan(places), places
+
+
+# Outside any graph, each primitive is a graph of its own, and runs at once.
+active: ContextVar[Graph | None] = ContextVar("qarray graph", default=None)
+
+
+def allocate(backend: Backend, shape: Shape, dtype: DType) -> View:
+    """A dense view of new, uninitialised memory."""
+    nbytes, graph = bytes_for(math.prod(shape), dtype), active.get()
+    backend.check_room(nbytes)
+    if graph is None:
+        return View(backend.allocator(nbytes)(()), dtype, shape, dense_strides(shape))
+    buffer = graph.placeholder(backend.home)
+    graph.nodes.append(Node(backend, "allocate", New(buffer, nbytes)))
+    return View(buffer, dtype, shape, dense_strides(shape))
+
+
+def add(backend: Backend, op: str, primitive: Primitive) -> None:
+    graph = active.get() or Graph(0)
+    graph.nodes.append(Node(backend, op, primitive))
+    if graph is not active.get():
+        graph.lowered(())[0].run(())
+
+
+def on_host(function: Callable[..., tuple[Any, ...]], *args: Any, remembers: bool = True) -> tuple[Any, ...]:
+    """The one way in which values reach planning. It waits for any kernel that is making them.
+
+    `function` gets each view as an ndarray, and any other argument, which must be hashable, as it is. In the tuple
+    that it returns, arrays come back as views, and anything else selects the plan for the rest of the operation.
+    """
+    call, graph = HostCall(function, args, remembers), active.get()
+    if graph is not None:
+        return graph.called(call)
+    outcome, made = call.answer(call.buffers)
+    return _with_views(outcome, iter(made).__next__)
+
+
+def _with_views(outcome: Outcome, buffer: Callable[[], Buffer]) -> tuple[Any, ...]:
+    return tuple(View(buffer(), *item, dense_strides(item.shape)) if type(item) is Made else item for item in outcome)
+
+
+@functools.lru_cache(maxsize=8192)
+def token(*description: object) -> object:
+    """Stands for the description, and hashes faster."""
+    return object()

@@ -1,0 +1,170 @@
+"""Plans: the allocations and launches that a graph is lowered to, as plain records.
+
+A plan holds no operand. Its buffers have numbered places: first those that it is given, then those that it makes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from .._base.checks import Shape
+from .buffer import Buffer
+from .elements import DType, bytes_for
+from .primitives import Backend, Stage
+from .view import View, dense_strides
+
+# Takes buffers, and may give one.
+Run = Callable[[Sequence[Buffer]], Any]
+
+
+class Placeholder(Buffer):
+    """Stands for a buffer while planning. It has no bytes, so no plan can come to depend on any."""
+
+    __slots__ = ("_is_on_host", "place")
+
+    def __init__(self, place: int, home: Any = None, is_on_host: bool = False) -> None:
+        self.place, self.home, self._is_on_host = place, home, is_on_host
+
+    @property
+    def is_on_host(self) -> bool:
+        return self._is_on_host
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise RuntimeError("planning may depend only on layouts and formats; read values through `graph.on_host`")
+
+
+@dataclass(frozen=True)
+class Allocate:
+    device: str
+    nbytes: int
+    gives: int
+    run: Run = field(compare=False, repr=False)
+    takes: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Launch:
+    """`kernel` is the backend's own description of the work."""
+
+    op: str
+    device: str
+    variant: str
+    kernel: object = field(repr=False)
+    takes: tuple[int, ...]
+    run: Run = field(compare=False, repr=False)
+    gives: None = None
+
+
+@dataclass(frozen=True)
+class Derive:
+    """The `result` place of an inner plan, such as packed weights. It is kept until the first buffer is written."""
+
+    name: Hashable = field(repr=False)
+    plan: Plan
+    result: int
+    takes: tuple[int, ...]
+    gives: int
+
+    def run(self, buffers: Sequence[Buffer]) -> Buffer:
+        key = (self.name, *buffers[1:])
+        if entry := buffers[0].derived.get(key):
+            return entry[0]
+        return buffers[0].remember(key, lambda: self.plan.run(buffers)[self.result], lambda made: made.nbytes)
+
+
+Step = Allocate | Launch | Derive
+
+
+class Plan:
+    """`kept` are the places that the caller reads afterwards. Any other buffer is let go after its last use."""
+
+    def __init__(self, given: int, others: list[Buffer | None], steps: list[Step], kept: Sequence[int]) -> None:
+        self.steps, self._others = tuple(steps), others
+        self.constants = {place: buffer for place, buffer in enumerate(others, given) if buffer is not None}
+        needed, schedule = set(kept), []
+        for step in reversed(steps):
+            spent = {place for place in (*step.takes, step.gives) if place is not None} - needed
+            needed |= spent
+            schedule.append((step.run, step.takes, step.gives, tuple(spent)))
+        self._schedule = schedule[::-1]
+
+    def run(self, buffers: Sequence[Buffer]) -> list[Any]:
+        places: list[Any] = [*buffers, *self._others]
+        for run, takes, gives, spent in self._schedule:
+            if gives is None:
+                run([places[i] for i in takes])
+            else:
+                places[gives] = run([places[i] for i in takes])
+            for i in spent:
+                places[i] = None
+        return places
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Plan) and (self.steps, self._contents()) == (other.steps, other._contents())
+
+    def __repr__(self) -> str:
+        return "Plan(\n" + "".join(f"    {step!r}\n".replace("\n ", "\n     ") for step in self.steps) + ")"
+
+    def _contents(self) -> dict[int, bytes]:
+        return {place: buffer.content() for place, buffer in self.constants.items()}
+
+
+class Builder:
+    """Collects the steps of a plan that is given `given` buffers, and in which the graph has named `named`."""
+
+    def __init__(self, given: int, named: int) -> None:
+        self.steps: list[Step] = []
+        self._given = given
+        self._others: list[Buffer | None] = [None] * (named - given)
+        self._constants: dict[Buffer, int] = {}
+
+    def place(self, buffer: Buffer) -> int:
+        """A buffer that is no placeholder is a constant of the plan."""
+        if isinstance(buffer, Placeholder):
+            return buffer.place
+        if buffer not in self._constants:
+            self._constants[buffer] = self.new_place(buffer)
+        return self._constants[buffer]
+
+    def new_place(self, constant: Buffer | None = None) -> int:
+        self._others.append(constant)
+        return self._given + len(self._others) - 1
+
+    def allocate(self, backend: Backend, nbytes: int, place: int) -> None:
+        self.steps.append(Allocate(backend.device, nbytes, place, backend.allocator(nbytes)))
+
+    def plan(self, kept: Sequence[int]) -> Plan:
+        return Plan(self._given, self._others, self.steps, kept)
+
+
+class Lowering:
+    """What a backend lowers a primitive with."""
+
+    def __init__(self, backend: Backend, builder: Builder) -> None:
+        self._backend, self._builder = backend, builder
+
+    def allocate(self, shape: Shape, dtype: DType) -> View:
+        place = self._builder.new_place()
+        self._builder.allocate(self._backend, bytes_for(math.prod(shape), dtype), place)
+        return View(Placeholder(place), dtype, shape, dense_strides(shape))
+
+    def map(self, op: str, stage: Stage) -> None:
+        self._backend.lower(self._builder, op, stage)
+
+    def launch(self, op: str, variant: str, kernel: object, run: Run, buffers: Sequence[Buffer]) -> None:
+        takes = tuple(map(self._builder.place, buffers))
+        self._builder.steps.append(Launch(op, self._backend.device, variant, kernel, takes, run))
+
+    def derived(self, make: Callable[..., View], details: tuple[Hashable, ...], *views: View) -> View:
+        """`make(lowering, *details, *views)`, done once. All views but the first are parameters, which never change."""
+        inner = Builder(len(views), len(views))
+        operands = [View(Placeholder(i), *view[1:]) for i, view in enumerate(views)]
+        made = make(type(self)(self._backend, inner), *details, *operands)
+        name = (make, self._backend, details, *(view[1:] for view in views))
+        result, place = inner.place(made.buffer), self._builder.new_place()
+        takes = tuple(self._builder.place(view.buffer) for view in views)
+        self._builder.steps.append(Derive(name, inner.plan([result]), result, takes, place))
+        return made._replace(buffer=Placeholder(place))

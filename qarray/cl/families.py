@@ -1,0 +1,28 @@
+"""The registry: every family of kernels, and so every variant."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._ir.primitives import FloatProduct, Primitive, Reduction, Stage
+from .float_gemm.family import FLOAT_GEMM
+from .gemm.family import GEMM
+from .map import elementwise
+from .reduce import folding
+from .registry import Family, Variant
+
+# These two have one variant each, which the driver's trial has checked.
+MAP = Family("elementwise", [Variant("portable", lambda lowering, _, op, stage: elementwise.run(lowering, op, stage))])
+REDUCE = Family("reduction", [Variant("portable", lambda lowering, _, op, folds: folding.run(lowering, op, *folds))])
+FAMILIES = (MAP, REDUCE, GEMM, FLOAT_GEMM)
+
+
+def family_of(primitive: Primitive) -> Family:
+    if isinstance(primitive, (Stage, Reduction)):
+        return MAP if isinstance(primitive, Stage) else REDUCE
+    return FLOAT_GEMM if isinstance(primitive.product, FloatProduct) else GEMM
+
+
+def names() -> dict[str, Any]:
+    """Of all the variants, in order."""
+    return dict.fromkeys(variant.name for family in (GEMM, *FAMILIES) for variant in family.variants)

@@ -1,0 +1,58 @@
+"""The variants of the floating-point product, best first."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ..._formats.format import GridForm, decode
+from ..._formats.table import INT8
+from ..._ir.expr import F32
+from ..._ir.primitives import FloatProduct, Gemm, Stage
+from ..._ir.view import View
+from ..registry import Choice, Family, Sample, ShapeClass, Variant
+from ..runtime.lowering import Lowering
+from ..tuning import NO_TILE
+from . import gemv, tiled
+
+_CLASSES = {
+    "float vector": ShapeClass(((1, 2048, 2048), (4, 1024, 3072)), rows=4),
+    "float column": ShapeClass(((2048, 2048, 1),), columns=1),
+    "float thin": ShapeClass(((8, 1024, 2048), (16, 2048, 1024)), rows=16),
+    "float large": ShapeClass(((64, 768, 768), (256, 512, 512))),
+}
+
+
+def _size(gemm: Gemm) -> tuple[int, int]:
+    assert isinstance(gemm.product, FloatProduct)
+    return math.prod(tiled.matrices_and_rows(gemm.product)[1:]), gemm.product.columns
+
+
+def _sample(lowering: Lowering, chosen: Choice, _: Any) -> Sample:
+    rng = np.random.default_rng(0)
+    a, codes = rng.normal(size=(7, 96)).astype(F32), rng.integers(-128, 128, (96, 48), np.int8)
+    scale = rng.uniform(1, 2, (1, 48)).astype(F32)
+    weights = {"b": View.of(codes), "b_scale": View.of(scale)}
+    product, out = (
+        FloatProduct(View.of(a), decode(GridForm("b", INT8, False)), weights, 48),
+        lowering.allocate((7, 48), F32),
+    )
+    chosen.variant.lower(lowering, chosen, "check", Gemm(product, Stage((product.acc,), (out,), {})))
+    return Sample(out, a.astype(float) @ (codes * scale), 1e-5)
+
+
+FLOAT_GEMM = Family(
+    "float product",
+    [
+        Variant("thin", gemv.on_tensor_cores, frozenset({"mma"}), gemv.accepts),
+        # Past 16 rows, a CPU does better to dequantize a panel once for all of them.
+        Variant("thin", gemv.on_a_cpu, frozenset({"pocl"}), gemv.accepts, {NO_TILE: ("float vector", "float thin")}),
+        Variant("reduction", tiled.as_reduction, tiles={NO_TILE: ("float vector", "float column")}),
+        Variant("portable", tiled.run, usual_tile=lambda tuning: tuning.floating),
+    ],
+    _CLASSES,
+    _size,
+    _sample,
+)
