@@ -26,8 +26,8 @@ import qarray as qa
 
 # Each group is a module with a generator, `measure(setup)`.
 SUITES = {
-    "cpu": ["products", "elementwise", "conversions", "vectors", "resnet18", "encoder", "small", "startup"],
-    "gpu": ["products", "vectors", "streams", "convolutions", "host", "startup"],
+    "cpu": ["products", "elementwise", "conversions", "vectors", "resnet18", "encoder", "small", "dynamic", "startup"],
+    "gpu": ["products", "vectors", "streams", "convolutions", "host", "dynamic", "startup"],
 }
 PEERS = ("numpy", "onnxruntime", "torch", "triton")
 OPTIONAL = {"torch", "onnx", "onnxruntime", "huggingface_hub", "safetensors", "skimage", "tokenizers"}
@@ -38,7 +38,7 @@ def arguments() -> argparse.Namespace:
     groups = "\n".join(f"{suite} groups: {' '.join(names)}" for suite, names in SUITES.items())
     parser = argparse.ArgumentParser(description=__doc__, epilog=groups, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--device", choices=qa.devices(), default=qa.devices()[0])
-    parser.add_argument("--variant", help="the kernel for integer products")
+    parser.add_argument("--variant", help="the kernel for products")
     parser.add_argument("--only", nargs="+", metavar="GROUP")
     parser.add_argument("--quick", action="store_true", help="check tiny sizes; the figures mean nothing")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the rows, for chart.py")
@@ -61,7 +61,7 @@ def arguments() -> argparse.Namespace:
 
 def measured(suite: str, group: str, setup: Setup) -> Iterator[Row]:
     try:
-        module = importlib.import_module(group if group == "startup" else f"{suite}.{group}")
+        module = importlib.import_module(group if group in ("dynamic", "startup") else f"{suite}.{group}")
     except ModuleNotFoundError as error:
         if error.name not in OPTIONAL:
             raise

@@ -5,12 +5,12 @@ import sys
 import numpy as np
 import pyopencl
 import truth
-from qarray.cl.runtime.queue.pool import Lease
 from truth import F32, assert_equal, random_qarray, steps, values
 
 import qarray as qa
 from qarray import _devices
 from qarray.cl import tuning
+from qarray.cl.runtime.pool import Lease
 
 
 def maps(rng):

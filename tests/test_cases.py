@@ -84,6 +84,7 @@ def test_padding_with_code_0():
     assert qa.nn.conv2d(q[None, None], ones, padding=1).tolist() == [[[[10, 10], [10, 10]]]]
 
 
+@pytest.mark.launches_nothing
 def test_bad_convolution_shapes():
     x, w = (qa.QArray(np.ones(shape, np.int8), 1) for shape in ((1, 8, 5, 5), (6, 2, 3, 3)))
     with qa.trace() as ran, pytest.raises(ValueError, match="groups=4"):

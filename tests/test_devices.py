@@ -73,6 +73,7 @@ def test_process_defaults():
     assert shown.split() == ["numpy", "int32", "False"]
 
 
+@pytest.mark.launches_nothing
 def test_a_named_device_or_variant_that_is_missing_raises(opencl):
     q = qa.QArray(np.int8([1]), 1)
     with qa.options(device="gpu:9"), pytest.raises(RuntimeError, match="'gpu:9' is not available"):

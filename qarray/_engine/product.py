@@ -29,7 +29,7 @@ def work(shape: Shape, depth: int) -> int:
 def matmul(job: Job, a: Tensor, b: Tensor, shape: Shape, how: Epilogue) -> Tensor:
     """`a @ b`, whose result has `shape`."""
     (left, right), how = _matrices(a, b), how.after(a, b)
-    last: int = len(left.shape) - 1
+    last = len(left.shape) - 1
     is_exact = a.format.is_affine and b.format.is_affine
     if is_exact:
         # Dynamic quantization: activations usually lean to one side, and weights do not.
@@ -64,7 +64,7 @@ def _matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _swapped(matrices: T) -> T:
-    last = len(matrices.shape) - 1
+    last: int = len(matrices.shape) - 1
     return matrices.transposed([*range(last - 1), last, last - 1]) if last > 0 else matrices
 
 

@@ -42,7 +42,7 @@ class Allocate:
     nbytes: int
     gives: int
     run: Run = field(compare=False, repr=False)
-    takes: tuple[int, ...] = ()
+    takes: tuple[int, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Launch:
     kernel: object = field(repr=False)
     takes: tuple[int, ...]
     run: Run = field(compare=False, repr=False)
-    gives: None = None
+    gives: None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class Plan:
         return isinstance(other, Plan) and (self.steps, self._contents()) == (other.steps, other._contents())
 
     def __repr__(self) -> str:
-        return "Plan(\n" + "".join(f"    {step!r}\n".replace("\n ", "\n     ") for step in self.steps) + ")"
+        return "Plan(" + "".join(f"\n{step!r}".replace("\n", "\n    ") for step in self.steps) + "\n)"
 
     def _contents(self) -> dict[int, bytes]:
         return {place: buffer.content() for place, buffer in self.constants.items()}

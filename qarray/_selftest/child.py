@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -45,8 +46,9 @@ def _difference(case: Case, found: Any, expected: Any) -> str | None:
 
 
 def main() -> None:
+    warnings.simplefilter("error", UserWarning)  # as when a variant fails its check, and the next one answers
     try:
         found = list(faults(*sys.argv[1:]))
-    except (RuntimeError, MemoryError) as error:
+    except (RuntimeError, MemoryError, UserWarning) as error:
         found = [str(error)]
     print(f"\n{MARK}={' '.join('; '.join(found).split())}", flush=True)

@@ -87,6 +87,11 @@ def _float64(rng: Generator) -> Iterator[Case]:
     yield Case("a product", lambda: x @ q.T, 1e-12)
 
 
+def _float_storages(rng: Generator) -> Iterator[Case]:
+    x = rng.normal(size=(67, 531)).astype(np.float32)
+    yield Case("float16 and bfloat16", lambda: quantize(np.square(quantize(x, "float16")), "bfloat16").dequantize())
+
+
 def _reductions(rng: Generator) -> Iterator[Case]:
     q = _random(rng, "int8", (301, 1003))
     for axis in (None, 0, 1):
@@ -106,6 +111,7 @@ def _float_products(rng: Generator) -> Iterator[Case]:
     for rows, w in (
         (17, _random(rng, "int8", (301, 131), 1)),
         (3, _random(rng, "uint8", (576, 224), 1)),
+        (2, _random(rng, "int16", (301, 131))),
         (1, _random(rng, "int4", (131, 576), 1, 32).T),
     ):
         x = rng.normal(size=(rows, w.shape[0])).astype(np.float32)
@@ -137,6 +143,7 @@ FAMILIES: dict[str, Family] = {
     "division": _division,
     "functions": _functions,
     "float64": _float64,
+    "float storages": _float_storages,
     "reductions": _reductions,
     "layers": _layers,
     "float products": _float_products,

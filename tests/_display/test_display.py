@@ -109,6 +109,7 @@ def test_a_huge_array_is_neither_read_nor_moved(storage, blocks):
     assert ("0.74706 in a sample" in text) == (storage == "int4")
 
 
+@pytest.mark.launches_nothing
 def test_a_mapped_file_stays_on_disk(opencl, tmp_path, monkeypatch):
     mapped = np.memmap(tmp_path / "codes", np.uint8, "w+", shape=1 << 30)
     codes = View(Buffer(mapped.size, mapped), mapped.dtype, (1 << 15, 1 << 15), (1 << 15, 1))

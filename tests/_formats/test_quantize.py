@@ -144,7 +144,7 @@ def test_any_real_input_in_any_layout(device):
 
 def test_the_input_may_change_once_quantize_returns(opencl):
     x = np.ones(1 << 22, F32)
-    q = truth.untraced(lambda: qa.quantize(x, scale=1), device=opencl)
+    q = qa.quantize(x, scale=1)
     x[:] = 5
     assert (q.codes == 1).all()
 

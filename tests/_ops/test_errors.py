@@ -10,7 +10,7 @@ ONES = np.ones((2, 3), np.int8)
 Q, GRID = qa.QArray(ONES, 1), qa.QType("int8", 1)
 
 BAD = [
-    (ValueError, "storage", lambda out: qa.QType("float32")),
+    (ValueError, "storage", lambda out: qa.QType("float64")),
     (ValueError, "qtype", lambda out: qa.quantize([1], "int7")),
     *[(ValueError, "scale", lambda out, s=s: qa.QType("int8", s)) for s in (0, -1, np.nan, np.inf, 1e-60, 1e60)],
     (ValueError, "scale.*index 1", lambda out: qa.QType("int8", [1, 0], axis=0)),
@@ -69,7 +69,7 @@ BAD = [
     (ValueError, "device", lambda out: qa.options(device="tpu")),
     (ValueError, "device", lambda out: out.to_device("cuda")),
     (ValueError, "variant", lambda out: qa.set_options(variant="fast")),
-    (ValueError, "result", lambda out: qa.options(result="float32")),
+    (ValueError, "result", lambda out: qa.options(result="float64")),
     (ValueError, "fallback", lambda out: qa.options(fallback="ignore")),
     (TypeError, "colour", lambda out: qa.options(colour="red")),
 ]

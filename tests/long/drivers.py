@@ -106,7 +106,7 @@ def intel(folder):
 
 
 def mesa(folder):
-    """Rusticl on the CPU, unpacked in the folder so that other programs do not find it."""
+    """Rusticl on the CPU, unpacked in the folder so that other programs do not find it. Mesa 22.3 miscomputes."""
     python, library = environment(folder), folder / "usr/lib/x86_64-linux-gnu/libRusticlOpenCL.so.1"
     needs = subprocess.check_output(["apt-cache", "depends", "--important", "mesa-opencl-icd"], text=True)
     apt(*(line.split()[1] for line in needs.splitlines() if line.split()[0] == "Depends:" and "<" not in line))
@@ -200,6 +200,10 @@ def passes(name, folder, pytest):
         variables = inherited(variables, cache)
         finding = f"import qarray as qa; print(*[d for d in qa.devices() if {driver!r} in d.driver][:1])"
         device = run(python, "-c", finding, env=variables, stdout=subprocess.PIPE, text=True).stdout.strip()
+        if not device and name == "mesa":
+            shown = run(python, "-m", "qarray", "info", env=variables, stdout=subprocess.PIPE, text=True).stdout
+            print(shown)
+            return "gave a wrong answer" in shown
         command = ["qarray", "selftest", "--limit", "1800", "--device", device] if device else ["qarray", "info"]
         if device and pytest:
             command, variables["QARRAY_TEST_DEVICES"] = ["pytest", *shlex.split(pytest)], device

@@ -72,7 +72,7 @@ def test_layer_norm(device):
     np.testing.assert_allclose(nn.layer_norm(values(q), 37).std(-1), 1, atol=1e-4)
 
 
-@pytest.mark.parametrize("k", [0, 3, 200])
+@pytest.mark.parametrize("k", [pytest.param(0, marks=pytest.mark.launches_nothing), 3, 200])
 @pytest.mark.parametrize(("axis", "largest"), [(0, True), (1, False)])
 def test_topk(device, k, axis, largest):
     q = random_qarray(np.random.default_rng(5), "int8", (4, 300), axis)

@@ -124,7 +124,7 @@ def test_convolutions_are_valid_whatever_is_fixed(host, options):
 @pytest.mark.parametrize(
     ("strategy", "message"),
     [
-        (qtypes(storage="float32"), "storage must be one of"),
+        (qtypes(storage="float64"), "storage must be one of"),
         (qtypes(scale=st.just(0)), "scale must be positive"),
         (qtypes(scale=[1, 2]), "scale must be one number"),
         (qtypes(storage="int4", offset=8), "offset must lie in -8..7"),

@@ -97,6 +97,7 @@ def _vectors(features: frozenset[str]) -> Iterator[Check]:
     for source, target in (("uint8", "int16"), ("int8", "uint16"), ("int16", "int8"), ("uint16", "uint8")):
         yield _of(f"converting {source} to {target}", i * 3 >> 1, _drawn(source), stored=target)
     yield _of("64-bit integers", (i.to(I64) * j.to(I64) >> 7) + i.to(I64), _drawn(I32), _drawn(I32, 1))
+    yield _of("selecting 64-bit integers", e.select(i < j, i.to(I64) + j.to(I64), 7), _drawn(I32), _drawn(I32, 1))
     yield _of("converting integers to floats", i.to(F32) + (i.to(I64) * j.to(I64)).to(F32), _drawn(I32), _drawn(I32, 1))
     yield _of("rounding floats to integers", e.nearest(x) + y.to(I32), ties, _drawn(F32))
     yield _of("rounding each float operation", x * y + x, _drawn(F32), _drawn(F32, 1))
@@ -153,6 +154,12 @@ def _reduction() -> Iterator[Check]:
     store_run_int(out, at, LANES, SPLAT(int, total));"""
     terms = _drawn(I32) >> 8
     yield Check("a reduction", code, (terms,), np.repeat(terms.reshape(-1, 16).sum(1, I32), 16))
+    # Mesa's llvmpipe silently ends a work-item's loops after 65,535 turns.
+    code = """    int turns = 0;
+    for (uint x = x0[at]; x != 1 && turns < 99999; x = x * 2 % 100003) turns++;
+    store_run_int(out, at, LANES, SPLAT(int, turns));"""
+    start = np.full(_COUNT, pow(2, -70000, 100003), I32)
+    yield Check("a long loop", code, (start,), np.full(_COUNT, 70000, I32), ())
 
 
 def _product(variant: Any) -> Iterator[Check]:

@@ -1,4 +1,4 @@
-// What the thin float products share:
+// What the GEMV kernels share, which multiply a few float rows by 4- or 8-bit weights:
 //
 //     out[part][i][j] = sum over the part's k of a[i][k] * scale[k / block][j] * (codes[k][j] - offset[k / block][j])
 //
@@ -19,7 +19,7 @@ typedef struct {
 #endif
 #define BYTES(count) ((count) / (8 / BITS))
 
-#define THIN_PARAMETERS                                                                                   \
+#define GEMV_PARAMETERS                                                                                   \
     SLICE, const Sizes s, global const float *restrict a, global const uchar *restrict codes,             \
         global const float *restrict scales, global const CODE *restrict offsets, global float *restrict out
 

@@ -84,7 +84,7 @@ def _run(lowering: Lowering, op: str, product: FloatProduct, then: Stage, file: 
     is_direct = parts == 1 and then.exprs == (product.acc,) and is_dense
     partials = out if is_direct else lowering.allocate((parts, *out.shape), F32)
     program = writer.program(
-        "thin",
+        "gemv",
         ("float_gemm/gemv.cl", file),
         LANES=16,
         WIDE=1,

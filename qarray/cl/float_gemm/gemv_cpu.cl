@@ -1,4 +1,4 @@
-// The thin float product on a CPU. See gemv.cl.
+// GEMV on a CPU. See gemv.cl.
 
 typedef V(CODE) __attribute__((aligned(1))) Codes;
 typedef V(float) __attribute__((aligned(4))) Floats;
@@ -21,7 +21,7 @@ INLINE V(float) steps_at(global const uchar *p, V(int) offset) {
 // A few columns at a time, each with a vector of sums along the depth.
 #define COLUMNS (4 / ROWS)
 
-kernel void thin(THIN_PARAMETERS) {
+kernel void gemv(GEMV_PARAMETERS) {
     #pragma OPENCL FP_CONTRACT ON
     RETURN_IF_IDLE;
     const Task task = task_at(s, GROUP_ID);
@@ -68,7 +68,7 @@ kernel void thin(THIN_PARAMETERS) {
 // A few rows of codes at a time, swept along the columns. Parameters are side by side there, or all one.
 #define SWEPT 8
 
-kernel void thin(THIN_PARAMETERS) {
+kernel void gemv(GEMV_PARAMETERS) {
     #pragma OPENCL FP_CONTRACT ON
     RETURN_IF_IDLE;
     const Task task = task_at(s, GROUP_ID);

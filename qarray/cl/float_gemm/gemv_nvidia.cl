@@ -1,4 +1,4 @@
-// The thin float product on the tensor cores of compute capability 8.0 and later. See gemv.cl.
+// GEMV on the tensor cores of compute capability 8.0 and later. See gemv.cl.
 //
 // They multiply tf32, which has 11 bits. That holds `code - offset` exactly, and each float of `a` goes in as two
 // such parts, which hold 22 of its 24 bits. The scale is applied in float32, after every 32 terms.
@@ -78,7 +78,7 @@ INLINE void fetch(local Stage *stage, const Sizes s, int k, int length, int heig
     asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
-kernel __attribute__((reqd_work_group_size(128, 1, 1))) void thin(THIN_PARAMETERS) {
+kernel __attribute__((reqd_work_group_size(128, 1, 1))) void gemv(GEMV_PARAMETERS) {
     local Stage stages[STAGES];
     const Task task = task_at(s, GROUP_ID);
     const int t = get_local_id(0) % 32, g = t / 4, q = t % 4, left = get_local_id(0) / 32 * 64;

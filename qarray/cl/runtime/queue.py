@@ -157,7 +157,9 @@ class Runtime:
                 self.finish()
                 tracing.timed(op, self.device, variant, lambda: (enqueue(buffers), self.finish()))  # type: ignore[func-returns-value]
             else:
-                tracing.timed(op, self.device, variant, lambda: enqueue(buffers))
+                enqueue(buffers)
+                if (counted := tracing.counts.get()) is not None:
+                    counted[op, self.device, variant] += 1
                 if self.shares_host and any([buffer.borrowed for buffer in buffers]):
                     self.finish()
 

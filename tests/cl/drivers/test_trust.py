@@ -161,6 +161,7 @@ SELFTEST = """
     except SystemExit as exit:
         print("exit", exit.code)
 """
+UNCHECKED = "from qarray.cl.backend import OpenCL; OpenCL._fault = lambda *_: None\n"
 WRONG = """from qarray.cl.codegen import writer
 read = writer.kernel_file
 writer.kernel_file = lambda name: read(name).replace("sum +=", "sum -=")
@@ -171,11 +172,12 @@ writer.kernel_file = lambda name: read(name).replace("sum +=", "sum -=")
     ("before", "limit", "words"),
     [
         ("", "300", r"depthwise +ok.*\n(.|\n)*1 of 1 passed\n$"),
-        (WRONG, "300", r"depthwise +FAILED.*3 x 3: \d+ of \d+ wrong(.|\n)*0 of 1 passed\nexit 1"),
+        (WRONG, "300", r"depthwise +FAILED.*gave a wrong product(.|\n)*0 of 1 passed\nexit 1"),
+        (UNCHECKED + WRONG, "300", r"depthwise +FAILED.*3 x 3: \d+ of \d+ wrong"),
         ("import os; os.abort()\n", "300", r"FAILED.*starting: crashed with SIGABRT"),
         ("import signal; signal.pause()\n", "0.5", r"FAILED.*passed its limit of 0.5 s"),
     ],
-    ids=["sound", "wrong", "crash", "hang"],
+    ids=["sound", "wrong", "wrong past its check", "crash", "hang"],
 )
 def test_selftest(before, limit, words):
     report = python("-c", source(SELFTEST.format(before=before, device=str(OPENCL[0]), limit=limit)))

@@ -1,0 +1,61 @@
+"""Every variant of the floating-point product can be forced, takes an epilogue, and is checked at first use."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from conftest import OPENCL, only_on
+from truth import F32, assert_within_half_a_step, random_qarray, values
+
+import qarray as qa
+from qarray import _devices
+from qarray.cl.float_gemm.family import FLOAT_GEMM
+
+VARIANTS = [(d, v.name) for d in OPENCL for v in FLOAT_GEMM.variants if v.supports(_devices.named(d).features)]
+
+
+@pytest.fixture(params=VARIANTS, ids="-".join)
+def forced(request):
+    yield from only_on(*request.param, request)
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+def test_bias_activation_and_grid(forced, swapped):
+    rng, grid = np.random.default_rng(0), qa.QType("int16", 2.0**-7, -9)
+    for batch, rows, depth, columns in [((), 1, 32, 48), ((2,), 19, 1120, 272), ((), 203, 96, 16)]:
+        x, w = rng.normal(size=(*batch, rows, depth)).astype(F32), random_qarray(rng, "uint8", (depth, columns), 1)
+        bias = rng.normal(size=columns).astype(F32)
+        expected = np.clip(x.astype(float) @ values(w) + bias, -40, 90)
+        a, b, bias, expected = (w.T, x.mT, bias[:, None], expected.mT) if swapped else (x, w, bias, expected)
+        with qa.trace() as ran:
+            found = qa.matmul(a, b, bias=bias, activation=(-40, 90), qtype=grid)
+        assert_within_half_a_step(found, expected, 3e-5)
+        assert {event.op for event in ran.events} == {"matmul"}
+
+
+def test_a_product_into_its_own_factor(forced):
+    rng = np.random.default_rng(0)
+    a, w = qa.quantize(rng.normal(size=(21, 288)), "float32"), random_qarray(rng, "uint8", (288, 288), 1)
+    expected = a.dequantize().astype(float) @ values(w)
+    a @= w
+    np.testing.assert_allclose(a, expected, atol=1e-5 * abs(expected).max())
+
+
+@pytest.mark.launches_nothing
+def test_a_forced_variant_that_cannot_do_the_work_raises(opencl):
+    w = qa.QArray(np.ones((33, 5), np.int8), 1)
+    for name, x in (("thin", np.ones(33, F32)), ("depthwise", w.T)):
+        with qa.options(variant=name), pytest.raises(ValueError, match=f"variant '{name}'"):
+            x @ w
+
+
+def test_a_wrong_variant_is_passed_over(without, request):
+    def doubled(lowering, chosen, op, gemm):
+        reduction.lower(lowering, chosen, op, gemm._replace(product=gemm.product._replace(b=gemm.product.b * 2)))
+
+    without()
+    reduction = FLOAT_GEMM.variants[-2]
+    FLOAT_GEMM.variants.insert(0, dataclasses.replace(reduction, name="wrong", lower=doubled))
+    request.addfinalizer(lambda: FLOAT_GEMM.variants.pop(0))
+    with pytest.warns(UserWarning, match="'wrong' variant cannot be used: it gave a wrong product"):
+        assert (np.ones(33, F32) @ qa.QArray(np.ones((33, 5), np.int8), 1) == 33).all()
