@@ -27,6 +27,8 @@ from ._ir.primitives import Device
 from ._ir.view import View
 from ._methods import Flags, Methods
 
+_INFINITY = np.float32(math.inf).tobytes()
+
 
 class QArray(Methods):
     """An array of integer codes, each standing for the float32 value ``scale * (code - offset)``, or of floats.
@@ -239,7 +241,8 @@ def converted(op: str, source: Tensor, qtype: Any, method: clipping.Method, roun
     # A NaN or an infinity makes a fitted scale infinite.
     if source.format.is_float and isinstance(target, QType) and target.scale is None:
         scale = result.grid.scale
-        if math.inf in (scale.read() if scale.shape else np.frombuffer(scale.buffer.content(), F32).tolist()):
+        # A product will want the same copy of a single scale.
+        if (scale.read().max(initial=0) == math.inf) if scale.shape else scale.buffer.content() == _INFINITY:
             checks.finite("x", planned(_dequantized, source).read())
     return result
 

@@ -31,7 +31,7 @@ MINMAX = Method("minmax", 99.99)
 def checked_method(method: Any, percentile: Any) -> Method:
     checks.one_of("method", method, ("minmax", "percentile", "mse"))
     if percentile is None:
-        return MINMAX._replace(name=method)
+        return MINMAX if method == "minmax" else Method(method, MINMAX.percentile)
     if method != "percentile":
         raise ValueError(f"percentile belongs to method='percentile'; got method={method!r}")
     if checks.real_array("percentile", percentile).ndim or not 50 < percentile <= 100:

@@ -72,9 +72,24 @@ def taken(parameter: Array, axis: int, indices: range, block: int) -> tuple[Arra
     return (parameter.take(np.arange(indices.start, indices.stop, indices.step) // block, axis),)
 
 
+def joined(axis: int, offset_type: Any, *pieces: Any) -> tuple[Array, Array | None]:
+    """Each piece is the shape of its parameters, its scale and its offset. Offsets that are all equal become one."""
+    scale, offset = (
+        np.concatenate([np.broadcast_to(x, shape) for shape, x in zip(pieces[::3], pieces[i::3])], axis) for i in (1, 2)
+    )
+    if not offset.any():
+        return scale, None
+    return scale, np.asarray(offset.flat[0] if offset.min() == offset.max() else offset).astype(offset_type)
+
+
 def reshaped(parameter: Array, shape: Shape) -> tuple[Array]:
     return (parameter.reshape(shape),)
 
 
 def _if_normal(scale: Array) -> Array | None:
-    return scale if scale.min(initial=1) >= TINY and scale.max(initial=1) < np.inf else None
+    # These are several times quicker than min and max on small arrays, and stop at a NaN.
+    return (
+        scale
+        if not scale.size or (scale.flat[scale.argmin()] >= TINY and scale.flat[scale.argmax()] < np.inf)
+        else None
+    )

@@ -38,7 +38,7 @@ def _pick(job: Job, operation: Operation, operands: Sequence[Tensor], shape: Sha
     conditions, choices = operands[: operation.conditions], operands[operation.conditions :]
     grid, *others = [x.broadcast_to(shape).grid for x in choices if not x.format.is_plain]
     numbers = [x.codes for x in choices if x.format.is_plain]
-    if not all(map(grid.equals, others)) or (numbers and not graph.on_host(decisions.are_zero, *numbers)[0]):
+    if not grid.equals(*others) or (numbers and not graph.on_host(decisions.are_zero, *numbers)[0]):
         return None
     zero = Formula(grid.form("out").offset, grid.inputs("out", shape), shape)
     tests = [values(x, f"test{i}") for i, x in enumerate(conditions)]

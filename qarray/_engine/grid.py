@@ -99,14 +99,13 @@ class Grid(NamedTuple):
     def offsets(self) -> Array:
         return np.zeros((), np.int32) if self.offset is None else self.offset.read().astype(np.int32)
 
-    def equals(self, other: Grid) -> bool:
-        if self == other:
-            return True
-        if self.storage is not other.storage or self.blocks != other.blocks or self.scale.shape != other.scale.shape:
-            return False
-        return graph.on_host(decisions.are_equal, self.scale, other.scale, self.offset or _ZERO, other.offset or _ZERO)[
-            0
-        ]
+    def equals(self, *others: Grid) -> bool:
+        pairs = []
+        for other in (other for other in others if other != self):
+            if (self.storage, self.blocks, self.scale.shape) != (other.storage, other.blocks, other.scale.shape):
+                return False
+            pairs += [self.scale, other.scale, self.offset or _ZERO, other.offset or _ZERO]
+        return not pairs or graph.on_host(decisions.are_equal, *pairs)[0]
 
     @property
     def nbytes(self) -> int:
@@ -157,20 +156,23 @@ def blocks_of(axis: int | None, block_size: int | None, ndim: int) -> Shape:
 
 
 class NamedGrid:
-    """A QType's scale and offset as an operand, so that one plan serves every QType of their layout."""
+    """A QType's scale and offset as an operand, so that one plan serves every QType of their layout.
 
-    __slots__ = ("axis", "block_size", "buffers", "parameters", "signature")
+    Until `resolve` lays it out for an array, the views of `grid` have the QType's own shapes.
+    """
+
+    __slots__ = ("axis", "block_size", "buffers", "grid", "signature")
 
     def __init__(self, parameters: Grid, axis: int | None, block_size: int | None) -> None:
-        self.parameters, self.axis, self.block_size, self.buffers = parameters, axis, block_size, parameters.buffers
+        self.grid, self.axis, self.block_size, self.buffers = parameters, axis, block_size, parameters.buffers
         self.signature: object = None
 
     def sign(self) -> object:
-        self.signature = graph.token(self.parameters.layout, self.axis, self.block_size)
+        self.signature = graph.token(self.grid.layout, self.axis, self.block_size)
         return self.signature
 
     def with_buffers(self, buffers: Iterator[Buffer]) -> NamedGrid:
-        return NamedGrid(self.parameters.with_buffers(buffers), self.axis, self.block_size)
+        return NamedGrid(self.grid.with_buffers(buffers), self.axis, self.block_size)
 
 
 # A `qtype` argument, as planning takes it.
@@ -178,7 +180,7 @@ Wanted = NamedGrid | QType
 
 
 def wanted(value: Any) -> Wanted:
-    qtype = as_qtype(value)
+    qtype = value if type(value) is QType else as_qtype(value)
     if qtype._named is None:
         if qtype.scale is None or not qtype._storage.is_affine:
             return qtype
@@ -194,13 +196,13 @@ def resolve(qtype: Wanted, shape: Shape) -> Grid | Fit:
     if isinstance(qtype, QType):
         storage = qtype._storage
         return Fit(storage, bool(qtype.symmetric), blocks) if storage.is_affine else Grid.unit(storage)
-    layout, given = parameter_shape(blocks, shape), qtype.parameters.scale.shape
+    layout, given = parameter_shape(blocks, shape), qtype.grid.scale.shape
     if not blocks:
-        return qtype.parameters
+        return qtype.grid
     if given != (expected := layout if qtype.block_size else (shape[blocks.index(1)],)):
         cut = f"axis={qtype.axis}" + (f" and block_size={qtype.block_size}" if qtype.block_size else "")
         raise ValueError(f"with {cut}, shape {shape} needs a scale of shape {expected}; got {given}")
-    return qtype.parameters.changed(lambda view: view.reshape(layout), blocks)
+    return qtype.grid.changed(lambda view: view.reshape(layout), blocks)
 
 
 def usual(storage: Format, blocks: Shape = ()) -> Grid | Fit:

@@ -17,6 +17,7 @@ from .._ir.elements import is_nibble
 from .._ir.expr import I64
 from .._ir.view import View
 from .job import Formula, Job
+from .planning import planned
 from .tensor import Tensor
 
 
@@ -119,13 +120,8 @@ def gather(tensor: Tensor, index: Index) -> Tensor:
     shape = index.result_shape(codes.shape)
     starts = sum(array * codes.strides[axis] for axis, array in index.arrays.items())
     rest = placed(ones, [codes.shape[axis] for axis in others]), placed(ones, [codes.strides[axis] for axis in others])
-    inputs = {
-        "start": View.of(np.reshape(starts, placed(picked, [1] * len(others))), I64),
-        "rest": View.counting(*rest),
-        "table": codes._replace(shape=(), strides=()),
-    }
-    formula = Formula(e.lookup("table", codes.dtype, e.variable("start", I64) + e.variable("rest", I64)), inputs, shape)
-    job = Job.on("gather", [inputs["table"]], math.prod(shape))
+    start = View.of(np.reshape(starts, placed(picked, [1] * len(others))), I64)
+    table = Tensor.plain(codes._replace(shape=(), strides=()))
 
     grid = tensor.grid
     if grid.blocks:
@@ -140,7 +136,14 @@ def gather(tensor: Tensor, index: Index) -> Tensor:
             return View.of(np.moveaxis(taken, range(len(picked)), range(index.position, index.position + len(picked))))
 
         grid = grid.changed(chosen, placed((int(varies),) * len(picked), [grid.blocks[axis] for axis in others]))
-    return Tensor(job.compute(formula, codes.dtype), grid)
+    return Tensor(planned(_gathered, table, start, rest, shape), grid)
+
+
+def _gathered(table: Tensor, start: View, rest: tuple[Shape, Shape], shape: Shape) -> View:
+    codes = table.codes
+    expr = e.lookup("table", codes.dtype, e.variable("start", I64) + e.variable("rest", I64))
+    inputs = {"start": start, "rest": View.counting(*rest), "table": codes}
+    return Job.on("gather", [table], math.prod(shape)).compute(Formula(expr, inputs, shape), codes.dtype)
 
 
 def scatter(codes: View, index: Index, chosen: View) -> None:

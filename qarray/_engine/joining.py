@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,17 +10,19 @@ import numpy as np
 from .._base.checks import Array, Shape
 from .._formats.table import INT32
 from .._ir import expr as e
+from .._ir import graph
 from .._ir.expr import F32
 from .._ir.view import View
-from . import fitting, results
+from . import decisions, fitting, results
 from .grid import Fit, Grid, parameter_shape, usual
 from .job import Job, plain, values
 from .tensor import Tensor
 
 
-def concatenate(job: Job, pieces: Sequence[Tensor], axis: int, shape: Shape) -> Tensor:
+def concatenate(axis: int, shape: Shape, *given: Tensor) -> Tensor:
     """On the pieces' own parameters if those can be joined too, and otherwise in a float format or on fitted int32."""
-    pieces = [piece for piece in pieces if piece.shape[axis]] or pieces[:1]
+    job = Job.on("concatenate", given, math.prod(shape))
+    pieces = [piece for piece in given if piece.shape[axis]] or given[:1]
     joined = _joined_grid(pieces, axis)
     wider = joined or results.unfitted(list(pieces))
     job.check_room(shape, (wider.storage if wider else INT32).dtype)
@@ -51,7 +54,7 @@ def _joined_grid(pieces: Sequence[Tensor], axis: int) -> Grid | None:
         return None
     along = {grid.blocks[axis] if grid.blocks else 0 for grid in grids}
     if along == {0}:
-        return grids[0] if all(grids[0].equals(grid) for grid in grids) else None
+        return grids[0] if grids[0].equals(*grids[1:]) else None
     # Pieces with one scale fit any layout. The others must agree on every other axis.
     layouts = {grid.blocks[:axis] + grid.blocks[axis + 1 :] for grid in grids if grid.blocks}
     if len(layouts) > 1:
@@ -61,13 +64,9 @@ def _joined_grid(pieces: Sequence[Tensor], axis: int) -> Grid | None:
         pieces, block = [piece.unblocked([axis]) for piece in pieces], 1
     blocks = (*others[:axis], block, *others[axis:])
 
-    def joined(arrays: list[Array]) -> Array:
-        return np.concatenate(
-            [np.broadcast_to(x, parameter_shape(blocks, p.shape)) for x, p in zip(arrays, pieces)], axis
-        )
-
-    scale, offset = joined([p.grid.scale.read() for p in pieces]), joined([p.grid.offsets() for p in pieces])
-    return Grid.of(grids[0].storage, scale, offset, blocks)
+    parameters = [x for p in pieces for x in (parameter_shape(blocks, p.shape), p.grid.scale, p.grid.offset or 0)]
+    scale, offset = graph.on_host(decisions.joined, axis, grids[0].storage.unpacked, *parameters)
+    return Grid(grids[0].storage, scale, offset and offset.broadcast_to(scale.shape), blocks)
 
 
 def pad(job: Job, x: Tensor, widths: Array, constants: Array) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -20,6 +21,7 @@ from .tensor import Tensor
 
 R = TypeVar("R")
 
+_view = functools.partial(tuple.__new__, View)
 _STEP_BYTES = 1 << 11
 # A buffer this small holds one number. While it is on the host, kernels take it as an argument.
 _NUMBER_BYTES = 8
@@ -36,6 +38,7 @@ class Part(NamedTuple):
     result: Tensor | View | None  # with placeholders
     named: int  # places that the next part is given
     name: object  # for the keys of the parts that follow
+    rebuild: Any = None  # makes the result from the places and the arguments
 
 
 cache: LRU[Part] = LRU(1 << 25)
@@ -83,12 +86,12 @@ def planned(work: Callable[..., R], *args: Any) -> R:
             if kind is Tensor and (other := x.buffers[0].home) is not None:
                 home = other if home is None else _devices.home_of(home, other)
         elif kind is View:
-            described.append(x[1:])
+            described.append((View, x[1:]))
             buffers.append(x.buffer)
         else:
-            described.append((x,))
+            described.append(x)
     numbers = [buffer.nbytes <= _NUMBER_BYTES and buffer.memory is None for buffer in buffers]
-    aliases = tuple(map(buffers.index, buffers)) if len(set(buffers)) < len(buffers) else ()
+    aliases = tuple(map(buffers.index, buffers)) if len(buffers) < 16 else _first_places(buffers)
     key: Hashable = (*described, home, aliases, *numbers)
     outcomes: list[Outcome] = []
     while True:
@@ -98,15 +101,20 @@ def planned(work: Callable[..., R], *args: Any) -> R:
             part = key = None
         if part is None or REPLANS:
             stand_ins = [Placeholder(i, home, is_number) for i, is_number in enumerate(numbers)]
-            fresh = _part(work, args, [stand_ins[i] for i in aliases] or stand_ins, outcomes)
+            fresh = _part(work, args, [stand_ins[i] for i in aliases], outcomes)
             part = _kept(key, fresh) if part is None else _compared(part, fresh)
-        places = part.plan.run(buffers)
-        taken = [places[i] for i in part.places]
-        if part.call is None:
-            return part.result.with_buffers(iter(taken))  # type: ignore[union-attr, return-value]
-        outcome, answers = part.call.run(taken)
+        plan, taken, call, _, named, name, rebuild = part
+        places = plan.run(buffers) if plan.steps or plan.constants or named > len(buffers) else buffers
+        if call is None:
+            return rebuild(places, args)
+        outcome, answers = call.run([places[i] for i in taken])
         outcomes.append(outcome)
-        key, buffers = (part.name, outcome), places[: part.named] + answers
+        key, buffers = (name, outcome), places[:named] + answers
+
+
+def _first_places(buffers: list[Buffer]) -> tuple[int, ...]:
+    first: dict[Buffer, int] = {}
+    return tuple([first.setdefault(buffer, i) for i, buffer in enumerate(buffers)])
 
 
 def _part(work: Callable[..., Any], args: Sequence[Any], stand_ins: Sequence[Buffer], outcomes: list[Outcome]) -> Part:
@@ -121,12 +129,28 @@ def _part(work: Callable[..., Any], args: Sequence[Any], stand_ins: Sequence[Buf
     finally:
         graph.active.reset(token)
     if call is None:
-        if isinstance(result, Tensor):
-            result.sign()
-        return Part(*built.lowered(result.buffers), None, result, built.named, object())
+        plan, places = built.lowered(result.buffers)
+        return Part(plan, places, None, result, built.named, object(), _rebuilder(result, places, args))
     # It is not known yet which of the graph's buffers the rest will need.
     plan, places = built.lowered([*call.buffers, *map(Placeholder, range(built.named))])
     return Part(plan, places[: len(call.buffers)], call, None, built.named, object())
+
+
+def _rebuilder(result: Tensor | View, at: list[int], args: Sequence[Any]) -> Callable[[list[Buffer], Any], Any]:
+    """A tensor or grid that is an argument's own is handed on as it is."""
+    first, layout = at[0], (result if isinstance(result, View) else result.codes)[1:]
+    if isinstance(result, View):
+        return lambda places, _: _view((places[first], *layout))
+    signature, grid, rest = result.sign(), result.grid, at[1:]
+    if (i := next((i for i, x in enumerate(args) if x is result), None)) is not None:
+        return lambda _, args: args[i]
+    owner = next((i for i, x in enumerate(args) if type(x) in (Tensor, NamedGrid) and x.grid == grid), None)
+
+    if owner is not None:
+        return lambda places, args: Tensor(_view((places[first], *layout)), args[owner].grid, signature)
+    return lambda places, _: Tensor(
+        _view((places[first], *layout)), grid.with_buffers(map(places.__getitem__, rest)), signature
+    )
 
 
 def _kept(key: Hashable, part: Part) -> Part:

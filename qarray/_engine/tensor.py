@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,7 +11,6 @@ import numpy as np
 
 from .._base.checks import Shape
 from .._formats import floats
-from .._formats.format import Format
 from .._ir import graph
 from .._ir.buffer import Buffer
 from .._ir.view import Key, View, matched_axes
@@ -21,16 +21,16 @@ from .grid import Grid, parameter_shape
 class Tensor:
     """Never changed. Tensors with the same `signature` differ only in their `buffers`; `sign` works it out."""
 
-    __slots__ = ("buffers", "codes", "grid", "signature")
+    __slots__ = ("buffers", "codes", "format", "grid", "signature")
 
     def __init__(self, codes: View, grid: Grid, signature: object = None) -> None:
-        self.codes, self.grid, self.signature = codes, grid, signature
+        self.codes, self.grid, self.format, self.signature = codes, grid, grid.storage, signature
         self.buffers = (codes[0], *grid.buffers)
 
     @staticmethod
     def plain(view: View) -> Tensor:
         """An ndarray's elements, or a result that is to become one."""
-        return Tensor(view, Grid.unit(floats.plain(view.dtype)))
+        return Tensor(view, *_plain(view[1:]))
 
     @property
     def layout(self) -> tuple[Any, ...]:
@@ -43,10 +43,6 @@ class Tensor:
 
     def with_buffers(self, buffers: Iterator[Buffer]) -> Tensor:
         return Tensor(self.codes.with_buffers(buffers), self.grid.with_buffers(buffers), self.signature)
-
-    @property
-    def format(self) -> Format:
-        return self.grid.storage
 
     @property
     def parameters(self) -> tuple[View, View | int]:
@@ -138,6 +134,12 @@ class Tensor:
         return grid.changed(
             lambda view: view.try_reshape(layout) or graph.on_host(decisions.reshaped, view, layout)[0], tuple(blocks)
         )
+
+
+@functools.lru_cache(maxsize=4096)
+def _plain(layout: tuple[Any, ...]) -> tuple[Grid, object]:
+    grid = Grid.unit(floats.plain(layout[0]))
+    return grid, graph.token((layout, grid.layout))
 
 
 def _split_block(block: int, extent: int, merged: int, extents: list[int]) -> list[int] | None:

@@ -33,6 +33,8 @@ class Integer(Format):
         return self._in_bytes or self
 
     def decode(self, grid: GridForm) -> Expr:
+        if grid.has_offset and not self.holds_sums:  # float32 subtracts these exactly
+            return (grid.codes.to(F32) - grid.offset.to(F32)) * grid.scale
         return steps(grid).to(F32) * grid.scale
 
     def encode(self, value: Expr, grid: GridForm, rule: str, overflow: str) -> Expr:
@@ -75,7 +77,7 @@ def steps(grid: GridForm) -> Expr:
 @functools.cache
 def round_steps(t: Expr, grid: GridForm, rule: str, overflow: str = "saturate") -> Expr:
     """The code for a real number of steps `t`. NaN counts as no steps; infinities always saturate."""
-    t = e.select(e.equal(t, t), t, 0)
+    t = e.nan_to_zero(t)
     if rule != "acl" or not grid.has_offset:
         return _rounded(t, grid, rule, overflow)
     codes = _rounded(t + grid.offset.to(F32), grid._replace(has_offset=False), "half_even", overflow)
@@ -129,4 +131,5 @@ def _usable(scale: Expr, reach: Expr) -> Expr:
 
 def _finite(scale: Expr, most_steps: Expr, reach: Expr) -> Expr:
     """The scale, or if the furthest code would stand for an infinity, about the largest at which it does not."""
-    return e.select((scale * most_steps < np.inf) | ~(reach < np.inf), scale, e.divide(_NEARLY_LARGEST, most_steps))
+    lowered = e.select(reach < np.inf, e.divide(_NEARLY_LARGEST, most_steps), scale)
+    return e.select(scale * most_steps < np.inf, scale, lowered)

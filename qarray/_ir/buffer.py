@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from .._base.checks import Array
@@ -75,8 +75,8 @@ class Buffer:
 
     def content(self) -> bytes:
         """A copy of a small buffer. It is the same object until the buffer is written, so it compares fast."""
-        entry = self.derived.get(bytes)
-        return entry[0] if entry else self.remember(bytes, lambda: self.read(0, self.nbytes).tobytes())
+        kept = self.derived
+        return (kept.get(bytes) or kept.setdefault(bytes, (self.read(0, self.nbytes).tobytes(), 0)))[0]
 
     def number(self, key: Element) -> Any:
         """One element in the form that a backend wants, kept until the buffer is written."""
@@ -130,3 +130,8 @@ class Buffer:
                     del kept[next(iter(kept.copy()))]
                 kept[key] = entry
         return entry[0]
+
+
+def numbers(buffers: Sequence[Buffer], elements: Sequence[tuple[int, Element]]) -> list[Any]:
+    """`Buffer.number` of each element, in the buffer of that position."""
+    return [found[0] if (found := buffers[i].derived.get(key)) else buffers[i].number(key) for i, key in elements]

@@ -23,15 +23,14 @@ _OPERATORS: dict[Any, Callable[..., Any]] = {
     np.less: operator.lt,
     np.equal: operator.eq,
     np.bitwise_or: operator.or_,
-    np.invert: operator.invert,
     np.where: lambda condition, yes, no: yes if condition else no,
     np.fmax: lambda x, bound: x if x > bound or bound != bound else bound,
     np.fmin: lambda x, bound: x if x < bound or bound != bound else bound,
 }
 
 Evaluate = Callable[..., Sequence[Any]]
-# The register that gets the result, the function, and what picks its arguments from the registers.
-_Instruction = tuple[int, Callable[..., Any], Callable[[list[Any]], Sequence[Any]]]
+# The register that gets the result, the function, and the registers of its one to three arguments.
+_Instruction = tuple[int, Callable[..., Any], int, int | None, int | None]
 
 
 def evaluate(exprs: tuple[Expr, ...], values: Mapping[str, Any]) -> Sequence[Any]:
@@ -57,40 +56,61 @@ def evaluator(exprs: tuple[Expr, ...], numbers: tuple[str, ...] = ()) -> Callabl
         here = register[node] = variables.index(node.name) if node.name in numbers else len(initial)
         initial.append(node.value)
         if node.name is not None and node.name not in numbers:
-            load = functools.partial(_look_up if args else _load, node.dtype)
-            late.append((here, load, _picker([variables.index(node.name), *args])))
+            load = functools.partial(_look_up, node.dtype) if args else _cast(node.dtype)
+            late.append(_instruction(here, load, variables.index(node.name), *args))
         elif known.issuperset(args):
             known.add(here)
-            early += [(here, _OPERATORS.get(node.op.numpy, node.op.numpy), _picker(args))] if node.op else []
+            early += [_instruction(here, _on_numbers(node), *args)] if node.op else []
+        elif node.op in e.CASTS.values() and (source := node.args[0]).name and not source.args:
+            late.append(_instruction(here, _cast(node.dtype), variables.index(source.name)))  # in one conversion
         elif node.op is not None:
-            late.append((here, node.op.numpy, _picker(args)))
+            late.append(_instruction(here, node.op.numpy, *args))
             passed |= known.intersection(args)
-    early += [(i, np.asarray, _picker([i])) for i in passed]  # ufuncs take a 0-d array faster than a number
-    results, first, last = _picker([register[expr] for expr in exprs]), len(numbers), len(variables)
+    early += [_instruction(i, np.asarray, i) for i in passed]  # ufuncs take a 0-d array faster than a number
+    read = {*(i for instruction in late for i in instruction[2:]), *(register[expr] for expr in exprs)}
+    late = [instruction for instruction in late if instruction[0] in read]
+    results, first, last = [register[expr] for expr in exprs], len(numbers), len(variables)
 
     def prepare(*given: Any) -> Evaluate:
-        prepared = [*given, *initial[first:]]
-        for here, function, pick in early:
-            prepared[here] = function(*pick(prepared))
+        prepared = _run(early, [*given, *initial[first:]])
 
         def finish(*arrays: Any) -> Sequence[Any]:
             registers = prepared.copy()
             registers[first:last] = arrays
-            for here, function, pick in late:
-                registers[here] = function(*pick(registers))
-            return results(registers)
+            _run(late, registers)
+            return [registers[i] for i in results]
 
         return finish
 
     return prepare
 
 
-def _picker(registers: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
-    return operator.itemgetter(*registers if len(registers) > 1 else [slice(registers[0], registers[0] + 1)])
+def _run(instructions: list[_Instruction], registers: list[Any]) -> list[Any]:
+    for here, function, a, b, c in instructions:
+        if b is None:
+            registers[here] = function(registers[a])
+        elif c is None:
+            registers[here] = function(registers[a], registers[b])
+        else:
+            registers[here] = function(registers[a], registers[b], registers[c])
+    return registers
 
 
-def _load(dtype: e.DType, array: Any) -> Any:
-    return array.astype(dtype, copy=False)
+def _instruction(here: int, function: Any, a: int, b: int | None = None, c: int | None = None) -> _Instruction:
+    return here, function, a, b, c
+
+
+def _on_numbers(node: Expr) -> Callable[..., Any]:
+    assert node.op is not None
+    if node.op is e.nearest:
+        return lambda x: np.int32(round(float(x)) if abs(x) < 2**31 else 0)
+    if node.op is e.CASTS[e.F32]:
+        return np.float32
+    return _OPERATORS.get(node.op.numpy, node.op.numpy)
+
+
+def _cast(dtype: e.DType) -> Callable[[Any], Any]:
+    return operator.methodcaller("astype", dtype, copy=False)
 
 
 def _look_up(dtype: e.DType, table: Any, positions: Any) -> Any:

@@ -98,7 +98,7 @@ class Expr:
             return self
         if self.dtype == BOOL:
             return select(self, constant(1, dtype), 0)
-        return not_equal(self, 0) if dtype == BOOL else _CASTS[dtype](self)
+        return not_equal(self, 0) if dtype == BOOL else CASTS[dtype](self)
 
 
 _interned: dict[tuple[Any, ...], Expr] = {}
@@ -194,11 +194,16 @@ def _cast(dtype: DType) -> Op:
     return Op(f"to_{dtype}", operator.methodcaller("astype", dtype), "CONVERT({T}, {0})", dtype)
 
 
+def _nan_to_zero(x: Any) -> Any:
+    is_nan = x != x
+    return np.where(is_nan, x.dtype.type(0), x)[()] if np.count_nonzero(is_nan) else x
+
+
 def _comparison(ufunc: np.ufunc, symbol: str) -> Op:
     return Op(ufunc.__name__, ufunc, f"CONVERT(int, {{0}} {symbol} {{1}})", BOOL)
 
 
-_CASTS = {dtype: _cast(dtype) for dtype in (I32, I64, F32, F64)}
+CASTS = {dtype: _cast(dtype) for dtype in (I32, I64, F32, F64)}
 LOOKUP = Op("lookup", np.take, "")
 _SELECT = Op("select", np.where, "SELECT({T}, {0}, {1}, {2})")
 
@@ -221,6 +226,7 @@ at_most = Op("at_most", np.fmin, "AT_MOST({T}, {0}, {1})")
 nearest = Op("nearest", lambda x: np.rint(x).astype(I32), "NEAREST({0})", I32)
 # Need be right only where the quotient lies between 2**-20 and 2**20 in size, and otherwise on the same side of that.
 small_divide = Op("small_divide", np.divide, "DIVIDE_{T}({0}, {1})", c_by_one_number="SMALL_DIVIDE({0}, {1})")
+nan_to_zero = Op("nan_to_zero", _nan_to_zero, "{0} == {0} ? {0} : SPLAT({T}, 0)")
 bits_of = Op("bits_of", lambda x: x.view(I32), "AS(int, {0})", I32)
 from_bits = Op("from_bits", lambda x: x.view(F32), "AS(float, {0})", F32)
 

@@ -57,31 +57,51 @@ class HostCall:
     def __init__(self, function: Callable[..., tuple[Any, ...]], args: Sequence[Any], remembers: bool) -> None:
         self.function, self.buffers = function, [arg.buffer for arg in args if type(arg) is View]
         self.args = tuple(Layout(arg[1:]) if type(arg) is View else arg for arg in args)
+        self._readers = [_reader(arg) for arg in args if type(arg) is View]
         self._name = token(function, self.args) if remembers else None
 
     def run(self, buffers: Sequence[Buffer]) -> tuple[Outcome, list[Buffer]]:
-        if self._name is None or max([buffer.nbytes for buffer in buffers]) > _REMEMBERED_INPUT:
+        contents = [buffer.content() for buffer in buffers if buffer.nbytes <= _REMEMBERED_INPUT] if self._name else []
+        if len(contents) < len(buffers):
             return self.answer(buffers)
-        contents = [buffer.content() for buffer in buffers]
         key = (self._name, *contents)
         answer = _answers.get(key)
         if answer is None:
             # From the copies, since another thread may be writing to the buffers.
-            answer = self.answer([Buffer(len(content), np.frombuffer(content, np.uint8)) for content in contents])
+            answer = self._answer([read(content) for read, content in zip(self._readers, contents)])
             _answers.put(key, answer, 1024 + sum(map(len, contents)) + sum([made.nbytes for made in answer[1]]))
         return answer
 
     def answer(self, buffers: Sequence[Buffer]) -> tuple[Outcome, list[Buffer]]:
-        given = iter(buffers)
-        args = [View(next(given), *arg.fields).read() if type(arg) is Layout else arg for arg in self.args]
+        layouts = (arg.fields for arg in self.args if type(arg) is Layout)
+        return self._answer([View(buffer, *layout).read() for buffer, layout in zip(buffers, layouts)])
+
+    def _answer(self, arrays: list[Any]) -> tuple[Outcome, list[Buffer]]:
+        given = iter(arrays)
+        args = [next(given) if type(arg) is Layout else arg for arg in self.args]
         outcome: list[Hashable] = []
         made = []
-        with np.errstate(all="ignore"):
-            for item in self.function(*args):
-                is_array = isinstance(item, (np.ndarray, np.generic))
-                outcome.append(Made(item.dtype, item.shape) if is_array else item)
-                made += [View.of(item).buffer] if is_array else []
+        for item in _quietly(self.function, args):
+            if isinstance(item, (np.ndarray, np.generic)):
+                made.append(View.of(item).buffer)
+                item = Made(item.dtype, item.shape)
+            outcome.append(item)
         return tuple(outcome), made
+
+
+def _reader(view: View) -> Callable[[bytes], Any]:
+    """Gives the elements of a view of that layout, from its buffer's bytes."""
+    _, dtype, shape, _, start, blocks = view
+    if blocks is None and dtype.kind != "V" and 0 not in shape:
+        strides = view.byte_strides
+        return lambda content: np.ndarray(shape, dtype, content, start * dtype.itemsize, strides)
+    layout = view[1:]
+    return lambda content: View(Buffer(len(content), np.frombuffer(content, np.uint8)), *layout).read()
+
+
+@np.errstate(all="ignore")
+def _quietly(function: Callable[..., tuple[Any, ...]], args: list[Any]) -> tuple[Any, ...]:
+    return function(*args)
 
 
 class Undecided(BaseException):

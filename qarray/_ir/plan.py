@@ -84,6 +84,7 @@ class Plan:
     def __init__(self, given: int, others: list[Buffer | None], steps: list[Step], kept: Sequence[int]) -> None:
         self.steps, self._others = tuple(steps), others
         self.constants = {place: buffer for place, buffer in enumerate(others, given) if buffer is not None}
+        self._borrowed = [buffer for buffer in self.constants.values() if buffer.borrowed]
         needed, schedule = set(kept), []
         for step in reversed(steps):
             spent = {place for place in (*step.takes, step.gives) if place is not None} - needed
@@ -100,6 +101,10 @@ class Plan:
                 places[gives] = run([places[i] for i in takes])
             for i in spent:
                 places[i] = None
+        for buffer in (*buffers, *self._borrowed):
+            # The user may change an ndarray as soon as the call returns.
+            if buffer is not None and buffer.borrowed and buffer.memory is not None and buffer.memory.shares_host:
+                buffer.memory.finish()
         return places
 
     def __eq__(self, other: object) -> bool:

@@ -110,8 +110,12 @@ class View(NamedTuple):
 
     def read(self) -> Array:
         """The elements on the host. They may be the buffer's own memory: do not change them."""
-        if 0 in self.shape:
-            return np.empty(self.shape, elements.on_host(self.dtype))
+        buffer, dtype, shape, strides, start, blocks = self
+        if 0 in shape:
+            return np.empty(shape, elements.on_host(dtype))
+        if blocks is None and dtype.kind != "V" and strides == dense_strides(shape):
+            first = start * dtype.itemsize
+            return np.ndarray(shape, dtype, buffer.read(first, first + math.prod(shape) * dtype.itemsize))
         if self.blocks is not None:
             array = self.stored().read()
             for axis, block in enumerate(self.blocks):

@@ -12,6 +12,7 @@ from .._array import wrap
 from .._base import checks
 from .._engine import joining
 from .._engine.job import Job
+from .._engine.planning import planned
 from .gathers import along
 from .handlers import ON_DEVICE, Handler, all_quantized, handles, handles_each, holds_floats, into, is_float32
 
@@ -32,8 +33,7 @@ def _concatenate(arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = No
     if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
         raise ValueError(f"arrays must have the same shape except on axis {axis}; got {', '.join(map(str, shapes))}")
     shape = (*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :])
-    tensors = [x._tensor for x in arrays]
-    return into(out, wrap(joining.concatenate(Job.on("concatenate", tensors, math.prod(shape)), tensors, axis, shape)))
+    return into(out, wrap(planned(joining.concatenate, axis, shape, *[x._tensor for x in arrays])))
 
 
 @handles(ON_DEVICE, "stack")

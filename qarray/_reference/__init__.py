@@ -13,6 +13,7 @@ import numpy as np
 
 from .._base import tracing
 from .._ir.buffer import Buffer
+from .._ir.expr import Expr
 from .._ir.plan import Builder, Lowering
 from .._ir.primitives import Backend, Device, Gemm, Primitive, Product
 from .._ir.view import View
@@ -81,10 +82,10 @@ def _memory() -> int:
 
 
 def _with_buffers(value: Any, change: Callable[[Buffer], Any]) -> Any:
-    if isinstance(value, View):
+    if type(value) is View:
         return View(change(value.buffer), *value[1:])
-    if isinstance(value, Mapping):
-        return {name: _with_buffers(item, change) for name, item in value.items()}
-    if isinstance(value, tuple):
+    if type(value) is dict:
+        return {name: View(change(view.buffer), *view[1:]) for name, view in value.items()}
+    if isinstance(value, tuple) and value and type(value[0]) not in (int, Expr):
         return tuple.__new__(type(value), [_with_buffers(item, change) for item in value])
     return value

@@ -28,6 +28,8 @@ def run(primitive: Primitive) -> None:
         finish(primitive.then, folded(*primitive[:4]))
     elif isinstance(primitive.product, Product):
         multiply(primitive.product, primitive.then)
+    elif primitive.then.exprs == (primitive.product.acc,):
+        primitive.then.outputs[0].write(float_product(primitive.product))
     else:
         finish(primitive.then, {"acc": float_product(primitive.product)})
 

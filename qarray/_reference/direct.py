@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from .._base.checks import Array, Shape
+from .._ir import buffer
 from .._ir import expr as e
 from .._ir.buffer import Buffer
 from .._ir.evaluation import evaluator
@@ -93,7 +95,7 @@ def _as_number(element: Array) -> Any:
 def _number_reader(views: Sequence[View], taken: list[Buffer]) -> Callable[[Sequence[Buffer]], list[Any]]:
     elements = [(i, (view.start, view.dtype, _as_number)) for i, view in enumerate(views, len(taken))]
     taken += [view.buffer for view in views]
-    return lambda buffers: [buffers[i].number(element) for i, element in elements]
+    return functools.partial(buffer.numbers, elements=elements)
 
 
 def _array_reader(view: View, taken: list[Buffer]) -> Run:

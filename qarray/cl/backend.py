@@ -17,6 +17,7 @@ from .registry import Choice, Family
 from .runtime.lowering import Lowering
 from .runtime.programs import BuildError, GroupTooLargeError
 from .runtime.queue import Runtime
+from .tuning import NO_TILE
 
 
 class OpenCL(Runtime):
@@ -53,6 +54,8 @@ class OpenCL(Runtime):
 
     def choose(self, family: Family, primitive: Primitive) -> Choice:
         """The forced variant if the family has one of that name, or else the best that passes its check."""
+        if family.sample is None:  # it has one variant
+            return Choice(family.variants[0], NO_TILE)
         name = settings.get("variant")
         variants = [variant for variant in family.variants if variant.supports(self.features)]
         if is_forced := any(variant.name == name for variant in family.variants):
@@ -81,7 +84,7 @@ class OpenCL(Runtime):
             notices.warn(f"On {self.device.name}, which a newer driver may cure, qarray is using {what}")
 
     def _fault(self, family: Family, chosen: Choice, case: Hashable) -> str | None:
-        if family.sample is not None and (chosen, case) not in self._faults:
+        if (chosen, case) not in self._faults:
             # An empty context keeps the check out of the user's trace.
             self._faults[chosen, case] = contextvars.Context().run(self._check, family, chosen, case)
         return self._faults.get((chosen, case))

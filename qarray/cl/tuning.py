@@ -25,6 +25,7 @@ class Tuning(NamedTuple):
     span: int  # most elements for one work-item of map
     ahead: int  # elements that map fetches ahead
     fold_span: int  # fewest elements worth a work-item of reduce
+    fold_alone: int  # most elements for each work-item of one group, if that saves a second launch
     fold_items: int  # work-items that fill the device
     fold_vectors: int  # that one work-item of reduce folds side by side
     pack_span: int  # most codes of one column for one work-item of the packing kernel
@@ -49,6 +50,7 @@ CPU = Tuning(
     span=1 << 15,
     ahead=512,
     fold_span=1 << 14,
+    fold_alone=1 << 17,
     fold_items=1 << 12,
     fold_vectors=128,
     pack_span=1 << 10,
@@ -64,6 +66,7 @@ GPU = Tuning(
     span=0,
     ahead=1 << 21,
     fold_span=64,
+    fold_alone=256,
     fold_items=1 << 19,
     fold_vectors=1,
     pack_span=16,

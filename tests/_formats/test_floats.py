@@ -182,7 +182,7 @@ def test_a_chain_makes_no_transfer_and_no_wait_until_it_is_read(name, monkeypatc
         result = block(block(a, w, v, gain) + a, w, v, gain)
         assert calls == []
         found = result.dequantize()
-    assert calls == ["finish" if backend.shares_host else "download"]
+    assert calls.count("download") == 1 and "upload" not in calls
     with qa.options(device="numpy"):
         expected = block(block(x, values(w), values(v), g) + x, values(w), values(v), g)
     np.testing.assert_allclose(found, expected, rtol=0.03, atol=1e-6)

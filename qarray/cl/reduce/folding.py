@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -99,6 +100,13 @@ def _plan(
     lanes = geometry.lanes_for(tuning.vector_bytes, operands, column)
     form = geometry.form_for(tuning, lanes, shape, operands + later)
     kept_rows, folded_rows = geometry.count(kept), geometry.count(folded)
+    if (
+        all(fold.op is not e.add for fold in folds)
+        and math.prod(shape) <= tuning.fold_alone * tuning.group
+        and across
+        and not kept
+    ):
+        tuning = tuning._replace(fold_span=tuning.fold_alone)  # sums are kept short, to stay accurate
     cut = (_cut_across if across else _cut_down)(tuning, kept_rows, folded_rows, column.extent, lanes)
     spans = -(-column.extent // cut.span)
     row_parts = -(-folded_rows // cut.rows)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import threading
 import weakref
@@ -32,6 +33,13 @@ def is_exhaustion(error: Exception) -> bool:
     if not isinstance(error, cl.Error):
         return isinstance(error, MemoryError)
     return isinstance(error, cl.MemoryError) or getattr(error, "code", None) in _EXHAUSTED
+
+
+@functools.lru_cache(maxsize=4096)
+def _rounded_up(nbytes: int) -> int:
+    """Sixteen sizes to each doubling waste at most 6%."""
+    grain = max(_ALIGNMENT, 1 << max(nbytes.bit_length() - 5, 0))
+    return max(-(-nbytes // grain), 1) * grain
 
 
 class Block(NamedTuple):
@@ -75,9 +83,7 @@ class Pool:
         self._ended: defaultdict[int, list[weakref.ref[Lease]]] = defaultdict(list)
 
     def take(self, nbytes: int) -> Lease:
-        # Sixteen sizes to each doubling waste at most 6%.
-        grain = max(_ALIGNMENT, 1 << max(nbytes.bit_length() - 5, 0))
-        size = max(-(-nbytes // grain), 1) * grain
+        size = _rounded_up(nbytes)
         ended = self._ended[size]
         with self._lock:
             while ended:

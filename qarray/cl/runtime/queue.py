@@ -13,7 +13,7 @@ import pyopencl as cl
 
 from ..._base import tracing
 from ..._base.checks import Array, Shape
-from ..._ir.buffer import Buffer, moving
+from ..._ir.buffer import Buffer, moving, numbers
 from ..._ir.plan import Run
 from .. import tuning
 from ..codegen.geometry import Struct
@@ -67,13 +67,8 @@ class Runtime:
         self._pool.check(nbytes)
 
     def allocator(self, nbytes: int) -> Run:
-        take, shared = self._pool.take, self.shares_host
-
-        def allocate(_: Sequence[Buffer]) -> Buffer:
-            lease = take(nbytes)
-            return Buffer(nbytes, np.asarray(lease) if shared else None, self, lease, self)
-
-        return allocate
+        take = self._pool.take
+        return lambda _: Buffer(nbytes, None, self, take(nbytes), self)
 
     def upload(self, host: Array, borrowed: bool) -> Any:
         if self.shares_host:
@@ -87,6 +82,9 @@ class Runtime:
         return lease
 
     def download(self, handle: Any, start: int, stop: int) -> Array:
+        if self.shares_host:
+            self.finish()
+            return np.asarray(handle)[start:stop]
         if self._abandoned:
             raise RuntimeError(
                 f"this array is on {self.device.name}, which a forked process cannot use. "
@@ -129,25 +127,30 @@ class Runtime:
         each = self._groups_in_slice(launch)
         work = launch.amount * each // launch.groups
 
+        whole = (each * launch.group,)
+        groups, firsts, room = launch.groups, range(0, launch.groups, each), most_work - work
+
         def enqueue(buffers: Sequence[Buffer]) -> None:
-            for first in range(0, launch.groups, each):
-                if self._queued_work + work > most_work or len(self._in_flight) >= _MOST_IN_FLIGHT:
+            for first in firsts:
+                if self._queued_work > room or len(self._in_flight) >= _MOST_IN_FLIGHT:
                     self.finish()
                 values = fixed.copy()
                 if first:
                     values[0] = first.to_bytes(8, "little")
                 for position, elements, rest in structs:
-                    values[position] = b"".join([buffers[i].number(element) for i, element in elements]) + rest
+                    values[position] = b"".join(numbers(buffers, elements)) + rest
                 for position in spilled:
                     values[position] = self._in_memory(values[position])
                 # No other thread may move or read a buffer between its being claimed and the launch.
                 with moving:
                     for position, i, writes in pointers:
                         buffer = buffers[i]
-                        values[position] = buffer.on(self, writes).memory
+                        is_ready = buffer.memory is self and not writes
+                        values[position] = (buffer.handle if is_ready else buffer.on(self, writes)).memory
                         if writes or buffer.home is None:
                             buffer.home = self
-                    self._enqueue(kernel, (min(each, launch.groups - first) * launch.group,), local, values, work)
+                    items = whole if groups - first >= each else ((groups - first) * launch.group,)
+                    self._enqueue(kernel, items, local, values, work)
 
         def step(buffers: Sequence[Buffer]) -> None:
             if tracing.active.get():
@@ -160,8 +163,6 @@ class Runtime:
                 enqueue(buffers)
                 if (counted := tracing.counts.get()) is not None:
                     counted[op, self.device, variant] += 1
-                if self.shares_host and any([buffer.borrowed for buffer in buffers]):
-                    self.finish()
 
         return step
 
