@@ -33,8 +33,6 @@ class Integer(Format):
         return self._in_bytes or self
 
     def decode(self, grid: GridForm) -> Expr:
-        if grid.has_offset and not self.holds_sums:  # float32 subtracts these exactly
-            return (grid.codes.to(F32) - grid.offset.to(F32)) * grid.scale
         return steps(grid).to(F32) * grid.scale
 
     def encode(self, value: Expr, grid: GridForm, rule: str, overflow: str) -> Expr:
