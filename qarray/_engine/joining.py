@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .._base.checks import Array, Shape
-from .._formats.table import INT32
+from .._formats.table import FLOAT32, INT32
 from .._ir import expr as e
 from .._ir import graph
 from .._ir.expr import F32
@@ -20,11 +20,11 @@ from .tensor import Tensor
 
 
 def concatenate(axis: int, shape: Shape, *given: Tensor) -> Tensor:
-    """On the pieces' own parameters if those can be joined too, and otherwise in a float format or on fitted int32."""
+    """On the pieces' own parameters if those can be joined too. Otherwise on fitted int32, or float32 with floats."""
     job = Job.on("concatenate", given, math.prod(shape))
     pieces = [piece for piece in given if piece.shape[axis]] or given[:1]
     joined = _joined_grid(pieces, axis)
-    wider = joined or results.unfitted(list(pieces))
+    wider = joined or (Grid.unit(FLOAT32) if any(piece.format.is_float for piece in pieces) else None)
     job.check_room(shape, (wider.storage if wider else INT32).dtype)
     out = results.destination(job, wider or _covering(job, pieces), shape)
     start = 0

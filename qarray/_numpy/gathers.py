@@ -102,9 +102,11 @@ def _sort(function: Handler, a: Any, *args: Any, **kwargs: Any) -> Any:
     storage = tensor.format
 
     def ordered() -> Any:
+        codes = tensor.codes.read()
         if storage.is_ordered:
-            return function(tensor.codes.read(), axis=axis, **rest)
-        return storage.codes_of(function(storage.ranks(tensor.codes.read()), axis=axis, **rest))
+            return function(codes, axis=axis, **rest)
+        indices: Handler = np.argpartition if function is np.partition else np.argsort
+        return np.take_along_axis(codes, indices(storage.ranks(codes), axis=axis, **rest), axis)
 
     codes = tracing.timed(function.__name__, "numpy", "reference", ordered)
     return wrap(Tensor(View.of(codes, tensor.codes.dtype), tensor.grid))

@@ -33,6 +33,8 @@ class Calibrator:
         self._wanted = as_qtype(qtype)
         self._method = clipping.checked_method(method, percentile)
         self._seen: Histogram | None = None
+        if FORMATS[self._wanted.storage].is_float:
+            raise ValueError(f"{self._wanted.storage} holds values as they are, so there is nothing to calibrate")
         if self._wanted.scale is not None:
             raise ValueError(f"qtype already has a scale, so there is nothing to calibrate: {self._wanted}")
         if self._wanted.block_size is not None:

@@ -266,3 +266,24 @@ def test_assertions_notice_one_step(host, storage):
         testing.assert_codes_equal(one, next_up)
     with pytest.raises(AssertionError, match="1 of 2 values"):
         testing.assert_within_steps(one, next_up, 0.25)
+
+
+@narrow_storages
+def test_joining_with_integers_keeps_every_value(storage, device):
+    pieces = [qa.quantize([1, 2], storage), qa.QArray([100001, 257], 1)]
+    with qa.options(result=storage):
+        assert_is(np.concatenate(pieces), "float32", [1, 2, 100001, 257])
+    assert_is(np.stack(pieces), "float32", [[1, 2], [100001, 257]])
+
+
+@every_storage
+def test_sorting_keeps_the_signs_of_zeros(storage):
+    q = qa.quantize([1, 0.0, -0.0, -0.0, -1], storage)
+    assert np.signbit(np.sort(q, kind="stable").dequantize()).tolist() == [True, False, True, True, False]
+    assert np.signbit(np.partition(q, 2).dequantize()).sum() == 3
+
+
+@every_storage
+def test_floats_are_not_calibrated(storage):
+    with pytest.raises(ValueError, match=f"{storage} holds values as they are"):
+        qa.Calibrator(storage)
