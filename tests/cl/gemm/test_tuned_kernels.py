@@ -46,9 +46,14 @@ class Guards:
         planning.forget()
 
     def are_whole(self):
+        import pyopencl as cl
+
         planning.forget()
         assert self.leases
-        return all((self.backend.download(lease, n, n + GUARD) == MARK).all() for lease, n in self.leases)
+        found = np.zeros((len(self.leases), GUARD), np.uint8)
+        for row, (lease, nbytes) in zip(found, self.leases):
+            cl.enqueue_copy(self.backend._queue, row, lease.memory, src_offset=nbytes)
+        return (found == MARK).all()
 
 
 @pytest.mark.parametrize(("name", "chosen"), TILES, ids=[f"{d}-{c.variant.name}-{tuple(c.tile)}" for d, c in TILES])
