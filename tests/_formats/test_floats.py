@@ -103,7 +103,8 @@ def test_views_and_writes(device, storage):
     assert_is(a.T[::-2].ravel(), storage, x.T[::-2].ravel())
     assert_is(a[[4, 0], 3:], storage, x[[4, 0], 3:])
     assert_is(np.pad(a, 1, constant_values=np.nan), storage, np.pad(x, 1, constant_values=np.nan))
-    assert_is(np.vstack([np.zeros_like(a), qa.quantize(np.ones(35), scale=1)]), storage, np.r_[0 * x, np.ones((1, 35))])
+    assert_is(np.vstack([np.zeros_like(a), a[0]]), storage, np.r_[0 * x, x[:1]])
+    assert_is(np.vstack([a, qa.quantize(np.ones(35), scale=1)]), "float32", np.r_[x, np.ones((1, 35))])
     for array in (a, x):
         array[0, :7] = ODD
         array[[2, 5], 1] = 0.5
