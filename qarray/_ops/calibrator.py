@@ -14,7 +14,6 @@ from .._engine.grid import Fit
 from .._engine.histogram import Histogram
 from .._engine.job import Job
 from .._formats.qtype import QType, as_qtype, pickled_fields
-from .._formats.table import FORMATS
 from .._ir.expr import F32
 from .._ir.view import View
 from .._reference import HOST
@@ -33,7 +32,7 @@ class Calibrator:
         self._wanted = as_qtype(qtype)
         self._method = clipping.checked_method(method, percentile)
         self._seen: Histogram | None = None
-        if FORMATS[self._wanted.storage].is_float:
+        if self._wanted._storage.is_float:
             raise ValueError(f"{self._wanted.storage} holds values as they are, so there is nothing to calibrate")
         if self._wanted.scale is not None:
             raise ValueError(f"qtype already has a scale, so there is nothing to calibrate: {self._wanted}")
@@ -58,7 +57,7 @@ class Calibrator:
         """The grid for the batches so far."""
         if self._seen is None:
             raise ValueError("the calibrator has seen no values yet; call update first")
-        wanted = Fit(FORMATS[self._wanted.storage], bool(self._wanted.symmetric), (1,))
+        wanted = Fit(self._wanted._storage, bool(self._wanted.symmetric), (1,))
         low, high = (View.of(end, F32) for end in clipping.clipped(self._seen, wanted, self._method))
         grid = fitting.from_range(Job("range", HOST), low, high, wanted)
         return QType(wanted.storage.name, grid.scale.read(), grid.offsets(), axis=self._wanted.axis)
