@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import _thread
+import math
+import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -35,11 +37,14 @@ class Task(Generic[T]):
         self.done = True
         self._running.release()
 
-    def result(self) -> T:
-        while not self.done:
+    def wait(self, deadline: float = math.inf) -> None:
+        while not self.done and time.monotonic() < deadline:
             # A signal that goes to another thread, or any on Windows, ends no wait.
             if self._running.acquire(timeout=0.2):
                 self._running.release()
+
+    def result(self) -> T:
+        self.wait()
         if self._error is not None:
             raise self._error
         return self._outcome[0]

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
+import sys
 import threading
+import time
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +22,7 @@ from . import kernel_cache
 from .pool import is_exhaustion
 
 _MOST_PROGRAMS = 1024
+_STUCK_SECONDS = 10
 _STRUCT = np.dtype("V8")  # pyopencl passes any void argument as its raw bytes
 _IDLE = (-1).to_bytes(8, "little", signed=True)
 
@@ -63,8 +67,15 @@ class Programs:
             self.built.pop(key, None)
         raise found.with_traceback(None)
 
-    def unfinished(self) -> list[Task[Any]]:
-        return [task for task in list(self.built.values()) if not task.done]
+    def wait(self) -> None:
+        """Before the process ends: it aborts if a compiler returns while Python shuts down, or is unloaded as it runs.
+
+        After an uncaught Ctrl-C nothing is unloaded, so a compiler that seems stuck is left behind.
+        """
+        is_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+        deadline = time.monotonic() + (_STUCK_SECONDS if is_interrupted else math.inf)
+        for task in list(self.built.values()):
+            task.wait(deadline)
 
     def _compiled(self, program: Program, group: int, sizes: Sequence[int | None]) -> Any:
         """The kernel, or the error."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -196,13 +195,9 @@ class Runtime:
             return self._pool.retried(error, attempt, wanted)
 
     def _at_exit(self) -> None:
-        """A compiler must not be unloaded while it runs. After an uncaught Ctrl-C, Python ends without unloading."""
-        if self._abandoned:
-            return
-        self.finish()
-        if not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
-            for task in self.programs.unfinished():
-                task.result()
+        if not self._abandoned:
+            self.finish()
+            self.programs.wait()
 
 
 def _size(arg: Any) -> int | None:

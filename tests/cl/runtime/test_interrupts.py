@@ -88,6 +88,35 @@ def test_an_interrupted_program_ends(name, work):
     assert child.returncode == -signal.SIGINT
 
 
+@pytest.mark.parametrize("name", OPENCL[:1])
+def test_an_interrupted_compiler_does_not_return_into_the_shutdown(name):
+    """The compilation is a new one, the signal comes as it starts, and the shutdown would outlast it."""
+    ending = """
+        import sys, time
+        from qarray.cl.runtime import kernel_cache
+
+        class Slow:
+            def __del__(self, sleep=time.sleep):
+                sleep(2)
+
+        sys.modules["slow"], q = Slow(), qa.QArray(np.ones(99999, np.int8), 1)
+        build = kernel_cache.kernel
+
+        def interrupting(context, hardware, program, *rest):
+            threading.Timer(0.02, os.kill, (os.getpid(), 2)).start()
+            unique = f"{program.source} typedef int t{time.time_ns()};"
+            return build(context, hardware, program._replace(source=unique), *rest)
+
+        kernel_cache.kernel = interrupting
+        q + q
+        time.sleep(60)
+    """
+    child = start("-c", source(START, ending), QARRAY_DEVICE=name)
+    with pytest.raises(AssertionError, match="KeyboardInterrupt"):
+        finish(child, 120)
+    assert child.returncode == -signal.SIGINT
+
+
 @pytest.mark.parametrize("name", ["auto", *OPENCL[:1]])
 def test_no_interrupt_is_swallowed(name):
     """An exception raised in a finalizer is only reported, to `sys.unraisablehook`."""
