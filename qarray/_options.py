@@ -38,7 +38,7 @@ def options(**changes: Any) -> contextlib.AbstractContextManager[None]:
 
 def set_options(**changes: Any) -> None:
     """Sets the process's defaults for the arguments of ``options``."""
-    settings.defaults.update(_checked(changes))
+    settings.set_defaults(_checked(changes))
 
 
 def _checked(changes: dict[str, Any]) -> dict[str, Any]:

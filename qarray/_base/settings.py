@@ -13,6 +13,12 @@ defaults: dict[str, Any] = {
     "variant": None,
 }
 overrides: ContextVar[dict[str, Any] | None] = ContextVar("qarray options", default=None)
+_default_values = [tuple(defaults.values())]
+
+
+def set_defaults(changes: dict[str, Any]) -> None:
+    defaults.update(changes)
+    _default_values[0] = tuple(defaults.values())
 
 
 def get(name: str) -> Any:
@@ -22,4 +28,4 @@ def get(name: str) -> Any:
 
 def current() -> tuple[Any, ...]:
     local = overrides.get()
-    return tuple((defaults | local if local else defaults).values())
+    return tuple((defaults | local).values()) if local else _default_values[0]

@@ -10,6 +10,7 @@ import numpy as np
 
 from .._base import checks
 from .._base.checks import Array, Shape
+from .._base.lru import token
 from .._formats.format import Format, GridForm
 from .._formats.qtype import QType, as_qtype
 from .._ir import graph
@@ -168,7 +169,7 @@ class NamedGrid:
         self.signature: object = None
 
     def sign(self) -> object:
-        self.signature = graph.token(self.grid.layout, self.axis, self.block_size)
+        self.signature = token(self.grid.layout, self.axis, self.block_size)
         return self.signature
 
     def with_buffers(self, buffers: Iterator[Buffer]) -> NamedGrid:

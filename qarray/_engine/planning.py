@@ -14,14 +14,15 @@ from .._ir import graph, writing
 from .._ir.buffer import Buffer
 from .._ir.elements import is_nibble
 from .._ir.graph import Graph, HostCall, Outcome
-from .._ir.plan import Placeholder, Plan
+from .._ir.plan import Placeholder, Plan, picker
 from .._ir.view import View
-from .grid import NamedGrid
+from .grid import Grid, NamedGrid
 from .tensor import Tensor
 
 R = TypeVar("R")
 
-_view = functools.partial(tuple.__new__, View)
+# These skip the constructors' Python code.
+_view, _grid, _new = functools.partial(tuple.__new__, View), functools.partial(tuple.__new__, Grid), object.__new__
 _STEP_BYTES = 1 << 11
 # A buffer this small holds one number. While it is on the host, kernels take it as an argument.
 _NUMBER_BYTES = 8
@@ -38,7 +39,7 @@ class Part(NamedTuple):
     result: Tensor | View | None  # with placeholders
     named: int  # places that the next part is given
     name: object  # for the keys of the parts that follow
-    rebuild: Any = None  # makes the result from the places and the arguments
+    rebuild: Any  # makes the result from the places and the arguments, or picks the call's buffers
 
 
 cache: LRU[Part] = LRU(1 << 25)
@@ -83,16 +84,18 @@ def planned(work: Callable[..., R], *args: Any) -> R:
         if kind is Tensor or kind is NamedGrid:
             described.append(x.signature or x.sign())
             buffers += x.buffers
-            if kind is Tensor and (other := x.buffers[0].home) is not None:
+            if kind is Tensor and (other := x.buffers[0].home) is not home and other is not None:
                 home = other if home is None else _devices.home_of(home, other)
         elif kind is View:
             described.append((View, x[1:]))
             buffers.append(x.buffer)
         else:
             described.append(x)
-    numbers = [buffer.nbytes <= _NUMBER_BYTES and buffer.memory is None for buffer in buffers]
+    numbers = 0  # a bit for each buffer
+    for buffer in buffers:
+        numbers += numbers + (buffer.memory is None and buffer.nbytes <= _NUMBER_BYTES)
     aliases = tuple(map(buffers.index, buffers)) if len(buffers) < 16 else _first_places(buffers)
-    key: Hashable = (*described, home, aliases, *numbers)
+    key: Hashable = (tuple(described), home, aliases, numbers)
     outcomes: list[Outcome] = []
     while True:
         try:
@@ -100,14 +103,14 @@ def planned(work: Callable[..., R], *args: Any) -> R:
         except TypeError:
             part = key = None
         if part is None or REPLANS:
-            stand_ins = [Placeholder(i, home, is_number) for i, is_number in enumerate(numbers)]
+            stand_ins = [Placeholder(i, home, bool(numbers >> len(aliases) - 1 - i & 1)) for i in range(len(aliases))]
             fresh = _part(work, args, [stand_ins[i] for i in aliases], outcomes)
             part = _kept(key, fresh) if part is None else _compared(part, fresh)
-        plan, taken, call, _, named, name, rebuild = part
+        plan, _, call, _, named, name, rebuild = part
         places = plan.run(buffers) if plan.steps or plan.constants or named > len(buffers) else buffers
         if call is None:
             return rebuild(places, args)
-        outcome, answers = call.run([places[i] for i in taken])
+        outcome, answers = call.run(rebuild(places))
         outcomes.append(outcome)
         key, buffers = (name, outcome), places[:named] + answers
 
@@ -133,7 +136,8 @@ def _part(work: Callable[..., Any], args: Sequence[Any], stand_ins: Sequence[Buf
         return Part(plan, places, None, result, built.named, object(), _rebuilder(result, places, args))
     # It is not known yet which of the graph's buffers the rest will need.
     plan, places = built.lowered([*call.buffers, *map(Placeholder, range(built.named))])
-    return Part(plan, places[: len(call.buffers)], call, None, built.named, object())
+    places = places[: len(call.buffers)]
+    return Part(plan, places, call, None, built.named, object(), picker(places))
 
 
 def _rebuilder(result: Tensor | View, at: list[int], args: Sequence[Any]) -> Callable[[list[Buffer], Any], Any]:
@@ -141,16 +145,25 @@ def _rebuilder(result: Tensor | View, at: list[int], args: Sequence[Any]) -> Cal
     first, layout = at[0], (result if isinstance(result, View) else result.codes)[1:]
     if isinstance(result, View):
         return lambda places, _: _view((places[first], *layout))
-    signature, grid, rest = result.sign(), result.grid, at[1:]
+    signature, grid = result.sign(), result.grid
     if (i := next((i for i, x in enumerate(args) if x is result), None)) is not None:
         return lambda _, args: args[i]
     owner = next((i for i, x in enumerate(args) if type(x) in (Tensor, NamedGrid) and x.grid == grid), None)
+    pick, (storage, scale, offset, blocks) = picker(at), grid
+    scale_layout, offset_layout = scale[1:], offset[1:] if offset else ()
 
-    if owner is not None:
-        return lambda places, args: Tensor(_view((places[first], *layout)), args[owner].grid, signature)
-    return lambda places, _: Tensor(
-        _view((places[first], *layout)), grid.with_buffers(map(places.__getitem__, rest)), signature
-    )
+    def rebuild(places: list[Buffer], args: Any) -> Tensor:
+        tensor, buffers = _new(Tensor), pick(places)
+        tensor.codes, tensor.format = _view((buffers[0], *layout)), storage
+        tensor.buffers, tensor.signature = buffers, signature  # type: ignore[assignment]
+        if owner is not None or not storage.is_affine:
+            tensor.grid = grid if owner is None else args[owner].grid
+        else:
+            offsets = offset and _view((buffers[2], *offset_layout))
+            tensor.grid = _grid((storage, _view((buffers[1], *scale_layout)), offsets, blocks))
+        return tensor
+
+    return rebuild
 
 
 def _kept(key: Hashable, part: Part) -> Part:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._base.checks import Shape
+from .._base.lru import token
 from .._formats import floats
 from .._ir import graph
 from .._ir.buffer import Buffer
@@ -38,7 +39,7 @@ class Tensor:
         return self.codes[1:], self.grid.layout
 
     def sign(self) -> object:
-        self.signature = graph.token(self.layout)
+        self.signature = token(self.layout)
         return self.signature
 
     def with_buffers(self, buffers: Iterator[Buffer]) -> Tensor:
@@ -139,7 +140,7 @@ class Tensor:
 @functools.lru_cache(maxsize=4096)
 def _plain(layout: tuple[Any, ...]) -> tuple[Grid, object]:
     grid = Grid.unit(floats.plain(layout[0]))
-    return grid, graph.token((layout, grid.layout))
+    return grid, token((layout, grid.layout))
 
 
 def _split_block(block: int, extent: int, merged: int, extents: list[int]) -> list[int] | None:

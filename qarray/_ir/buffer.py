@@ -2,21 +2,34 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from .._base.checks import Array
 
 T = TypeVar("T")
-# Where one number lies in a buffer, its type, and what to make of it as an array of one.
-Element = tuple[int, Any, Callable[[Array], Any]]
 
 # Parameters are read again and again, so a download this small is kept.
 _KEEP_BYTES = 1 << 18
 _MOST_DERIVED = 64
 # Held while any buffer changes place or is written, by the host or by a launch.
 moving = threading.RLock()
+
+
+@dataclass(frozen=True, eq=False)
+class Element:
+    """Where one number lies in a buffer, its type, and what to make of it as an array of one."""
+
+    position: int
+    dtype: Any
+    convert: Callable[[Array], Any]
+
+
+# Equal ones are the same object, which is quick to hash.
+element_at = functools.lru_cache(maxsize=1 << 12)(Element)
 
 
 class Memory(Protocol):
@@ -84,7 +97,7 @@ class Buffer:
         entry = kept.get(key)
         if entry:
             return entry[0]
-        position, dtype, convert = key
+        position, dtype, convert = key.position, key.dtype, key.convert
         element = self.read(position * dtype.itemsize, (position + 1) * dtype.itemsize).view(dtype)
         if len(kept) >= _MOST_DERIVED:
             return convert(element)

@@ -11,6 +11,7 @@ import numpy as np
 
 from . import expr as e
 from .expr import Expr
+from .plan import picker
 
 # The same as the ufuncs, and ten times as fast on single numbers.
 _OPERATORS: dict[Any, Callable[..., Any]] = {
@@ -69,7 +70,7 @@ def evaluator(exprs: tuple[Expr, ...], numbers: tuple[str, ...] = ()) -> Callabl
     early += [_instruction(i, np.asarray, i) for i in passed]  # ufuncs take a 0-d array faster than a number
     read = {*(i for instruction in late for i in instruction[2:]), *(register[expr] for expr in exprs)}
     late = [instruction for instruction in late if instruction[0] in read]
-    results, first, last = [register[expr] for expr in exprs], len(numbers), len(variables)
+    results, first, last = picker([register[expr] for expr in exprs]), len(numbers), len(variables)
 
     def prepare(*given: Any) -> Evaluate:
         prepared = _run(early, [*given, *initial[first:]])
@@ -77,8 +78,7 @@ def evaluator(exprs: tuple[Expr, ...], numbers: tuple[str, ...] = ()) -> Callabl
         def finish(*arrays: Any) -> Sequence[Any]:
             registers = prepared.copy()
             registers[first:last] = arrays
-            _run(late, registers)
-            return [registers[i] for i in results]
+            return results(_run(late, registers))
 
         return finish
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._base.checks import Shape
-from .._base.lru import LRU
+from .._base.lru import LRU, token
 from .buffer import Buffer
 from .elements import DType, bytes_for
 from .plan import Builder, Placeholder, Plan
@@ -61,9 +60,11 @@ class HostCall:
         self._name = token(function, self.args) if remembers else None
 
     def run(self, buffers: Sequence[Buffer]) -> tuple[Outcome, list[Buffer]]:
-        contents = [buffer.content() for buffer in buffers if buffer.nbytes <= _REMEMBERED_INPUT] if self._name else []
-        if len(contents) < len(buffers):
-            return self.answer(buffers)
+        contents = []
+        for buffer in buffers:
+            if buffer.nbytes > _REMEMBERED_INPUT or not self._name:
+                return self.answer(buffers)
+            contents.append(buffer.content())
         key = (self._name, *contents)
         answer = _answers.get(key)
         if answer is None:
@@ -180,9 +181,3 @@ def on_host(function: Callable[..., tuple[Any, ...]], *args: Any, remembers: boo
 
 def _with_views(outcome: Outcome, buffer: Callable[[], Buffer]) -> tuple[Any, ...]:
     return tuple(View(buffer(), *item, dense_strides(item.shape)) if type(item) is Made else item for item in outcome)
-
-
-@functools.lru_cache(maxsize=8192)
-def token(*description: object) -> object:
-    """Stands for the description, and hashes faster."""
-    return object()

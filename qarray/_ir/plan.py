@@ -6,11 +6,13 @@ A plan holds no operand. Its buffers have numbered places: first those that it i
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from .._base.checks import Shape
+from .._base.lru import token
 from .buffer import Buffer
 from .elements import DType, bytes_for
 from .primitives import Backend, Stage
@@ -18,6 +20,13 @@ from .view import View, dense_strides
 
 # Takes buffers, and may give one.
 Run = Callable[[Sequence[Buffer]], Any]
+
+
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """A function that gives the items at those positions of a sequence."""
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
 class Placeholder(Buffer):
@@ -62,14 +71,14 @@ class Launch:
 class Derive:
     """The `result` place of an inner plan, such as packed weights. It is kept until the first buffer is written."""
 
-    name: Hashable = field(repr=False)
+    name: Hashable = field(compare=False, repr=False)
     plan: Plan
     result: int
     takes: tuple[int, ...]
     gives: int
 
     def run(self, buffers: Sequence[Buffer]) -> Buffer:
-        key = (self.name, *buffers[1:])
+        key = (self.name, *buffers[1:]) if len(buffers) > 1 else self.name
         if entry := buffers[0].derived.get(key):
             return entry[0]
         return buffers[0].remember(key, lambda: self.plan.run(buffers)[self.result], lambda made: made.nbytes)
@@ -85,20 +94,22 @@ class Plan:
         self.steps, self._others = tuple(steps), others
         self.constants = {place: buffer for place, buffer in enumerate(others, given) if buffer is not None}
         self._borrowed = [buffer for buffer in self.constants.values() if buffer.borrowed]
-        needed, schedule = set(kept), []
+        needed = set(kept)
+        schedule: list[tuple[Run, Callable[..., Any], int | None, tuple[int, ...]]] = []
         for step in reversed(steps):
             spent = {place for place in (*step.takes, step.gives) if place is not None} - needed
             needed |= spent
-            schedule.append((step.run, step.takes, step.gives, tuple(spent)))
+            # What the last step leaves is let go when the caller is done with the places.
+            schedule.append((step.run, picker(step.takes), step.gives, tuple(spent) if schedule else ()))
         self._schedule = schedule[::-1]
 
     def run(self, buffers: Sequence[Buffer]) -> list[Any]:
         places: list[Any] = [*buffers, *self._others]
-        for run, takes, gives, spent in self._schedule:
+        for run, pick, gives, spent in self._schedule:
             if gives is None:
-                run([places[i] for i in takes])
+                run(pick(places))
             else:
-                places[gives] = run([places[i] for i in takes])
+                places[gives] = run(pick(places))
             for i in spent:
                 places[i] = None
         for buffer in (*buffers, *self._borrowed):
@@ -168,7 +179,7 @@ class Lowering:
         inner = Builder(len(views), len(views))
         operands = [View(Placeholder(i), *view[1:]) for i, view in enumerate(views)]
         made = make(type(self)(self._backend, inner), *details, *operands)
-        name = (make, self._backend, details, *(view[1:] for view in views))
+        name = token(make, self._backend, details, *(view[1:] for view in views))
         result, place = inner.place(made.buffer), self._builder.new_place()
         takes = tuple(self._builder.place(view.buffer) for view in views)
         self._builder.steps.append(Derive(name, inner.plan([result]), result, takes, place))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -193,7 +193,7 @@ class Gemm(NamedTuple):
 Primitive = Stage | Reduction | Gemm
 
 
-class Backend(Protocol):
+class Backend(Hashable, Protocol):
     device: Device
     has_float64: bool
     home: Backend | None  # of the buffers that it makes

@@ -14,6 +14,7 @@ from .._ops.matmul import matmul
 from . import dask, fallback, tables
 from .handlers import ON_DEVICE, is_real
 
+_ONLY_QARRAYS = {QArray}.issuperset
 _REDUCTIONS: dict[Any, Any] = {
     np.add: np.sum,
     np.maximum: np.max,
@@ -24,7 +25,7 @@ _REDUCTIONS: dict[Any, Any] = {
 
 
 def dispatch(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not kwargs and method == "__call__" and all([type(x) is QArray for x in inputs]):  # the usual call
+    if not kwargs and method == "__call__" and _ONLY_QARRAYS(map(type, inputs)):  # the usual call
         if ufunc in UFUNCS:
             return _call(ufunc, inputs, None)
         if ufunc is np.matmul:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -27,6 +28,7 @@ from .arguments import check_plain_out, delivered, named, target_of, tensor_out
 
 # Steps, the last of which is the result. Each names its inputs: i for step i's result, and ~i for argument i.
 Tape = tuple[tuple[Operation, tuple[int, ...]], ...]
+_ONLY_QARRAYS, _TENSOR = {QArray}.issuperset, operator.attrgetter("_tensor")
 
 
 @functools.cache
@@ -45,10 +47,9 @@ def evaluate(
     where: Any = True,
 ) -> Any:
     """`where` needs `out`."""
-    tensors = [x._tensor for x in arguments.values() if isinstance(x, QArray)]
-    if out is None and len(tensors) == len(arguments):  # the usual call, for which nothing is to convert
+    if out is None and _ONLY_QARRAYS(map(type, arguments.values())):  # the usual call, with nothing to convert
         call = (name, tape, tuple(arguments), F32, True, rounding, overflow)
-        return delivered(planned(_evaluated, None, None, named(qtype), call, *tensors), None)
+        return delivered(planned(_evaluated, None, None, named(qtype), call, *map(_TENSOR, arguments.values())), None)
     given = list(arguments.values())
     counted, truth = _value_arguments(tape), gives_truth(tape)
     has_grid = qtype is not None or isinstance(out, QArray)

@@ -11,7 +11,7 @@ from .._engine import product, results
 from .._engine.epilogue import Clamp, Epilogue
 from .._engine.grid import Grid, Wanted
 from .._engine.job import Job, float_type, values
-from .._engine.planning import planned_into
+from .._engine.planning import planned, planned_into
 from .._engine.tensor import Tensor
 from .._formats import floats
 from .._formats.format import RULES
@@ -38,6 +38,9 @@ def matmul(
     storage gives a QArray of that storage.
     """
     left, right = operand("a", a), operand("b", b)
+    if bias is activation is out is None:
+        how: Any = (None, None, None, False, named(qtype), rounding)
+        return delivered(planned(_multiplied, None, left, right, False, *how), None)
     addend = None if bias is None else operand("bias", bias, float_type(left, right))
     target = tensor_out(out, qtype)
     plain_out = out is not None and target is None

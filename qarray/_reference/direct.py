@@ -89,11 +89,11 @@ def _evaluation(exprs: tuple[Expr, ...], inputs: Mapping[str, View], taken: list
 
 
 def _as_number(element: Array) -> Any:
-    return e.computed_dtype(element.dtype).type(element[0])
+    return element[0] if element.itemsize >= 4 else e.computed_dtype(element.dtype).type(element[0])
 
 
 def _number_reader(views: Sequence[View], taken: list[Buffer]) -> Callable[[Sequence[Buffer]], list[Any]]:
-    elements = [(i, (view.start, view.dtype, _as_number)) for i, view in enumerate(views, len(taken))]
+    elements = [(i, buffer.element_at(view.start, view.dtype, _as_number)) for i, view in enumerate(views, len(taken))]
     taken += [view.buffer for view in views]
     return functools.partial(buffer.numbers, elements=elements)
 
@@ -102,7 +102,14 @@ def _array_reader(view: View, taken: list[Buffer]) -> Run:
     i, size, (low, high) = len(taken), view.dtype.itemsize, view.extent
     shape, dtype, skipped, strides = view.shape, view.dtype, (view.start - low) * size, view.byte_strides
     taken.append(view.buffer)
-    return lambda buffers: np.ndarray(shape, dtype, buffers[i].read(low * size, high * size), skipped, strides)
+    start = view.start * size
+
+    def read(buffers: Sequence[Buffer]) -> Array:
+        if (host := buffers[i].host) is not None and buffers[i].memory is None:
+            return np.ndarray(shape, dtype, host, start, strides)
+        return np.ndarray(shape, dtype, buffers[i].read(low * size, high * size), skipped, strides)
+
+    return read
 
 
 def _writer(views: Sequence[View], taken: list[Buffer]) -> Callable[[Sequence[Buffer], Sequence[Any]], None]:

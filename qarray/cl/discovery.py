@@ -105,7 +105,7 @@ def _judged(cl: Any, handles: list[Any], fingerprint: str | None, retry: bool) -
             return trust.earned(Hardware(device, handle, features, (), fingerprint), checks, retry)
         if handle.platform.name == POCL and installed.lacks_linker():
             return cures.NO_LINKER
-        return Hardware(device, handle, features - {"own_header"})
+        return Hardware(device, handle, features - {"own_header", "direct"})
 
     return [task.result() for task in [background.Task(functools.partial(judge, handle)) for handle in handles]]
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ..._base.checks import Array, Shape
-from ..._ir.buffer import Buffer, Element
+from ..._ir.buffer import Buffer, Element, element_at
 from ..._ir.elements import is_nibble
 from ..._ir.expr import DType, Expr, computed_dtype, names, tables, variable
 from ..._ir.view import View
@@ -147,7 +147,7 @@ class Bound(NamedTuple):
 
 def field(number: View) -> tuple[Buffer, Element]:
     """For a `Struct`: the number in its widened type, in eight bytes."""
-    return number.buffer, (number.start, number.dtype, _as_field)
+    return number.buffer, element_at(number.start, number.dtype, _as_field)
 
 
 def _as_field(number: Array) -> bytes:

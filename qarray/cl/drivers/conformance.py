@@ -22,6 +22,7 @@ from .hardware import build_options
 _COUNT = 256  # elements in each row of inputs and results
 _ROW_BYTES = 8 * _COUNT
 WIDTHS = ("calls_64", "calls_32")
+_DIRECT = "a kernel that is called directly"
 
 
 class Check(NamedTuple):
@@ -42,7 +43,10 @@ class Check(NamedTuple):
 def core(features: frozenset[str], variant: Any) -> list[Check]:
     """What every device must pass before it does any work. `variant` is its best product."""
     with np.errstate(all="ignore"):
-        return [*_vectors(features), *_quotients(features), *_reduction(), *_product(variant), *_float64(features)]
+        found = [*_vectors(features), *_quotients(features), *_reduction(), *_product(variant), *_float64(features)]
+    if "direct" in features:
+        found.append(_of(_DIRECT, e.variable("x0", I32) >> 1, _drawn(I32), withholds=("direct",)))
+    return found
 
 
 @functools.cache
@@ -195,7 +199,7 @@ def job(checks: Sequence[Check], features: frozenset[str], lanes: int) -> dict[s
         writer.prelude(types, LANES=lanes, WIDE=0, B_CODE="char", B_SIGNED=1),
         *(writer.kernel_file(file) for check in checks for file in check.files),
         "kernel void trial(global const uchar *inputs, global uchar *results) {",
-        "local int shared[16 / LANES];",
+        "#if LANES < 16\nlocal int shared[16 / LANES];\n#endif",
         "const int at = get_global_id(0) * LANES;",
         *body,
         "}",
@@ -207,6 +211,9 @@ def job(checks: Sequence[Check], features: frozenset[str], lanes: int) -> dict[s
         "result_bytes": max(len(checks), 1) * _ROW_BYTES,
         "items": _COUNT // lanes,
         "group": 16 // lanes,
+        "direct": next(
+            ((i * _ROW_BYTES, (i + 1) * _ROW_BYTES) for i, x in enumerate(checks) if x.name == _DIRECT), None
+        ),
     }
 
 

@@ -12,6 +12,7 @@ POCL = "Portable Computing Language"
 # What a device may lose in its trial, and how `info` words the loss.
 LOSSES = {
     "own_header": "reading the driver's whole header, so compiling is slower",
+    "direct": "launching through the driver's queue, so small work is slower",
     "calls_64": "built-in functions on at most 32 bytes at a time",
     "calls_32": "built-in functions on at most 16 bytes at a time",
     "divide": "division and square roots corrected in the kernel",
@@ -84,6 +85,8 @@ def claims(cl: Any, handle: Any) -> frozenset[str]:
     features = {name for name, claimed in found.items() if claimed}
     if platform == POCL and kind_of(cl, handle) == "cpu":
         features |= {"pocl", "own_header", *host.instructions()}  # PoCL names only a generic target
+        if host.is_x86_linux():
+            features.add("direct")
     if platform == "NVIDIA CUDA":
         capability = (handle.compute_capability_major_nv, handle.compute_capability_minor_nv)
         features.add("nvidia")

@@ -29,6 +29,10 @@ def description() -> str:
     return ", ".join(filter(None, [platform.machine(), name, *numbers]))
 
 
+def is_x86_linux() -> bool:
+    return (platform.system(), platform.machine()) == ("Linux", "x86_64")
+
+
 def instructions() -> frozenset[str]:
     """The features that tuned kernels need. NumPy asks the CPU itself, on every system."""
     has = getattr(np._core._multiarray_umath, "__cpu_features__", {})  # type: ignore[attr-defined]

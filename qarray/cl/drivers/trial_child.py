@@ -7,6 +7,8 @@ Every step is announced first, so that the last report says where a driver crash
 
 import ast
 import ctypes
+import glob
+import mmap
 import os
 import sys
 import time
@@ -18,6 +20,9 @@ _ALL_DEVICES, _COPY_HOST_PTR = c_uint64(0xFFFFFFFF), c_uint64(32)
 _PLATFORM_NAME, _DEVICE_NAME, _DRIVER_VERSION, _BUILD_LOG = 0x902, 0x102B, 0x102D, 0x1183
 _USUAL_START = 0.04  # seconds of a core, for an interpreter to get as far as `main`
 _MOST = 256
+CALLING = "calling a kernel directly"
+# The folder in which PoCL keeps a kernel that is compiled for groups of one work-item.
+ONE_ITEM = "1-1-1-goffs0*"
 
 
 def report(what: str, value: object) -> None:
@@ -92,7 +97,23 @@ def run(cl: Loader, device: c_void_p, job: dict[str, Any]) -> bytes:
     items, group = c_size_t(job["items"]), c_size_t(job["group"])
     cl.call("clEnqueueNDRangeKernel", queue, kernel, 1, None, byref(items), byref(group), 0, None, None)
     cl.call("clEnqueueReadBuffer", queue, buffers[1], 1, c_size_t(0), c_size_t(len(results)), results, 0, None, None)
+    if job["direct"] is not None:
+        report("step", CALLING)
+        row = slice(*job["direct"])
+        results[row] = called_directly(job)[row]  # type: ignore[call-overload]
     return results.raw
+
+
+def called_directly(job: dict[str, Any]) -> bytes:
+    """As `runtime/team.py` does it."""
+    inputs, results = mmap.mmap(-1, len(job["inputs"])), mmap.mmap(-1, job["result_bytes"])  # they must be aligned
+    inputs.write(job["inputs"])
+    values = [c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(memory))) for memory in (inputs, results)]
+    table = (c_void_p * 8)(*map(ctypes.addressof, values))
+    for file in glob.glob(f"{glob.escape(os.environ.get('POCL_CACHE_DIR', ''))}/*/*/trial/{ONE_ITEM}/*.so"):
+        for group in range(job["items"]):
+            ctypes.CDLL(file)._pocl_kernel_trial_workgroup(table, bytes(256), c_size_t(group), None, None)
+    return results[:]
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from . import conformance, installed, trial, verdicts
 from .conformance import Check
 from .hardware import Hardware
+from .trial_child import CALLING
 from .verdicts import Verdict
 
 Checks = Callable[[frozenset[str]], list[Check]]
@@ -52,6 +53,8 @@ def _examined(hardware: Hardware, checks: Checks) -> Verdict | None:
 
 def _first_failure(hardware: Hardware, features: frozenset[str], checks: Sequence[Check]) -> Failure | None:
     found = _run(hardware, features, checks)
+    if isinstance(found, trial.Fault) and CALLING in found.cause:
+        return ["direct"], found
     if isinstance(found, trial.Fault) and (found.is_passing or _run(hardware, features, [])):
         return ["own_header"], found  # not even an empty kernel runs
     return _blamed(hardware, features, checks, found)

@@ -19,12 +19,14 @@ import pyopencl as cl
 from ..codegen.writer import Program
 from ..drivers import folders, host, installed, records
 from ..drivers.hardware import Hardware
+from ..drivers.trial_child import ONE_ITEM
+from .team import Compiled
 
 
 def kernel(
-    context: Any, hardware: Hardware, program: Program, options: list[str], finish: Callable[[Any], None]
+    context: Any, hardware: Hardware, program: Program, options: list[str], finish: Callable[[Any], None], direct: bool
 ) -> Any:
-    """`finish` gets the kernel, and completes its compilation."""
+    """`finish` completes the kernel's compilation. With `direct` the result is `Compiled`, if PoCL kept its file."""
     handle, flags = hardware.handle, os.environ.get("POCL_EXTRA_BUILD_FLAGS")
     record = "kernel-" + installed.digest(
         hardware.label, handle.version, host.description(), flags, options, program[:2]
@@ -34,7 +36,7 @@ def kernel(
         return cl.Program(context, source).build(options, cache_dir=False)
 
     if "pocl" in hardware.features:
-        return _sealed(record, program, build, finish)
+        return _sealed(record, program, build, finish, direct)
     if hardware.features & {"nvidia", "oclgrind"}:  # NVIDIA's own cache checks its files
         built = build(program.source)
         if program.rewrite is not None:
@@ -52,7 +54,9 @@ def kernel(
     return made
 
 
-def _sealed(record: str, program: Program, build: Callable[[str], Any], finish: Callable[[Any], None]) -> Any:
+def _sealed(
+    record: str, program: Program, build: Callable[[str], Any], finish: Callable[[Any], None], direct: bool
+) -> Any:
     """PoCL finds its cached files by their source, and trusts them.
 
     So each compilation gives the kernel a new name, and once it is complete the record gets that name and the files'
@@ -62,6 +66,8 @@ def _sealed(record: str, program: Program, build: Callable[[str], Any], finish: 
     folders.writable(cache)  # it may have been deleted since the driver started
     name, entry, checksums = json.loads(records.read(cache, record) or "[null, null, null]")
     is_whole = name is not None and _checksums(os.path.join(cache, entry)) == checksums
+    if is_whole and direct and (compiled := _loaded(os.path.join(cache, entry), name)):
+        return compiled
     if not is_whole:
         if name is not None:
             shutil.rmtree(os.path.join(cache, entry), ignore_errors=True)
@@ -72,7 +78,14 @@ def _sealed(record: str, program: Program, build: Callable[[str], Any], finish: 
         for found in glob.glob(os.path.join("*", "*", name), root_dir=cache):
             entry = os.path.dirname(found)
             records.write(cache, record, json.dumps([name, entry, _checksums(os.path.join(cache, entry))]).encode())
-    return made
+    return (direct and entry and _loaded(os.path.join(cache, entry), name)) or made
+
+
+def _loaded(entry: str, name: str) -> Compiled | None:
+    for file in glob.glob(os.path.join(glob.escape(entry), name, ONE_ITEM, "*.so")):
+        with contextlib.suppress(OSError, AttributeError):
+            return Compiled(file, name)
+    return None
 
 
 def _checksums(entry: str) -> dict[str, int | None]:

@@ -45,20 +45,37 @@ def _rounded_up(nbytes: int) -> int:
 class Block(NamedTuple):
     memory: Any
     size: int = 0
-    address: int = 0  # of the host memory behind it, if the device shares the host's
+    address: bytes = b""  # of the host memory behind it, if the device shares the host's
+
+
+class Wrapped:
+    """Host memory as a shared device's own, without a copy.
+
+    Its kernels get a plain pointer, so the driver is told of no more bytes than it would allocate itself.
+    """
+
+    def __init__(self, host: Array, context: Any, largest: int) -> None:
+        self._host, self._context, self._largest = host, context, largest
+        self.address = host.ctypes.data.to_bytes(8, "little")
+
+    @functools.cached_property
+    def memory(self) -> Any:
+        access = cl.mem_flags.READ_WRITE if self._host.flags.writeable else cl.mem_flags.READ_ONLY
+        return cl.Buffer(self._context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=self._host[: self._largest])
 
 
 class Lease:
     """A block, until the last user lets go. On a shared device `np.asarray` of it is such a user."""
 
-    __slots__ = ("__weakref__", "_block", "_nbytes", "memory")
+    __slots__ = ("__weakref__", "_nbytes", "address", "memory")
 
     def __init__(self, block: Block, nbytes: int) -> None:
-        self._block, self._nbytes, self.memory = block, nbytes, block.memory
+        self._nbytes, (self.memory, _, self.address) = nbytes, block
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
-        return {"version": 3, "shape": (self._nbytes,), "typestr": "|u1", "data": (self._block.address, False)}
+        data = (int.from_bytes(self.address, "little"), False)
+        return {"version": 3, "shape": (self._nbytes,), "typestr": "|u1", "data": data}
 
 
 class Pool:
@@ -140,13 +157,8 @@ class Pool:
             f"and one array may take {self.largest:,}."
         )
 
-    def wrap(self, host: Array) -> Block:
-        """Host memory as a shared device's own, without a copy.
-
-        Its kernels get a plain pointer, so the driver is told of no more bytes than it would allocate itself.
-        """
-        access = cl.mem_flags.READ_WRITE if host.flags.writeable else cl.mem_flags.READ_ONLY
-        return Block(cl.Buffer(self._context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=host[: self.largest]))
+    def wrap(self, host: Array) -> Wrapped:
+        return Wrapped(host, self._context, self.largest)
 
     def _new(self, size: int, nbytes: int) -> Block:
         self.check(nbytes)
@@ -166,4 +178,5 @@ class Pool:
             return Block(memory, size)
         raw = np.empty(size + _ALIGNMENT, np.uint8)
         skip = -raw.ctypes.data % _ALIGNMENT
-        return Block(self.wrap(raw[skip : skip + min(size, self.largest)]).memory, size, raw.ctypes.data + skip)
+        aligned = self.wrap(raw[skip : skip + min(size, self.largest)])
+        return Block(aligned.memory, size, aligned.address)

@@ -47,7 +47,7 @@ class Programs:
         self._calling: dict[frozenset[Call], Hardware | str] = {}
         self.built: dict[tuple[Program, int], Task[Any]] = {}
 
-    def kernel(self, program: Program, group: int, sizes: Sequence[int | None]) -> Any:
+    def kernel(self, program: Program, group: int, sizes: Sequence[int | None], direct: bool = False) -> Any:
         """`sizes` has the bytes of each argument, or None for a buffer. A failure is kept too."""
         key = (program, group)
         task = self.built.get(key)
@@ -59,7 +59,7 @@ class Programs:
                 if key not in self.built:
                     if len(self.built) >= _MOST_PROGRAMS:
                         del self.built[next(iter(self.built))]
-                    self.built[key] = Task(lambda: self._compiled(program, group, sizes))
+                    self.built[key] = Task(lambda: self._compiled(program, group, sizes, direct))
                 found = self.built[key].result()
         if not isinstance(found, Exception):
             return found
@@ -77,7 +77,7 @@ class Programs:
         for task in list(self.built.values()):
             task.wait(deadline)
 
-    def _compiled(self, program: Program, group: int, sizes: Sequence[int | None]) -> Any:
+    def _compiled(self, program: Program, group: int, sizes: Sequence[int | None], direct: bool) -> Any:
         """The kernel, or the error."""
         hardware, what = self._hardware, f"the {program.kernel} kernel"
 
@@ -91,7 +91,7 @@ class Programs:
 
         try:
             options = build_options(self._features_for(program))
-            return kernel_cache.kernel(self._context, hardware, program, options, finish)
+            return kernel_cache.kernel(self._context, hardware, program, options, finish, direct)
         except (cl.Error, RuntimeError) as error:
             if isinstance(error, BuildError) or is_exhaustion(error):
                 return error

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -17,9 +18,10 @@ from ..._ir.plan import Run
 from .. import tuning
 from ..codegen.geometry import Struct
 from ..drivers.hardware import Hardware
+from . import team
 from .lowering import Kernel, Pointer, Work
 from .pool import Pool
-from .programs import Programs
+from .programs import BuildError, Programs
 
 T = TypeVar("T")
 
@@ -27,13 +29,14 @@ _MOST_IN_FLIGHT = 512
 # For a launch of more work-items than this, PoCL compiles the kernel again.
 _POCL_SMALL_GRID = 65534
 _POINTER_BYTES = 8
+_teams: list[team.Team] = []
 
 
 class Runtime:
     """Work runs in order on one queue, which is why freed memory may be handed out again at once.
 
     No wait for a driver can be interrupted. So the queue never holds more than a moment's work, and longer work is
-    launched in slices.
+    launched in slices. Kernels that can be called directly skip the queue, and are done when the call returns.
     """
 
     def __init__(self, hardware: Hardware) -> None:
@@ -42,6 +45,7 @@ class Runtime:
         self.features = hardware.features
         usual = tuning.CPU if self.device.kind == "cpu" else tuning.GPU
         self.tuning = usual._replace(units=handle.max_compute_units).within(handle.max_work_group_size)
+        self._units = handle.max_compute_units
         self.argument_bytes = handle.max_parameter_size
         # PoCL's CPU devices compute directly in the host memory that they are given.
         self.shares_host = "pocl" in hardware.features
@@ -71,7 +75,7 @@ class Runtime:
 
     def upload(self, host: Array, borrowed: bool) -> Any:
         if self.shares_host:
-            return self._patiently(lambda: self._pool.wrap(host), "an array")
+            return self._pool.wrap(host)
         lease = self._pool.take(host.nbytes)
         with self.lock:
             copying = self._patiently(
@@ -98,8 +102,8 @@ class Runtime:
         return host
 
     def finish(self) -> None:
-        with self.lock:
-            if self._in_flight:
+        if self._in_flight:
+            with self.lock:
                 self._queue.finish()
                 self._in_flight.clear()
                 self._queued_work = 0
@@ -117,23 +121,30 @@ class Runtime:
             program = program._replace(source=f"#define SPILLED\n{program.source}")
             spilled = [position for position, arg in enumerate(args) if type(arg) is Struct and arg.spills]
             sizes = [None if position in spilled else size for position, size in enumerate(sizes)]
-        kernel = self._patiently(lambda: self.programs.kernel(program, launch.group, sizes), "a kernel")
+        crew = self._team() if launch.group == 1 and not spilled and len(sizes) <= team.MOST_ARGUMENTS else None
+        kernel = self._patiently(lambda: self.programs.kernel(program, launch.group, sizes, bool(crew)), "a kernel")
         fixed: list[Any] = [arg.rest if type(arg) is Struct else arg for arg in args]
         structs = [(i, arg.elements, arg.rest) for i, arg in enumerate(args) if type(arg) is Struct and arg.elements]
         # Everything that may fail comes before the outputs give up their host copies.
         pointers = sorted(((i, *arg) for i, arg in enumerate(args) if type(arg) is Pointer), key=lambda x: x[2])
-        most_work, local = self.most_work, (launch.group,)
-        each = self._groups_in_slice(launch)
-        work = launch.amount * each // launch.groups
+        groups, group, each = launch.groups, launch.group, self._groups_in_slice(launch)
+        work = launch.amount * each // groups
+        room, in_flight, key = self.most_work - work, self._in_flight, (op, self.device, variant)
+        is_direct = type(kernel) is team.Compiled
+        jobs = {n: kernel.job(n, sizes) for n in (each, groups % each)} if is_direct else {}
+        firsts = range(0, groups, each)
 
-        whole = (each * launch.group,)
-        groups, firsts, room = launch.groups, range(0, launch.groups, each), most_work - work
-
-        def enqueue(buffers: Sequence[Buffer]) -> None:
+        def step(buffers: Sequence[Buffer], is_timed: bool = False) -> None:
+            if tracing.active.get() and not is_timed:
+                with moving:
+                    for _, i, _ in pointers:
+                        buffers[i].on(self)
+                self.finish()
+                return tracing.timed(*key, lambda: step(buffers, True) or self.finish())  # type: ignore[func-returns-value]
             for first in firsts:
-                if self._queued_work > room or len(self._in_flight) >= _MOST_IN_FLIGHT:
+                if self._queued_work > room or len(in_flight) >= _MOST_IN_FLIGHT:
                     self.finish()
-                values = fixed.copy()
+                values, count = fixed.copy(), groups - first if groups - first < each else each
                 if first:
                     values[0] = first.to_bytes(8, "little")
                 for position, elements, rest in structs:
@@ -144,26 +155,31 @@ class Runtime:
                 with moving:
                     for position, i, writes in pointers:
                         buffer = buffers[i]
-                        is_ready = buffer.memory is self and not writes
-                        values[position] = (buffer.handle if is_ready else buffer.on(self, writes)).memory
+                        handle = buffer.handle if buffer.memory is self and not writes else buffer.on(self, writes)
+                        values[position] = handle.address if is_direct else handle.memory
                         if writes or buffer.home is None:
                             buffer.home = self
-                    items = whole if groups - first >= each else ((groups - first) * launch.group,)
-                    self._enqueue(kernel, items, local, values, work)
-
-        def step(buffers: Sequence[Buffer]) -> None:
-            if tracing.active.get():
-                with moving:
-                    for _, i, _ in pointers:
-                        buffers[i].on(self)
-                self.finish()
-                tracing.timed(op, self.device, variant, lambda: (enqueue(buffers), self.finish()))  # type: ignore[func-returns-value]
-            else:
-                enqueue(buffers)
-                if (counted := tracing.counts.get()) is not None:
-                    counted[op, self.device, variant] += 1
+                    if not is_direct:
+                        self._enqueue(kernel, (count * group,), (group,), values, work)
+                        continue
+                    if in_flight:
+                        self.finish()
+                    crew.run(jobs[count] + b"".join(values), count)  # type: ignore[union-attr]
+            if not is_timed and (counted := tracing.counts.get()) is not None:
+                counted[key] += 1
+            return None
 
         return step
+
+    def _team(self) -> team.Team | None:
+        """All of PoCL's devices share one."""
+        if "direct" not in self.features:
+            return None
+        if not _teams:
+            with contextlib.suppress(BuildError):
+                if type(join := self.programs.kernel(team.program(), 1, team.ARGUMENTS, True)) is team.Compiled:
+                    _teams.append(team.Team(join, self._units))
+        return _teams[0] if _teams else None
 
     def _groups_in_slice(self, launch: Work) -> int:
         """Whole rounds of the device's units, as far as there are that many groups."""

@@ -132,6 +132,9 @@ def test_a_launch_that_runs_out_is_retried_without_packed_weights(code):
         import pyopencl as cl
         from qarray._engine import planning
 
+        backend.features -= {{"direct"}}
+        backend.programs.built.clear()
+        planning.forget()
         w = qa.QArray(codes.T.astype(np.int8), 1)
         expected = (codes - 3.0) @ codes.T
         assert np.array_equal((q @ w).codes, expected) and w._tensor.codes.buffer.derived

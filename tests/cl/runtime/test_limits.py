@@ -79,7 +79,7 @@ def test_a_driver_that_refuses_large_groups():
 
 @pytest.mark.parametrize("kind", ["arrays", "numbers"])
 def test_arguments_keep_to_the_least_room_that_opencl_guarantees(without, monkeypatch, kind):
-    backend, sizes = without(), []
+    backend, sizes = without("direct"), []
     backend.argument_bytes, enqueue = 1024, backend._enqueue
 
     def measured(*args):
@@ -102,10 +102,10 @@ def test_arguments_keep_to_the_least_room_that_opencl_guarantees(without, monkey
 def test_work_in_slices(product, monkeypatch):
     if product == "numpy":
         pytest.skip("the reference launches nothing")
-    backend, firsts = _devices.named(product), []
+    backend, cuts = _devices.named(product), []
     monkeypatch.setattr(backend, "tuning", backend.tuning._replace(slice_work=1, units=3))
-    enqueue = backend._enqueue
-    monkeypatch.setattr(backend, "_enqueue", lambda *args: firsts.append(any(args[3][0])) or enqueue(*args))
+    cut = backend._groups_in_slice
+    monkeypatch.setattr(backend, "_groups_in_slice", lambda work: cuts.append(cut(work) < work.groups) or cut(work))
     planning.forget()
     rng = np.random.default_rng(0)
     a, b = random_qarray(rng, "uint8", (701, 320)), random_qarray(rng, "int8", (320, 1120), offset=False)
@@ -122,4 +122,4 @@ def test_work_in_slices(product, monkeypatch):
             assert_equal(nn.conv2d(x, w, groups=35).codes, truth.convolution(steps(x), steps(w), 35))
     finally:
         planning.forget()
-    assert any(firsts)
+    assert any(cuts)
