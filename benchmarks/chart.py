@@ -29,6 +29,7 @@ KINDS = {True: ("met", "target met"), False: ("missed", "target missed"), None: 
 
 def title(report: Report) -> str:
     parts = [report["hardware"], report["variant"] and f"variant {report['variant']}"]
+    parts += [report.get("seed") is not None and f"the sweep of seed {report['seed']}"]
     parts += [report["quick"] and "a quick run, whose figures mean nothing"]
     parts += [report["failed"] and f"incomplete: {', '.join(report['failed'])} failed"]
     return "; ".join(filter(None, parts))

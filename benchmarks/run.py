@@ -18,6 +18,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import sweep
 from checks import WrongResult
 from rows import Row, Setup
 from timing import CORES
@@ -36,9 +37,13 @@ THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 def arguments() -> argparse.Namespace:
     groups = "\n".join(f"{suite} groups: {' '.join(names)}" for suite, names in SUITES.items())
+    groups += f"\nfamilies of the sweep: {' '.join(sweep.FAMILIES)}"
     parser = argparse.ArgumentParser(description=__doc__, epilog=groups, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--device", choices=qa.devices(), default=qa.devices()[0])
     parser.add_argument("--variant", help="the kernel for products")
+    parser.add_argument("--sweep", action="store_true", help="draw shapes, formats and layouts at random")
+    parser.add_argument("--seed", type=int, default=0, help="of the sweep")
+    parser.add_argument("--cases", type=int, default=20, help="in each family of the sweep")
     parser.add_argument("--only", nargs="+", metavar="GROUP")
     parser.add_argument("--quick", action="store_true", help="check tiny sizes; the figures mean nothing")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the rows, for chart.py")
@@ -48,8 +53,14 @@ def arguments() -> argparse.Namespace:
     args = parser.parse_args()
     args.device = qa.devices()[qa.devices().index(args.device)]
     args.suite = args.suite or ("gpu" if args.device.kind == "gpu" else "cpu")
-    if unknown := [name for name in args.only or () if name not in SUITES[args.suite]]:
-        parser.error(f"the {args.suite} suite has no group {unknown[0]!r}; it has {', '.join(SUITES[args.suite])}")
+    if args.sweep and args.suite == "gpu":
+        parser.error("the sweep's peers run on a CPU; give --device cpu")
+    whole, groups = ("the sweep", sweep.FAMILIES) if args.sweep else (f"the {args.suite} suite", SUITES[args.suite])
+    if unknown := [name for name in args.only or () if name not in groups]:
+        parser.error(f"{whole} has no group {unknown[0]!r}; it has {', '.join(groups)}")
+    args.only = args.only or groups
+    if args.seed < 0 or args.cases < 1:
+        parser.error("--seed must be 0 or more, and --cases 1 or more")
     if not args.patience > 0:
         parser.error("--patience must be positive")
     try:
@@ -59,22 +70,23 @@ def arguments() -> argparse.Namespace:
     return args
 
 
-def measured(suite: str, group: str, setup: Setup) -> Iterator[Row]:
+def measured(args: argparse.Namespace, group: str, setup: Setup) -> Iterator[Row]:
+    folder = "sweep." if args.sweep else "" if group in ("dynamic", "startup") else f"{args.suite}."
     try:
-        module = importlib.import_module(group if group in ("dynamic", "startup") else f"{suite}.{group}")
+        module = importlib.import_module(folder + group)
     except ModuleNotFoundError as error:
         if error.name not in OPTIONAL:
             raise
         print(f"  Left out: {error.name} is not installed.")
     else:
-        yield from module.measure(setup)
+        yield from sweep.measure(module, setup, args.seed, args.cases) if args.sweep else module.measure(setup)
 
 
 def line(row: Row) -> str:
     result, target, verdict = row.cells()
     times = " / ".join(f"{seconds * 1e6:,.1f}" for seconds in row.seconds)
     notes = "; ".join(filter(None, [row.note, times and f"{times} µs"]))
-    return f"  {row.work:<43} {row.peer:<26} {result:>9}  {target:<12} {verdict:<6} {notes}".rstrip()
+    return f"  {row.work:<52} {row.peer:<26} {result:>9}  {target:<12} {verdict:<6} {notes}".rstrip()
 
 
 def save(path: Path | None, report: dict[str, Any]) -> None:
@@ -89,18 +101,18 @@ def main() -> None:
     setup = Setup(args.device, args.variant, args.quick, args.patience)
     hardware = f"{args.device.name} ({args.device.driver})" + (f", {CORES} cores" if args.suite == "cpu" else "")
     report: dict[str, Any] = {"hardware": hardware, "variant": args.variant, "quick": args.quick}
-    report |= {"qarray": qa.__version__, "failed": [], "groups": {}}
+    report |= {"qarray": qa.__version__, "seed": args.seed if args.sweep else None, "failed": [], "groups": {}}
     save(args.json, report)
     print(f"{args.device}: {hardware}" + ("\nA quick run: its figures mean nothing." if args.quick else ""))
     if args.suite == "cpu" and (limits := [name for name in THREAD_LIMITS if name in os.environ]):
         print(f"{limits[0]} is set, which may hold the peers back.")
 
     rows = []
-    for group in args.only or SUITES[args.suite]:
+    for group in args.only:
         print(f"\n{group}")
         began, saved = time.perf_counter(), report["groups"].setdefault(group, [])
         try:
-            for row in measured(args.suite, group, setup):
+            for row in measured(args, group, setup):
                 rows.append(row if args.times else dataclasses.replace(row, seconds=()))
                 print(line(rows[-1]))
                 saved.append(dataclasses.asdict(rows[-1]))

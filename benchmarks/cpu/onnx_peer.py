@@ -39,9 +39,9 @@ def runner(model: onnx.ModelProto, inputs: Arrays) -> Call:
     return lambda: session.run(["y"], inputs)[0]
 
 
-def operator(name: str, operands: Arrays, fed: Sequence[str], result: Any, domain: str = "") -> Call:
+def operator(name: str, operands: Arrays, fed: Sequence[str], result: Any, domain: str = "", **more: Any) -> Call:
     """One operator on `operands`, in their order. Those not `fed` at each call are constants, which it may pack."""
     inputs = {key: operands[key] for key in fed}
     constants = {key: array for key, array in operands.items() if key not in fed}
-    node = helper.make_node(name, list(operands), ["y"], domain=domain)
+    node = helper.make_node(name, list(operands), ["y"], domain=domain, **more)
     return runner(model_of([node], inputs, constants, result), inputs)
