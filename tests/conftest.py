@@ -136,9 +136,10 @@ def untried(tmp_path):
 def only_the_wheel():
     """The PoCL that is installed with qarray. Its ways are known, and it starts soonest."""
     library = next((Path(installed.extension()).parent / ".libs").glob("libpocl*.so"), None)
-    return {"OCL_ICD_VENDORS": library, "OCL_ICD_FILENAMES": None} if library else {}
+    knows_the_cpu = any("Language 3.0" in device.driver for device in qa.devices())
+    return {"OCL_ICD_VENDORS": library, "OCL_ICD_FILENAMES": None} if library and knows_the_cpu else {}
 
 
 @pytest.fixture
 def wheel(untried):
-    return untried | (only_the_wheel() or pytest.skip("no PoCL wheel"))
+    return untried | (only_the_wheel() or pytest.skip("no PoCL wheel that works on this CPU"))
