@@ -54,11 +54,13 @@ def products(rng):
 
 
 def float_products(rng):
-    w = random_qarray(rng, "int4", (37, 19), 0, 16)
-    for rows in (2, 41):
+    across, down = random_qarray(rng, "int4", (37, 19), 0, 16), random_qarray(rng, "int8", (19, 37), 1, 32).T
+    cases = [("reduction", 2, across), ("portable", 41, across), ("thin", 2, across), ("thin", 3, down)]
+    for variant, rows, w in [*cases, ("panels", 7, across), ("panels", 7, down)]:
         x = rng.normal(size=(rows, 37)).astype(F32)
         expected = x.astype(float) @ values(w)
-        np.testing.assert_allclose(x @ w, expected, atol=1e-5 * np.abs(expected).max())
+        with qa.options(variant=variant):
+            np.testing.assert_allclose(x @ w, expected, atol=1e-5 * np.abs(expected).max())
 
 
 def depthwise(rng):
@@ -90,6 +92,7 @@ def main(sizes, *names):
     (device,) = (device for device in qa.devices() if "Oclgrind" in device.name)
     backend = _devices.named(device)
     backend.tuning = getattr(tuning, sizes)
+    backend.features |= {"cpu"}
     allocate_exactly(backend)
     for name in FAULTS.keys() & names:
         plant(*FAULTS[name])

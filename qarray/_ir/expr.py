@@ -25,7 +25,7 @@ class Op:
     """One scalar operation, as NumPy computes it and as OpenCL C does.
 
     In `c`, `{0}`, `{1}`... are the arguments, `{T}` is the result's scalar type.
-    The capitalised macros are those of `vector.cl`, `library.cl` and `division.cl` in `cl/kernels/portable`.
+    The capitalised macros are those of `vector.cl`, `library.cl` and `division.cl` in `cl/codegen`.
     """
 
     name: str

@@ -56,7 +56,7 @@ CPU = Tuning(
     pack_span=1 << 10,
     packed_bytes=1 << 23,
     portable=Tile(48, 128, 1, 16),
-    floating=Tile(192, 256, 1, 16),
+    floating=Tile(6, 256, 1, 16),
     slice_work=1 << 31,
 )
 GPU = Tuning(

@@ -30,7 +30,8 @@ def test_no_invalid_access_or_race(sizes):
     assert not reports, "".join(reports[:8])
     assert done.returncode == 0, done.stderr[-3000:]
     assert re.findall(r"^case (\w+)$", done.stderr, re.MULTILINE) == CASES
-    assert {"pack_right:portable", "matmul:portable", "conv2d:depthwise"} <= set(done.stdout.split())
+    products = {f"matmul:{variant}" for variant in ("portable", "reduction", "thin", "panels")}
+    assert {"pack_right:portable", "conv2d:depthwise", *products} <= set(done.stdout.split())
 
 
 @pytest.mark.parametrize(

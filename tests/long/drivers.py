@@ -21,7 +21,7 @@ sys.path.insert(0, str(ROOT))
 
 from qarray.cl.drivers import cures  # noqa: E402
 
-PACKAGES = ["filelock", "numpy", "platformdirs", "pyopencl", "pytest", "pytest-xdist", "hypothesis"]
+PACKAGES = ["filelock", "ml_dtypes", "numpy", "platformdirs", "pyopencl", "pytest", "pytest-xdist", "hypothesis"]
 WHEEL = "pocl-binary-distribution"
 ZEN_5 = "qemu-x86_64-static -cpu EPYC-Milan,family=26,model=2,check=off"
 WORK = """

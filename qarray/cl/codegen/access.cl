@@ -77,14 +77,14 @@ INLINE void store_by_pairs(global uint *p, uint4 x) {
 #endif
 
 // Lanes side by side move as one vector.
-#define DEFINE_RUN_ACCESS(T, U, access, LOAD, STORE)                                  \
-    INLINE V(U) load_##access##_##T(global const T *p, index at, int count) {         \
-        if (count == LANES) return LOAD(T, p + at);                                   \
-        return load_partial_##T(p, at, 1, count);                                     \
-    }                                                                                 \
-    INLINE void store_##access##_##T(global T *p, index at, int count, V(U) x) {      \
-        if (count == LANES) STORE(T, p + at, x);                                      \
-        else store_partial_##T(p, at, 1, count, x);                                   \
+#define DEFINE_RUN_ACCESS(T, U, access, LOAD, STORE)                             \
+    INLINE V(U) load_##access##_##T(global const T *p, index at, int count) {    \
+        if (count == LANES) return LOAD(T, p + at);                              \
+        return load_partial_##T(p, at, 1, count);                                \
+    }                                                                            \
+    INLINE void store_##access##_##T(global T *p, index at, int count, V(U) x) { \
+        if (count == LANES) STORE(T, p + at, x);                                 \
+        else store_partial_##T(p, at, 1, count, x);                              \
     }
 
 #define DEFINE_ACCESS(T)                                            \
@@ -118,15 +118,39 @@ typedef HALF_V(uchar) __attribute__((aligned(1))) nibble_run;
 #define LOAD_BYTES(p) HALF_V(convert_int)(HALF_V(vload)(0, p))
 #define STORE_BYTES(p, x) HALF_V(vstore)(HALF_V(convert_uchar)(x), 0, p)
 #endif
-#define DEFINE_NIBBLE_RUNS(T, access, whole)                                                                       \
-    INLINE V(int) load_##access##_##T(global const T *p, index at, int count) {                                    \
-        if (count == LANES && (whole)) return unpack_##T(LOAD_BYTES(p + (at >> 1)));                               \
-        return load_partial_##T(p, at, 1, count);                                                                  \
-    }                                                                                                              \
-    INLINE void store_##access##_##T(global T *p, index at, int count, V(int) x) {                                 \
-        HALF_V(int) bytes = (x.even & 15) | (x.odd & 15) << 4;                                                     \
-        if (count == LANES) STORE_BYTES(p + (at >> 1), bytes);                                                     \
-        else EACH_LANE(i, count / 2) p[(at >> 1) + i] = LANE(int, bytes, i);                                       \
+#if defined(HAS_POCL) && LANES == 16
+// Each lane shifts its own nibble to the top of a word. From an odd start, the upper lanes take the word one byte on.
+typedef int __attribute__((aligned(1))) nibble_word;
+INLINE int8 raised_nibbles(global const uchar *p, int odd) {
+    const int8 words = (int8)((int4)*(global const nibble_word *)p, (int4)*(global const nibble_word *)(p + odd));
+    return words << ((int8)(28, 24, 20, 16, 12, 8, 4, 0) + odd * (int8)((int4)-4, (int4)4));
+}
+INLINE int16 load_nibbles(global const uchar *p, int odd, int sign) {
+    int16 x;
+    if (odd) x = (int16)(raised_nibbles(p, 1), raised_nibbles(p + 4, 1));
+    else x = (int16)(raised_nibbles(p, 0), raised_nibbles(p + 4, 0));
+    return sign ? x >> 28 : as_int16(as_uint16(x) >> 28);
+}
+#define TAKES_ODD_NIBBLES true
+#else
+INLINE V(int) load_nibbles(global const uchar *p, int odd, int sign) {
+    const HALF_V(int) bytes = LOAD_BYTES(p);
+    V(int) x;
+    x.even = bytes & 15;
+    x.odd = bytes >> 4;
+    return (x ^ sign) - sign;
+}
+#define TAKES_ODD_NIBBLES false
+#endif
+#define DEFINE_NIBBLE_RUNS(T, sign, access, is_odd)                                                               \
+    INLINE V(int) load_##access##_##T(global const T *p, index at, int count) {                                   \
+        if (count == LANES && (TAKES_ODD_NIBBLES || !(is_odd))) return load_nibbles(p + (at >> 1), is_odd, sign); \
+        return load_partial_##T(p, at, 1, count);                                                                 \
+    }                                                                                                             \
+    INLINE void store_##access##_##T(global T *p, index at, int count, V(int) x) {                                \
+        HALF_V(int) bytes = (x.even & 15) | (x.odd & 15) << 4;                                                    \
+        if (count == LANES) STORE_BYTES(p + (at >> 1), bytes);                                                    \
+        else EACH_LANE(i, count / 2) p[(at >> 1) + i] = LANE(int, bytes, i);                                      \
     }
 #define DEFINE_NIBBLE_ACCESS(T, sign)                                                                             \
     typedef uchar T;                                                                                              \
@@ -136,15 +160,9 @@ typedef HALF_V(uchar) __attribute__((aligned(1))) nibble_run;
         atomic_and(word, ~(15u << 4 * (at & 7)));                                                                 \
         atomic_or(word, (x & 15u) << 4 * (at & 7));                                                               \
     }                                                                                                             \
-    INLINE V(int) unpack_##T(HALF_V(int) bytes) {                                                                 \
-        V(int) x;                                                                                                 \
-        x.even = bytes & 15;                                                                                      \
-        x.odd = bytes >> 4;                                                                                       \
-        return (x ^ sign) - sign;                                                                                 \
-    }                                                                                                             \
     DEFINE_LANE_ACCESS(T, int)                                                                                    \
-    DEFINE_NIBBLE_RUNS(T, run, (at & 1) == 0)                                                                     \
-    DEFINE_NIBBLE_RUNS(T, aligned, true)
+    DEFINE_NIBBLE_RUNS(T, sign, run, at & 1)                                                                      \
+    DEFINE_NIBBLE_RUNS(T, sign, aligned, 0)
 
 // A position is not stored anywhere: it is its own `at`.
 #define DEFINE_POSITION_ACCESS                                                      \

@@ -17,6 +17,8 @@ from .writer import Access, Function
 
 # Kernels count in 32 bits below this, which leaves room to round a launch up to whole tiles.
 _NARROW = 2**31 - 2**24
+# A kernel divides by these with a shift.
+_USUAL_BLOCKS = (16, 32, 64, 128, 256)
 
 
 class Slot(NamedTuple):
@@ -184,14 +186,17 @@ def bind(
         elif stored and is_nibble(slot.dtype) and any(n % 2 for n in (slot.start, *strides[:-1], column.extent)):
             access = "strided"
         elif strides[-1] == 1 or column.extent == 1:
-            access = "run" if not aligns or any(n % lanes for n in (slot.start, *strides[:-1])) else "aligned"
+            boundary = lanes if aligns else 2 if is_nibble(slot.dtype) else 0
+            access = "run" if not boundary or any(n % boundary for n in (slot.start, *strides[:-1])) else "aligned"
         else:
             access = "strided"
         if access != "value":
             numbers += [slot.start, *strides, *(blocks if max(blocks) > 1 else ())]
         reads = None if stored else variable(variables[i], slot.dtype)
         dtype = reads.dtype if reads and access == "value" else slot.dtype
-        described.append(Access(reads, dtype, access, tuple(block > 1 for block in blocks)))
+        described.append(
+            Access(reads, dtype, access, tuple(block if block in _USUAL_BLOCKS else int(block > 1) for block in blocks))
+        )
     packed = struct.pack(f"<{len(numbers)}{'q' if wide else 'i'}", *numbers)
     return Bound(
         Function(name, exprs, tuple(described), len(axes), given, lanes, wide), packed + bytes(-len(packed) % 8)

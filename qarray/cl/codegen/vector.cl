@@ -27,6 +27,10 @@ typedef uint uindex;
 #define SPLAT(T, x) ((V(T))((T)(x)))
 #define LANE(T, x, i) ((T *)&(x))[i]
 #define AS(T, x) JOIN(as_, V(T))(x)
+#define LANE_NUMBERS_4 (int4)(0, 1, 2, 3)
+#define LANE_NUMBERS_8 (int8)(0, 1, 2, 3, 4, 5, 6, 7)
+#define LANE_NUMBERS_16 (int16)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)
+#define LANE_NUMBERS JOIN(LANE_NUMBERS_, LANES)
 
 // Every kernel's first argument. Long work is launched in slices of its work-groups. PoCL finishes compiling at a
 // kernel's first launch, so that is an idle one, which has a negative number here.
@@ -77,10 +81,16 @@ UNALIGNED(double)
 #define PREFETCH(p)
 #endif
 #define PREFETCH_WIDE PREFETCH
+// Codes are fetched ahead on a CPU too, for a kernel that does not read them in order.
+#ifdef FETCHES_CODES
+#define PREFETCH_CODES PREFETCH
+#else
+#define PREFETCH_CODES(p)
+#endif
 #ifdef HAS_NVIDIA
 #define PREFETCH_NARROW(p) asm volatile("prefetch.global.L2 [%0];" :: "l"((ulong)(p)))
 #else
-#define PREFETCH_NARROW(p)
+#define PREFETCH_NARROW PREFETCH_CODES
 #endif
 
 #define MASK_int(m) (m)

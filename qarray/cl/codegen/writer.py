@@ -1,11 +1,11 @@
-"""Writes expressions as OpenCL C functions that the kernels in `kernels/` call.
+"""Writes expressions as OpenCL C functions that the kernels call.
 
 A function `f` evaluates its expressions at `count` (at most LANES) neighbouring columns of one row:
 
     f(f_ARGUMENTS, row, column, count, given values..., pointers to the results if it stores none...)
 
 and the kernel declares `f_PARAMETERS` for it. `f_ahead(f_ARGUMENTS, row, column)` starts fetching what such a call
-will touch. Sizes, strides and scales are all arguments, never text.
+will touch. Sizes, strides and scales are arguments, never text; only the usual sizes of block are compiled in.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from importlib import resources
 from typing import NamedTuple
 
+from ..._ir.elements import is_nibble
 from ..._ir.expr import BOOL, LOOKUP, DType, Expr, Op, ordered
 
 _C_TYPES = {
@@ -67,7 +68,7 @@ class Access(NamedTuple):
     variable: Expr | None  # None for an output
     dtype: DType
     access: str
-    blocked: tuple[bool, ...]
+    blocked: tuple[int, ...]  # for each axis: 0, 1 if its block is an argument, or the block itself
 
 
 class Function(NamedTuple):
@@ -188,9 +189,12 @@ def _function(function: Function) -> Iterator[str]:
     yield from _indices(function)
     for i, operand in enumerate(operands):
         wide = operand.dtype.itemsize >= 4
-        if operand.access in ("run", "aligned") and not operand.dtype.names and (wide or operand.variable):
+        if operand.access in ("run", "aligned") and (wide or operand.variable):
             pointer, at = _address(name, i, operand).split(", ", 1)
-            yield f"    PREFETCH_{'WIDE' if wide else 'NARROW'}({pointer} + ({at}));"
+            if is_nibble(operand.dtype):
+                yield f"    PREFETCH_CODES({pointer} + (({at}) >> 1));"
+            elif not operand.dtype.names:
+                yield f"    PREFETCH_{'WIDE' if wide else 'NARROW'}({pointer} + ({at}));"
     yield "}"
 
 
@@ -232,7 +236,8 @@ def _address(name: str, i: int, operand: Access) -> str:
         if axis == last and operand.access in ("run", "aligned"):
             terms.append("column")
         elif axis < last or operand.access == "strided" or (blocked and operand.access == "splat"):
-            position = f"QUOTIENT(i{axis}, {name}_at.block{i}[{axis}])" if blocked else f"i{axis}"
+            block = blocked if blocked > 1 else f"{name}_at.block{i}[{axis}]"
+            position = f"QUOTIENT(i{axis}, {block})" if blocked else f"i{axis}"
             terms.append(f"{position} * {name}_at.stride{i}[{axis}]")
     return f"{name}_{i}, {' + '.join(terms)}"
 

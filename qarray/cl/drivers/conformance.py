@@ -117,6 +117,11 @@ def _vectors(features: frozenset[str]) -> Iterator[Check]:
         write_int4_t((global int4_t *)out, 8 * (at + i) + 1, read_int4_t((global const int4_t *)x0, 8 * (at + i)));
     }"""
     yield Check("4-bit codes", code, (_drawn(I32),), _drawn(I32) & ~0xF0 | (_drawn(I32) & 15) << 4)
+    code = """    global const int4_t *codes = (global const int4_t *)x0;
+    store_run_int(out, at, LANES, load_run_int4_t(codes, at, LANES) * 16 + load_run_int4_t(codes, at + 1, LANES));"""
+    packed = _drawn("int8")
+    codes = np.c_[packed << 4, packed].ravel().astype(I32) >> 4
+    yield Check("runs of 4-bit codes", code, (packed,), codes[:_COUNT] * 16 + codes[1 : _COUNT + 1])
 
 
 def _quotients(features: frozenset[str]) -> Iterator[Check]:

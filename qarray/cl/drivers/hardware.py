@@ -80,6 +80,7 @@ def claims(cl: Any, handle: Any) -> frozenset[str]:
         "float64": "cl_khr_fp64" in handle.extensions.split(),
         # Intel's CPU runtime offers it, and is many times slower with it.
         "dot": "cl_khr_integer_dot_product" in handle.extensions.split() and kind_of(cl, handle) == "gpu",
+        "cpu": kind_of(cl, handle) == "cpu",  # a work-item may have large private arrays
         "oclgrind": platform == "Oclgrind",
     }
     features = {name for name, claimed in found.items() if claimed}

@@ -12,10 +12,10 @@ from ..._formats.table import INT8
 from ..._ir.expr import F32
 from ..._ir.primitives import FloatProduct, Gemm, Stage
 from ..._ir.view import View
-from ..registry import Choice, Family, Sample, ShapeClass, Variant
+from ..registry import ANY, Choice, Family, Sample, ShapeClass, Variant
 from ..runtime.lowering import Lowering
-from ..tuning import NO_TILE
-from . import gemv, tiled
+from ..tuning import NO_TILE, Tile
+from . import cpu, gemv, tiled
 
 _CLASSES = {
     "float vector": ShapeClass(((1, 2048, 2048), (4, 1024, 3072)), rows=4),
@@ -46,9 +46,9 @@ def _sample(lowering: Lowering, chosen: Choice, _: Any) -> Sample:
 FLOAT_GEMM = Family(
     "float product",
     [
-        Variant("thin", gemv.on_tensor_cores, frozenset({"mma"}), gemv.accepts),
-        # Past 16 rows, a CPU does better to dequantize a panel once for all of them.
-        Variant("thin", gemv.on_a_cpu, frozenset({"pocl"}), gemv.accepts, {NO_TILE: ("float vector", "float thin")}),
+        Variant("thin", gemv.run, frozenset({"mma"}), gemv.accepts),
+        Variant("thin", cpu.thin, frozenset({"cpu"}), tiles={NO_TILE: ("float vector", "float column", "float thin")}),
+        Variant("panels", cpu.panels, frozenset({"cpu"}), tiles={Tile(192, 256, 1, 16): ANY}),
         Variant("reduction", tiled.as_reduction, tiles={NO_TILE: ("float vector", "float column")}),
         Variant("portable", tiled.run, usual_tile=lambda tuning: tuning.floating),
     ],

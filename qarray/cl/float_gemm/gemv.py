@@ -1,25 +1,24 @@
-"""Float rows times one matrix of 4- or 8-bit weights, read once and as they lie. The time goes on reading them."""
+"""Float rows times one matrix of 4- or 8-bit weights, read once and as they lie, on NVIDIA's tensor cores."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 from ..._formats.format import GridForm, decode
 from ..._formats.table import FORMATS
-from ..._ir import expr as e
 from ..._ir.elements import bits_of, is_nibble, on_host
 from ..._ir.expr import F32
-from ..._ir.primitives import FloatProduct, Fold, Stage
+from ..._ir.primitives import FloatProduct
 from ..._ir.view import View
 from ..codegen import geometry, writer
 from ..map import elementwise
-from ..reduce import folding
 from ..registry import Choice
 from ..runtime.lowering import Lowering, Work
+from .tiled import add_parts
 
-# Both kernels take the depth in steps of this, within which the parameters must not change.
+_SPAN, _GROUP = 256, 128
+# The kernel takes the depth in steps of this, within which the parameters must not change.
 _STEP = 32
 _MOST_PITCH = 1 << 22
 
@@ -59,16 +58,9 @@ def _weights(product: FloatProduct) -> tuple[list[View], geometry.Axis, geometry
     return views, k, n
 
 
-def on_a_cpu(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
-    _run(lowering, op, gemm.product, gemm.then, "float_gemm/gemv_cpu.cl", _cut_cpu)
-
-
-def on_tensor_cores(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
-    _run(lowering, op, gemm.product, gemm.then, "float_gemm/gemv_nvidia.cl", _cut_gpu)
-
-
-def _run(lowering: Lowering, op: str, product: FloatProduct, then: Stage, file: str, cut: Callable[..., Any]) -> None:
+def run(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
     """The epilogue is in the pass that adds up the parts of the depth."""
+    product, then = gemm
     a, inputs, (views, k, n) = product.a, product.inputs, _weights(product)
     codes, down, (out, *_) = views[0], k.strides[0] == 1, then.outputs
     rows, depth, columns = math.prod(a.shape[:-1]), product.depth, product.columns
@@ -78,54 +70,41 @@ def _run(lowering: Lowering, op: str, product: FloatProduct, then: Stage, file: 
         dense = lowering.allocate(left.shape, F32)
         elementwise.copy(lowering, op, left, dense)
         left = dense
-    high, span, group, stretch = cut(lowering.tuning.units, down, rows, depth, columns)
+    high = 4 if rows <= 4 else 8 if rows <= 8 else 16
+    stretch = _stretch(lowering.tuning.units, high, rows, depth, columns)
     parts = -(-depth // stretch)
     is_dense = out.dtype == F32 and out.try_reshape((out.size,)) == View(out.buffer, F32, (out.size,), (1,), out.start)
     is_direct = parts == 1 and then.exprs == (product.acc,) and is_dense
     partials = out if is_direct else lowering.allocate((parts, *out.shape), F32)
     program = writer.program(
         "gemv",
-        ("float_gemm/gemv.cl", file),
+        ("float_gemm/gemv.cl",),
         LANES=16,
         WIDE=1,
         ROWS=high,
-        SPAN=span,
+        SPAN=_SPAN,
         DOWN=int(down),
         BITS=bits_of(codes.dtype),
         SIGNED=int(on_host(codes.dtype).kind == "i"),
         HAS_OFFSET=int("b_offset" in inputs),
-        BLOCKED=int(cut is _cut_gpu and any(k.strides[1:])),
+        BLOCKED=int(any(k.strides[1:])),
     )
     block = max(k.blocks) if any(k.strides[1:]) else depth
     parameters = [number for i in (1, 2) for number in (views[i].start, k.strides[i], n.strides[i])]
     layout = (left.start, left.strides[0], codes.start, pitch, *parameters, partials.start)
     sizes = geometry.struct_of(*layout, rows, columns, depth, block, stretch)
-    tasks = parts * -(-rows // high) * -(-columns // span)
-    launch = Work(program, tasks, group, (rows + 4) * depth * columns)
+    tasks = parts * -(-rows // high) * -(-columns // _SPAN)
+    launch = Work(program, tasks, _GROUP, (rows + 4) * depth * columns)
     lowering.run(
         op, "thin", launch, [sizes, left.buffer, *(view.buffer for view in views), partials.buffer], [partials]
     )
     if parts > 1:
-        fold = Fold("acc", e.add, e.variable("part", F32))
-        then = then._replace(outputs=(out.broadcast_to((1, *out.shape)),))
-        folding.run(lowering, op, partials.shape, (0,), (fold,), {"part": partials}, then, "thin")
+        add_parts(lowering, op, "thin", partials, then)
     elif not is_direct:
         elementwise.run(lowering, op, then._replace(inputs={**then.inputs, "acc": partials.reshape(out.shape)}), "thin")
 
 
-def _cut_cpu(units: int, down: bool, rows: int, depth: int, columns: int) -> tuple[int, int, int, int]:
-    """The rows and columns of a task, the work-items in a group, and the depth of a task.
-
-    The depth is short enough for a float32 sum to stay accurate.
-    """
-    high, span, longest = 1 if rows == 1 else 4, 64 if down else 8192, 16384 if down else 1024
-    return high, span, 1, _stretch(depth, max(-(-depth // longest), 2 * units * span // max(columns, span)))
-
-
-def _cut_gpu(units: int, down: bool, rows: int, depth: int, columns: int) -> tuple[int, int, int, int]:
-    high = 4 if rows <= 4 else 8 if rows <= 8 else 16
-    return high, 256, 128, _stretch(depth, 4 * units // (-(-rows // high) * -(-columns // 256)))
-
-
-def _stretch(depth: int, parts: int) -> int:
-    return max(-(-depth // (max(parts, 1) * 8 * _STEP)), 1) * 8 * _STEP
+def _stretch(units: int, high: int, rows: int, depth: int, columns: int) -> int:
+    """The depth of a task, short enough that there are tasks for the whole device."""
+    parts = max(4 * units // (-(-rows // high) * -(-columns // _SPAN)), 1)
+    return -(-depth // (parts * 8 * _STEP)) * 8 * _STEP

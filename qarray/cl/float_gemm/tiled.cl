@@ -2,22 +2,16 @@
 //
 // `a` has any strides. The generated `weights` dequantizes as it loads, so the right factor
 // never exists as floats. A work-group makes TILE_ROWS x TILE_COLUMNS outputs, each work-item ROWS x LANES at a
-// time. Where the tile is taller than that, it dequantizes STRETCH rows of weights once for all its rows.
-// Each stretch is summed by itself, which keeps the rounding error of a long sum small.
+// time. Each STRETCH of the depth is summed by itself, which keeps the rounding error of a long sum small.
 
-#define ROWS 6
+#define ROWS TILE_ROWS
 #define STRETCH 64
-#define KEEPS_PANEL (TILE_ROWS > ROWS)
 #define VECTORS (TILE_COLUMNS / LANES / GROUP)
 #define EACH_VECTOR(v, column) \
     for (long v = 0, column = left; v < VECTORS && column < s.columns; v++, column += GROUP * LANES)
 #define COUNT(column) min((long)LANES, s.columns - column)
 // A GPU keeps its few totals in registers only if their indices are constants.
-#if KEEPS_PANEL
-#define EACH_ROW(i) ROLLED for (int i = 0; i < height; i++)
-#else
 #define EACH_ROW(i) UNROLL for (int i = 0; i < ROWS; i++) if (i < height)
-#endif
 
 typedef struct { long a_start, matrix_stride, row_stride, depth_stride, rows, columns, depth; } Sizes;
 
@@ -26,29 +20,18 @@ INLINE void add_stretch(const Sizes s, global const REAL *restrict a, V(REAL) *t
                         long first, int height, long column, int count, weights_PARAMETERS) {
     #pragma OPENCL FP_CONTRACT ON
     const int length = min((long)STRETCH, s.depth - first);
-#if KEEPS_PANEL
-    V(REAL) panel[STRETCH];
-    ROLLED for (int k = 0; k < length; k++)
-        weights(weights_ARGUMENTS, matrix * s.depth + first + k, column, count, panel + k);
-#endif
-    ROLLED for (int i = 0; i < (KEEPS_PANEL ? height : 1); i += ROWS) {
-        global const REAL *rows[ROWS];
-        V(REAL) sums[ROWS];
-        UNROLL for (int r = 0; r < ROWS; r++) {
-            rows[r] = a + min(i + r, height - 1) * s.row_stride + first * s.depth_stride;
-            sums[r] = 0;
-        }
-        for (int k = 0; k < length; k++) {
-            V(REAL) values;
-#if KEEPS_PANEL
-            values = panel[k];
-#else
-            weights(weights_ARGUMENTS, matrix * s.depth + first + k, column, count, &values);
-#endif
-            UNROLL for (int r = 0; r < ROWS; r++) sums[r] += rows[r][k * s.depth_stride] * values;
-        }
-        UNROLL for (int r = 0; r < ROWS; r++) totals[i + r] = first ? totals[i + r] + sums[r] : sums[r];
+    global const REAL *rows[ROWS];
+    V(REAL) sums[ROWS];
+    UNROLL for (int r = 0; r < ROWS; r++) {
+        rows[r] = a + min(r, height - 1) * s.row_stride + first * s.depth_stride;
+        sums[r] = 0;
     }
+    for (int k = 0; k < length; k++) {
+        V(REAL) values;
+        weights(weights_ARGUMENTS, matrix * s.depth + first + k, column, count, &values);
+        UNROLL for (int r = 0; r < ROWS; r++) sums[r] += rows[r][k * s.depth_stride] * values;
+    }
+    UNROLL for (int r = 0; r < ROWS; r++) totals[r] = first ? totals[r] + sums[r] : sums[r];
 }
 
 kernel void float_matmul(SLICE, const Sizes s, global const REAL *restrict a, weights_PARAMETERS, epilogue_PARAMETERS) {

@@ -29,6 +29,13 @@ def matrices_and_rows(product: FloatProduct) -> tuple[int, int]:
     return (1, math.prod(batch) * rows) if shared else (math.prod(batch), rows)
 
 
+def add_parts(lowering: Lowering, op: str, variant: str, partials: View, then: Stage) -> None:
+    """The epilogue, on the sums over the first axis."""
+    fold = Fold("acc", e.add, e.variable("part", partials.dtype))
+    then = then._replace(outputs=tuple(out.broadcast_to((1, *out.shape)) for out in then.outputs))
+    folding.run(lowering, op, partials.shape, (0,), (fold,), {"part": partials}, then, variant)
+
+
 def run(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
     (product, then), tile = gemm, chosen.tile
     (matrices, rows), depth, columns = matrices_and_rows(product), product.depth, product.columns

@@ -21,10 +21,6 @@ typedef struct { long kept_rows, folded_rows, columns, rows_each, row_parts, spa
 #define JOIN_ITEMS(i, T, FOLD, identity) shared##i[me] = single##i = FOLD(T, shared##i[me + step], single##i);
 #define SINGLE(i, T, FOLD, identity) , SPLAT(T, single##i)
 
-#define LANE_NUMBERS_4 (int4)(0, 1, 2, 3)
-#define LANE_NUMBERS_8 (int8)(0, 1, 2, 3, 4, 5, 6, 7)
-#define LANE_NUMBERS_16 (int16)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)
-
 #if ACROSS
 // A work-group is a task.
 kernel void reduce(SLICE, const Sizes sizes, terms_PARAMETERS, then_PARAMETERS) {
@@ -49,7 +45,7 @@ kernel void reduce(SLICE, const Sizes sizes, terms_PARAMETERS, then_PARAMETERS) 
             FOLDS(ADD)
         }
         if (column < end) {
-            const V(int) inside = JOIN(LANE_NUMBERS_, LANES) < (int)(end - column);
+            const V(int) inside = LANE_NUMBERS < (int)(end - column);
             terms(terms_ARGUMENTS, row, column, end - column FOLDS(TERM));
             FOLDS(ADD_INSIDE)
         }

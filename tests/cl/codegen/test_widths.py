@@ -50,7 +50,7 @@ def sources():
         patch.setattr(Lowering, "run", note)
         patch.setattr(backend, "_fault", lambda *_: None)
         patch.setattr(backend, "tuning", tuning.CPU)
-        patch.setattr(backend, "features", {"pocl", "avx2", "vnni", "neon"})
+        patch.setattr(backend, "features", {"pocl", "cpu", "avx2", "vnni", "neon"})
         patch.setattr("qarray._base.checks.finite", lambda name, array: array)
         patch.setattr("qarray._ops.fusion.MOST_STEPS", 1000)
         planning.forget()
@@ -104,7 +104,7 @@ def test_no_call_is_wider_than_the_target(sources, target):
     flags, features, register = TARGETS[target]
     chosen = [source for source, needs in sources.items() if needs <= {*features.split()}]
     kernels = {name for source in chosen for name in re.findall(r"^kernel void (\w+)", source, re.MULTILINE)}
-    assert kernels == {"map", "reduce", "pack", "matmul", "float_matmul", "gemv", "depthwise"}
+    assert kernels == {"map", "reduce", "pack", "matmul", "float_matmul", "depthwise"}
     assert max(widest_call(source, flags, features) for source in chosen) == register
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 from conftest import OPENCL, only_on
+from guards import Guards
 from truth import F32, assert_within_half_a_step, random_qarray, values
 
 import qarray as qa
@@ -41,10 +42,44 @@ def test_a_product_into_its_own_factor(forced):
     np.testing.assert_allclose(a, expected, atol=1e-5 * abs(expected).max())
 
 
+@pytest.mark.parametrize("transposed", [False, True], ids=["across", "down"])
+@pytest.mark.parametrize(("storage", "block_size"), [("int8", None), ("uint4", 32), ("int4", 24), ("float16", None)])
+@pytest.mark.parametrize("variant", ["thin", "panels"])
+def test_any_shape_on_a_cpu(opencl, monkeypatch, variant, storage, block_size, transposed):
+    """Odd pitches and starts, ragged edges, several stretches, a depth that is cut, and batches of weights."""
+    if "cpu" not in _devices.named(opencl).features:
+        pytest.skip("about CPUs")
+    guards, rng = Guards(opencl, monkeypatch), np.random.default_rng(0)
+    shapes = [(4, 7, 5), (7, 4501, 37), (8, 70001, 3), (12, 37, 8501), (199, 533, 291), (2, 3, 4, 301, 83)]
+    for *batch, m, k, n in shapes:
+        shape, summed = ((*batch, n + 2, k), -1) if transposed else ((*batch, k, n + 2), -2)
+        if storage == "float16":
+            w = qa.quantize(rng.normal(size=shape), storage)
+        else:
+            w = random_qarray(rng, storage, shape, len(shape) + (summed if block_size else -3 - summed), block_size)
+        w, x = (w.mT if transposed else w)[..., 1:-1], rng.normal(size=(*batch, m, k + 1)).astype(F32)[..., 1:]
+        x = np.asfortranarray(x) if n > 100 else x
+        with qa.options(variant=variant), qa.trace() as ran:
+            found = np.asarray(x @ w)
+        expected = x.astype(float) @ (w.codes if storage == "float16" else values(w))
+        assert {event.variant for event in ran.events if event.op == "matmul"} - {"portable"} == {variant}
+        np.testing.assert_allclose(found, expected, rtol=0, atol=3e-6 * np.abs(expected).max())
+    assert guards.are_whole()
+
+
+@pytest.mark.parametrize("transposed", [False, True], ids=["across", "down"])
+def test_a_long_sum_of_equal_terms(forced, transposed):
+    """Every rounding goes the same way."""
+    depth, codes = 100_000 // 32 * 32, np.full((100_000 // 32 * 32, 16), 77, np.int8)
+    w = qa.QArray(codes.T.copy(), 0.013).T if transposed else qa.QArray(codes, 0.013)
+    found = np.full((4, depth), 0.1234567, F32) @ w
+    np.testing.assert_allclose(found, depth * 0.1234567 * 77 * 0.013, rtol=1e-5)
+
+
 @pytest.mark.launches_nothing
 def test_a_forced_variant_that_cannot_do_the_work_raises(opencl):
     w = qa.QArray(np.ones((33, 5), np.int8), 1)
-    for name, x in (("thin", np.ones(33, F32)), ("depthwise", w.T)):
+    for name, x in [("depthwise", w.T)] + [("thin", np.ones(33, F32))] * opencl.startswith("gpu"):
         with qa.options(variant=name), pytest.raises(ValueError, match=f"variant '{name}'"):
             x @ w
 

@@ -7,6 +7,7 @@ import pytest
 import truth
 from children import python
 from conftest import OPENCL
+from guards import MARK, Guards
 from truth import F32, assert_equal, on_grid, random_qarray, steps, values
 
 import qarray as qa
@@ -17,43 +18,12 @@ from qarray.cl.families import FAMILIES
 from qarray.cl.gemm.family import GEMM, dense
 from qarray.cl.registry import ShapeClass
 
-GUARD, MARK = 4096, 0xA5
 TILES = [
     (device, chosen)
     for device in OPENCL
     for variant in dense(_devices.named(device).features)
     for chosen in variant.choices(_devices.named(device).tuning)
 ]
-
-
-class Guards:
-    """Fills every new buffer with a mark, and checks that the mark still follows its end."""
-
-    def __init__(self, device, monkeypatch):
-        import pyopencl as cl
-
-        self.backend, self.leases = _devices.named(device), []
-        take = self.backend._pool.take
-
-        def guarded(nbytes):
-            lease = take(nbytes + GUARD)
-            cl.enqueue_fill_buffer(self.backend._queue, lease.memory, np.uint8(MARK), 0, nbytes + GUARD).wait()
-            self.leases.append((lease, nbytes))
-            lease._nbytes = nbytes
-            return lease
-
-        monkeypatch.setattr(self.backend._pool, "take", guarded)
-        planning.forget()
-
-    def are_whole(self):
-        import pyopencl as cl
-
-        planning.forget()
-        assert self.leases
-        found = np.zeros((len(self.leases), GUARD), np.uint8)
-        for row, (lease, nbytes) in zip(found, self.leases):
-            cl.enqueue_copy(self.backend._queue, row, lease.memory, src_offset=nbytes)
-        return (found == MARK).all()
 
 
 @pytest.mark.parametrize(("name", "chosen"), TILES, ids=[f"{d}-{c.variant.name}-{tuple(c.tile)}" for d, c in TILES])
@@ -95,7 +65,7 @@ def test_the_guards_notice_an_overrun(opencl, monkeypatch):
     [("int8", None, False), ("uint8", 96, True), ("int4", 32, False), ("uint4", 64, True)],
 )
 def test_thin_float_products(opencl, monkeypatch, transposed, storage, block_size, offset):
-    if not {"pocl", "mma"} & _devices.named(opencl).features:
+    if not {"cpu", "mma"} & _devices.named(opencl).features:
         pytest.skip("no thin kernel for this device")
     guards, rng = Guards(opencl, monkeypatch), np.random.default_rng(0)
     more = [(17, 32, 96), (70, 1056, 288)] if opencl.startswith("gpu") else []
