@@ -14,6 +14,7 @@ from .._base.checks import Array, Shape
 from .._formats.format import Format
 from .._formats.integers import TINY
 from .._ir import fixedpoint
+from .._ir.operations import Operation
 
 
 def are_equal(*pairs: Array) -> tuple[bool]:
@@ -61,10 +62,10 @@ def multiplier_and_shift(scale: Array, out_scale: Array) -> tuple[Array, Array]:
     return fixedpoint.split_multiplier(scale.astype(np.float64) / out_scale)
 
 
-def table(ufunc: np.ufunc, storage: Format, scale: Array, offset: Any, *numbers: Array) -> tuple[Array]:
-    """The ufunc's result for every code under every scale."""
+def table(operation: Operation, storage: Format, scale: Array, offset: Any, *numbers: Array) -> tuple[Array]:
+    """The operation's result for every code under every scale."""
     codes = np.arange(storage.low, storage.high + 1)
-    return (ufunc(storage.values(codes, scale[..., None], np.asarray(offset)[..., None]), *numbers),)
+    return (operation.in_numpy(storage.values(codes, scale[..., None], np.asarray(offset)[..., None]), *numbers),)
 
 
 def taken(parameter: Array, axis: int, indices: range, block: int) -> tuple[Array]:

@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from .._base.checks import Array
 from . import expr as e
+from .evaluation import evaluate
 from .expr import Expr, Op
 
 
@@ -26,6 +28,13 @@ class Operation:
     conditions: int = 0
     picks: bool = False
     basic: bool = True
+
+    def in_numpy(self, *args: Array) -> Array:
+        """By the ufunc of that name, if there is one."""
+        if hasattr(np, self.name):
+            return getattr(np, self.name)(*args)
+        variables = [e.variable(f"x{i}", x.dtype) for i, x in enumerate(args)]
+        return evaluate((self.formula(*variables),), {f"x{i}": x for i, x in enumerate(args)})[0]
 
 
 _floor, _fmod = e.library(np.floor, "floor"), e.library(np.fmod, "fmod")

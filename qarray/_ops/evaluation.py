@@ -177,7 +177,7 @@ def _by_table(tape: Tape, operands: Sequence[Tensor]) -> Formula | None:
     if grid.scale.size * count > max(x.codes.size, 1 << 16):
         return None
     given = (x.format, grid.scale, grid.offset or 0, *(n.codes for n in numbers))
-    (table,) = graph.on_host(decisions.table, getattr(np, operation.name), *given)
+    (table,) = graph.on_host(decisions.table, operation, *given)
     rows = np.arange(0, table.size, count).reshape(grid.scale.shape) - x.format.low
     found = plain(x.codes)
     views = {"table": table._replace(shape=(), strides=()), "row": grid.spread(View.of(rows, I32), x.shape)}

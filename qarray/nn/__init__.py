@@ -1,8 +1,21 @@
 """Neural-network layers on QArrays, with PyTorch's argument order. Results stay on the device."""
 
+from ._activations import gelu, silu
 from ._layers import conv2d, linear, locally_connected2d
-from ._normalization import layer_norm, softmax
+from ._normalization import layer_norm, rms_norm, softmax
 from ._pooling import avg_pool2d, max_pool2d
 from ._ranking import topk
 
-__all__ = ["avg_pool2d", "conv2d", "layer_norm", "linear", "locally_connected2d", "max_pool2d", "softmax", "topk"]
+__all__ = [
+    "avg_pool2d",
+    "conv2d",
+    "gelu",
+    "layer_norm",
+    "linear",
+    "locally_connected2d",
+    "max_pool2d",
+    "rms_norm",
+    "silu",
+    "softmax",
+    "topk",
+]

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 from .._array import is_number, operand
 from .._base import checks
 from .._base.checks import Shape
@@ -40,36 +42,52 @@ def layer_norm(
     x: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *, qtype: Any = None
 ) -> Any:
     """``(x - mean) / sqrt(variance + eps) * weight + bias``, over the last axes, which have ``normalized_shape``."""
-    source, inner = operand("x", x), checks.shape_of(normalized_shape)
+    return _normalized("layer_norm", operand("x", x), normalized_shape, weight, bias, eps, qtype)
+
+
+def rms_norm(x: Any, normalized_shape: Any, weight: Any = None, eps: float | None = None, *, qtype: Any = None) -> Any:
+    """``x / sqrt(mean(x * x) + eps) * weight``, over the last axes, which have ``normalized_shape``.
+
+    By default ``eps`` is float32's epsilon, or float64's for a float64 ndarray.
+    """
+    source = operand("x", x)
+    eps = float(np.finfo(float_type(source)).eps) if eps is None else eps
+    return _normalized("rms_norm", source, normalized_shape, weight, None, eps, qtype)
+
+
+def _normalized(op: str, source: Tensor, normalized_shape: Any, weight: Any, bias: Any, eps: float, qtype: Any) -> Any:
+    inner = checks.shape_of(normalized_shape)
     if not inner or source.shape[-len(inner) :] != inner:
         raise ValueError(f"normalized_shape {inner} must be the last axes of x of shape {source.shape}")
     if not is_number(eps) or not 0 <= eps < math.inf:
         raise ValueError(f"eps must be a number, 0 or more; got {eps!r}")
     affine = [None if value is None else operand(name, value, F32) for name, value in zip(_AFFINE, (weight, bias))]
     small = View.of(eps, float_type(source))
-    return delivered(planned(_layer_norm, source, *affine, inner, small, named(qtype)), None)
+    return delivered(planned(_norm, op, source, *affine, inner, small, named(qtype)), None)
 
 
-def _layer_norm(
-    source: Tensor, weight: Tensor | None, bias: Tensor | None, inner: Shape, eps: View, qtype: Any
+def _norm(
+    op: str, source: Tensor, weight: Tensor | None, bias: Tensor | None, inner: Shape, eps: View, qtype: Any
 ) -> Tensor:
     affine = {name: values(value, name) for name, value in zip(_AFFINE, (weight, bias)) if value is not None}
     for name, formula in affine.items():
         if formula.shape != inner:
             raise ValueError(f"{name} must have the normalized_shape {inner}; got {formula.shape}")
-    target, job = target_of(qtype, None, source.shape), Job.on("layer_norm", [source])
+    target, job = target_of(qtype, None, source.shape), Job.on(op, [source])
     job.check_room(source.shape, source.codes.dtype)
 
     real, axes = values(source), tuple(range(len(source.shape) - len(inner), len(source.shape)))
     dtype = real.expr.dtype
     count, small, total, squares = (e.variable(name, dtype) for name in ("count", "eps", "total", "squares"))
     numbers = {"count": View.of(math.prod(inner), dtype), "eps": eps}
-    centred = real.then(real.expr - total / count, numbers | {"total": job.folded(real, axes, e.add)})
+    centred = real.then(real.expr, numbers)
+    if op == "layer_norm":
+        centred = centred.then(real.expr - total / count, {"total": job.folded(real, axes, e.add)})
     inputs = {"squares": job.folded(centred.then(centred.expr * centred.expr), axes, e.add)}
     result = centred.then(centred.expr / e.sqrt(squares / count + small), inputs)
     for name, formula in affine.items():
-        op = e.multiply if name == "weight" else e.add
-        result = result.then(op(result.expr, formula.expr.to(dtype)), formula.inputs)
+        combine = e.multiply if name == "weight" else e.add
+        result = result.then(combine(result.expr, formula.expr.to(dtype)), formula.inputs)
     return finished(job, result, source, target)
 
 

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 import truth
@@ -72,6 +74,43 @@ def test_layer_norm(device):
     np.testing.assert_allclose(nn.layer_norm(values(q), 37).std(-1), 1, atol=1e-4)
 
 
+def test_rms_norm(device):
+    rng = np.random.default_rng(4)
+    q, weight = random_qarray(rng, "uint8", (5, 3, 37)), rng.normal(size=(3, 37))
+    x = values(q).astype(float)
+    expected = x / np.sqrt((x * x).mean((1, 2), keepdims=True) + 0.1) * weight
+    assert_within_half_a_step(nn.rms_norm(q, (3, 37), weight, 0.1), expected, 1e-5)
+    tiny = np.full((2, 37), 2.0**-11.5, F32)  # whose square is float32's epsilon
+    np.testing.assert_allclose(nn.rms_norm(tiny, 37), 0.5**0.5, rtol=1e-6)
+    np.testing.assert_allclose(nn.rms_norm(tiny.astype(float), 37), 1, rtol=1e-8)
+
+
+ACTIVATIONS = {
+    "gelu": (nn.gelu, lambda x: x * math.erfc(-x / 2**0.5) / 2),
+    "gelu by tanh": (
+        lambda x, **more: nn.gelu(x, "tanh", **more),
+        lambda x: x / 2 * (1 + math.tanh((2 / math.pi) ** 0.5 * (x + 0.044715 * x**3))),
+    ),
+    "silu": (nn.silu, lambda x: x / (1 + math.exp(-x))),
+}
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activations(device, name):
+    layer, exact = ACTIVATIONS[name][0], np.vectorize(ACTIVATIONS[name][1], [float])
+    x = np.linspace(-12, 12, 4001).astype(F32)
+    np.testing.assert_allclose(layer(x), exact(x.astype(float)), 2e-6, 2e-7)
+    np.testing.assert_allclose(layer(x.astype(float)), exact(x.astype(float)), 1e-14, 2e-15)
+    assert_equal(layer(F32([-np.inf, -3e38, np.nan, 3e38, np.inf])), F32([0, 0, np.nan, 3e38, np.inf]))
+    for storage in ("int8", "int16"):
+        q = qa.quantize(x / 3, storage)
+        expected = exact(values(q).astype(float))
+        assert layer(q).qtype.storage == storage
+        assert_within_half_a_step(layer(q), expected, 1e-5)
+        assert_within_half_a_step(layer(q, qtype=qa.QType("uint8", 0.02, 20)), expected, 1e-5)
+    assert_within_half_a_step(qa.fuse(lambda q: layer(q) * q)(q), expected * values(q), 1e-5)
+
+
 @pytest.mark.parametrize("k", [pytest.param(0, marks=pytest.mark.launches_nothing), 3, 200])
 @pytest.mark.parametrize(("axis", "largest"), [(0, True), (1, False)])
 def test_topk(device, k, axis, largest):
@@ -104,6 +143,8 @@ BAD = {
     "dim": lambda: nn.softmax(X, 4),
     "normalized_shape": lambda: nn.layer_norm(X, 4),
     "weight": lambda: nn.layer_norm(X, 5, np.ones(4)),
+    "approximate must be": lambda: nn.gelu(X, "sigmoid"),
+    "eps must be": lambda: nn.rms_norm(X, 5, eps=-1),
     "k must be at most 5": lambda: nn.topk(X, 6),
 }
 
