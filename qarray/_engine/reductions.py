@@ -7,7 +7,8 @@ import math
 from .._base.checks import Shape
 from .._formats.format import encode
 from .._ir import expr as e
-from .._ir.expr import F32, I64, DType, Expr
+from .._ir.elements import bits_of
+from .._ir.expr import F32, I32, I64, DType, Expr
 from .._ir.primitives import Fold
 from .._ir.view import View
 from . import ranking
@@ -29,14 +30,15 @@ def _kept_grid(x: Tensor, axes: Shape) -> Tensor | None:
 
 
 def total(job: Job, x: Tensor, axes: Shape, divisor: float = 1) -> View:
-    """The sum over `divisor`. Under one scale the codes are summed exactly, in int64."""
+    """The sum over `divisor`. Under one scale the codes are summed exactly."""
     result = _kept_grid(x, axes)
     if result is None:
         return _finished(job, values(x), axes, e.variable("sum", F32), divisor, {})
     codes, form = plain(x.codes), result.grid.form("out")
-    whole = e.variable("sum", I64) - e.variable("count", I64) * form.offset.to(I64)
+    dtype = I32 if count(x, axes) << bits_of(x.codes.dtype) <= 2**31 else I64
+    whole = e.variable("sum", dtype).to(I64) - e.variable("count", I64) * form.offset.to(I64)
     inputs = result.grid.inputs("out", result.shape) | {"count": View.of(count(x, axes), I64)}
-    return _finished(job, codes.then(codes.expr.to(I64)), axes, whole.to(F32) * form.scale, divisor, inputs)
+    return _finished(job, codes.then(codes.expr.to(dtype)), axes, whole.to(F32) * form.scale, divisor, inputs)
 
 
 def mean(job: Job, x: Tensor, axes: Shape) -> View:

@@ -76,23 +76,47 @@ INLINE void store_by_pairs(global uint *p, uint4 x) {
 #define STORE_RUN(T, p, x) (sizeof(T) == 4 ? store_by_pairs((global uint *)(p), *(uint4 *)&(x)) : VSTORE(x, p))
 #endif
 
+// The end of a row. A CPU loads a whole vector and drops the rest, unless that would touch another page of memory.
+// It stores pieces of 8, 4, 2 and 1 lanes.
+#ifdef HAS_POCL
+#define IS_WITHIN_PAGE(p, bytes) ((size_t)(p) % 4096 <= 4096 - (bytes))
+#define FILLED(U, x, count, last) (CONVERT(U, LANE_NUMBERS) < (U)(count) ? (x) : (V(U))(last))
+#define STORE_PIECE(T, p, count, x, n)                                                         \
+    if (n < LANES && (count & n) != 0) {                                                       \
+        typedef T __attribute__((ext_vector_type(n))) Whole;                                   \
+        typedef Whole __attribute__((aligned(1))) Piece;                                       \
+        *(global Piece *)(p + (count & -2 * n)) = *(const Piece *)&LANE(T, x, count & -2 * n); \
+    }
+#define STORE_END(T, p, at, count, x)                                           \
+    {                                                                           \
+        STORE_PIECE(T, p + at, count, x, 8) STORE_PIECE(T, p + at, count, x, 4) \
+        STORE_PIECE(T, p + at, count, x, 2) STORE_PIECE(T, p + at, count, x, 1) \
+    }
+#else
+#define IS_WITHIN_PAGE(p, bytes) false
+#define FILLED(U, x, count, last) (x)
+#define STORE_END STORE_LANES
+#endif
+#define STORE_LANES(T, p, at, count, x) store_partial_##T(p, at, 1, count, x);
+
 // Lanes side by side move as one vector.
-#define DEFINE_RUN_ACCESS(T, U, access, LOAD, STORE)                             \
-    INLINE V(U) load_##access##_##T(global const T *p, index at, int count) {    \
-        if (count == LANES) return LOAD(T, p + at);                              \
-        return load_partial_##T(p, at, 1, count);                                \
-    }                                                                            \
-    INLINE void store_##access##_##T(global T *p, index at, int count, V(U) x) { \
-        if (count == LANES) STORE(T, p + at, x);                                 \
-        else store_partial_##T(p, at, 1, count, x);                              \
+#define DEFINE_RUN_ACCESS(T, U, BYTES, access, LOAD, STORE, STORE_FEWER)                      \
+    INLINE V(U) load_##access##_##T(global const T *p, index at, int count) {                 \
+        if (count == LANES) return LOAD(T, p + at);                                           \
+        if (!IS_WITHIN_PAGE(p + at, BYTES * LANES)) return load_partial_##T(p, at, 1, count); \
+        return FILLED(U, LOAD(T, p + at), count, read_##T(p, at + count - 1));                \
+    }                                                                                         \
+    INLINE void store_##access##_##T(global T *p, index at, int count, V(U) x) {              \
+        if (count == LANES) STORE(T, p + at, x);                                              \
+        else STORE_FEWER(T, p, at, count, x)                                                  \
     }
 
-#define DEFINE_ACCESS(T)                                            \
-    INLINE T read_##T(global const T *p, long at) { return p[at]; } \
-    INLINE void write_##T(global T *p, long at, T x) { p[at] = x; } \
-    DEFINE_LANE_ACCESS(T, T)                                        \
-    DEFINE_RUN_ACCESS(T, T, run, LOAD_RUN, STORE_RUN)               \
-    DEFINE_RUN_ACCESS(T, T, aligned, LOAD_ALIGNED, STORE_ALIGNED)
+#define DEFINE_ACCESS(T)                                                    \
+    INLINE T read_##T(global const T *p, long at) { return p[at]; }         \
+    INLINE void write_##T(global T *p, long at, T x) { p[at] = x; }         \
+    DEFINE_LANE_ACCESS(T, T)                                                \
+    DEFINE_RUN_ACCESS(T, T, sizeof(T), run, LOAD_RUN, STORE_RUN, STORE_END) \
+    DEFINE_RUN_ACCESS(T, T, sizeof(T), aligned, LOAD_ALIGNED, STORE_ALIGNED, STORE_END)
 
 #define LOAD_HALVES(T, p) load_halves(p)
 #define STORE_HALVES(T, p, x) store_halves(p, x)
@@ -100,8 +124,8 @@ INLINE void store_by_pairs(global uint *p, uint4 x) {
     INLINE float read_half(global const half *p, long at) { return vload_half(0, p + at); }     \
     INLINE void write_half(global half *p, long at, float x) { vstore_half_rte(x, 0, p + at); } \
     DEFINE_LANE_ACCESS(half, float)                                                             \
-    DEFINE_RUN_ACCESS(half, float, run, LOAD_HALVES, STORE_HALVES)                              \
-    DEFINE_RUN_ACCESS(half, float, aligned, LOAD_HALVES, STORE_HALVES)
+    DEFINE_RUN_ACCESS(half, float, 2, run, LOAD_HALVES, STORE_HALVES, STORE_LANES)              \
+    DEFINE_RUN_ACCESS(half, float, 2, aligned, LOAD_HALVES, STORE_HALVES, STORE_LANES)
 
 // Nibbles lie two to a byte, the even one low; `sign` is 8 if they are signed. An output whose rows are whole bytes
 // is stored as runs. In any other the rest of a byte may belong to another work-item, so the host calls it strided,
@@ -142,15 +166,17 @@ INLINE V(int) load_nibbles(global const uchar *p, int odd, int sign) {
 }
 #define TAKES_ODD_NIBBLES false
 #endif
-#define DEFINE_NIBBLE_RUNS(T, sign, access, is_odd)                                                               \
-    INLINE V(int) load_##access##_##T(global const T *p, index at, int count) {                                   \
-        if (count == LANES && (TAKES_ODD_NIBBLES || !(is_odd))) return load_nibbles(p + (at >> 1), is_odd, sign); \
-        return load_partial_##T(p, at, 1, count);                                                                 \
-    }                                                                                                             \
-    INLINE void store_##access##_##T(global T *p, index at, int count, V(int) x) {                                \
-        HALF_V(int) bytes = (x.even & 15) | (x.odd & 15) << 4;                                                    \
-        if (count == LANES) STORE_BYTES(p + (at >> 1), bytes);                                                    \
-        else EACH_LANE(i, count / 2) p[(at >> 1) + i] = LANE(int, bytes, i);                                      \
+#define DEFINE_NIBBLE_RUNS(T, sign, access, is_odd)                                                \
+    INLINE V(int) load_##access##_##T(global const T *p, index at, int count) {                    \
+        const bool is_whole = count == LANES || IS_WITHIN_PAGE(p + (at >> 1), LANES / 2 + 1);      \
+        if (!is_whole || ((is_odd) > TAKES_ODD_NIBBLES)) return load_partial_##T(p, at, 1, count); \
+        const V(int) x = load_nibbles(p + (at >> 1), is_odd, sign);                                \
+        return count == LANES ? x : FILLED(int, x, count, read_##T(p, at + count - 1));            \
+    }                                                                                              \
+    INLINE void store_##access##_##T(global T *p, index at, int count, V(int) x) {                 \
+        HALF_V(int) bytes = (x.even & 15) | (x.odd & 15) << 4;                                     \
+        if (count == LANES) STORE_BYTES(p + (at >> 1), bytes);                                     \
+        else EACH_LANE(i, count / 2) p[(at >> 1) + i] = LANE(int, bytes, i);                       \
     }
 #define DEFINE_NIBBLE_ACCESS(T, sign)                                                                             \
     typedef uchar T;                                                                                              \
@@ -170,5 +196,5 @@ INLINE V(int) load_nibbles(global const uchar *p, int odd, int sign) {
     INLINE long read_position_t(global const position_t *p, long at) { return at; } \
     INLINE void write_position_t(global position_t *p, long at, long x) {}          \
     DEFINE_LANE_ACCESS(position_t, long)
-#define load_run_position_t(p, at, count) load_strided_position_t(p, at, 1, count)
+#define load_run_position_t(p, at, count) ((long)(at) + CONVERT(long, AT_MOST(int, LANE_NUMBERS, count - 1)))
 #define load_aligned_position_t load_run_position_t

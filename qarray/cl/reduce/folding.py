@@ -133,9 +133,10 @@ def _plan(
     defines: dict[str, int | str] = {"GROUP": cut.group, "VECTORS": tuning.fold_vectors, "FOLDS(X)": listed}
     functions = (terms.function, then.function)
     program = writer.program("reduce", ("reduce/reduce.cl",), functions, None, ACROSS=int(across), **defines)
-    tasks = kept_rows * row_parts * spans
+    kept_each = max(tuning.fold_span // (folded_rows * column.extent + 64), 1) if across and cut.group == 1 else 1
+    tasks = -(-kept_rows // kept_each) * row_parts * spans
     launch = Work(program, tasks if across else -(-tasks // cut.group), cut.group, work.of(exprs, shape))
-    sizes = geometry.struct_of(kept_rows, folded_rows, column.extent, cut.rows, row_parts, cut.span, spans)
+    sizes = geometry.struct_of(kept_rows, folded_rows, column.extent, cut.rows, row_parts, cut.span, spans, kept_each)
     return _Plan(launch, sizes, terms, then, parts, order)
 
 
