@@ -56,7 +56,9 @@ def only_on(device, variant=None, request=None):
     with qa.options(device=device, variant=variant):
         yield device
     tracing.counts.reset(token)
-    kernels = [(where, how) for op, where, how in ran if how != "fallback" and op not in ON_THE_HOST]
+    kernels = [
+        (where, how) for op, where, how in ran if how != "fallback" and (op not in ON_THE_HOST or where == device)
+    ]
     assert {where for where, _ in kernels} <= {device}
     assert kernels or request is None or not needs_work(request), (
         "no kernel ran, so the test shows nothing about the device"

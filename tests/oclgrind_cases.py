@@ -47,6 +47,12 @@ def reductions(rng):
         assert_equal(q.sum(axis), steps(q).sum(axis).astype(F32) * q.scale)
 
 
+def sorts(rng):
+    for shape in ((3, 21), (2, 1031), (1, 2053)):
+        q = random_qarray(rng, "int8", shape)
+        assert_equal(np.sort(q).codes, np.sort(q.codes))
+
+
 def products(rng):
     a, b = random_qarray(rng, "uint8", (19, 19)), random_qarray(rng, "int4", (19, 21), 1)
     for left in (a, a[:3]):
@@ -69,7 +75,10 @@ def depthwise(rng):
     assert_equal(qa.nn.conv2d(x, w, padding=1, groups=19).codes, expected)
 
 
-CASES = {case.__name__: case for case in (maps, nibbles, shared_bytes, reductions, products, float_products, depthwise)}
+CASES = {
+    case.__name__: case
+    for case in (maps, nibbles, shared_bytes, reductions, sorts, products, float_products, depthwise)
+}
 FAULTS = {
     "overrun": ("i++) if (i < count)", "i++) if (i <= count)"),
     "race": ("atomic_or(word, ", "*word = *word | ("),

@@ -29,7 +29,7 @@ LAYERS = {
         "runtime",
         "registry map",
         "reduce",
-        "gemm float_gemm",
+        "gemm float_gemm sort",
         "families discovery",
         "backend",
     ],

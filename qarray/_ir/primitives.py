@@ -80,6 +80,13 @@ class Reduction(NamedTuple):
     then: Stage
 
 
+class Sort(NamedTuple):
+    """Each row of `codes` in ascending order. Both views are dense matrices of bytes, and `out` starts its buffer."""
+
+    codes: View
+    out: View
+
+
 class Mapper(Protocol):
     def allocate(self, shape: Shape, dtype: DType) -> View: ...
     def map(self, op: str, stage: Stage) -> None: ...
@@ -190,7 +197,7 @@ class Gemm(NamedTuple):
 
 
 # A stage by itself is evaluated at every element. No primitive has an empty result or sum.
-Primitive = Stage | Reduction | Gemm
+Primitive = Stage | Reduction | Sort | Gemm
 
 
 class Backend(Hashable, Protocol):

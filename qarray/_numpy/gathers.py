@@ -9,8 +9,9 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from .._array import QArray, wrap
 from .._base import checks, tracing
-from .._engine import results
+from .._engine import results, sorting
 from .._engine.job import Job
+from .._engine.planning import planned
 from .._engine.tensor import Tensor
 from .._ir.view import View
 from .handlers import ON_DEVICE, REARRANGING, Handler, all_quantized, handles, handles_each, into
@@ -100,6 +101,9 @@ def _sort(function: Handler, a: Any, *args: Any, **kwargs: Any) -> Any:
         rest["kind"] = args[len(given) - len(kwargs)]
     tensor, axis = _ordered_along(a, given.get("axis", -1))
     storage = tensor.format
+    if function is np.sort and sorting.takes(tensor):
+        np.sort(np.empty(0), **rest)  # checks the arguments, none of which can change the codes
+        return wrap(planned(sorting.sorted_along, tensor, axis))
 
     def ordered() -> Any:
         codes = tensor.codes.read()

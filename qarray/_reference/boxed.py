@@ -11,7 +11,7 @@ from .._base.checks import Array, Shape
 from .._ir import expr as e
 from .._ir.evaluation import evaluate
 from .._ir.expr import Expr
-from .._ir.primitives import FloatProduct, Fold, Primitive, Product, Reduction, Stage
+from .._ir.primitives import FloatProduct, Fold, Primitive, Product, Reduction, Sort, Stage
 from .._ir.view import View, boxes
 
 # Work goes in boxes of this many elements, so that temporaries stay small.
@@ -26,6 +26,8 @@ def run(primitive: Primitive) -> None:
         finish(primitive, {})
     elif isinstance(primitive, Reduction):
         finish(primitive.then, folded(*primitive[:4]))
+    elif isinstance(primitive, Sort):
+        primitive.out.write(np.sort(primitive.codes.read(), kind="stable"))  # which for bytes is a radix sort
     elif isinstance(primitive.product, Product):
         multiply(primitive.product, primitive.then)
     elif primitive.then.exprs == (primitive.product.acc,):

@@ -100,10 +100,16 @@ def _reductions(rng: Generator) -> Iterator[Case]:
     yield Case("std", lambda: q.std(0), 1e-5)
 
 
+def _sorting(rng: Generator) -> Iterator[Case]:
+    for shape in ((301, 37), (53, 1201), (2, 70001)):
+        yield Case(f"rows of {shape[1]}", functools.partial(np.sort, _random(rng, "int8", shape)))
+
+
 def _layers(rng: Generator) -> Iterator[Case]:
     x, images = rng.normal(size=(53, 211)).astype(np.float32), _random(rng, "uint8", (2, 19, 13, 11))
     yield Case("softmax", lambda: nn.softmax(x), 1e-5)
     yield Case("layer_norm", lambda: nn.layer_norm(x, 211), 1e-5)
+    yield Case("gelu", lambda: nn.gelu(x), 2e-6)
     yield Case("max_pool2d", lambda: nn.max_pool2d(images, 3, 2, 1))
 
 
@@ -145,6 +151,7 @@ FAMILIES: dict[str, Family] = {
     "float64": _float64,
     "float storages": _float_storages,
     "reductions": _reductions,
+    "sorting": _sorting,
     "layers": _layers,
     "float products": _float_products,
     "depthwise": _depthwise,

@@ -10,7 +10,7 @@ from children import ROOT
 
 pytestmark = pytest.mark.skipif(not shutil.which("oclgrind"), reason="needs Oclgrind")
 
-CASES = ["maps", "nibbles", "shared_bytes", "reductions", "products", "float_products", "depthwise"]
+CASES = ["maps", "nibbles", "shared_bytes", "reductions", "sorts", "products", "float_products", "depthwise"]
 
 
 def simulated(*arguments):

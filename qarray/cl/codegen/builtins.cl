@@ -15,6 +15,7 @@ void BUILTIN __attribute__((convergent)) barrier(cl_mem_fence_flags);
 
 #define DECLARE_ORDER(T) T PURE min(T, T); T PURE max(T, T);
 DECLARE_ORDER(int) DECLARE_ORDER(uint) DECLARE_ORDER(long) DECLARE_ORDER(ulong)
+int BUILTIN atomic_inc(volatile local int *);
 uint BUILTIN atomic_and(volatile global uint *, uint);
 uint BUILTIN atomic_or(volatile global uint *, uint);
 

@@ -104,7 +104,7 @@ def test_no_call_is_wider_than_the_target(sources, target):
     flags, features, register = TARGETS[target]
     chosen = [source for source, needs in sources.items() if needs <= {*features.split()}]
     kernels = {name for source in chosen for name in re.findall(r"^kernel void (\w+)", source, re.MULTILINE)}
-    assert kernels == {"map", "reduce", "pack", "matmul", "float_matmul", "depthwise"}
+    assert kernels == {"map", "reduce", "sort", "pack", "matmul", "float_matmul", "depthwise"}
     assert max(widest_call(source, flags, features) for source in chosen) == register
 
 
