@@ -7,8 +7,20 @@
 //     Columns load_columns(panel + RUN * LANES * word)       RUN rows of the panel
 //     V(int) add_dots(sums, word of a, columns)               one step of every column's sum
 //
+// With 32 registers it also defines PANELS as 2, so that each word of `a` meets two panels.
+//
 // With GATHERS, `a` comes as it lies. The tile's rows are brought into private memory a STRETCH at a time, with
 // A_SHIFT added and as wide as a word has room for. With ROW_SUMS the epilogue also gets the sum of a row's codes.
+
+// Rows go ROWS, FEW or one at a time. Up to SPARE rows past the last are multiplied too, and their sums dropped.
+#if PANELS == 2
+#define FEW 4
+#define SPARE 2
+#else
+#define PANELS 1
+#define FEW 2
+#define SPARE 0
+#endif
 
 #if GATHERS
 #define STRETCH 2048
@@ -73,31 +85,36 @@ INLINE int sum_of(const GATHERED *row, int count) {
 #define ROW_SUM(i)
 #endif
 
-// `height` is a constant wherever this is inlined. The prefetch runs on into the next panel.
-INLINE void multiply(const int height, A_SPACE const int *a, long pitch, global const B_CODE *panel, long words,
-                     bool adds, V(int) *result) {
-    V(int) sums[ROWS];
-    UNROLL for (int r = 0; r < ROWS; r++) sums[r] = 0;
+// `height` is a constant wherever this is inlined. The panels are `apart`. The prefetch runs on past their ends.
+INLINE void multiply(const int height, A_SPACE const int *a, long pitch, global const B_CODE *panel, long apart,
+                     long words, bool adds, V(int) (*result)[PANELS]) {
+#define EACH_PANEL UNROLL for (int c = 0; c < PANELS; c++)
+#define EACH_SUM UNROLL for (int r = 0; r < ROWS; r++) if (r < height) EACH_PANEL
+    V(int) sums[ROWS][PANELS];
+    EACH_SUM sums[r][c] = 0;
     _Pragma("unroll 2") for (long k = 0; k < words; k++) {
-        PREFETCH(panel + RUN * LANES * k + 1024);
-        const Columns columns = load_columns(panel + RUN * LANES * k);
-        UNROLL for (int r = 0; r < ROWS; r++) if (r < height) sums[r] = add_dots(sums[r], a[r * pitch + k], columns);
+        Columns columns[PANELS];
+        EACH_PANEL {
+            PREFETCH(panel + c * apart + RUN * LANES * k + 1024);
+            columns[c] = load_columns(panel + c * apart + RUN * LANES * k);
+        }
+        EACH_SUM sums[r][c] = add_dots(sums[r][c], a[r * pitch + k], columns[c]);
     }
-    if (adds) UNROLL for (int r = 0; r < ROWS; r++) if (r < height) sums[r] += result[r];
-    UNROLL for (int r = 0; r < ROWS; r++) if (r < height) result[r] = sums[r];
+    if (adds) EACH_SUM sums[r][c] += result[r][c];
+    EACH_SUM result[r][c] = sums[r][c];
 }
 
 kernel void matmul(SLICE, const Problem p, global const A_CODE *restrict a, global const B_CODE *restrict b,
                    epilogue_PARAMETERS) {
     RETURN_IF_IDLE;
     const Tile tile = tile_at(p, GROUP_ID);
-    V(int) sums[TILE_COLUMNS / LANES / GROUP][TILE_ROWS];
+    V(int) sums[TILE_COLUMNS / LANES / PANELS / GROUP][TILE_ROWS + SPARE][PANELS];
     int row_sums[TILE_ROWS];
     ROLLED for (int first = 0; first < p.depth; first += STRETCH) {
         const int count = min((long)STRETCH, p.depth - first), words = CEIL_DIV(count, RUN);
         const bool is_last = first + count == p.depth;
 #if GATHERS
-        int left[TILE_ROWS * A_PITCH] __attribute__((aligned(64)));
+        int left[(TILE_ROWS + SPARE) * A_PITCH] __attribute__((aligned(64)));
         ROLLED for (int i = 0; i < tile.rows; i++) {
             GATHERED *row = (GATHERED *)(left + i * A_PITCH);
             gather(p, a, row_at(p, tile.a_row + i), first, count, row);
@@ -106,26 +123,29 @@ kernel void matmul(SLICE, const Problem p, global const A_CODE *restrict a, glob
 #else
         global const int *left = (global const int *)(a + row_at(p, tile.a_row).start);
 #endif
-        ROLLED for (int j = get_local_id(0) * LANES; j < tile.columns; j += GROUP * LANES) {
+        ROLLED for (int j = get_local_id(0) * LANES; j < tile.columns; j += GROUP * PANELS * LANES) {
             global const B_CODE *panel = b + tile.b + (tile.column + j) / LANES * p.b_pitch + first * LANES;
+            const long apart = j + LANES < tile.columns ? p.b_pitch : 0;
             // With a single stretch, every panel can use the same few cache lines.
-            V(int) *total = sums[p.depth > STRETCH ? j / LANES / GROUP : 0];
+            V(int) (*total)[PANELS] = sums[p.depth > STRETCH ? j / LANES / PANELS / GROUP : 0];
             ROLLED for (int i = 0, height; i < tile.rows; i += height) {
                 A_SPACE const int *rows = left + i * A_PITCH;
-                height = tile.rows - i >= ROWS ? ROWS : tile.rows - i >= 2 ? 2 : 1;
+                const int room = tile.rows - i + SPARE;
+                height = room >= ROWS ? ROWS : room >= FEW ? FEW : 1;
                 if (is_last)
-                    ROLLED for (int r = 0; r < height; r++)
-                        epilogue_ahead(epilogue_ARGUMENTS, tile.row + i + r, tile.column + j);
-                if (height == ROWS) multiply(ROWS, rows, A_PITCH, panel, words, first, total + i);
-                else if (height == 2) multiply(2, rows, A_PITCH, panel, words, first, total + i);
-                else multiply(1, rows, A_PITCH, panel, words, first, total + i);
+                    ROLLED for (int r = i; r < min(i + height, tile.rows); r++)
+                        EACH_PANEL epilogue_ahead(epilogue_ARGUMENTS, tile.row + r, tile.column + j + c * LANES);
+                if (height == ROWS) multiply(ROWS, rows, A_PITCH, panel, apart, words, first, total + i);
+                else if (height == FEW) multiply(FEW, rows, A_PITCH, panel, apart, words, first, total + i);
+                else multiply(1, rows, A_PITCH, panel, apart, words, first, total + i);
             }
-            if (is_last && tile.columns - j >= LANES)
-                ROLLED for (int i = 0; i < tile.rows; i++)
-                    epilogue(epilogue_ARGUMENTS, tile.row + i, tile.column + j, LANES, total[i] ROW_SUM(i));
-            else if (is_last)
-                ROLLED for (int i = 0; i < tile.rows; i++)
-                    epilogue(epilogue_ARGUMENTS, tile.row + i, tile.column + j, tile.columns - j, total[i] ROW_SUM(i));
+#define FINISH(count)                          \
+    ROLLED for (int i = 0; i < tile.rows; i++) \
+        epilogue(epilogue_ARGUMENTS, tile.row + i, tile.column + column, count, total[i][c] ROW_SUM(i))
+            ROLLED for (int c = 0, column = j; is_last && c < PANELS && column < tile.columns; c++, column += LANES) {
+                if (tile.columns - column >= LANES) FINISH(LANES);
+                else FINISH(tile.columns - column);
+            }
         }
     }
 }

@@ -83,7 +83,7 @@ def _cut(tile: Tile, matrices: int, rows: int, columns: int, units: int) -> tupl
     if tile.group > 1:
         return tile.rows, tile.columns, matrices * down * across
     while True:
-        high, broad = -(-rows // (6 * down)) * 6, -(-columns // (16 * across)) * 16
+        high, broad = -(-rows // (12 * down)) * 12, -(-columns // (32 * across)) * 32
         tiles = matrices * -(-rows // high) * -(-columns // broad)
         if tiles % units == 0 or tiles >= 6 * units or (high <= 24 and broad <= 32):
             return high, broad, tiles
