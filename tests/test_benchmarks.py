@@ -1,8 +1,10 @@
 """The benchmark reports what it measured, and refuses wrong results. Nothing here depends on a time."""
 
 import json
+import statistics
 from xml.etree import ElementTree
 
+import pytest
 from children import python, script
 
 RUN = """
@@ -61,3 +63,34 @@ def test_a_group_that_raises_leaves_the_others(tmp_path):
     shown, counts, failed = benchmark(tmp_path / "rows.json", "import sys; sys.modules['cpu.vectors'] = None")
     assert "exit: Failed: vectors" in shown
     assert (counts, failed) == ({"vectors": 0, "small": 2}, ["vectors"])
+
+
+SWEEP = """
+import sys
+sys.path.insert(0, "benchmarks")
+import run
+sys.argv = ["run.py", "--device", "numpy", "--quick", "--sweep", "--seed", "{seed}", "--json", {path!r}, *{more!r}]
+run.main()
+"""
+
+
+def sweep(path, seed, *more):
+    script(SWEEP.format(path=str(path), seed=seed, more=more))
+    report = json.loads(path.read_text(encoding="utf-8"))
+    assert (report["seed"], report["failed"]) == (seed, [])
+    return report["groups"]
+
+
+def test_a_sweep_sums_up_the_cases_that_its_seed_draws(tmp_path):
+    families = sweep(tmp_path / "all.json", 3)
+    assert len(families) == 7
+    for *cases, mean, worst in families.values():
+        slowest = min(cases, key=lambda row: row["value"])
+        assert mean["value"] == pytest.approx(statistics.geometric_mean(row["value"] for row in cases))
+        assert (worst["value"], worst["note"]) == (slowest["value"], slowest["work"])
+
+    def drawn(groups):
+        return [row["work"] for row in groups["floats"]]
+
+    again, other = (sweep(tmp_path / "one.json", seed, "--only", "floats") for seed in (3, 4))
+    assert drawn(families) == drawn(again) != drawn(other)
