@@ -45,7 +45,7 @@ def _wgmma_defines(tile: Tile) -> dict[str, int]:
     return {"LINE": 128, "WARP_COLUMNS": tile.columns, "RESIDENT": 228 * 1024 // local_bytes}
 
 
-def _on_a_cpu(name: str, run: int, signs: str | None = None) -> GemmVariant:
+def _on_a_cpu(name: str, run: int, signs: str | None = None, most_panels: int = 1) -> GemmVariant:
     """A microkernel in the file of that name, which needs the feature of that name."""
     return GemmVariant(
         name,
@@ -56,6 +56,7 @@ def _on_a_cpu(name: str, run: int, signs: str | None = None) -> GemmVariant:
         left_type=None,
         run=run,
         panels=True,
+        most_panels=most_panels,
         signs=signs,
         gathers=True,
         reads_patches=True,
@@ -142,7 +143,7 @@ GEMM = Family(
         Variant("depthwise", depthwise.lower, accepts=depthwise.accepts),
         _WGMMA,
         _MMA,
-        _on_a_cpu("vnni", 4, "unlike"),
+        _on_a_cpu("vnni", 4, "unlike", most_panels=2),
         _on_a_cpu("avx2", 2),
         _on_a_cpu("neon", 4, "alike"),
         _DOT,

@@ -7,17 +7,20 @@
 //     Columns load_columns(panel + RUN * LANES * word)       RUN rows of the panel
 //     V(int) add_dots(sums, word of a, columns)               one step of every column's sum
 //
-// With 32 registers it also defines PANELS as 2, so that each word of `a` meets two panels.
+// With 32 registers it also defines PANELS, up to 2: so many panels meet each word of `a`.
 //
 // With GATHERS, `a` comes as it lies. The tile's rows are brought into private memory a STRETCH at a time, with
 // A_SHIFT added and as wide as a word has room for. With ROW_SUMS the epilogue also gets the sum of a row's codes.
+
+#ifndef PANELS
+#define PANELS 1
+#endif
 
 // Rows go ROWS, FEW or one at a time. Up to SPARE rows past the last are multiplied too, and their sums dropped.
 #if PANELS == 2
 #define FEW 4
 #define SPARE 2
 #else
-#define PANELS 1
 #define FEW 2
 #define SPARE 0
 #endif

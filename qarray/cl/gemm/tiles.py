@@ -50,7 +50,10 @@ def run(lowering: Lowering, chosen: Choice, op: str, product: Product, then: Sta
         geometry.layouts(inputs, then.outputs),
         variant.gathers or bool(in_place and not in_place.is_plain),
     )
-    program, bound = _plan(chosen, lowering.tuning, a.dtype, b.dtype, kernel_shift, patches, then.exprs, layouts)
+    panels = min(variant.most_panels, -(-columns // tile.lanes))
+    program, bound = _plan(
+        chosen, lowering.tuning, a.dtype, b.dtype, kernel_shift, patches, panels, then.exprs, layouts
+    )
     epilogue = bound.arguments([*inputs, *then.outputs])
     resident = variant.defines(tile).get("RESIDENT", math.inf) * lowering.tuning.units
 
@@ -98,6 +101,7 @@ def _plan(
     b: DType,
     shift: int,
     patches: bool,
+    panels: int,
     exprs: tuple[Expr, ...],
     layouts: Layouts,
 ) -> tuple[Program, Bound]:
@@ -116,6 +120,7 @@ def _plan(
         TILE_COLUMNS=tile.columns,
         STAGES=tile.stages,
         PATCHES=int(patches),
+        MOST_PANELS=panels,
         GATHERS=int(variant.gathers),
         ROW_SUMS=int(row_sums),
         A_SHIFT=shift,

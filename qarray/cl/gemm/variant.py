@@ -21,6 +21,7 @@ class GemmVariant(Variant):
     left_type: DType | None
     run: int
     panels: bool  # whether a panel has as many columns as the tile has lanes, or just one
+    most_panels: int = 1  # that it multiplies side by side
     signs: str | None = None  # whether the factors' signs must be "alike" or "unlike"
     line: int = 0  # packed rows longer than this are padded to a multiple of it
     gathers: bool = False  # whether the kernel itself aligns, widens, shifts and sums the rows of the left factor

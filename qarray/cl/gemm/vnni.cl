@@ -17,7 +17,7 @@ INLINE Columns load_columns(global const B_CODE *p) { return *(global const int1
 
 #if defined(HAS_AVX512_VNNI) && defined(__AVX512F__)
 #define ROWS 12
-#define PANELS 2
+#define PANELS MOST_PANELS
 #define REGISTER "v"
 
 INLINE int16 add_dots(int16 sums, int word, Columns columns) {
