@@ -145,14 +145,13 @@ typedef HALF_V(uchar) __attribute__((aligned(1))) nibble_run;
 #if defined(HAS_POCL) && LANES == 16
 // Each lane shifts its own nibble to the top of a word. From an odd start, the upper lanes take the word one byte on.
 typedef int __attribute__((aligned(1))) nibble_word;
-INLINE int8 raised_nibbles(global const uchar *p, int odd) {
-    const int8 words = (int8)((int4)*(global const nibble_word *)p, (int4)*(global const nibble_word *)(p + odd));
-    return words << ((int8)(28, 24, 20, 16, 12, 8, 4, 0) + odd * (int8)((int4)-4, (int4)4));
+INLINE int16 raised_nibbles(global const uchar *p, int odd) {
+#define WORD_AT(i) (int4)*(global const nibble_word *)(p + i)
+    const int8 shifts = (int8)(28, 24, 20, 16, 12, 8, 4, 0) + odd * (int8)((int4)-4, (int4)4);
+    return (int16)(WORD_AT(0), WORD_AT(odd), WORD_AT(4), WORD_AT(4 + odd)) << (int16)(shifts, shifts);
 }
 INLINE int16 load_nibbles(global const uchar *p, int odd, int sign) {
-    int16 x;
-    if (odd) x = (int16)(raised_nibbles(p, 1), raised_nibbles(p + 4, 1));
-    else x = (int16)(raised_nibbles(p, 0), raised_nibbles(p + 4, 0));
+    const int16 x = odd ? raised_nibbles(p, 1) : raised_nibbles(p, 0);
     return sign ? x >> 28 : as_int16(as_uint16(x) >> 28);
 }
 #define TAKES_ODD_NIBBLES true

@@ -81,9 +81,9 @@ UNALIGNED(double)
 #define PREFETCH(p)
 #endif
 #define PREFETCH_WIDE PREFETCH
-// Codes are fetched ahead on a CPU too, for a kernel that does not read them in order.
-#ifdef FETCHES_CODES
-#define PREFETCH_CODES PREFETCH
+// Codes are fetched ahead on a CPU too, for a kernel that does not read them in order. CODES_CACHE is the level.
+#if defined(CODES_CACHE) && defined(HAS_POCL)
+#define PREFETCH_CODES(p) __builtin_prefetch((const char *)(size_t)(p), 0, 4 - CODES_CACHE)
 #else
 #define PREFETCH_CODES(p)
 #endif

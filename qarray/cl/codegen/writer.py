@@ -239,6 +239,8 @@ def _address(name: str, i: int, operand: Access) -> str:
             block = blocked if blocked > 1 else f"{name}_at.block{i}[{axis}]"
             position = f"QUOTIENT(i{axis}, {block})" if blocked else f"i{axis}"
             terms.append(f"{position} * {name}_at.stride{i}[{axis}]")
+    if operand.access == "aligned" and is_nibble(operand.dtype):  # rows start on bytes, which a loop can work out once
+        return f"{name}_{i} + (({' + '.join(terms[:-1])}) >> 1), column"
     return f"{name}_{i}, {' + '.join(terms)}"
 
 

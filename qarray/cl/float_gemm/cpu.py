@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 from ..._ir import expr as e
 from ..._ir import work
+from ..._ir.elements import is_nibble
 from ..._ir.expr import Expr
 from ..._ir.primitives import FloatProduct, Stage
+from ..._ir.view import View
 from ..codegen import geometry, writer
 from ..map import elementwise
 from ..registry import Choice
@@ -42,7 +44,7 @@ def thin(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
         pieces = -(-product.columns // _THIN_COLUMNS)
         pieces = -(-pieces // units) * units if product.columns >= 1024 * units and matrices == 1 else pieces
         broad = _even(product.columns, -(-product.columns // pieces), 4 * _LANES)
-    defines = {"ROWS": high, "TILE_COLUMNS": _THIN_COLUMNS}
+    defines = {"ROWS": high, "TILE_COLUMNS": _THIN_COLUMNS, "FETCHES": 1 if is_nibble(_codes(product).dtype) else 2}
     defines["SCALES_VARY"] = int(any(_depth_axis(product, _factors(product)["scales"]).strides))
     _run(lowering, op, "thin", product, then, _with_depth(product, high, broad, units), defines)
 
@@ -76,10 +78,13 @@ def _with_depth(product: FloatProduct, high: int, broad: int, units: int) -> _Cu
     return _Cut(high, broad, _even(depth, min(-(-depth // parts), _DEEPEST), 32))
 
 
+def _codes(product: FloatProduct) -> View:
+    return max(product.inputs.values(), key=lambda view: view.size)
+
+
 def _is_down(product: FloatProduct) -> bool:
     """Whether the weights lie closest along the depth."""
-    largest = max(product.inputs.values(), key=lambda view: view.size)
-    k, j = (abs(stride) or 2**63 for stride in largest.broadcast_to(_weights_shape(product)).strides[-2:])
+    k, j = (abs(stride) or 2**63 for stride in _codes(product).broadcast_to(_weights_shape(product)).strides[-2:])
     return product.columns == 1 or (k < j and product.depth > 1)
 
 
@@ -132,7 +137,8 @@ def _run(
         (*functions, epilogue.function),
         REAL=writer.computed_type(acc.dtype),
         DOWN=int(down),
-        FETCHES_CODES=1,
+        # Two sweeps' rows do not fit in one set of the first cache, where a pitch of 4,096 bytes puts them all.
+        CODES_CACHE=2 if variant == "thin" and not down else 1,
         **defines,
     )
     left = elementwise.reshaped(lowering, op, product.a, (matrices, rows, depth))

@@ -140,9 +140,9 @@ kernel void float_matmul(THIN_PARAMETERS) {
             int v = 0;
             ROLLED for (; v < whole; v++) {
                 const index column = (task.column & -LANES) + v * LANES;
-                // The next sweep's rows take turns to be fetched.
-                UNROLL for (int i = 0; i < 2; i++)
-                    weights_ahead(weights_ARGUMENTS, line + SWEPT + (2 * v + i) % SWEPT, column);
+                // The next sweep's rows take turns to be fetched, FETCHES cache lines for each vector.
+                UNROLL for (int i = 0; i < FETCHES; i++)
+                    weights_ahead(weights_ARGUMENTS, line + SWEPT + (FETCHES * v + i) % SWEPT, column);
                 V(REAL) w, scale, part[ROWS];
                 UNROLL for (int i = 0; i < SWEPT; i++) {
                     weights(weights_ARGUMENTS, line + i, column, LANES, &w);
