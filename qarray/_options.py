@@ -16,6 +16,7 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "result": lambda value: None if value is None else format_of(value, "result"),
     "fallback": lambda value: one_of("fallback", value, ("allow", "warn", "error")),
     "variant": lambda value: None if value is None else one_of("variant", value, _variants()),
+    "precision": lambda value: one_of("precision", value, ("highest", "half")),
 }
 
 
@@ -32,6 +33,8 @@ def options(**changes: Any) -> contextlib.AbstractContextManager[None]:
     - ``result``: the storage of fitted results; None for the widest operand's. A float storage stops the fitting.
     - ``fallback``: ``"allow"``, ``"warn"`` or ``"error"`` when NumPy works on dequantized values.
     - ``variant``: the kernel for the products that have one of that name; None for the best that the device has.
+    - ``precision``: of products with a float factor. ``"highest"`` is within 1e-5 of the largest result. ``"half"``
+      is within 2e-3: factors may be rounded as float16 would round them, but never overflow.
     """
     return _overriding(_checked(changes))
 

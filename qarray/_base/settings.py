@@ -11,6 +11,7 @@ defaults: dict[str, Any] = {
     "result": None,
     "fallback": "allow",
     "variant": None,
+    "precision": "highest",
 }
 overrides: ContextVar[dict[str, Any] | None] = ContextVar("qarray options", default=None)
 _default_values = [tuple(defaults.values())]

@@ -6,6 +6,7 @@ import math
 from collections.abc import Container
 from typing import TypeVar
 
+from .._base import settings
 from .._base.checks import Shape
 from .._formats.format import Format
 from .._formats.table import INT8, UINT8
@@ -37,7 +38,7 @@ def matmul(job: Job, a: Tensor, b: Tensor, shape: Shape, how: Epilogue) -> Tenso
     if not is_exact or last in left.varying or last in right.varying:
         return epilogue.rounded(job, _float_product(job, left, right, shape, how), how)
 
-    left, right = (unpacked(job, x).unblocked(range(last)) for x in (left, right))
+    left, right = (x.unblocked(range(last)) for x in (left, right))
     b_offset = right.grid.offset and _swapped(right.grid.offset)
     product = Product(left.codes, right.codes, left.grid.offset, b_offset)
     full = product.shape
@@ -69,7 +70,7 @@ def _swapped(matrices: T) -> T:
 
 
 def unpacked(job: Job, factor: Tensor) -> Tensor:
-    """Integer products read whole bytes."""
+    """Convolutions read whole bytes."""
     whole = factor.format.in_bytes
     if whole is factor.format:
         return factor
@@ -87,13 +88,14 @@ def narrowed(job: Job, factor: Tensor, storage: Format, axes: Container[int]) ->
 
 
 def _float_product(job: Job, left: Tensor, right: Tensor, shape: Shape, how: Epilogue) -> Formula:
-    """The float factor, or else the smaller, is held as floats. The other is dequantized as it is read."""
+    """The float factor, or else the smaller, is the product's rows. The other is dequantized as it is read."""
     dtype, full = float_type(left, right), Product(left.codes, right.codes).shape
     swaps = (not left.format.is_float, left.codes.size) > (not right.format.is_float, right.codes.size)
     left, right = (right, left) if swaps else (left, right)
-    floats, weights = values(left), values(_swapped(right), "b")
-    a = job.part("dequantize").dense(floats.then(floats.expr.to(dtype))).broadcast_to((*full[:-2], *left.shape[-2:]))
-    product = FloatProduct(a, weights.expr.to(dtype), weights.inputs, right.shape[-2])
+    rows, weights = values(left, "a"), values(_swapped(right), "b")
+    a, is_half = left.codes.broadcast_to((*full[:-2], *left.shape[-2:])), settings.get("precision") == "half"
+    decoding = rows.expr.to(dtype), left.grid.inputs("a", left.shape)
+    product = FloatProduct(a, weights.expr.to(dtype), weights.inputs, right.shape[-2], *decoding, is_half)
     sums = Sums(product, lambda view: _swapped(view.reshape(full)) if swaps else view.reshape(full))
     acc = epilogue.accumulators(sums, shape)
     if swaps and shape == full and isinstance(how.target, Grid) and how.target.storage.is_plain:

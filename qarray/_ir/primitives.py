@@ -11,6 +11,7 @@ import numpy as np
 from .._base.checks import Shape
 from . import expr as e
 from .buffer import Buffer
+from .elements import on_host
 from .expr import I32, I64, DType, Expr
 from .view import View
 
@@ -157,20 +158,44 @@ class Product(NamedTuple):
         return self.a.buffer, self.b.buffer
 
     @property
+    def types(self) -> tuple[DType, ...]:
+        """Of the factors, once nibbles are unpacked."""
+        return on_host(self.a.dtype), on_host(self.b.dtype)
+
+    @property
     def has_8_bit_steps(self) -> bool:
         return self.a.dtype.itemsize == self.b.dtype.itemsize == 1 and not self.far_offsets
 
 
 class FloatProduct(NamedTuple):
-    """`acc = a @ b` in the floating-point type of `a`. `b` is an expression, so it never exists in full.
+    """`acc = a @ b` in the floating-point type of `b`, which is an expression, and so never exists in full.
 
-    `a` is `(..., M, K)`, with the result's batch axes. `inputs` broadcast to `(..., K, columns)`.
+    `a` is `(..., M, K)`, with the result's batch axes. `inputs` broadcast to `(..., K, columns)`. If `a` is codes,
+    `a_values` decodes them, from the variable "a" and `a_inputs`. With `is_half` the factors may be rounded to 11 bits.
     """
 
     a: View
     b: Expr
     inputs: Mapping[str, View]
     columns: int
+    a_values: Expr | None = None
+    a_inputs: Mapping[str, View] = {}
+    is_half: bool = False
+
+    @property
+    def left(self) -> tuple[Expr, dict[str, View]]:
+        """The left factor's values, and their variables."""
+        return self.a_values or e.variable("a", self.a.dtype), {**self.a_inputs, "a": self.a}
+
+    def with_floats(self, backend: Mapper) -> FloatProduct:
+        """With `a` in the product's own type. Matrices that are broadcast are decoded once."""
+        values, inputs = self.left
+        if values.op is None and self.a.dtype == self.b.dtype:
+            return self
+        moving = np.broadcast_shapes(*(view.distinct().shape for view in inputs.values()))[:-2]
+        floats = backend.allocate((*moving, *self.a.shape[-2:]), self.b.dtype)
+        backend.map("dequantize", Stage((values,), (floats,), {name: x.distinct() for name, x in inputs.items()}))
+        return self._replace(a=floats.broadcast_to(self.a.shape), a_values=None, a_inputs={})
 
     @property
     def depth(self) -> int:
@@ -182,11 +207,11 @@ class FloatProduct(NamedTuple):
 
     @property
     def acc(self) -> Expr:
-        return e.variable("acc", self.a.dtype)
+        return e.variable("acc", self.b.dtype)
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
-        return self.a.buffer, *(view.buffer for view in self.inputs.values())
+        return tuple(view.buffer for view in (self.a, *self.a_inputs.values(), *self.inputs.values()))
 
 
 class Gemm(NamedTuple):

@@ -185,6 +185,14 @@ class View(NamedTuple):
         blocks = self.blocks and tuple(self.blocks[i] for i in order)
         return View(self.buffer, self.dtype, shape, strides, self.start, blocks)
 
+    def swapped(self) -> View:
+        """Each matrix transposed."""
+        return self.transposed([*range(self.ndim - 2), self.ndim - 1, self.ndim - 2])
+
+    def distinct(self) -> View:
+        """The opposite of `broadcast_to`."""
+        return self._replace(shape=tuple(n if stride else min(n, 1) for n, stride in zip(self.shape, self.strides)))
+
     def broadcast_to(self, shape: Shape) -> View:
         if shape == self.shape:
             return self

@@ -15,7 +15,7 @@ from .._base import tracing
 from .._ir.buffer import Buffer
 from .._ir.expr import Expr
 from .._ir.plan import Builder, Lowering
-from .._ir.primitives import Backend, Device, Gemm, Primitive, Product
+from .._ir.primitives import Backend, Device, FloatProduct, Gemm, Primitive, Product
 from .._ir.view import View
 from . import boxed, direct
 
@@ -46,6 +46,8 @@ class Reference:
         lowering = Lowering(self, builder)
         if isinstance(primitive, Gemm) and isinstance(primitive.product, Product):
             primitive = primitive._replace(product=primitive.product.without_border(lowering))
+        elif isinstance(primitive, Gemm) and isinstance(primitive.product, FloatProduct):
+            primitive = primitive._replace(product=primitive.product.with_floats(lowering)._replace(a_inputs={}))
         taken: list[Buffer] = []
         layout = _with_buffers(primitive, taken.append)
 

@@ -20,7 +20,8 @@ class Variant:
     """One kernel for a family's primitive. `lower(lowering, choice, op, primitive)` adds its launches.
 
     `tiles` has the classes of shape that each tile takes by default, or ANY for the rest; `tune` tries them all.
-    With none, the variant takes every class, in its `usual_tile`.
+    With none, the variant takes every class, in its `usual_tile`. Work that it `accepts` but that never
+    `suits` it goes to another variant, unless this one is forced.
     """
 
     name: str
@@ -29,6 +30,7 @@ class Variant:
     accepts: Callable[[Any], bool] = lambda _: True
     tiles: Mapping[Tile, tuple[str, ...]] = field(default_factory=dict)
     usual_tile: Callable[[Tuning], Tile] = lambda _: NO_TILE
+    suits: Callable[[Any], bool] = lambda _: True
 
     def supports(self, features: frozenset[str]) -> bool:
         return self.needs <= features

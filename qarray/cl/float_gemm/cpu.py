@@ -32,11 +32,11 @@ class _Cut(NamedTuple):
 
 
 def thin(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
-    product, then = gemm
+    product, then = gemm.product.with_floats(lowering), gemm.then
     (matrices, rows), units = matrices_and_rows(product), lowering.tuning.units
     if product.a.strides[-1] != 1:
-        product = product._replace(a=lowering.allocate(product.a.shape, product.a.dtype))
-        elementwise.copy(lowering, op, gemm.product.a, product.a)
+        scattered, product = product.a, product._replace(a=lowering.allocate(product.a.shape, product.a.dtype))
+        elementwise.copy(lowering, op, scattered, product.a)
     high = _even(rows, _THIN_ROWS, 1)
     if _is_down(product):
         broad = _even(product.columns, min(max(product.columns // (8 * units), _LANES), 256), _LANES)
@@ -50,7 +50,7 @@ def thin(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
 
 
 def panels(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
-    (product, then), tile, units = gemm, chosen.tile, lowering.tuning.units
+    product, then, tile, units = gemm.product.with_floats(lowering), gemm.then, chosen.tile, lowering.tuning.units
     matrices, rows = matrices_and_rows(product)
     high, broad = _even(rows, tile.rows, 12), _even(product.columns, tile.columns, 32)
     # The longer side is cut until the cores have even shares.

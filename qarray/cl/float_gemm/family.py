@@ -14,8 +14,9 @@ from ..._ir.primitives import FloatProduct, Gemm, Stage
 from ..._ir.view import View
 from ..registry import ANY, Choice, Family, Sample, ShapeClass, Variant
 from ..runtime.lowering import Lowering
+from ..streamed import floats
 from ..tuning import NO_TILE, Tile
-from . import cpu, gemv, tiled
+from . import cpu, tiled
 
 _CLASSES = {
     "float vector": ShapeClass(((1, 2048, 2048), (4, 1024, 3072)), rows=4),
@@ -23,6 +24,7 @@ _CLASSES = {
     "float thin": ShapeClass(((8, 1024, 2048), (16, 2048, 1024)), rows=16),
     "float large": ShapeClass(((64, 768, 768), (256, 512, 512))),
 }
+_WIDE = ("float vector", "float thin", "float large")
 
 
 def _size(gemm: Gemm) -> tuple[int, int]:
@@ -35,18 +37,17 @@ def _sample(lowering: Lowering, chosen: Choice, _: Any) -> Sample:
     a, codes = rng.normal(size=(7, 96)).astype(F32), rng.integers(-128, 128, (96, 48), np.int8)
     scale = rng.uniform(1, 2, (1, 48)).astype(F32)
     weights = {"b": View.of(codes), "b_scale": View.of(scale)}
-    product, out = (
-        FloatProduct(View.of(a), decode(GridForm("b", INT8, False)), weights, 48),
-        lowering.allocate((7, 48), F32),
-    )
+    out, is_half = lowering.allocate((7, 48), F32), chosen.variant.name == "half"
+    product = FloatProduct(View.of(a), decode(GridForm("b", INT8, False)), weights, 48, is_half=is_half)
     chosen.variant.lower(lowering, chosen, "check", Gemm(product, Stage((product.acc,), (out,), {})))
-    return Sample(out, a.astype(float) @ (codes * scale), 1e-5)
+    return Sample(out, a.astype(float) @ (codes * scale), 2e-3 if is_half else 1e-5)
 
 
 FLOAT_GEMM = Family(
     "float product",
     [
-        Variant("thin", gemv.run, frozenset({"mma"}), gemv.accepts),
+        Variant("half", floats.half, frozenset({"wgmma"}), floats.is_half, {NO_TILE: ("float large",)}),
+        Variant("thin", floats.thin, frozenset({"mma"}), floats.is_thin, {NO_TILE: _WIDE}),
         Variant("thin", cpu.thin, frozenset({"cpu"}), tiles={NO_TILE: ("float vector", "float column", "float thin")}),
         Variant("panels", cpu.panels, frozenset({"cpu"}), tiles={Tile(192, 256, 1, 16): ANY}),
         Variant("reduction", tiled.as_reduction, tiles={NO_TILE: ("float vector", "float column")}),

@@ -37,7 +37,7 @@ def add_parts(lowering: Lowering, op: str, variant: str, partials: View, then: S
 
 
 def run(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
-    (product, then), tile = gemm, chosen.tile
+    product, then, tile = gemm.product.with_floats(lowering), gemm.then, chosen.tile
     (matrices, rows), depth, columns = matrices_and_rows(product), product.depth, product.columns
     weights = [product.inputs[name] for name in e.names((product.b,))]
     later = [then.inputs[name] for name in e.names(then.exprs) if name != "acc"]
@@ -54,7 +54,7 @@ def run(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
 
 def as_reduction(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
     """With few rows the time goes on reading the weights, and a reduction reads them in order however they lie."""
-    product, then = gemm
+    product, then = gemm.product.with_floats(lowering), gemm.then
     *batch, rows, depth = product.a.shape
     shape = (rows, *batch, depth, product.columns)
     rows_first = [len(batch), *range(len(batch)), len(batch) + 1]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +10,10 @@ import numpy as np
 from ..._ir.expr import I32, DType
 from ..._ir.primitives import Gemm, Product, Stage
 from ..._ir.view import View
+from ..codegen import hopper
 from ..registry import ANY, Choice, Family, Sample, ShapeClass, Variant
 from ..runtime.lowering import Lowering
+from ..streamed import exact
 from ..tuning import Tile
 from . import depthwise, offsets, tiles
 from .variant import GemmVariant
@@ -26,23 +27,9 @@ _CLASSES = {
 }
 
 
-def _for_sm_90a(binary: bytes) -> bytes:
-    """NVIDIA's OpenCL compiler knows neither sm_90a nor more than 48 KB of local memory, but its loader does.
-
-    So the kernel hides such instructions in comments and declares a small array; this lifts both disguises.
-    """
-    ptx = re.sub(rb"\.target\s+sm_90\b", b".target sm_90a", binary)
-    ptx = re.sub(rb"/\*sm_90a(.*?)\*/", rb"\1", ptx, flags=re.DOTALL)
-    wanted = re.search(rb"/\*local_bytes (\d+) replaces (\d+), resident (\d+)\*/", ptx)
-    if wanted is None:
-        raise RuntimeError("the driver's PTX lacks the kernel's request for local memory")
-    ptx = re.sub(rb"(\.reqntid[^\n]*\n)", rb"\1.minnctapersm %s\n" % wanted[3], ptx)
-    return ptx.replace(b"[%s]" % wanted[2], b"[%s]" % wanted[1])
-
-
 def _wgmma_defines(tile: Tile) -> dict[str, int]:
     local_bytes = tile.stages * (tile.rows + tile.columns) * 128 + 2048
-    return {"LINE": 128, "WARP_COLUMNS": tile.columns, "RESIDENT": 228 * 1024 // local_bytes}
+    return {"LINE": 128, "WARP_COLUMNS": tile.columns, "RESIDENT": hopper.LOCAL_BYTES // local_bytes}
 
 
 def _on_a_cpu(name: str, run: int, signs: str | None = None, most_panels: int = 1) -> GemmVariant:
@@ -88,9 +75,9 @@ _WGMMA = replace(
         Tile(64, 64, 128, 8, 6): ("thin",),
         Tile(64, 64, 128, 8, 4): (),
     },
-    files=("gemm/gemm.cl", "gemm/staging.cl", "gemm/wgmma.cl"),
+    files=("codegen/hopper.cl", "gemm/gemm.cl", "gemm/staging.cl", "gemm/wgmma.cl"),
     defines=_wgmma_defines,
-    rewrite=_for_sm_90a,
+    rewrite=hopper.for_sm_90a,
 )
 _PORTABLE = GemmVariant(
     "portable",
@@ -118,20 +105,24 @@ def _size(gemm: Any) -> tuple[int, int]:
 
 def _bytes_of(gemm: Any) -> tuple[DType, ...]:
     """The types that the kernel sees."""
-    return tuple(np.dtype(f"{factor.dtype.kind}1") for factor in (gemm.product.a, gemm.product.b))
+    return tuple(np.dtype(f"{dtype.kind}1") for dtype in gemm.product.types)
 
 
 def _sample(lowering: Lowering, chosen: Choice, types: tuple[DType, DType]) -> Sample:
     """A ragged product of full-range codes."""
     bits = np.random.default_rng(0).integers(0, 256, (2, 48, 301), np.uint8)
     a, b = bits[0, :37].view(types[0]), bits[1].view(types[1])
-    if not isinstance(chosen.variant, GemmVariant):  # 37 channels of 13 windows of 3 x 3
+    if chosen.variant.name == "depthwise":  # 37 channels of 13 windows of 3 x 3
         a, b = a[:, :117].T.reshape(1, 1, 13, 3, 3, 37).copy(), b[:37, :9].reshape(37, 1, 1, 1, 3, 3, 1)
         windows = View.of(a).reshape((*a.shape, 1)).transposed((5, 0, 1, 2, 3, 4, 6))
         product = Product(windows, View.of(b), depth_axes=3)
         out = lowering.allocate(product.shape, I32)
         chosen.variant.lower(lowering, chosen, "check", Gemm(product, Stage((product.acc,), (out,), {})))
         return Sample(out, np.einsum("nyxijc,cabfijd->cnyxf", a.astype(I32), b.astype(I32)))
+    if not isinstance(chosen.variant, GemmVariant):
+        product, out = Product(View.of(a), View.of(b)), lowering.allocate((len(a), len(b)), I32)
+        chosen.variant.lower(lowering, chosen, "check", Gemm(product, Stage((product.acc,), (out,), {})))
+        return Sample(out, a.astype(I32) @ b.T)
     out, shift = lowering.allocate((len(a), len(b)), I32), chosen.variant.shift_for(*types)
     tiles.run(lowering, chosen, "check", Product(View.of(a), View.of(b)), Stage((tiles.RAW,), (out,), {}), shift)
     return Sample(out, (a.astype(I32) + shift) @ b.T)
@@ -141,6 +132,7 @@ GEMM = Family(
     "product",
     [
         Variant("depthwise", depthwise.lower, accepts=depthwise.accepts),
+        Variant("streamed", exact.lower, frozenset({"mma"}), exact.accepts, suits=exact.suits),
         _WGMMA,
         _MMA,
         _on_a_cpu("vnni", 4, "unlike", most_panels=2),

@@ -16,9 +16,10 @@ from typing import Any
 import numpy as np
 
 from ..._ir import expr as e
+from ..._ir.elements import is_nibble, on_host
 from ..._ir.expr import I32, I64, DType, Expr
 from ..._ir.primitives import INT32_DEPTH, Fold, Product, Stage
-from ..._ir.view import View, boxes
+from ..._ir.view import View, boxes, inverse
 from ..map import elementwise
 from ..reduce import folding
 from ..registry import Choice
@@ -29,6 +30,7 @@ from .tiles import RAW
 
 def lower(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
     product, then = gemm
+    product = product._replace(a=_in_bytes(lowering, product.a), b=_in_bytes(lowering, product.b))
     if packing.left_in_border(chosen.variant, product) is None:
         product = product.without_border(lowering)
     dtype = product.acc.dtype
@@ -39,6 +41,17 @@ def lower(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
         elementwise.run(
             lowering, op, then._replace(inputs={**then.inputs, "raw": _wide_product(lowering, chosen, op, product)})
         )
+
+
+def _in_bytes(lowering: Lowering, codes: View) -> View:
+    """Nibbles are unpacked in the order in which they lie."""
+    if not is_nibble(codes.dtype):
+        return codes
+    source = codes.distinct()
+    order = sorted(range(codes.ndim), key=lambda axis: -abs(source.strides[axis]))
+    whole = lowering.allocate(source.transposed(order).shape, on_host(codes.dtype)).transposed(inverse(order))
+    elementwise.copy(lowering, "unpack", source, whole)
+    return whole.broadcast_to(codes.shape)
 
 
 def on_raw_sums(

@@ -114,7 +114,7 @@ def right(lowering: Lowering, variant: GemmVariant, lanes: int, b: View, depth_a
     """The packing is kept on the buffer, so weights pay for it once."""
     columns, depth = b.shape[-depth_axes - 1], math.prod(b.shape[-depth_axes:])
     packed = b.try_reshape((math.prod(b.shape[: -depth_axes - 1]), columns, depth))
-    if variant.panels or packed is None or not _readable(variant, packed):
+    if variant.panels or packed is None or not is_readable(packed, variant.run):
         packed = lowering.derived(
             _pack, (lanes if variant.panels else 1, variant.run, _padded(depth, variant), depth_axes), b
         )
@@ -137,7 +137,7 @@ def _pack(lowering: Lowering, width: int, run: int, length: int, depth_axes: int
     return packed
 
 
-def _readable(variant: GemmVariant, view: View) -> bool:
+def is_readable(view: View, run: int) -> bool:
     *outer, inner = view.strides
-    aligned = not any(n % variant.run for n in (view.start, view.shape[-1], *outer))
+    aligned = not any(n % run for n in (view.start, view.shape[-1], *outer))
     return inner == 1 and aligned and 0 <= outer[-1] <= _MOST_PITCH

@@ -17,7 +17,11 @@ VARIANTS = [(d, v.name) for d in OPENCL for v in FLOAT_GEMM.variants if v.suppor
 
 @pytest.fixture(params=VARIANTS, ids="-".join)
 def forced(request):
-    yield from only_on(*request.param, request)
+    """Gives the error to allow."""
+    is_half = request.param[1] == "half"
+    with qa.options(precision="half" if is_half else "highest"):
+        for _ in only_on(*request.param, request):
+            yield 2e-3 if is_half else 1e-5
 
 
 @pytest.mark.parametrize("swapped", [False, True])
@@ -30,8 +34,8 @@ def test_bias_activation_and_grid(forced, swapped):
         a, b, bias, expected = (w.T, x.mT, bias[:, None], expected.mT) if swapped else (x, w, bias, expected)
         with qa.trace() as ran:
             found = qa.matmul(a, b, bias=bias, activation=(-40, 90), qtype=grid)
-        assert_within_half_a_step(found, expected, 3e-5)
-        assert {event.op for event in ran.events} == {"matmul"}
+        assert_within_half_a_step(found, expected, 3 * forced)
+        assert {event.op for event in ran.events} <= {"matmul", "pack_left"}
 
 
 def test_a_product_into_its_own_factor(forced):
@@ -39,7 +43,7 @@ def test_a_product_into_its_own_factor(forced):
     a, w = qa.quantize(rng.normal(size=(21, 288)), "float32"), random_qarray(rng, "uint8", (288, 288), 1)
     expected = a.dequantize().astype(float) @ values(w)
     a @= w
-    np.testing.assert_allclose(a, expected, atol=1e-5 * abs(expected).max())
+    np.testing.assert_allclose(a, expected, atol=forced * abs(expected).max())
 
 
 @pytest.mark.parametrize("transposed", [False, True], ids=["across", "down"])
@@ -73,13 +77,13 @@ def test_a_long_sum_of_equal_terms(forced, transposed):
     depth, codes = 100_000 // 32 * 32, np.full((100_000 // 32 * 32, 16), 77, np.int8)
     w = qa.QArray(codes.T.copy(), 0.013).T if transposed else qa.QArray(codes, 0.013)
     found = np.full((4, depth), 0.1234567, F32) @ w
-    np.testing.assert_allclose(found, depth * 0.1234567 * 77 * 0.013, rtol=1e-5)
+    np.testing.assert_allclose(found, depth * 0.1234567 * 77 * 0.013, rtol=forced)
 
 
 @pytest.mark.launches_nothing
 def test_a_forced_variant_that_cannot_do_the_work_raises(opencl):
     w = qa.QArray(np.ones((33, 5), np.int8), 1)
-    for name, x in [("depthwise", w.T)] + [("thin", np.ones(33, F32))] * opencl.startswith("gpu"):
+    for name, x in [("depthwise", w.T), ("half", np.ones(33, F32))]:
         with qa.options(variant=name), pytest.raises(ValueError, match=f"variant '{name}'"):
             x @ w
 

@@ -1,0 +1,48 @@
+"""The exact product of bytes with 4- or 8-bit weights, which are never packed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..._ir.elements import is_nibble
+from ..._ir.expr import I32
+from ..._ir.primitives import Product
+from ..gemm import offsets, packing, tiles
+from ..map import elementwise
+from ..registry import Choice
+from ..runtime.lowering import Lowering
+from . import launch
+
+_FEW_ROWS, _LEAST_COLUMNS = 64, 96
+
+
+def _weights(product: Product) -> launch.Weights | None:
+    *batch, _, columns = product.shape
+    return launch.weights_of((*batch, product.depth, columns), product.b.swapped())
+
+
+def accepts(gemm: Any) -> bool:
+    product: Product = gemm.product
+    return product.depth_axes == 1 and product.acc.dtype == I32 and _weights(product) is not None
+
+
+def suits(gemm: Any) -> bool:
+    """With many rows, the kernels that read both factors from local memory are faster, if they need no packing."""
+    product: Product = gemm.product
+    if tiles.rows_of(product) <= _FEW_ROWS:
+        return True
+    return product.shape[-1] >= _LEAST_COLUMNS and (is_nibble(product.b.dtype) or not packing.is_readable(product.b, 16))
+
+
+def lower(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
+    product, then = gemm
+    weights, a = _weights(product), product.a.broadcast_to((*product.shape[:-1], product.depth))
+    assert weights is not None
+    matrices = weights.matrices.extent
+    rows = None if is_nibble(a.dtype) else launch.in_place(a, matrices)
+    if rows is None:
+        rows, (inside,) = launch.padded(lowering, 1, a.shape, product.types[0], matrices)
+        elementwise.copy(lowering, "pack_left", a, inside)
+    then = offsets.on_raw_sums(lowering, product, then, I32)
+    warpgroups = "wgmma" in lowering.features and rows.shape[2] > 32
+    launch.run(lowering, op, "streamed", rows, weights, tiles.RAW, then, warpgroups=warpgroups)

@@ -1,0 +1,210 @@
+"""Launches `streamed.cl`: how the weights lie, which tile they get, and how the depth is cut."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._base.checks import Shape
+from ..._ir import expr as e
+from ..._ir import work
+from ..._ir.elements import bits_of, on_host
+from ..._ir.expr import I32, Expr
+from ..._ir.primitives import Stage
+from ..._ir.view import View
+from ..codegen import geometry, hopper, writer
+from ..codegen.geometry import Axis
+from ..runtime.lowering import Lowering, Work
+
+_PLAIN_LOCAL_BYTES = 48 * 1024
+_MOST_PARTS = 64
+# Multiply-adds to a unit of work; see `_ir/work.py`.
+_SPEED = 32
+
+
+class Weights(NamedTuple):
+    """The codes, and any scales and offsets, with their walks over matrices, the depth and the columns."""
+
+    codes: View
+    scale: View | None
+    offset: View | None
+    matrices: Axis
+    k: Axis
+    columns: Axis
+
+    @property
+    def bits(self) -> int:
+        return bits_of(self.codes.dtype)
+
+    @property
+    def is_down(self) -> bool:
+        return self.k.strides[0] == 1
+
+    @property
+    def pitch(self) -> int:
+        return (self.columns if self.is_down else self.k).strides[0]
+
+    @property
+    def block(self) -> int:
+        """0 if a column has one scale."""
+        return max(self.k.blocks) if any(self.k.strides[1:]) else 0
+
+
+def weights_of(shape: Shape, codes: View, scale: View | None = None, offset: View | None = None) -> Weights | None:
+    """For views that broadcast to `(..., depth, columns)`, if the kernel can read them."""
+    views = [view or View.of(0, I32) for view in (codes, scale, offset)]
+    *batch, k, columns = geometry.axes_of(shape, geometry.slots(geometry.layouts((), views)))
+    batch = geometry.merged(batch) if any(any(axis.strides) for axis in batch) else []
+    found = Weights(codes, scale, offset, batch[0] if batch else geometry.unit_axis(3), k, columns)
+    if len(batch) > 1 or max(found.matrices.blocks + columns.blocks) > 1 or max(k.extent, *map(abs, k.strides)) >> 31:
+        return None
+    if found.block % 16 or not (found.is_down or columns.strides[0] == 1 or columns.extent == 1):
+        return None
+    return found
+
+
+class Tile(NamedTuple):
+    """A work-group's rows and columns, the depth of a stage, the stages, and the groups on a multiprocessor."""
+
+    rows: int
+    columns: int
+    step: int
+    stages: int
+    resident: int
+
+
+def _stages(weights: Weights, rows: int, columns: int, step: int, row_bytes: int, room: int) -> int:
+    """How many fit; see `staging.cl` and `weights.cl`."""
+    stage = rows * step * row_bytes + columns * step * weights.bits // 8 + 16 * (columns if weights.is_down else step)
+    runs = step // math.gcd(step, weights.block) if weights.block else 0
+    return (room - 2 * (1 + bool(weights.offset)) * runs * 4 * (columns + 8)) // stage
+
+
+def _tile(weights: Weights, a: View, warpgroups: bool, units: int) -> Tile:
+    planes, _, rows, _ = a.shape
+    step, row_bytes = 128 // a.dtype.itemsize, planes * a.dtype.itemsize
+    if warpgroups:
+        high = -(-rows // (-(-rows // 128) * 32)) * 32
+        broad = 256 if high > 64 and weights.columns.extent > 128 else 128
+        for resident in range(1 if broad == 256 else 2 if high > 64 else 3, 0, -1):
+            if (stages := _stages(weights, high, broad, step, row_bytes, hopper.LOCAL_BYTES // resident - 2048)) >= 4:
+                break
+        return Tile(high, broad, step, min(stages, 6), resident)
+    high = -(-rows // (-(-rows // 64) * 8)) * 8
+    high = high if high <= 32 else -(-high // 16) * 16
+    if weights.bits == 4 and high * row_bytes <= 32:
+        step = 128
+    while (stages := _stages(weights, high, 128, step, row_bytes, _PLAIN_LOCAL_BYTES - 128)) < 2:
+        high = -(-high // 16) * 8
+    return Tile(high, 128, step, min(stages, 4), 4 if high <= 32 else 2)
+
+
+def _stretch(tile: Tile, tiles: int, depth: int, deepest: int, units: int) -> int:
+    """The depth of a task. Cutting it fills the device evenly, but each part has a start and sums to pass on."""
+
+    def cost(stretch: int) -> float:
+        parts = -(-depth // stretch)
+        # A multiprocessor with few groups cannot hide their waits.
+        rounds = max(-(-tiles * parts // units), 0.75 * tile.resident)
+        passing = (parts > 1) * tile.rows * (2 * rounds + parts / 2 * tile.resident)
+        return rounds * (stretch + 256) + passing
+
+    fewest = -(-depth // deepest)
+    return min((-(-depth // (n * tile.step)) * tile.step for n in range(fewest, fewest + _MOST_PARTS)), key=cost)
+
+
+def run(
+    lowering: Lowering,
+    op: str,
+    variant: str,
+    a: View,
+    weights: Weights,
+    acc: Expr,
+    then: Stage,
+    *,
+    warpgroups: bool,
+    deepest: int = 1 << 24,
+    units: View | None = None,
+) -> None:
+    """`a` is `(planes, matrices, rows, depth)`, in rows that start on 16-byte boundaries; uint16 is bfloat16.
+
+    No task sums more than `deepest` terms. `units` are what the kernel divides each column's scales by.
+    """
+    (planes, matrices, rows, depth), (codes, scale, offset, batch, k, n), (out, *_) = a.shape, weights, then.outputs
+    tile = _tile(weights, a, warpgroups, lowering.tuning.units)
+    tiles = matrices * -(-rows // tile.rows) * -(-n.extent // tile.columns)
+    stretch = _stretch(tile, tiles, depth, deepest, lowering.tuning.units)
+    parts = -(-depth // stretch)
+
+    later = [then.inputs[name] for name in e.names(then.exprs) if name != acc.name]
+    is_transposed = out.shape[-2] == rows > 1 and out.strides[-2] == 1 and out.strides[-1] != 1
+    order = (*range(out.ndim - 2), out.ndim - 1, out.ndim - 2) if is_transposed else ()
+    lanes = 4 if out.dtype.itemsize >= 4 else 8
+    epilogue = geometry.bind_epilogue(
+        lowering.tuning, then.exprs, geometry.layouts(later, then.outputs), lanes, (acc,), order
+    )
+    files = ("codegen/hopper.cl",) * warpgroups + tuple(
+        f"streamed/{name}.cl" for name in ("staging", "weights", "wgmma" if warpgroups else "mma", "streamed")
+    )
+    program = writer.program(
+        "streamed",
+        files,
+        (epilogue.function,),
+        hopper.for_sm_90a if warpgroups else None,
+        WARPGROUPS=int(warpgroups),
+        ROWS=tile.rows,
+        GROUP=tile.columns,
+        STEP=tile.step,
+        STAGES=tile.stages,
+        RESIDENT=tile.resident,
+        EXACT=int(acc.dtype == I32),
+        A_SIGNED=int(a.dtype == np.int8),
+        BFLOAT=int(a.dtype == np.uint16),
+        PLANES=planes,
+        BITS=weights.bits,
+        SIGNED=int(on_host(codes.dtype).kind == "i"),
+        DOWN=int(weights.is_down),
+        ALIGNED=int(not any(at * weights.bits % 128 for at in (codes.start, batch.strides[0], weights.pitch))),
+        BLOCK=weights.block,
+        RUN=math.gcd(tile.step, weights.block),
+        HAS_OFFSET=int(offset is not None),
+        SCALES_DOWN=int(abs(k.strides[1]) < abs(n.strides[1])),
+        TRANSPOSED=int(is_transposed),
+        AHEAD=_AHEAD,
+    )
+    numbers = [a.dtype.itemsize * x for x in (a.start, a.strides[1], a.strides[0], a.strides[2])]
+    numbers += [codes.start, batch.strides[0], weights.pitch]
+    for i, view in ((1, scale), (2, offset)):
+        numbers += [view.start if view else 0, batch.strides[i], k.strides[i], n.strides[i]]
+    sizes = geometry.struct_of(*numbers, matrices, rows, n.extent, depth, stretch, parts)
+    shared = []
+    if parts > 1:
+        shared = [lowering.allocate((parts, tiles, tile.rows, tile.columns), I32), View.of(np.zeros(tiles, I32))]
+    read = [a, codes, scale if weights.block else None, offset, units, *(shared or (None, None))]
+    arguments = [sizes, *((view or codes).buffer for view in read), *epilogue.arguments([*later, *then.outputs])]
+    amount = work.of(then.exprs, out.shape, planes * depth // _SPEED) + matrices * depth * n.extent
+    # A launch that stopped between slices would leave its counts unfinished.
+    launch = Work(program, tiles * parts, tile.columns, amount, divisible=parts == 1)
+    lowering.run(op, variant, launch, arguments, [*then.outputs, *shared])
+
+
+_AHEAD = '"128B"'
+
+
+def in_place(a: View, matrices: int) -> View | None:
+    """Rows `(..., depth)` as `run` takes them, if they lie that way."""
+    found = a.try_reshape((1, matrices, a.size // matrices // a.shape[-1], a.shape[-1]))
+    if found is None or found.strides[-1] != 1:
+        return None
+    moves = [found.start, *(stride for n, stride in zip(found.shape[:-1], found.strides) if n > 1)]
+    return None if any(x * a.dtype.itemsize % 16 for x in moves) else found
+
+
+def padded(lowering: Lowering, planes: int, shape: Shape, dtype: e.DType, matrices: int) -> tuple[View, list[View]]:
+    """New rows as `run` takes them, and each plane in `shape`."""
+    depth, line = shape[-1], 128 // dtype.itemsize
+    rows = math.prod(shape[:-1]) // matrices
+    whole = lowering.allocate((planes, matrices, rows, -(-depth // line) * line), dtype).sliced(3, 0, depth)
+    return whole, [whole.sliced(0, i, i + 1).reshape(shape) for i in range(planes)]

@@ -1,0 +1,53 @@
+// A stage of streamed.cl on the tensor cores of compute capability 8.0 and later.
+//
+// Nothing is rounded before the sums. Tensor cores cut off what they add, so each RUN is summed by itself, and is
+// then scaled and added in float32.
+
+#define PENDING 0
+#define DECLARE_LOCAL(memory, bytes) local char memory[bytes]
+#define BOUNDARY 128
+
+#if EXACT
+#define INSTRUCTION "mma.sync.aligned.m16n8k32.row.col.s32" FACTORS ".s32"
+#else
+#define INSTRUCTION "mma.sync.aligned.m16n8k16.row.col.f32" FACTORS ".f32"
+#endif
+
+INLINE void multiply(SUM *sums, const uint *first, const uint *second, const uint *rows) {
+    asm(INSTRUCTION " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : IN_PLACE(sums[0]), IN_PLACE(sums[1]), IN_PLACE(sums[2]), IN_PLACE(sums[3])
+        : "r"(first[0]), "r"(second[0]), "r"(first[1]), "r"(second[1]), "r"(rows[0]), "r"(rows[1]));
+}
+
+INLINE void multiply_span(SUM sums[2][ROWS / 2], SUM parts[2][ROWS / 2], Columns *columns, uint stage, uint parameters,
+                          const int k) {
+    const int t = ME % 32;
+    uint w[4][4], scales[2][4];
+    load_codes(w, stage, k);
+    UNROLL for (int h = 0; h < 2; h++) {
+        load_parameters(columns, parameters, k + h * SPAN / 2);
+        UNROLL for (int j = 0; j < 4; j++) {
+            scales[h][j] = columns->scales[j];
+            UNROLL for (int i = 2 * h; i < 2 * h + 2; i++) w[j][i] = steps(w[j][i], columns->zeros[j]);
+        }
+    }
+    const uint corner = stage + k / (2 * SPAN) * SLAB_BYTES + t % 8 * 128 + 16 * ((k / SPAN % 2 * 4 + t / 8) ^ t % 8);
+    UNROLL for (int r = 0; r < ROWS / 8; r++) {
+        uint rows[PLANES][4];
+        UNROLL for (int plane = 0; plane < PLANES; plane++)
+            LOAD_BLOCKS("", rows[plane], corner + (plane * ROWS + 8 * r) * 128);
+        UNROLL for (int h = 0; h < 2; h++)
+            UNROLL for (int m = 0; m < 2; m++) {
+                SUM *total = sums[m] + 4 * r, *part = EXACT ? total : parts[m] + 4 * r;
+                if (!EXACT && (k + h * SPAN / 2) % RUN == 0) UNROLL for (int i = 0; i < 4; i++) part[i] = 0;
+                UNROLL for (int plane = PLANES - 1; plane >= 0; plane--)
+                    multiply(part, w[2 * m] + 2 * h, w[2 * m + 1] + 2 * h, rows[plane] + 2 * h);
+                if (!EXACT && (k + (h + 1) * SPAN / 2) % RUN == 0)
+                    UNROLL for (int i = 0; i < 4; i++)
+                        total[i] = fma((float)part[i], BLOCK ? as_float(scales[h][2 * m + i / 2]) : 1, (float)total[i]);
+            }
+    }
+}
+
+INLINE void end_span(void) {}
+INLINE void end_sums(SUM sums[2][ROWS / 2]) {}

@@ -1,0 +1,144 @@
+// Rows times weights that are read once, as they lie, and decoded in registers:
+//
+//     epilogue(matrix * rows + i, j, sum over k of a[i][k] * scale[k / BLOCK][j] * (codes[k][j] - offset[k / BLOCK][j]))
+//
+// Codes have BITS bits; 16 are floats. With DOWN a column's lie side by side and columns are `pitch` apart; otherwise
+// rows do and are. A row of `a` is the sum of PLANES rows of float16, or with BFLOAT of bfloat16. Without a BLOCK the
+// scale is the epilogue's business. With EXACT, `a` is bytes, and the sums are those of the raw codes, in int32.
+//
+// A work-group takes ROWS x GROUP outputs and a `stretch` of the depth. Where the depth has several `parts`, the
+// last group to end a tile adds them up, always in the same order. With TRANSPOSED the epilogue's rows are columns.
+
+// Tiles go down bands of BAND tile rows, so that those running together share their factors in the cache.
+#define BAND 16
+
+INLINE Task task_at(const Sizes s, uint number) {
+    const uint down = CEIL_DIV(s.rows, ROWS), across = CEIL_DIV(s.columns, GROUP);
+    Task task;
+    task.tiles = (uint)s.matrices * down * across, task.tile = number % task.tiles, task.part = number / task.tiles;
+    const uint id = task.tile % (down * across), top = id / (BAND * across) * BAND, within = id % (BAND * across);
+    const uint high = min((uint)BAND, down - top);
+    task.matrix = task.tile / (down * across);
+    task.row = (long)(top + within % high) * ROWS, task.height = min((long)ROWS, s.rows - task.row);
+    task.column = (long)(within / high) * GROUP, task.width = min((long)GROUP, s.columns - task.column);
+    task.first = task.part * s.stretch, task.length = min(s.stretch, s.depth - task.first);
+    return task;
+}
+
+INLINE void fetch(uint stage, const Sizes s, const Task task, global const uchar *a, global const uchar *codes, int k) {
+    if (k < task.length) fetch_weights(stage, s, task, codes, k), fetch_rows(stage, s, task, a, k);
+    PTX("cp.async.commit_group;");
+}
+
+#define FOUR JOIN(SUM, 4)
+#define EACH_FOUR UNROLL for (int m = 0; m < 2; m++) UNROLL for (int r = 0; r < ROWS / 2; r += 4)
+
+// Whether this group is the tile's last, and so now has the sums of all its parts. The count goes back to zero.
+INLINE bool add_parts(SUM sums[2][ROWS / 2], const Sizes s, const Task task, global FOUR *parts, global uint *ended,
+                      local volatile uint *before) {
+    const long apart = (long)task.tiles * (ROWS / 4 * GROUP);
+    parts += (long)task.tile * (ROWS / 4 * GROUP) + ME;
+    EACH_FOUR parts[task.part * apart + (m * ROWS / 8 + r / 4) * GROUP] = vload4(0, sums[m] + r);
+    PTX("fence.acq_rel.gpu;");
+    barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+    if (ME == 0) {
+        uint count;
+        asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                     : "=r"(count) : "l"((ulong)(ended + task.tile)), "r"((uint)s.parts - 1) : "memory");
+        *before = count;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+    if (*before != (uint)s.parts - 1) return false;
+    EACH_FOUR UNROLL for (int i = 0; i < 4; i++) sums[m][r + i] = 0;
+#if ROWS <= 16
+    #pragma unroll 4
+#else
+    #pragma unroll 1
+#endif
+    for (int part = 0; part < (int)s.parts; part++, parts += apart)
+        EACH_FOUR {
+            uint x[4];
+            asm volatile("ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+                         : "l"((ulong)(parts + (m * ROWS / 8 + r / 4) * GROUP)));
+            UNROLL for (int i = 0; i < 4; i++) sums[m][r + i] += JOIN(as_, SUM)(x[i]);
+        }
+    return true;
+}
+
+// The sums go through local memory, so that neighbouring threads store neighbouring vectors.
+#define HIGH (TRANSPOSED ? GROUP : ROWS)
+#define BROAD (TRANSPOSED ? ROWS : GROUP)
+#define TILE_PITCH (BROAD + 4)
+
+INLINE void finish(SUM sums[2][ROWS / 2], const Sizes s, const Task task, local SUM *tile, epilogue_PARAMETERS) {
+    barrier(CLK_LOCAL_MEM_FENCE);
+    EACH_FOUR UNROLL for (int i = 0; i < 4; i++) {
+        const int row = 2 * r + ME % 4 * 2 + i % 2, column = column_at(ME / 4 * 4 + 2 * m + i / 2);
+        tile[TRANSPOSED ? column * TILE_PITCH + row : row * TILE_PITCH + column] = sums[m][r + i];
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    const int height = TRANSPOSED ? task.width : task.height, width = TRANSPOSED ? task.height : task.width;
+    const index top = TRANSPOSED ? task.matrix * s.columns + task.column : task.matrix * s.rows + task.row;
+    const index left = TRANSPOSED ? task.row : task.column;
+    _Pragma("unroll 2") for (uint n = ME; n < height * (BROAD / LANES); n += GROUP) {
+        const int i = n / (BROAD / LANES), j = n % (BROAD / LANES) * LANES;
+        V(SUM) x;
+        UNROLL for (int v = 0; v < LANES; v += 4) LANE(FOUR, x, v / 4) = *(local FOUR *)(tile + i * TILE_PITCH + j + v);
+#if EXACT && BITS == 4
+        x >>= 4;
+#endif
+        if (j + LANES <= width) epilogue(epilogue_ARGUMENTS, top + i, left + j, LANES, x);
+        else if (j < width) epilogue(epilogue_ARGUMENTS, top + i, left + j, width - j, x);
+    }
+}
+
+#define PIPELINE_BYTES (STAGES * STAGE_BYTES + 2 * PARAMETER_BYTES)
+#define TILE_BYTES (4 * HIGH * TILE_PITCH)
+// Of the stages, one is being multiplied, PENDING more may still be, and the rest are being fetched.
+#define FETCHED (STAGES - 1 - PENDING)
+
+kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void streamed(
+    SLICE, const Sizes s, global const uchar *a, global const uchar *codes, global const float *restrict scales,
+    global const CODE *restrict offsets, global const float *restrict units, global FOUR *parts, global uint *ended,
+    epilogue_PARAMETERS) {
+    DECLARE_LOCAL(memory, (PIPELINE_BYTES > TILE_BYTES ? PIPELINE_BYTES : TILE_BYTES) + BOUNDARY);
+    const uint skipped = -(uint)(size_t)memory % BOUNDARY, base = (uint)(size_t)memory + skipped;
+    const Task task = task_at(s, GROUP_ID);
+    ROLLED for (int i = 0; i < FETCHED; i++) fetch(base + i * STAGE_BYTES, s, task, a, codes, i * STEP);
+
+    Waiting waiting;
+    Columns columns;
+    if (BLOCK) fetch_parameters(&waiting, s, task, scales, offsets, 0);
+    if (BLOCK && WARPGROUPS)
+        UNROLL for (int i = 0; i < RUNS; i++)
+            waiting.factors[i] = 1 / units[task.matrix * s.columns + COLUMN_OF(PLACE_OF(i))];
+    UNROLL for (int j = 0; j < 4; j++) {
+        const long at = s.offset_start + task.matrix * s.offset_step + COLUMN_OF(ME / 4 * 4 + j) * s.offset_j;
+        columns.zeros[j] = zeros_of(HAS_OFFSET && !BLOCK ? offsets[at] : 0), columns.scales[j] = 0;
+    }
+    SUM sums[2][ROWS / 2], runs[2][ROWS / 2];
+    EACH_FOUR UNROLL for (int i = 0; i < 4; i++) sums[m][r + i] = 0;
+
+    ROLLED for (int k = 0, now = 0; k < task.length; k += STEP, now = now + 1 == STAGES ? 0 : now + 1) {
+        const uint stage = base + now * STAGE_BYTES;
+        const uint parameters = base + STAGES * STAGE_BYTES + (uint)k / STEP % 2 * PARAMETER_BYTES;
+        if (BLOCK) store_parameters(parameters, &waiting), fetch_parameters(&waiting, s, task, scales, offsets, k + STEP);
+        asm volatile("cp.async.wait_group %0;" :: "n"(FETCHED - 1) : "memory");
+        if (!ALIGNED) align_weights(stage, s, task);
+#if WARPGROUPS
+        PTX("fence.proxy.async.shared::cta;");
+#endif
+        barrier(CLK_LOCAL_MEM_FENCE);
+        UNROLL for (int span = 0; span < STEP; span += SPAN) {
+            const int later = now + FETCHED - (now + FETCHED < STAGES ? 0 : STAGES);
+            if (span == 0 && !PENDING) fetch(base + later * STAGE_BYTES, s, task, a, codes, k + FETCHED * STEP);
+            multiply_span(sums, runs, &columns, stage, parameters, span);
+            if (span == 0 && PENDING) fetch(base + later * STAGE_BYTES, s, task, a, codes, k + FETCHED * STEP);
+            end_span();
+        }
+    }
+    end_sums(sums);
+    local SUM *tile = (local SUM *)(memory + skipped);
+    if (s.parts == 1 || add_parts(sums, s, task, parts, ended, (local uint *)tile))
+        finish(sums, s, task, tile, epilogue_ARGUMENTS);
+}

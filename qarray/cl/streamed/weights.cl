@@ -1,0 +1,175 @@
+// How the weights of streamed.cl get from a stage to the tensor cores' registers.
+//
+// A warp has 32 columns, and its thread t = 4 * g + q has four of them. For each column and each SPAN of k, the
+// thread gets four words, one from each quarter of the span. A word holds the q-th two weights of that quarter as
+// 16-bit floats, or with EXACT the q-th four as bytes. There a nibble becomes the upper half of its byte.
+//
+// With a BLOCK, scales and offsets hold for a RUN of k. Those of the next stage wait in registers, and are then put
+// in local memory in the form that is used: [stage % 2][scales, zeros][run][thread's g][its four columns].
+
+#define SPAN (64 / ROW_BYTES)
+#define RUNS (STEP / RUN)
+#define RUN_BYTES (4 * (GROUP + 8))
+#define PARAMETER_BYTES (BLOCK ? (1 + HAS_OFFSET) * RUNS * RUN_BYTES : 0)
+#define PER_HALF (DOWN ? 1 : 16 / BITS)
+
+#if SIGNED
+#define CODE char
+#else
+#define CODE uchar
+#endif
+
+// The column that is number `place % 4` for the threads with g = place % 32 / 4, in warp place / 32.
+INLINE int column_at(int place) {
+    const int j = place % 4;
+    return place / 32 * 32 + (j / PER_HALF * 8 + place % 32 / 4) * PER_HALF + j % PER_HALF;
+}
+
+// Four blocks of 8 lines by 16 bytes. Threads 8i..8i+7 give the addresses of block i's lines.
+#define LOAD_BLOCKS(how, to, address)                                                    \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+                 : "=r"((to)[0]), "=r"((to)[1]), "=r"((to)[2]), "=r"((to)[3]) : "r"(address))
+
+INLINE uint bytes_of(uint x, uint y, uint selector) {
+    asm("prmt.b32 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(selector));
+    return x;
+}
+
+// Of a pair of codes, each is in the low bits of a half word, with any bits above it.
+INLINE void load_codes(uint w[4][4], uint stage, const int k) {
+    const int t = ME % 32, q = t % 4, left = ME / 32 * 32;
+#if DOWN
+    const uint corner = stage + WEIGHTS_AT + left * PITCH + k * BITS / 8;
+    UNROLL for (int j = 0; j < 4; j++) {
+#if BITS == 8 * ROW_BYTES
+        LOAD_BLOCKS("", w[j], corner + (8 * j + t % 8) * PITCH + t / 8 * 16);
+#elif BITS == 4 * ROW_BYTES
+        UNROLL for (int i = 0; i < 4; i += 2) {
+            const uint4 x = load_piece(corner + (8 * j + t / 4) * PITCH + 8 * i);
+            w[j][i] = bytes_of(x.x, x.y, 0x1100 + 0x2222 * q), w[j][i + 1] = bytes_of(x.z, x.w, 0x1100 + 0x2222 * q);
+        }
+        if (EXACT) UNROLL for (int i = 0; i < 4; i++) w[j][i] = (w[j][i] << 4 & 0x00f000f0) | (w[j][i] & 0xf000f000);
+#else
+        const uint4 x = load_piece(corner + (8 * j + t / 4) * PITCH);
+        const uint words[4] = {x.x, x.y, x.z, x.w};
+        UNROLL for (int i = 0; i < 4; i++) w[j][i] = bytes_of(words[i], 0, 0x4440 + q) * 0x1001;
+#endif
+    }
+#else
+    const uint corner = stage + WEIGHTS_AT + (k + t) * PITCH + left * BITS / 8;
+    UNROLL for (int piece = 0; piece < 4 / PER_HALF; piece++) {
+        uint x[8];
+        LOAD_BLOCKS(".trans", x, corner + 16 * piece);
+        if (EXACT) LOAD_BLOCKS(".trans", x + 4, corner + 32 * PITCH + 16 * piece);
+        UNROLL for (int j = 0; j < PER_HALF; j++)
+            UNROLL for (int i = 0; i < 4; i++) {
+                uint word = EXACT ? bytes_of(x[2 * i], x[2 * i + 1], j * BITS < 8 ? 0x6420 : 0x7531) : x[i] >> j * BITS;
+                if (EXACT && BITS == 4) word = (j % 2 ? word : word << 4) & 0xf0f0f0f0;
+                w[piece * PER_HALF + j][i] = word;
+            }
+    }
+#endif
+}
+
+#if BFLOAT
+#define HALVES "bf16"
+#define MAGIC 0x43004300u  // twice 128, whose last bit counts 1
+#define MINUS_ONES 0xbf80bf80u
+#else
+#define HALVES "f16"
+#define MAGIC 0x64006400u  // twice 1024
+#define MINUS_ONES 0xbc00bc00u
+#endif
+#define BIAS (SIGNED ? 1 << (BITS - 1) : 0)
+
+INLINE uint fma_pairs(uint x, uint y, uint z) {
+    asm("fma.rn." HALVES "x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(z));
+    return x;
+}
+
+// (x & mask) ^ bits
+INLINE uint masked(uint x, uint mask, uint bits) {
+    asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(x) : "r"(mask), "r"(bits));
+    return x;
+}
+
+// What `steps` takes for an offset.
+INLINE uint zeros_of(int offset) {
+    if (BFLOAT && BITS == 8) return (as_uint((float)(offset + BIAS - 128)) >> 16) * 0x10001;
+    return MAGIC + (offset + BIAS) * 0x10001;
+}
+
+// `code - offset`, exactly. A code becomes the low bits of MAGIC; bfloat16 has room for only seven of them.
+INLINE uint steps(uint pair, uint zeros) {
+    if (EXACT || BITS == 16) return pair;
+    if (!BFLOAT || BITS == 4)
+        return fma_pairs(zeros, MINUS_ONES, masked(pair, ((1 << BITS) - 1) * 0x10001u, MAGIC | BIAS * 0x10001));
+    const uint top = masked(pair, 0x00800080, MAGIC | (128 - BIAS) * 0x10001);
+    const uint centred = fma_pairs(top, MINUS_ONES, masked(pair, 0x007f007f, MAGIC));
+    return SIGNED && !HAS_OFFSET ? centred : fma_pairs(zeros, MINUS_ONES, centred);
+}
+
+// Threads share out a stage's parameters so that neighbours read neighbours.
+#define RUN_OF(i) (SCALES_DOWN ? ME % RUNS : (i))
+#define PLACE_OF(i) (SCALES_DOWN ? ME / RUNS + (i) * (GROUP / RUNS) : ME)
+#define COLUMN_OF(place) (task.column + min(column_at(place), task.width - 1))
+
+typedef struct { float scales[RUNS], factors[RUNS]; int offsets[RUNS]; } Waiting;
+
+INLINE void fetch_parameters(Waiting *to, const Sizes s, const Task task, global const float *scales,
+                             global const CODE *offsets, int k) {
+    UNROLL for (int i = 0; i < RUNS; i++) {
+        const long column = COLUMN_OF(PLACE_OF(i));
+        const uint block = ((uint)task.first + min(k + RUN_OF(i) * RUN, task.length - 1)) / max(BLOCK, 1);
+        asm volatile("ld.global.nc.L2::128B.f32 %0, [%1];" : "=f"(to->scales[i])
+                     : "l"((ulong)(scales + (s.scale_start + task.matrix * s.scale_step + column * s.scale_j)
+                                   + (long)(int)block * (int)s.scale_k)));
+        if (HAS_OFFSET)
+            to->offsets[i] = (offsets + (s.offset_start + task.matrix * s.offset_step + column * s.offset_j))
+                [(long)(int)block * (int)s.offset_k];
+    }
+}
+
+// With WARPGROUPS a scale is a pair of float16, in its column's unit.
+INLINE void store_parameters(uint parameters, const Waiting *from) {
+    UNROLL for (int i = 0; i < RUNS; i++) {
+        const uint at = parameters + RUN_OF(i) * RUN_BYTES + 4 * PLACE_OF(i);
+        uint scale = as_uint(from->scales[i]);
+        if (WARPGROUPS) asm("cvt.rn.f16x2.f32 %0, %1, %1;" : "=r"(scale) : "f"(from->scales[i] * from->factors[i]));
+        store_word(at, scale);
+        if (HAS_OFFSET) store_word(at + RUNS * RUN_BYTES, zeros_of(from->offsets[i]));
+    }
+}
+
+// The scales and zeros of a thread's columns.
+typedef struct { uint scales[4], zeros[4]; } Columns;
+
+INLINE void load_parameters(Columns *to, uint parameters, const int k) {
+    if (!BLOCK || k % RUN) return;
+    const uint at = parameters + k / RUN * RUN_BYTES + ME / 4 * 16;
+    uint4 x = load_piece(at);
+    to->scales[0] = x.x, to->scales[1] = x.y, to->scales[2] = x.z, to->scales[3] = x.w;
+    if (!HAS_OFFSET) return;
+    x = load_piece(at + RUNS * RUN_BYTES);
+    to->zeros[0] = x.x, to->zeros[1] = x.y, to->zeros[2] = x.z, to->zeros[3] = x.w;
+}
+
+// A thread's sums[j / 2][4 * r + 2 * (j % 2) + i] is that of its column j and row 8 * r + 2 * q + i.
+#if EXACT
+#define SUM int
+#define IN_PLACE "+r"
+#if SIGNED
+#define WEIGHTS_PTX ".s8"
+#else
+#define WEIGHTS_PTX ".u8"
+#endif
+#if A_SIGNED
+#define FACTORS WEIGHTS_PTX ".s8"
+#else
+#define FACTORS WEIGHTS_PTX ".u8"
+#endif
+#else
+#define SUM float
+#define IN_PLACE "+f"
+#define FACTORS "." HALVES "." HALVES
+#endif
