@@ -31,3 +31,26 @@
 INLINE ulong describe(uint address) {
     return (address % (1 << 18)) / 16 | (ulong)1 << 16 | (ulong)(1024 / 16) << 32 | (ulong)1 << 62;
 }
+
+// Barriers in local memory. A round ends when `count` threads have arrived. A wait names its round by parity, and the
+// one before the first counts as ended.
+INLINE void start_barrier(uint at, uint count) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(at), "r"(count) : "memory");
+}
+
+INLINE void arrive_if(uint at, int wanted) {
+    asm volatile("{.reg .pred wanted; setp.ne.s32 wanted, %1, 0; @wanted mbarrier.arrive.shared.b64 _, [%0];}"
+                 :: "r"(at), "r"(wanted) : "memory");
+}
+
+INLINE void wait_for(uint at, uint parity) {
+    asm volatile(SM_90A("{.reg .pred ended; again: mbarrier.try_wait.parity.shared.b64 ended, [%0], %1; "
+                        "@!ended bra again;}") :: "r"(at), "r"(parity) : "memory");
+}
+
+// A place in a ring of STAGES, and the parity of the times that it has gone round.
+typedef struct { uint stage, parity; } Turn;
+
+INLINE Turn next_turn(const Turn now) {
+    return now.stage + 1 == STAGES ? (Turn){0, now.parity ^ 1} : (Turn){now.stage + 1, now.parity};
+}

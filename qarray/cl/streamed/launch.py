@@ -20,6 +20,8 @@ from ..runtime.lowering import Lowering, Work
 
 _PLAIN_LOCAL_BYTES = 48 * 1024
 _MOST_PARTS = 64
+# The kernel keeps positions within a tile in 32 bits.
+_FAR = 1 << 26
 # Multiply-adds to a unit of work; see `_ir/work.py`.
 _SPEED = 32
 
@@ -58,7 +60,7 @@ def weights_of(shape: Shape, codes: View, scale: View | None = None, offset: Vie
     *batch, k, columns = geometry.axes_of(shape, geometry.slots(geometry.layouts((), views)))
     batch = geometry.merged(batch) if any(any(axis.strides) for axis in batch) else []
     found = Weights(codes, scale, offset, batch[0] if batch else geometry.unit_axis(3), k, columns)
-    if len(batch) > 1 or max(found.matrices.blocks + columns.blocks) > 1 or max(k.extent, *map(abs, k.strides)) >> 31:
+    if len(batch) > 1 or max(found.matrices.blocks + columns.blocks) > 1 or max(k.extent, *map(abs, k.strides + columns.strides)) >= _FAR:
         return None
     if found.block % 16 or not (found.is_down or columns.strides[0] == 1 or columns.extent == 1):
         return None
@@ -75,30 +77,35 @@ class Tile(NamedTuple):
     resident: int
 
 
-def _stages(weights: Weights, rows: int, columns: int, step: int, row_bytes: int, room: int) -> int:
-    """How many fit; see `staging.cl` and `weights.cl`."""
+def _bytes(weights: Weights, rows: int, columns: int, step: int, row_bytes: int) -> tuple[int, int]:
+    """Of a stage and of its parameters; see `staging.cl` and `weights.cl`."""
     stage = rows * step * row_bytes + columns * step * weights.bits // 8 + 16 * (columns if weights.is_down else step)
     runs = step // math.gcd(step, weights.block) if weights.block else 0
-    return (room - 2 * (1 + bool(weights.offset)) * runs * 4 * (columns + 8)) // stage
+    return stage, (1 + bool(weights.offset)) * runs * 4 * (columns + 8)
 
 
-def _tile(weights: Weights, a: View, warpgroups: bool, units: int) -> Tile:
+def _warpgroup_tile(weights: Weights, a: View, broad: int) -> Tile:
+    rows, step = a.shape[2], 128 // a.dtype.itemsize
+    high = -(-rows // (-(-rows // 128) * 32)) * 32
+    each = sum(_bytes(weights, high, broad, step, a.dtype.itemsize)) + 16
+    resident = 256 // broad
+    return Tile(high, broad, step, min((hopper.LOCAL_BYTES // resident - 2048) // each, 8), resident)
+
+
+def _tile(weights: Weights, a: View, warpgroups: bool) -> Tile:
     planes, _, rows, _ = a.shape
-    step, row_bytes = 128 // a.dtype.itemsize, planes * a.dtype.itemsize
     if warpgroups:
-        high = -(-rows // (-(-rows // 128) * 32)) * 32
-        broad = 256 if high > 64 and weights.columns.extent > 128 else 128
-        for resident in range(1 if broad == 256 else 2 if high > 64 else 3, 0, -1):
-            if (stages := _stages(weights, high, broad, step, row_bytes, hopper.LOCAL_BYTES // resident - 2048)) >= 4:
-                break
-        return Tile(high, broad, step, min(stages, 6), resident)
+        return _warpgroup_tile(weights, a, 256 if rows > 64 and weights.columns.extent > 128 else 128)
+    step, row_bytes = 128 // a.dtype.itemsize, planes * a.dtype.itemsize
     high = -(-rows // (-(-rows // 64) * 8)) * 8
     high = high if high <= 32 else -(-high // 16) * 16
     if weights.bits == 4 and high * row_bytes <= 32:
         step = 128
-    while (stages := _stages(weights, high, 128, step, row_bytes, _PLAIN_LOCAL_BYTES - 128)) < 2:
+    while True:
+        stage, parameters = _bytes(weights, high, 128, step, row_bytes)
+        if (stages := (_PLAIN_LOCAL_BYTES - 128 - 2 * parameters) // stage) >= 2:
+            return Tile(high, 128, step, min(stages, 4), 4 if high <= 32 else 2)
         high = -(-high // 16) * 8
-    return Tile(high, 128, step, min(stages, 4), 4 if high <= 32 else 2)
 
 
 def _stretch(tile: Tile, tiles: int, depth: int, deepest: int, units: int) -> int:
@@ -107,7 +114,8 @@ def _stretch(tile: Tile, tiles: int, depth: int, deepest: int, units: int) -> in
     def cost(stretch: int) -> float:
         parts = -(-depth // stretch)
         # A multiprocessor with few groups cannot hide their waits.
-        rounds = max(-(-tiles * parts // units), 0.75 * tile.resident)
+        rounds = -(-tiles * parts // units)
+        rounds = -(-rounds // tile.resident) * tile.resident * 0.6 + rounds * 0.4
         passing = (parts > 1) * tile.rows * (2 * rounds + parts / 2 * tile.resident)
         return rounds * (stretch + 256) + passing
 
@@ -133,7 +141,7 @@ def run(
     No task sums more than `deepest` terms. `units` are what the kernel divides each column's scales by.
     """
     (planes, matrices, rows, depth), (codes, scale, offset, batch, k, n), (out, *_) = a.shape, weights, then.outputs
-    tile = _tile(weights, a, warpgroups, lowering.tuning.units)
+    tile = _tile(weights, a, warpgroups)
     tiles = matrices * -(-rows // tile.rows) * -(-n.extent // tile.columns)
     stretch = _stretch(tile, tiles, depth, deepest, lowering.tuning.units)
     parts = -(-depth // stretch)
@@ -141,6 +149,7 @@ def run(
     later = [then.inputs[name] for name in e.names(then.exprs) if name != acc.name]
     is_transposed = out.shape[-2] == rows > 1 and out.strides[-2] == 1 and out.strides[-1] != 1
     order = (*range(out.ndim - 2), out.ndim - 1, out.ndim - 2) if is_transposed else ()
+    is_aligned = not any(at * weights.bits % 128 for at in (codes.start, batch.strides[0], weights.pitch))
     lanes = 4 if out.dtype.itemsize >= 4 else 8
     epilogue = geometry.bind_epilogue(
         lowering.tuning, then.exprs, geometry.layouts(later, then.outputs), lanes, (acc,), order
@@ -166,15 +175,15 @@ def run(
         BITS=weights.bits,
         SIGNED=int(on_host(codes.dtype).kind == "i"),
         DOWN=int(weights.is_down),
-        ALIGNED=int(not any(at * weights.bits % 128 for at in (codes.start, batch.strides[0], weights.pitch))),
+        ALIGNED=int(is_aligned),
         BLOCK=weights.block,
         RUN=math.gcd(tile.step, weights.block),
         HAS_OFFSET=int(offset is not None),
         SCALES_DOWN=int(abs(k.strides[1]) < abs(n.strides[1])),
         TRANSPOSED=int(is_transposed),
-        AHEAD=_AHEAD,
+        AHEAD=_AHEAD or ('"256B"' if is_aligned and weights.bits > 4 else '"128B"'),
     )
-    numbers = [a.dtype.itemsize * x for x in (a.start, a.strides[1], a.strides[0], a.strides[2])]
+    numbers = [a.dtype.itemsize * x // 16 for x in (a.start, a.strides[1], a.strides[0], a.strides[2])]
     numbers += [codes.start, batch.strides[0], weights.pitch]
     for i, view in ((1, scale), (2, offset)):
         numbers += [view.start if view else 0, batch.strides[i], k.strides[i], n.strides[i]]
@@ -186,17 +195,17 @@ def run(
     arguments = [sizes, *((view or codes).buffer for view in read), *epilogue.arguments([*later, *then.outputs])]
     amount = work.of(then.exprs, out.shape, planes * depth // _SPEED) + matrices * depth * n.extent
     # A launch that stopped between slices would leave its counts unfinished.
-    launch = Work(program, tiles * parts, tile.columns, amount, divisible=parts == 1)
+    launch = Work(program, tiles * parts, tile.columns * (1 + warpgroups), amount, divisible=parts == 1)
     lowering.run(op, variant, launch, arguments, [*then.outputs, *shared])
 
 
-_AHEAD = '"128B"'
+_AHEAD = ""
 
 
 def in_place(a: View, matrices: int) -> View | None:
     """Rows `(..., depth)` as `run` takes them, if they lie that way."""
     found = a.try_reshape((1, matrices, a.size // matrices // a.shape[-1], a.shape[-1]))
-    if found is None or found.strides[-1] != 1:
+    if found is None or found.strides[-1] != 1 or abs(found.strides[-2]) >= _FAR:
         return None
     moves = [found.start, *(stride for n, stride in zip(found.shape[:-1], found.strides) if n > 1)]
     return None if any(x * a.dtype.itemsize % 16 for x in moves) else found

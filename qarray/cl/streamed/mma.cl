@@ -1,9 +1,10 @@
-// A stage of streamed.cl on the tensor cores of compute capability 8.0 and later.
+// The sums of streamed.cl on the tensor cores of compute capability 8.0 and later.
 //
 // Nothing is rounded before the sums. Tensor cores cut off what they add, so each RUN is summed by itself, and is
 // then scaled and added in float32.
 
-#define PENDING 0
+#define THREADS GROUP
+#define PIPELINE_BYTES (STAGES * STAGE_BYTES + 2 * PARAMETER_BYTES)
 #define DECLARE_LOCAL(memory, bytes) local char memory[bytes]
 #define BOUNDARY 128
 
@@ -49,5 +50,22 @@ INLINE void multiply_span(SUM sums[2][ROWS / 2], SUM parts[2][ROWS / 2], Columns
     }
 }
 
-INLINE void end_span(void) {}
-INLINE void end_sums(SUM sums[2][ROWS / 2]) {}
+// One stage is multiplied while the others are being fetched. Two sets of parameters take turns.
+INLINE void multiply_task(SUM sums[2][ROWS / 2], uint base, const Sizes s, const Task task, const Factors f) {
+    const Source source = source_of(s, task, f.a, f.codes);
+    ROLLED for (int i = 0; i < STAGES - 1; i++) fetch(base + i * STAGE_BYTES, s, task, source, i * STEP);
+    Waiting waiting;
+    if (BLOCK) find_parameters(&waiting, s, task, f), fetch_parameters(&waiting, s, task, 0);
+    Columns columns = columns_of(s, task, f);
+    SUM parts[2][ROWS / 2];
+    EACH_FOUR UNROLL for (int i = 0; i < 4; i++) sums[m][r + i] = 0;
+    ROLLED for (int k = 0, now = 0; k < task.length; k += STEP, now = now + 1 == STAGES ? 0 : now + 1) {
+        const uint stage = base + now * STAGE_BYTES;
+        const uint parameters = base + STAGES * STAGE_BYTES + (uint)k / STEP % 2 * PARAMETER_BYTES;
+        if (BLOCK) store_parameters(parameters, &waiting), fetch_parameters(&waiting, s, task, k + STEP);
+        await(stage, source, STAGES - 2);
+        meet();
+        fetch(base + (now ? now - 1 : STAGES - 1) * STAGE_BYTES, s, task, source, k + (STAGES - 1) * STEP);
+        UNROLL for (int span = 0; span < STEP; span += SPAN) multiply_span(sums, parts, &columns, stage, parameters, span);
+    }
+}

@@ -7,7 +7,7 @@
 // start, with one piece more, and is shifted into place once it has come. What lies past the depth comes as zeros.
 
 typedef struct {
-    long a_start, a_step, a_plane, a_pitch;  // in bytes; a step leads to the next matrix
+    long a_start, a_step, a_plane, a_pitch;  // in pieces; a step leads to the next matrix
     long start, step, pitch;                 // in codes
     long scale_start, scale_step, scale_k, scale_j, offset_start, offset_step, offset_k, offset_j;
     long matrices, rows, columns, depth, stretch, parts;
@@ -17,7 +17,7 @@ typedef struct {
 typedef struct { long matrix, row, column, first; int height, width, length; uint tile, tiles, part; } Task;
 
 #define PTX(text) asm volatile(text ::: "memory")
-#define ME ((int)get_local_id(0))
+#define ME ((int)((uint)get_local_id(0) % GROUP))
 #define ROW_BYTES (EXACT ? 1 : 2)
 #define SLABS (STEP * ROW_BYTES / 128)
 #define SLAB_BYTES (PLANES * ROWS * 128)
@@ -28,6 +28,9 @@ typedef struct { long matrix, row, column, first; int height, width, length; uin
 #define WEIGHTS_AT (SLABS * SLAB_BYTES)
 #define STAGE_BYTES (WEIGHTS_AT + LINES * PITCH)
 
+// A barrier for the threads that multiply.
+INLINE void meet(void) { asm volatile("bar.sync 1, %0;" :: "n"(GROUP) : "memory"); }
+
 INLINE uint4 load_piece(uint address) {
     uint x, y, z, w;
     asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "r"(address));
@@ -36,63 +39,124 @@ INLINE uint4 load_piece(uint address) {
 
 INLINE void store_word(uint address, uint x) { asm volatile("st.shared.b32 [%0], %1;" :: "r"(address), "r"(x)); }
 
-// Starts copying up to 16 of `size` bytes, and zeros for the rest, if `wanted`.
-INLINE void copy_piece(uint to, global const uchar *from, int size, int wanted) {
-    asm volatile("{.reg .pred wanted; setp.ne.s32 wanted, %3, 0; "
-                 "@wanted cp.async.cg.shared.global.L2::" AHEAD " [%0], [%1], 16, %2;}"
-                 :: "r"(to), "l"((ulong)from), "r"(min(max(size, 0), 16)), "r"(wanted) : "memory");
+#define COPY(to, from, wanted, size)                                                                     \
+    asm volatile("{.reg .pred wanted; setp.ne.s32 wanted, %2, 0; "                                       \
+                 "@wanted cp.async.cg.shared.global.L2::" AHEAD " [%0], [%1], 16" size ";}"              \
+                 :: "r"(to), "l"((ulong)(from)), "r"((int)(wanted)), "r"(min(max(bytes, 0), 16)) : "memory")
+
+INLINE void copy_piece(uint to, global const uint4 *from, bool wanted) {
+    const int bytes = 16;
+    COPY(to, from, wanted, "");
 }
 
-// Rows outside the factor keep what they held, since their sums are never stored.
-INLINE void fetch_rows(uint stage, const Sizes s, const Task task, global const uchar *a, int k) {
-    const int piece = ME % 8, number = ME / 8;
-    a += s.a_start + task.matrix * s.a_step + (task.row + number) * s.a_pitch + task.first * ROW_BYTES + 16 * piece;
-    UNROLL for (int slab = 0; slab < SLABS; slab++)
-        UNROLL for (int plane = 0; plane < PLANES; plane++)
-            UNROLL for (int i = 0; i < ROWS; i += GROUP / 8)
-                copy_piece(stage + slab * SLAB_BYTES + (plane * ROWS + number + i) * 128 + 16 * (piece ^ number % 8),
-                           a + plane * s.a_plane + i * s.a_pitch + k * ROW_BYTES + 128 * slab,
-                           (task.length - k) * ROW_BYTES - 128 * slab - 16 * piece, number + i < task.height);
-}
+// Zeros make up a piece that has fewer `bytes`. This takes several times the instructions.
+INLINE void copy_end(uint to, global const uint4 *from, bool wanted, int bytes) { COPY(to, from, wanted, ", %3"); }
 
 // Which line of the weights lies in that place. Transposing bytes takes k = 0, 1, 4, 5, ... and then 2, 3, 6, 7, ...
 INLINE int line_at(int place) {
     return EXACT && !DOWN ? (place & ~14) | (place & 6) << 1 | (place & 8) >> 2 : place;
 }
 
-// The position of the line's first bit. Stages are whole pieces apart, so all have the same shift.
-INLINE long bit_of(const Sizes s, const Task task, int line) {
-    const long corner = DOWN ? task.column * s.pitch + task.first : task.first * s.pitch + task.column;
-    return (s.start + task.matrix * s.step + corner + line * s.pitch) * BITS;
+// A thread copies the same piece of COPIES lines. It also copies the further piece of one line of its warp.
+#define COPIES (LINES * PIECES / GROUP)
+#define PLACE(i) (ME / PIECES + (i) * (GROUP / PIECES))
+#define FURTHER_PLACE (ME / 32 * (32 / PIECES) + ME % (32 / PIECES) + ME % 32 / (32 / PIECES) * (GROUP / PIECES))
+#define HAS_FURTHER (!ALIGNED && ME % 32 < COPIES * 32 / PIECES)
+
+// Where the first stage lies, in pieces from the task's corner. Later stages lie whole pieces further on. Columns
+// outside the weights are copies of the last, and rows outside keep what they held: their sums are never stored.
+typedef struct {
+    global const uint4 *rows, *weights;
+    int corner, pieces[COPIES], shifts[COPIES], further;
+} Source;
+
+INLINE long bit_of(const Sizes s, const Task task, int corner, int place) {
+    return corner + (DOWN ? min(line_at(place), task.width - 1) : line_at(place)) * s.pitch * BITS;
 }
 
-#define EACH_PLACE UNROLL for (int i = 0, place = ME / PIECES; i < LINES * PIECES / GROUP; i++, place += GROUP / PIECES)
+// Where the depth goes on past the stage.
+INLINE int piece_of(const Task task, long bit, int piece) {
+    return (int)(bit >> 7) + min(piece, (((int)bit & 127) + (DOWN ? STEP : task.width) * BITS - 1) / 128);
+}
 
-INLINE void fetch_weights(uint stage, const Sizes s, const Task task, global const uchar *codes, int k) {
-    const int piece = ME % PIECES;
-    codes += DOWN ? k / 8 * BITS : k / 8 * BITS * s.pitch;
-    EACH_PLACE {
-        const int line = line_at(place);
-        const long bit = bit_of(s, task, line);
-        const int bytes = ((ALIGNED ? 0 : (int)bit & 127) + (DOWN ? task.length : task.width) * BITS + 7) / 8 - 16 * piece;
-        const int size = DOWN ? (line < task.width ? bytes : 0) - k / 8 * BITS : k + line < task.length ? bytes : 0;
-        global const uchar *from = codes + ((bit >> 7) + piece) * 16;
-        const uint to = stage + WEIGHTS_AT + place * PITCH + 16 * piece;
-        copy_piece(to, from, size, true);
-        if (!ALIGNED) copy_piece(to + 16, from + 16, size - 16, piece == PIECES - 1);
+INLINE Source source_of(const Sizes s, const Task task, global const uint4 *a, global const uint4 *codes) {
+    const long corner = s.start + task.matrix * s.step
+                      + (DOWN ? task.column * s.pitch + task.first : task.first * s.pitch + task.column);
+    Source source;
+    source.rows = a + s.a_start + task.matrix * s.a_step + (task.row + ME / 8) * s.a_pitch
+                + task.first * ROW_BYTES / 16 + ME % 8;
+    source.weights = codes + (corner * BITS >> 7), source.corner = ALIGNED ? 0 : corner * BITS & 127;
+    UNROLL for (int i = 0; i < COPIES; i++) {
+        const long bit = bit_of(s, task, source.corner, PLACE(i));
+        source.pieces[i] = piece_of(task, bit, ME % PIECES), source.shifts[i] = bit;
+        asm volatile("" : "+r"(source.pieces[i]));
+    }
+    source.further = piece_of(task, bit_of(s, task, source.corner, FURTHER_PLACE), PIECES);
+    return source;
+}
+
+// `base + count`, in the one instruction that a compiler does not find.
+INLINE global const uint4 *pieces_on(global const uint4 *base, int count) {
+    ulong address;
+    asm volatile("mad.wide.s32 %0, %1, 16, %2;" : "=l"(address) : "r"(count), "l"((ulong)base));
+    return (global const uint4 *)address;
+}
+
+INLINE void fetch_rows(uint stage, const Sizes s, const Task task, const Source source, int k) {
+    const int piece = ME % 8, number = ME / 8, rest = (task.length - k) * ROW_BYTES;
+    const uint to = stage + number * 128 + 16 * (piece ^ number % 8);
+    global const uint4 *from = pieces_on(source.rows, k / (16 / ROW_BYTES));
+#define EACH_ROW(LOOP)                                        \
+    LOOP for (int plane = 0; plane < PLANES; plane++)         \
+        LOOP for (int i = 0; i < ROWS; i += GROUP / 8)        \
+            UNROLL for (int slab = 0; slab < SLABS; slab++)
+#define ROW_PIECE                                            \
+    to + slab * SLAB_BYTES + (plane * ROWS + i) * 128,       \
+        pieces_on(from + plane * s.a_plane, i * (int)s.a_pitch) + 8 * slab, number + i < task.height
+    if (rest >= STEP * ROW_BYTES) EACH_ROW(UNROLL) copy_piece(ROW_PIECE);
+    else if (rest > 0) EACH_ROW(ROLLED) copy_end(ROW_PIECE, rest - 128 * slab - 16 * piece);
+}
+
+INLINE void fetch_weights(uint stage, const Sizes s, const Task task, const Source source, int k) {
+    const int rest = task.length - k;
+    const uint to = stage + WEIGHTS_AT;
+    global const uint4 *from = source.weights + (uint)k / STEP * (DOWN ? PIECES : s.pitch * (STEP * BITS / 128));
+    if (rest >= STEP) {
+        UNROLL for (int i = 0; i < COPIES; i++)
+            copy_piece(to + PLACE(i) * PITCH + 16 * (ME % PIECES), pieces_on(from, source.pieces[i]), true);
+        if (!ALIGNED) copy_piece(to + FURTHER_PLACE * PITCH + LINE, pieces_on(from, source.further), HAS_FURTHER);
+    } else if (rest > 0) {
+        ROLLED for (int i = 0; i < COPIES + !ALIGNED; i++) {
+            const int place = i < COPIES ? PLACE(i) : FURTHER_PLACE, piece = i < COPIES ? ME % PIECES : PIECES;
+            const long bit = bit_of(s, task, source.corner, place);
+            const int bytes = (((int)bit & 127) + (DOWN ? rest : task.width) * BITS + 7) / 8 - 16 * piece;
+            copy_end(to + place * PITCH + 16 * piece, from + (bit >> 7) + piece, i < COPIES || HAS_FURTHER,
+                     DOWN || line_at(place) < rest ? bytes : 0);
+        }
     }
 }
 
+INLINE void fetch(uint stage, const Sizes s, const Task task, const Source source, int k) {
+    fetch_weights(stage, s, task, source, k);
+    fetch_rows(stage, s, task, source, k);
+    PTX("cp.async.commit_group;");
+}
+
+// A compiler would make this an index, and put the words in memory.
+INLINE uint either(uint condition, uint yes, uint no) {
+    asm("{.reg .pred p; setp.ne.u32 p, %1, 0; selp.b32 %0, %2, %0, p;}" : "+r"(no) : "r"(condition), "r"(yes));
+    return no;
+}
+
 // One warp has copied all the pieces of a line, so no barrier is needed.
-INLINE void align_weights(uint stage, const Sizes s, const Task task) {
+INLINE void align_weights(uint stage, const Source source) {
     PTX("bar.warp.sync -1;");
-    EACH_PLACE {
-        const uint at = stage + WEIGHTS_AT + place * PITCH + 16 * (ME % PIECES);
-        const uint shift = bit_of(s, task, line_at(place));
+    UNROLL for (int i = 0; i < COPIES; i++) {
+        const uint at = stage + WEIGHTS_AT + PLACE(i) * PITCH + 16 * (ME % PIECES), shift = source.shifts[i];
         const uint4 x = load_piece(at), y = load_piece(at + 16);
         uint w[8] = {x.x, x.y, x.z, x.w, y.x, y.y, y.z, y.w};
-        UNROLL for (int j = 0; j < 6; j++) w[j] = shift & 64 ? w[j + 2] : w[j];
-        UNROLL for (int j = 0; j < 5; j++) w[j] = shift & 32 ? w[j + 1] : w[j];
+        UNROLL for (int j = 0; j < 6; j++) w[j] = either(shift & 64, w[j + 2], w[j]);
+        UNROLL for (int j = 0; j < 5; j++) w[j] = either(shift & 32, w[j + 1], w[j]);
         UNROLL for (int j = 0; j < 4; j++)
             asm("shf.r.wrap.b32 %0, %0, %1, %2;" : "+r"(w[j]) : "r"(w[j + 1]), "r"(shift));
         PTX("bar.warp.sync -1;");
@@ -100,3 +164,8 @@ INLINE void align_weights(uint stage, const Sizes s, const Task task) {
                      :: "r"(at), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]) : "memory");
     }
 }
+
+// Waits for this thread's part of the stage, after which it has fetched so many `more`.
+#define await(stage, source, more)                                   \
+    asm volatile("cp.async.wait_group %0;" :: "n"(more) : "memory"); \
+    if (!ALIGNED) align_weights(stage, source)

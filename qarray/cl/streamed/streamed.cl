@@ -25,13 +25,7 @@ INLINE Task task_at(const Sizes s, uint number) {
     return task;
 }
 
-INLINE void fetch(uint stage, const Sizes s, const Task task, global const uchar *a, global const uchar *codes, int k) {
-    if (k < task.length) fetch_weights(stage, s, task, codes, k), fetch_rows(stage, s, task, a, k);
-    PTX("cp.async.commit_group;");
-}
-
 #define FOUR JOIN(SUM, 4)
-#define EACH_FOUR UNROLL for (int m = 0; m < 2; m++) UNROLL for (int r = 0; r < ROWS / 2; r += 4)
 
 // Whether this group is the tile's last, and so now has the sums of all its parts. The count goes back to zero.
 INLINE bool add_parts(SUM sums[2][ROWS / 2], const Sizes s, const Task task, global FOUR *parts, global uint *ended,
@@ -40,14 +34,14 @@ INLINE bool add_parts(SUM sums[2][ROWS / 2], const Sizes s, const Task task, glo
     parts += (long)task.tile * (ROWS / 4 * GROUP) + ME;
     EACH_FOUR parts[task.part * apart + (m * ROWS / 8 + r / 4) * GROUP] = vload4(0, sums[m] + r);
     PTX("fence.acq_rel.gpu;");
-    barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+    meet();
     if (ME == 0) {
         uint count;
         asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
                      : "=r"(count) : "l"((ulong)(ended + task.tile)), "r"((uint)s.parts - 1) : "memory");
         *before = count;
     }
-    barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+    meet();
     if (*before != (uint)s.parts - 1) return false;
     EACH_FOUR UNROLL for (int i = 0; i < 4; i++) sums[m][r + i] = 0;
 #if ROWS <= 16
@@ -71,12 +65,12 @@ INLINE bool add_parts(SUM sums[2][ROWS / 2], const Sizes s, const Task task, glo
 #define TILE_PITCH (BROAD + 4)
 
 INLINE void finish(SUM sums[2][ROWS / 2], const Sizes s, const Task task, local SUM *tile, epilogue_PARAMETERS) {
-    barrier(CLK_LOCAL_MEM_FENCE);
+    meet();
     EACH_FOUR UNROLL for (int i = 0; i < 4; i++) {
         const int row = 2 * r + ME % 4 * 2 + i % 2, column = column_at(ME / 4 * 4 + 2 * m + i / 2);
         tile[TRANSPOSED ? column * TILE_PITCH + row : row * TILE_PITCH + column] = sums[m][r + i];
     }
-    barrier(CLK_LOCAL_MEM_FENCE);
+    meet();
     const int height = TRANSPOSED ? task.width : task.height, width = TRANSPOSED ? task.height : task.width;
     const index top = TRANSPOSED ? task.matrix * s.columns + task.column : task.matrix * s.rows + task.row;
     const index left = TRANSPOSED ? task.row : task.column;
@@ -92,52 +86,27 @@ INLINE void finish(SUM sums[2][ROWS / 2], const Sizes s, const Task task, local 
     }
 }
 
-#define PIPELINE_BYTES (STAGES * STAGE_BYTES + 2 * PARAMETER_BYTES)
 #define TILE_BYTES (4 * HIGH * TILE_PITCH)
-// Of the stages, one is being multiplied, PENDING more may still be, and the rest are being fetched.
-#define FETCHED (STAGES - 1 - PENDING)
 
-kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void streamed(
-    SLICE, const Sizes s, global const uchar *a, global const uchar *codes, global const float *restrict scales,
+kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void streamed(
+    SLICE, const Sizes s, global const uint4 *a, global const uint4 *codes, global const float *restrict scales,
     global const CODE *restrict offsets, global const float *restrict units, global FOUR *parts, global uint *ended,
     epilogue_PARAMETERS) {
     DECLARE_LOCAL(memory, (PIPELINE_BYTES > TILE_BYTES ? PIPELINE_BYTES : TILE_BYTES) + BOUNDARY);
-    const uint skipped = -(uint)(size_t)memory % BOUNDARY, base = (uint)(size_t)memory + skipped;
+    const uint skipped = -(uint)(size_t)memory % BOUNDARY;
     const Task task = task_at(s, GROUP_ID);
-    ROLLED for (int i = 0; i < FETCHED; i++) fetch(base + i * STAGE_BYTES, s, task, a, codes, i * STEP);
-
-    Waiting waiting;
-    Columns columns;
-    if (BLOCK) fetch_parameters(&waiting, s, task, scales, offsets, 0);
-    if (BLOCK && WARPGROUPS)
-        UNROLL for (int i = 0; i < RUNS; i++)
-            waiting.factors[i] = 1 / units[task.matrix * s.columns + COLUMN_OF(PLACE_OF(i))];
-    UNROLL for (int j = 0; j < 4; j++) {
-        const long at = s.offset_start + task.matrix * s.offset_step + COLUMN_OF(ME / 4 * 4 + j) * s.offset_j;
-        columns.zeros[j] = zeros_of(HAS_OFFSET && !BLOCK ? offsets[at] : 0), columns.scales[j] = 0;
-    }
-    SUM sums[2][ROWS / 2], runs[2][ROWS / 2];
-    EACH_FOUR UNROLL for (int i = 0; i < 4; i++) sums[m][r + i] = 0;
-
-    ROLLED for (int k = 0, now = 0; k < task.length; k += STEP, now = now + 1 == STAGES ? 0 : now + 1) {
-        const uint stage = base + now * STAGE_BYTES;
-        const uint parameters = base + STAGES * STAGE_BYTES + (uint)k / STEP % 2 * PARAMETER_BYTES;
-        if (BLOCK) store_parameters(parameters, &waiting), fetch_parameters(&waiting, s, task, scales, offsets, k + STEP);
-        asm volatile("cp.async.wait_group %0;" :: "n"(FETCHED - 1) : "memory");
-        if (!ALIGNED) align_weights(stage, s, task);
+    const uint base = (uint)(size_t)memory + skipped;
+    const Factors factors = {a, codes, scales, offsets, units};
 #if WARPGROUPS
-        PTX("fence.proxy.async.shared::cta;");
-#endif
-        barrier(CLK_LOCAL_MEM_FENCE);
-        UNROLL for (int span = 0; span < STEP; span += SPAN) {
-            const int later = now + FETCHED - (now + FETCHED < STAGES ? 0 : STAGES);
-            if (span == 0 && !PENDING) fetch(base + later * STAGE_BYTES, s, task, a, codes, k + FETCHED * STEP);
-            multiply_span(sums, runs, &columns, stage, parameters, span);
-            if (span == 0 && PENDING) fetch(base + later * STAGE_BYTES, s, task, a, codes, k + FETCHED * STEP);
-            end_span();
-        }
+    if (get_local_id(0) < STAGES) start_barrier(FULL(ME), GROUP), start_barrier(EMPTY(ME), GROUP / 32);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (get_local_id(0) >= GROUP) {
+        produce(base, s, task, factors);
+        return;
     }
-    end_sums(sums);
+#endif
+    SUM sums[2][ROWS / 2];
+    multiply_task(sums, base, s, task, factors);
     local SUM *tile = (local SUM *)(memory + skipped);
     if (s.parts == 1 || add_parts(sums, s, task, parts, ended, (local uint *)tile))
         finish(sums, s, task, tile, epilogue_ARGUMENTS);

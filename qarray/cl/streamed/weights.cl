@@ -5,7 +5,7 @@
 // 16-bit floats, or with EXACT the q-th four as bytes. There a nibble becomes the upper half of its byte.
 //
 // With a BLOCK, scales and offsets hold for a RUN of k. Those of the next stage wait in registers, and are then put
-// in local memory in the form that is used: [stage % 2][scales, zeros][run][thread's g][its four columns].
+// in local memory in the form that is used: [stage][scales, zeros][run][thread's g][its four columns].
 
 #define SPAN (64 / ROW_BYTES)
 #define RUNS (STEP / RUN)
@@ -15,9 +15,18 @@
 
 #if SIGNED
 #define CODE char
+#define WEIGHTS_PTX ".s8"
 #else
 #define CODE uchar
+#define WEIGHTS_PTX ".u8"
 #endif
+
+typedef struct {
+    global const uint4 *a, *codes;
+    global const float *scales;
+    global const CODE *offsets;
+    global const float *units;
+} Factors;
 
 // The column that is number `place % 4` for the threads with g = place % 32 / 4, in warp place / 32.
 INLINE int column_at(int place) {
@@ -42,7 +51,9 @@ INLINE void load_codes(uint w[4][4], uint stage, const int k) {
     const uint corner = stage + WEIGHTS_AT + left * PITCH + k * BITS / 8;
     UNROLL for (int j = 0; j < 4; j++) {
 #if BITS == 8 * ROW_BYTES
-        LOAD_BLOCKS("", w[j], corner + (8 * j + t % 8) * PITCH + t / 8 * 16);
+        uint x[4];  // in the order of an instruction's registers
+        LOAD_BLOCKS("", x, corner + (j / 2 * 16 + t % 16) * PITCH + (j % 2 * 2 + t / 16) * 16);
+        UNROLL for (int i = 0; i < 4; i++) w[j / 2 * 2 + i % 2][j % 2 * 2 + i / 2] = x[i];
 #elif BITS == 4 * ROW_BYTES
         UNROLL for (int i = 0; i < 4; i += 2) {
             const uint4 x = load_piece(corner + (8 * j + t / 4) * PITCH + 8 * i);
@@ -114,19 +125,33 @@ INLINE uint steps(uint pair, uint zeros) {
 #define PLACE_OF(i) (SCALES_DOWN ? ME / RUNS + (i) * (GROUP / RUNS) : ME)
 #define COLUMN_OF(place) (task.column + min(column_at(place), task.width - 1))
 
-typedef struct { float scales[RUNS], factors[RUNS]; int offsets[RUNS]; } Waiting;
+// A thread's share of the next stage's parameters, and where their columns start.
+typedef struct {
+    float scales[RUNS], factors[RUNS];
+    int offsets[RUNS];
+    ulong scale_columns[RUNS], offset_columns[RUNS];
+} Waiting;
 
-INLINE void fetch_parameters(Waiting *to, const Sizes s, const Task task, global const float *scales,
-                             global const CODE *offsets, int k) {
+INLINE void find_parameters(Waiting *to, const Sizes s, const Task task, const Factors f) {
     UNROLL for (int i = 0; i < RUNS; i++) {
         const long column = COLUMN_OF(PLACE_OF(i));
+        to->scale_columns[i] = (ulong)(f.scales + s.scale_start + task.matrix * s.scale_step + column * s.scale_j);
+        to->offset_columns[i] = (ulong)(f.offsets + s.offset_start + task.matrix * s.offset_step + column * s.offset_j);
+        asm("" : "+l"(to->scale_columns[i]));
+        asm("" : "+l"(to->offset_columns[i]));
+        if (WARPGROUPS) to->factors[i] = 1 / f.units[task.matrix * s.columns + column];
+    }
+}
+
+#define LOAD_AT(type, to, base, block, stride)                                                               \
+    asm volatile("{.reg .b64 at; mad.wide.s32 at, %2, %3, %1; ld.global.nc.L2::128B" type " %0, [at];}"      \
+                 : to : "l"(base), "r"(block), "r"((int)(stride)))
+
+INLINE void fetch_parameters(Waiting *to, const Sizes s, const Task task, int k) {
+    UNROLL for (int i = 0; i < RUNS; i++) {
         const uint block = ((uint)task.first + min(k + RUN_OF(i) * RUN, task.length - 1)) / max(BLOCK, 1);
-        asm volatile("ld.global.nc.L2::128B.f32 %0, [%1];" : "=f"(to->scales[i])
-                     : "l"((ulong)(scales + (s.scale_start + task.matrix * s.scale_step + column * s.scale_j)
-                                   + (long)(int)block * (int)s.scale_k)));
-        if (HAS_OFFSET)
-            to->offsets[i] = (offsets + (s.offset_start + task.matrix * s.offset_step + column * s.offset_j))
-                [(long)(int)block * (int)s.offset_k];
+        LOAD_AT(".f32", "=f"(to->scales[i]), to->scale_columns[i], block, 4 * s.scale_k);
+        if (HAS_OFFSET) LOAD_AT(WEIGHTS_PTX, "=r"(to->offsets[i]), to->offset_columns[i], block, s.offset_k);
     }
 }
 
@@ -144,6 +169,15 @@ INLINE void store_parameters(uint parameters, const Waiting *from) {
 // The scales and zeros of a thread's columns.
 typedef struct { uint scales[4], zeros[4]; } Columns;
 
+INLINE Columns columns_of(const Sizes s, const Task task, const Factors f) {
+    Columns columns;
+    UNROLL for (int j = 0; j < 4; j++) {
+        const long at = s.offset_start + task.matrix * s.offset_step + COLUMN_OF(ME / 4 * 4 + j) * s.offset_j;
+        columns.zeros[j] = zeros_of(HAS_OFFSET && !BLOCK ? f.offsets[at] : 0), columns.scales[j] = 0;
+    }
+    return columns;
+}
+
 INLINE void load_parameters(Columns *to, uint parameters, const int k) {
     if (!BLOCK || k % RUN) return;
     const uint at = parameters + k / RUN * RUN_BYTES + ME / 4 * 16;
@@ -155,14 +189,10 @@ INLINE void load_parameters(Columns *to, uint parameters, const int k) {
 }
 
 // A thread's sums[j / 2][4 * r + 2 * (j % 2) + i] is that of its column j and row 8 * r + 2 * q + i.
+#define EACH_FOUR UNROLL for (int m = 0; m < 2; m++) UNROLL for (int r = 0; r < ROWS / 2; r += 4)
 #if EXACT
 #define SUM int
 #define IN_PLACE "+r"
-#if SIGNED
-#define WEIGHTS_PTX ".s8"
-#else
-#define WEIGHTS_PTX ".u8"
-#endif
 #if A_SIGNED
 #define FACTORS WEIGHTS_PTX ".s8"
 #else
