@@ -37,7 +37,7 @@ THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 def arguments() -> argparse.Namespace:
     groups = "\n".join(f"{suite} groups: {' '.join(names)}" for suite, names in SUITES.items())
-    groups += f"\nfamilies of the sweep: {' '.join(sweep.FAMILIES)}"
+    groups += "".join(f"\n{suite} families of the sweep: {' '.join(names)}" for suite, names in sweep.FAMILIES.items())
     parser = argparse.ArgumentParser(description=__doc__, epilog=groups, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--device", choices=qa.devices(), default=qa.devices()[0])
     parser.add_argument("--variant", help="the kernel for products")
@@ -53,9 +53,8 @@ def arguments() -> argparse.Namespace:
     args = parser.parse_args()
     args.device = qa.devices()[qa.devices().index(args.device)]
     args.suite = args.suite or ("gpu" if args.device.kind == "gpu" else "cpu")
-    if args.sweep and args.suite == "gpu":
-        parser.error("the sweep's peers run on a CPU; give --device cpu")
-    whole, groups = ("the sweep", sweep.FAMILIES) if args.sweep else (f"the {args.suite} suite", SUITES[args.suite])
+    whole, groups = ("the sweep", sweep.FAMILIES) if args.sweep else (f"the {args.suite} suite", SUITES)
+    groups = groups[args.suite]
     if unknown := [name for name in args.only or () if name not in groups]:
         parser.error(f"{whole} has no group {unknown[0]!r}; it has {', '.join(groups)}")
     args.only = args.only or groups
@@ -71,7 +70,8 @@ def arguments() -> argparse.Namespace:
 
 
 def measured(args: argparse.Namespace, group: str, setup: Setup) -> Iterator[Row]:
-    folder = "sweep." if args.sweep else "" if group in ("dynamic", "startup") else f"{args.suite}."
+    folder = "" if group in ("dynamic", "startup") else f"{args.suite}."
+    folder = "sweep." + folder.replace("cpu.", "") if args.sweep else folder
     try:
         module = importlib.import_module(folder + group)
     except ModuleNotFoundError as error:

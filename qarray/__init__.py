@@ -14,7 +14,7 @@ from ._ops.elementwise import add, divide, maximum, minimum, multiply, prelu, sq
 from ._ops.fusion import fuse
 from ._ops.matmul import matmul
 from ._options import options, set_options
-from .nn import topk
+from .nn._ranking import matmul_topk, topk
 
 if _typing.TYPE_CHECKING:
     from . import lowp, plot
@@ -38,6 +38,7 @@ __all__ = [
     "load",
     "lowp",
     "matmul",
+    "matmul_topk",
     "maximum",
     "minimum",
     "multiply",

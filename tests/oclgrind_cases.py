@@ -47,6 +47,19 @@ def reductions(rng):
         assert_equal(q.sum(axis), steps(q).sum(axis).astype(F32) * q.scale)
 
 
+def rounds(rng):
+    for n in (21, 531):
+        q = random_qarray(rng, "int8", (3, n))
+        powers = np.exp(values(q).astype(float))
+        np.testing.assert_allclose(qa.nn.softmax(q, qtype="float32"), powers / powers.sum(1, keepdims=True), rtol=1e-5)
+
+
+def selections(rng):
+    for n, k in ((21, 21), (531, 5), (1031, 1027)):
+        q = random_qarray(rng, "int8", (2, n))
+        assert_equal(qa.topk(q, k).indices, np.argsort(-steps(q), kind="stable")[:, :k])
+
+
 def sorts(rng):
     for shape in ((3, 21), (2, 1031), (1, 2053)):
         q = random_qarray(rng, "int8", shape)
@@ -77,7 +90,7 @@ def depthwise(rng):
 
 CASES = {
     case.__name__: case
-    for case in (maps, nibbles, shared_bytes, reductions, sorts, products, float_products, depthwise)
+    for case in (maps, nibbles, shared_bytes, reductions, rounds, selections, sorts, products, float_products, depthwise)
 }
 FAULTS = {
     "overrun": ("i++) if (i < count)", "i++) if (i <= count)"),

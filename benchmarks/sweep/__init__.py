@@ -14,17 +14,21 @@ import numpy as np
 from rows import QARRAY, Row, Setup, beside
 from timing import finished, median_seconds
 
+from . import gpu
 from .cases import Dice
 
-FAMILIES = ["exact", "int8_rows", "int4_rows", "floats", "blocks", "named", "fitted"]
+FAMILIES = {"cpu": ["exact", "int8_rows", "int4_rows", "floats", "blocks", "named", "fitted"], "gpu": gpu.FAMILIES}
 
 
 def measure(family: ModuleType, setup: Setup, seed: int, count: int) -> Iterator[Row]:
     key, rows = zlib.crc32(family.__name__.encode()), []
     for number in range(setup.size(count, 2)):
-        case = family.draw(Dice(np.random.default_rng([seed, key, number]), setup.quick))
-        rivals = {QARRAY: finished(case.ours)} | dict(enumerate(case.peers))
-        seconds = median_seconds(rivals, setup.budget(0.5))
+        case = family.draw(Dice(np.random.default_rng([seed, key, number]), setup.quick, setup.device))
+        peers = dict(enumerate(case.peers))
+        if family.__package__ == gpu.__name__:  # calls are queued back to back
+            seconds = median_seconds({QARRAY: case.ours} | peers, setup.budget(0.1), family.cases.wait, lambda: None)
+        else:
+            seconds = median_seconds({QARRAY: finished(case.ours)} | peers, setup.budget(0.5))
         seconds[family.PEER] = min(seconds[i] for i in range(len(case.peers)))
         rows.append(beside(case.work, family.PEER, seconds, charted=False))
         yield rows[-1]

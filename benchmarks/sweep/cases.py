@@ -33,6 +33,7 @@ class Weights(NamedTuple):
 class Dice(NamedTuple):
     rng: np.random.Generator
     quick: bool
+    device: Any = None
 
     def pick(self, *choices: T) -> T:
         return choices[self.rng.integers(len(choices))]
@@ -74,10 +75,14 @@ class Dice(NamedTuple):
         batches = [n for n in (2, 3, 4, 5, 8) if count % n == 0 and count > n]
         return (n := self.pick(*batches), count // n, depth) if batches and self.pick(False, True) else (count, depth)
 
+    def layout(self, storage: str) -> tuple[int | None, bool, int]:
+        """Of weights: any block, whether they are stored transposed, and the columns that are cut off."""
+        block = self.pick(32, 32, 64, 128, *[None] * (1 if "4" in storage else 8))
+        return block, self.pick(False, True), self.pick(0, 0, 0, self.size(1, 40))
+
     def weights(self, depth: int, columns: int, storage: str) -> Weights:
         """With a scale per column or per block, stored either way round, and perhaps cut from a larger matrix."""
-        block = self.pick(32, 32, 64, 128, *[None] * (1 if "4" in storage else 8))
-        is_transposed, skip = self.pick(False, True), self.pick(0, 0, 0, self.size(1, 40))
+        block, is_transposed, skip = self.layout(storage)
         codes = self.codes((depth, columns + skip), storage)
         scale = self.rng.uniform(0.5, 1.5, (-(-depth // (block or depth)), columns + skip)).astype(np.float32)
         offset = self.codes(scale.shape, storage) if storage[0] == "u" else np.zeros(scale.shape, np.int8)

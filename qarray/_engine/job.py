@@ -152,16 +152,17 @@ class Job(NamedTuple):
         exprs: tuple[Expr, ...],
         outputs: tuple[View, ...],
         inputs: Mapping[str, View] | None = None,
+        earlier: tuple[Fold, ...] = (),
     ) -> None:
-        """Stores `exprs` of the folds over `axes` of the formula's inputs. The outputs keep those axes at length 1."""
+        """Stores `exprs` of the folds over `axes` of the formula's inputs; see `Reduction`."""
         if 0 in outputs[0].shape:
             return
         if math.prod(formula.shape[axis] for axis in axes) == 0:
-            empty = {fold.name: View.of(fold.identity, fold.expr.dtype) for fold in folds}
+            empty = {fold.name: View.of(fold.identity, fold.expr.dtype) for fold in (*earlier, *folds)}
             self.map(self.op, Stage(exprs, outputs, {**(inputs or {}), **empty}))
         else:
             then = Stage(exprs, outputs, inputs or {})
-            graph.add(self.backend, self.op, Reduction(formula.shape, axes, folds, formula.inputs, then))
+            graph.add(self.backend, self.op, Reduction(formula.shape, axes, folds, formula.inputs, then, earlier))
 
     def folded(self, formula: Formula, axes: Shape, op: e.Op, dtype: DType | None = None) -> View:
         """One fold of the formula, keeping `axes` at length 1."""

@@ -29,7 +29,7 @@ def work(shape: Shape, depth: int) -> int:
 
 def matmul(job: Job, a: Tensor, b: Tensor, shape: Shape, how: Epilogue) -> Tensor:
     """`a @ b`, whose result has `shape`."""
-    (left, right), how = _matrices(a, b), how.after(a, b)
+    (left, right), how = matrices(a, b), how.after(a, b)
     last = len(left.shape) - 1
     is_exact = a.format.is_affine and b.format.is_affine
     if is_exact:
@@ -39,9 +39,6 @@ def matmul(job: Job, a: Tensor, b: Tensor, shape: Shape, how: Epilogue) -> Tenso
         return epilogue.rounded(job, _float_product(job, left, right, shape, how), how)
 
     left, right = (x.unblocked(range(last)) for x in (left, right))
-    b_offset = right.grid.offset and _swapped(right.grid.offset)
-    product = Product(left.codes, right.codes, left.grid.offset, b_offset)
-    full = product.shape
     # The axes that 1-D factors gained are not in the result.
     gained = [axis for axis, factor in ((last - 1, a), (last, b)) if len(factor.shape) == 1]
 
@@ -50,11 +47,17 @@ def matmul(job: Job, a: Tensor, b: Tensor, shape: Shape, how: Epilogue) -> Tenso
             return View.of(1, F32)
         return scale.reshape(tuple(n for axis, n in enumerate(scale.shape) if axis not in gained))
 
-    acc = epilogue.accumulators(Sums(product, lambda view: view.reshape(full)), shape)
+    acc = sums(left, right, shape)
     return epilogue.finish(job, acc, in_result(left.grid.scale), in_result(_swapped(right.grid.scale)), how)
 
 
-def _matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+def sums(left: Tensor, right: Tensor, shape: Shape) -> Formula:
+    """The accumulators of `matrices` that have no blocks."""
+    product = Product(left.codes, right.codes, left.grid.offset, right.grid.offset and _swapped(right.grid.offset))
+    return epilogue.accumulators(Sums(product, lambda view: view.reshape(product.shape)), shape)
+
+
+def matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """Both as stacks of matrices of one rank, with the summed axis last."""
 
     def lifted(factor: Tensor) -> Tensor:
@@ -96,8 +99,8 @@ def _float_product(job: Job, left: Tensor, right: Tensor, shape: Shape, how: Epi
     a, is_half = left.codes.broadcast_to((*full[:-2], *left.shape[-2:])), settings.get("precision") == "half"
     decoding = rows.expr.to(dtype), left.grid.inputs("a", left.shape)
     product = FloatProduct(a, weights.expr.to(dtype), weights.inputs, right.shape[-2], *decoding, is_half)
-    sums = Sums(product, lambda view: _swapped(view.reshape(full)) if swaps else view.reshape(full))
-    acc = epilogue.accumulators(sums, shape)
+    arranged = Sums(product, lambda view: _swapped(view.reshape(full)) if swaps else view.reshape(full))
+    acc = epilogue.accumulators(arranged, shape)
     if swaps and shape == full and isinstance(how.target, Grid) and how.target.storage.is_plain:
         # The kernel stores along its own rows, and the host puts an ndarray in order as it reads it.
         return acc._replace(order=(*range(len(full) - 2), len(full) - 1, len(full) - 2))

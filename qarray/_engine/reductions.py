@@ -30,15 +30,21 @@ def _kept_grid(x: Tensor, axes: Shape) -> Tensor | None:
 
 
 def total(job: Job, x: Tensor, axes: Shape, divisor: float = 1) -> View:
-    """The sum over `divisor`. Under one scale the codes are summed exactly."""
+    """The sum over `divisor`."""
+    terms, finish, inputs = _summing(x, axes)
+    return _finished(job, terms, axes, finish, divisor, inputs)
+
+
+def _summing(x: Tensor, axes: Shape) -> tuple[Formula, Expr, dict[str, View]]:
+    """The terms, the total in terms of their "sum", and its variables. Under one scale the codes are summed exactly."""
     result = _kept_grid(x, axes)
     if result is None:
-        return _finished(job, values(x), axes, e.variable("sum", F32), divisor, {})
+        return values(x), e.variable("sum", F32), {}
     codes, form = plain(x.codes), result.grid.form("out")
     dtype = I32 if count(x, axes) << bits_of(x.codes.dtype) <= 2**31 else I64
     whole = e.variable("sum", dtype).to(I64) - e.variable("count", I64) * form.offset.to(I64)
     inputs = result.grid.inputs("out", result.shape) | {"count": View.of(count(x, axes), I64)}
-    return _finished(job, codes.then(codes.expr.to(dtype)), axes, whole.to(F32) * form.scale, divisor, inputs)
+    return codes.then(codes.expr.to(dtype)), whole.to(F32) * form.scale, inputs
 
 
 def mean(job: Job, x: Tensor, axes: Shape) -> View:
@@ -46,11 +52,13 @@ def mean(job: Job, x: Tensor, axes: Shape) -> View:
 
 
 def variance(job: Job, x: Tensor, axes: Shape, ddof: float, root: bool) -> View:
-    n, real = count(x, axes), values(x)
-    apart = real.expr - e.variable("mean", F32)
-    squares = real.then(apart * apart, {"mean": mean(job, x, axes)})
-    result = _finished(job, squares, axes, e.variable("sum", F32), n - min(ddof, n), {})
-    return job.compute(plain(result).then(e.sqrt(plain(result).expr))) if root else result
+    n, real, (terms, finish, inputs) = count(x, axes), values(x), _summing(x, axes)
+    apart = real.expr - finish / e.variable("all", F32)
+    first, squares = Fold("sum", e.add, terms.expr), Fold("squares", e.add, apart * apart)
+    result, out = squares.result / e.variable("divisor", F32), job.allocate(kept(x.shape, axes), F32)
+    real, divisor = real.then(real.expr, inputs | {"all": View.of(n, F32)}), {"divisor": View.of(n - min(ddof, n), F32)}
+    job.fold(real, axes, (squares,), (e.sqrt(result) if root else result,), (out,), divisor, (first,))
+    return out
 
 
 def norm(job: Job, x: Tensor, axes: Shape, order: float) -> View:

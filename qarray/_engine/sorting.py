@@ -1,15 +1,25 @@
-"""Sorting on the device, for codes of 8 bits or fewer."""
+"""Sorting on the device. Codes of 8 bits or fewer are counted, and on a GPU all else is ranked."""
 
 from __future__ import annotations
 
 from .._ir import graph
 from .._ir.primitives import Sort
 from .._ir.view import dense_strides, inverse
+from . import ranking
 from .job import Job, plain
 from .tensor import Tensor
 
 
+def is_on_gpu(x: Tensor) -> bool:
+    """On a CPU, NumPy's own sorts are the fastest for what cannot be counted."""
+    return 0 < x.codes.size < 2**32 and Job.on("sort", [x]).backend.device.kind == "gpu"
+
+
 def takes(x: Tensor) -> bool:
+    return _is_counted(x) or is_on_gpu(x)
+
+
+def _is_counted(x: Tensor) -> bool:
     return x.format.is_affine and x.format.is_ordered and x.format.bits <= 8 and x.codes.size > 0
 
 
@@ -18,6 +28,11 @@ def sorted_along(x: Tensor, axis: int) -> Tensor:
     job, dtype = Job.on("sort", [x]), x.format.in_bytes.dtype
     order = (*range(axis), *range(axis + 1, len(x.shape)), axis)
     rows = x.codes.transposed(order)
+    if not _is_counted(x):
+        ranks = ranking.top(job, x.transposed(order), x.shape[axis], largest=False)
+        out = job.allocate(x.shape, dtype)
+        job.store(ranking.picked(rows, ranks.expr, ranks.inputs), out.transposed(order))
+        return Tensor(out, x.grid)
     if rows.dtype != dtype or rows.strides != dense_strides(rows.shape):
         rows = job.compute(plain(rows), dtype)
     out, flat = job.allocate(rows.shape, dtype), (rows.size // x.shape[axis], x.shape[axis])

@@ -72,13 +72,52 @@ class Fold(NamedTuple):
 
 
 class Reduction(NamedTuple):
-    """Folds expressions of `inputs`, broadcast to `shape`, over `axes`. `then` keeps those axes at length 1."""
+    """Folds expressions of `inputs`, broadcast to `shape`, over `axes`.
+
+    The `earlier` folds come first, one after another, and whatever follows each may use its result.
+    The outputs of `then` keep the axes at length 1, or have the whole shape.
+    """
 
     shape: Shape
     axes: Shape
     folds: tuple[Fold, ...]
     inputs: Mapping[str, View]
     then: Stage
+    earlier: tuple[Fold, ...] = ()
+
+    @property
+    def kept(self) -> Shape:
+        return tuple(1 if axis in self.axes else n for axis, n in enumerate(self.shape))
+
+    @property
+    def spreads(self) -> bool:
+        """Whether the results go back over the elements."""
+        return self.then.outputs[0].shape != self.kept
+
+    def in_steps(self, backend: Mapper) -> list[Reduction | Stage]:
+        """The same work as reductions of one round each, with their results in memory."""
+        steps: list[Reduction | Stage] = []
+        known: dict[str, View] = {}
+        for folds in [(fold,) for fold in self.earlier] + [self.folds] * self.spreads:
+            results = {fold.name: backend.allocate(self.kept, fold.expr.dtype) for fold in folds}
+            then = Stage(tuple(fold.result for fold in folds), tuple(results.values()), {})
+            steps.append(Reduction(self.shape, self.axes, folds, {**self.inputs, **known}, then))
+            known |= results
+        then = self.then._replace(inputs={**self.then.inputs, **known})
+        last = then if self.spreads else Reduction(self.shape, self.axes, self.folds, {**self.inputs, **known}, then)
+        return [*steps, last]
+
+
+class Select(NamedTuple):
+    """The greatest keys along the last axis of `shape`, in descending order, as many as `out` has room for.
+
+    The keys are integers, and no two in a row are equal. The rows of `out` are evenly spaced, and dense.
+    """
+
+    keys: Expr
+    inputs: Mapping[str, View]
+    shape: Shape
+    out: View
 
 
 class Sort(NamedTuple):
@@ -222,7 +261,7 @@ class Gemm(NamedTuple):
 
 
 # A stage by itself is evaluated at every element. No primitive has an empty result or sum.
-Primitive = Stage | Reduction | Sort | Gemm
+Primitive = Stage | Reduction | Select | Sort | Gemm
 
 
 class Backend(Hashable, Protocol):

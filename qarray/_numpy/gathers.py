@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from .._array import QArray, wrap
 from .._base import checks, tracing
-from .._engine import results, sorting
+from .._engine import ranking, results, sorting
 from .._engine.job import Job
 from .._engine.planning import planned
 from .._engine.tensor import Tensor
@@ -121,6 +121,11 @@ def _argsort(a: Any, axis: Any = -1, *args: Any, **kwargs: Any) -> Any:
     varying = a._tensor.varying
     if not a.ndim or (varying and (axis is None or checks.axis_of(axis, a.ndim) in varying)):
         return NotImplemented
+    if sorting.is_on_gpu(a._tensor):
+        np.argsort(np.empty(0), -1, *args, **kwargs)  # checks the arguments; the stable order serves for every kind
+        x, axis = (a.ravel(), 0) if axis is None else (a, checks.axis_of(axis, a.ndim))
+        found = planned(ranking.indices, "argsort", np.moveaxis(x, axis, -1)._tensor, x.shape[axis], False)
+        return np.ascontiguousarray(np.moveaxis(found.read(), -1, axis))
     keys = a.codes if a._tensor.format.is_ordered else a._tensor.format.ranks(a.codes)
     return tracing.timed("argsort", "numpy", "reference", lambda: np.argsort(keys, axis, *args, **kwargs))
 

@@ -102,8 +102,11 @@ def fitted_like(operands: Sequence[Tensor], shape: Shape) -> Grid | Fit:
 
 def finished(job: Job, real: Formula, x: Tensor, target: results.Target | None, blocks: Shape = ()) -> Tensor:
     """A function of `x` alone: on the named grid, or else in the storage of `x`."""
-    storage = x.format if x.format.is_plain else settings.get("result") or x.format.in_bytes
-    return results.quantize(job, real, target or usual(storage, blocks))
+    return results.quantize(job, real, target or storage_like(x, blocks))
+
+
+def storage_like(x: Tensor, blocks: Shape = ()) -> Grid | Fit:
+    return usual(x.format if x.format.is_plain else settings.get("result") or x.format.in_bytes, blocks)
 
 
 @functools.lru_cache(maxsize=1024)

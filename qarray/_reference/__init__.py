@@ -15,7 +15,7 @@ from .._base import tracing
 from .._ir.buffer import Buffer
 from .._ir.expr import Expr
 from .._ir.plan import Builder, Lowering
-from .._ir.primitives import Backend, Device, FloatProduct, Gemm, Primitive, Product
+from .._ir.primitives import Backend, Device, FloatProduct, Gemm, Primitive, Product, Reduction, Select
 from .._ir.view import View
 from . import boxed, direct
 
@@ -44,6 +44,10 @@ class Reference:
 
     def lower(self, builder: Builder, op: str, primitive: Primitive) -> None:
         lowering = Lowering(self, builder)
+        if isinstance(primitive, Reduction) and (primitive.earlier or primitive.spreads):
+            for step in primitive.in_steps(lowering):
+                self.lower(builder, op, step)
+            return
         if isinstance(primitive, Gemm) and isinstance(primitive.product, Product):
             primitive = primitive._replace(product=primitive.product.without_border(lowering))
         elif isinstance(primitive, Gemm) and isinstance(primitive.product, FloatProduct):
@@ -88,6 +92,6 @@ def _with_buffers(value: Any, change: Callable[[Buffer], Any]) -> Any:
         return View(change(value.buffer), *value[1:])
     if type(value) is dict:
         return {name: View(change(view.buffer), *view[1:]) for name, view in value.items()}
-    if isinstance(value, tuple) and value and type(value[0]) not in (int, Expr):
+    if isinstance(value, tuple) and value and (type(value) is Select or type(value[0]) not in (int, Expr)):
         return tuple.__new__(type(value), [_with_buffers(item, change) for item in value])
     return value

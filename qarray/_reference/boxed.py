@@ -11,7 +11,7 @@ from .._base.checks import Array, Shape
 from .._ir import expr as e
 from .._ir.evaluation import evaluate
 from .._ir.expr import Expr
-from .._ir.primitives import FloatProduct, Fold, Primitive, Product, Reduction, Sort, Stage
+from .._ir.primitives import FloatProduct, Fold, Primitive, Product, Reduction, Select, Sort, Stage
 from .._ir.view import View, boxes
 
 # Work goes in boxes of this many elements, so that temporaries stay small.
@@ -26,6 +26,8 @@ def run(primitive: Primitive) -> None:
         finish(primitive, {})
     elif isinstance(primitive, Reduction):
         finish(primitive.then, folded(*primitive[:4]))
+    elif isinstance(primitive, Select):
+        select(*primitive)
     elif isinstance(primitive, Sort):
         primitive.out.write(np.sort(primitive.codes.read(), kind="stable"))  # which for bytes is a radix sort
     elif isinstance(primitive.product, Product):
@@ -91,6 +93,17 @@ def folded(shape: Shape, axes: Shape, folds: tuple[Fold, ...], views: Mapping[st
             values = np.broadcast_to(values, tuple(map(len, box)))
             ufunc(part, ufunc.reduce(values, axes, total.dtype, keepdims=True), out=part)
     return {fold.name: total for fold, total in zip(folds, totals)}
+
+
+def select(keys: Expr, views: Mapping[str, View], shape: Shape, out: View) -> None:
+    inputs, n, k = _Inputs((keys,), views, {}), shape[-1], out.shape[-1]
+    for rows in boxes(shape[:-1], max(_BOX // n, 1)):
+        best = np.empty((*map(len, rows), 0), keys.dtype)
+        for (columns,) in boxes((n,), max(_BOX, 4 * k)):
+            found = np.broadcast_to(evaluate((keys,), inputs.within((*rows, columns)))[0], (*best.shape[:-1], len(columns)))
+            best = np.concatenate([best, found], -1)
+            best = np.partition(best, -k)[..., -k:] if best.shape[-1] > k else best
+        out.indexed([*rows, range(k)]).write(np.sort(best)[..., ::-1])
 
 
 def multiply(product: Product, then: Stage) -> None:

@@ -30,7 +30,7 @@ def bound(primitive: Primitive) -> tuple[Run, list[Buffer]] | None:
     if isinstance(primitive, Reduction):
         terms = tuple(fold.expr for fold in primitive.folds)
         if _takes(primitive.shape, terms, (), primitive.inputs) and _takes((), *primitive.then):
-            return _reduction(*primitive)
+            return _reduction(*primitive[:5])
     return None
 
 

@@ -4,24 +4,25 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._ir.primitives import FloatProduct, Primitive, Reduction, Sort, Stage
+from .._ir.primitives import FloatProduct, Primitive, Reduction, Select, Sort, Stage
 from .float_gemm.family import FLOAT_GEMM
 from .gemm.family import GEMM
 from .map import elementwise
 from .reduce import folding
 from .registry import Family, Variant
-from .sort import counting
+from .sort import counting, selection
 
 # These have one variant each, made of what the driver's trial has checked.
 MAP = Family("elementwise", [Variant("portable", lambda lowering, _, op, stage: elementwise.run(lowering, op, stage))])
-REDUCE = Family("reduction", [Variant("portable", lambda lowering, _, op, folds: folding.run(lowering, op, *folds))])
+REDUCE = Family("reduction", [Variant("portable", lambda lowering, _, op, folds: folding.lower(lowering, op, folds))])
 SORT = Family("sort", [Variant("portable", lambda lowering, _, op, sort: counting.run(lowering, op, sort))])
-FAMILIES = (MAP, REDUCE, SORT, GEMM, FLOAT_GEMM)
+SELECT = Family("selection", [Variant("portable", lambda lowering, _, op, keys: selection.run(lowering, op, keys))])
+FAMILIES = (MAP, REDUCE, SELECT, SORT, GEMM, FLOAT_GEMM)
 
 
 def family_of(primitive: Primitive) -> Family:
-    if isinstance(primitive, (Stage, Reduction, Sort)):
-        return {Stage: MAP, Reduction: REDUCE, Sort: SORT}[type(primitive)]
+    if isinstance(primitive, (Stage, Reduction, Select, Sort)):
+        return {Stage: MAP, Reduction: REDUCE, Select: SELECT, Sort: SORT}[type(primitive)]
     return FLOAT_GEMM if isinstance(primitive.product, FloatProduct) else GEMM
 
 

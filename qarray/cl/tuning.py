@@ -26,6 +26,7 @@ class Tuning(NamedTuple):
     ahead: int  # elements that map fetches ahead
     fold_span: int  # fewest elements worth a work-item of reduce
     fold_alone: int  # most elements for each work-item of one group, if that saves a second launch
+    fold_whole: int  # most elements for one task that goes over them several times
     fold_items: int  # work-items that fill the device
     fold_vectors: int  # that one work-item of reduce folds side by side
     pack_span: int  # most codes of one column for one work-item of the packing kernel
@@ -51,6 +52,7 @@ CPU = Tuning(
     ahead=512,
     fold_span=1 << 14,
     fold_alone=1 << 17,
+    fold_whole=1 << 16,
     fold_items=1 << 12,
     fold_vectors=128,
     pack_span=1 << 10,
@@ -67,6 +69,7 @@ GPU = Tuning(
     ahead=1 << 21,
     fold_span=64,
     fold_alone=256,
+    fold_whole=1 << 18,
     fold_items=1 << 19,
     fold_vectors=1,
     pack_span=16,

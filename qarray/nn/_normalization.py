@@ -10,14 +10,16 @@ import numpy as np
 from .._array import is_number, operand
 from .._base import checks
 from .._base.checks import Shape
-from .._engine.job import Job, float_type, plain, values
+from .._engine import rows
+from .._engine.job import Job, float_type, values
 from .._engine.planning import planned
 from .._engine.tensor import Tensor
 from .._ir import expr as e
 from .._ir.expr import F32
+from .._ir.primitives import Fold
 from .._ir.view import View
 from .._ops.arguments import delivered, named, target_of
-from .._ops.evaluation import finished
+from .._ops.evaluation import storage_like
 
 _AFFINE = ("weight", "bias")
 
@@ -32,10 +34,11 @@ def _softmax(source: Tensor, axes: Shape, qtype: Any) -> Tensor:
     target, job = target_of(qtype, None, source.shape), Job.on("softmax", [source])
     real = values(source)
     job.check_room(source.shape, real.expr.dtype)
-    peak = plain(job.folded(real, axes, e.at_least), "peak")
-    powers = plain(job.compute(real.then(e.exp(real.expr - peak.expr), peak.inputs)))
-    total = plain(job.folded(powers, axes, e.add), "total")
-    return finished(job, powers.then(powers.expr / total.expr, total.inputs), source, target)
+    peak = Fold("peak", e.at_least, real.expr)
+    total = Fold("total", e.add, e.exp(real.expr - peak.result))
+    # The largest share is that of the peak, whose power is 1.
+    share, largest = real.then(total.expr / total.result), e.divide(1, total.result)
+    return rows.scaled(job, share, axes, (peak, total), target or storage_like(source), largest)
 
 
 def layer_norm(
@@ -78,17 +81,16 @@ def _norm(
 
     real, axes = values(source), tuple(range(len(source.shape) - len(inner), len(source.shape)))
     dtype = real.expr.dtype
-    count, small, total, squares = (e.variable(name, dtype) for name in ("count", "eps", "total", "squares"))
+    count, small = (e.variable(name, dtype) for name in ("count", "eps"))
+    folds = [Fold("total", e.add, real.expr)] * (op == "layer_norm")
+    centred = real.expr - folds[0].result / count if folds else real.expr
+    folds.append(Fold("squares", e.add, centred * centred))
     numbers = {"count": View.of(math.prod(inner), dtype), "eps": eps}
-    centred = real.then(real.expr, numbers)
-    if op == "layer_norm":
-        centred = centred.then(real.expr - total / count, {"total": job.folded(real, axes, e.add)})
-    inputs = {"squares": job.folded(centred.then(centred.expr * centred.expr), axes, e.add)}
-    result = centred.then(centred.expr / e.sqrt(squares / count + small), inputs)
+    result = real.then(centred / e.sqrt(folds[-1].result / count + small), numbers)
     for name, formula in affine.items():
         combine = e.multiply if name == "weight" else e.add
         result = result.then(combine(result.expr, formula.expr.to(dtype)), formula.inputs)
-    return finished(job, result, source, target)
+    return rows.scaled(job, result, axes, tuple(folds), target or storage_like(source))
 
 
 def dim_of(dim: Any, axis: Any, ndim: int) -> int:

@@ -1,4 +1,4 @@
-"""`topk`."""
+"""`topk` and `matmul_topk`."""
 
 from __future__ import annotations
 
@@ -9,9 +9,15 @@ import numpy as np
 from .._array import QArray, operand
 from .._base import checks
 from .._base.checks import Array
-from .._engine import ranking
+from .._engine import product, ranking, results, search
 from .._engine.job import Job
-from .._ir.expr import F32
+from .._engine.planning import planned
+from .._engine.tensor import Tensor
+from .._formats.integers import TINY
+from .._ir.expr import F32, I64
+from .._ir.view import View
+from .._ops.arguments import delivered
+from .._ops.matmul import result_shape
 from ._normalization import dim_of
 
 
@@ -32,7 +38,56 @@ def topk(
     dim = dim_of(dim, axis, ndim)
     k = checks.integer("k", k, 0, source.shape[dim])
     rows = source.transposed([*range(dim), *range(dim + 1, ndim), dim])
-    indices = np.moveaxis(ranking.top(Job.on("topk", [source]), rows, k, bool(largest)), -1, dim)
+    indices = np.moveaxis(np.array(planned(ranking.indices, "topk", rows, k, bool(largest)).read()), -1, dim)
     key: list[Array] = list(np.indices(indices.shape, sparse=True))
     key[dim] = indices
     return TopK((x if isinstance(x, QArray) else np.asarray(x))[tuple(key)], indices)
+
+
+def matmul_topk(a: Any, b: Any, k: int, *, largest: bool = True, where: Any = None) -> TopK:
+    """``topk(a @ b, k)``, without ever holding the whole product.
+
+    ``where`` holds booleans that broadcast to the product, such as one for each column. Only what it marks is chosen.
+    """
+    left, right = operand("a", a), operand("b", b)
+    shape = result_shape(left.shape, right.shape)
+    if not shape:
+        raise ValueError("the product of two vectors is one number, which has no axis to rank")
+    k = checks.integer("k", k, 0, shape[-1])
+    mask = None if where is None else _mask(where, shape, k)
+    if len(right.shape) == 1:  # it is the rows of `a` that are ranked
+        left, right = right, left.transposed([*range(len(shape) - 1), len(shape), len(shape) - 1])
+    is_vector, (left, right) = len(left.shape) == 1, product.matrices(left, right)
+    last = len(left.shape) - 1
+    right = right.transposed([*range(last - 1), last, last - 1])
+    full = (*shape[:-1], *(1,) * is_vector, shape[-1])
+    allowed = None if mask is None else View.borrow(np.broadcast_to(mask, shape).reshape(full))
+    job = Job.on("topk", [left, right], product.work(full, left.shape[-1]))
+    indices = job.allocate((*full[:-1], k), I64)
+
+    def best(is_exact: bool) -> Tensor:
+        return planned(_best, left, right, allowed, indices, bool(largest), is_exact, job.backend)
+
+    found = best(is_exact := search.is_exact(left, right) and results.float_option() is None and indices.size > 0)
+    if is_exact and not ((scale := found.grid.scale.read()).min() >= TINY and scale.max() < np.inf):
+        found = best(is_exact := False)
+    if not is_exact and left.format.is_affine and right.format.is_affine and results.float_option() is None:
+        found = results.as_int32(job, found)
+    if is_vector:
+        found = found.indexed([*map(range, full[:-2]), 0, range(k)])
+    return TopK(delivered(found, None), np.array(indices.read()).reshape(found.shape))
+
+
+def _best(a: Tensor, b: Tensor, mask: View | None, indices: View, largest: bool, exact: bool, backend: Any) -> Tensor:
+    return search.best(Job("topk", backend), a, b, mask, indices, largest, exact)
+
+
+def _mask(where: Any, shape: tuple[int, ...], k: int) -> Array:
+    mask = np.asarray(where)
+    if mask.dtype != bool:
+        raise TypeError(f"where must hold booleans; got {mask.dtype}")
+    checks.broadcasts_to("where", mask.shape, "the product", shape)
+    fewest = np.min(np.count_nonzero(np.broadcast_to(mask, (*mask.shape[:-1], shape[-1])), -1), initial=k)
+    if fewest < k:
+        raise ValueError(f"k is {k}, but where leaves only {fewest} columns in some row")
+    return mask

@@ -56,8 +56,8 @@ class Axis(NamedTuple):
     strides: Shape
     blocks: Shape
 
-    def of(self, which: slice) -> Axis:
-        return Axis(self.extent, self.strides[which], self.blocks[which])
+    def of(self, which: Sequence[int]) -> Axis:
+        return Axis(self.extent, tuple(self.strides[i] for i in which), tuple(self.blocks[i] for i in which))
 
 
 def axes_of(shape: Shape, operands: Sequence[Slot]) -> list[Axis]:

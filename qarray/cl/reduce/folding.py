@@ -5,16 +5,17 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..._base.checks import Shape
 from ..._ir import expr as e
 from ..._ir import work
 from ..._ir.expr import Expr, names
-from ..._ir.primitives import Fold, Stage
+from ..._ir.primitives import Fold, Reduction, Stage
 from ..._ir.view import View, inverse
 from ..codegen import geometry, writer
 from ..codegen.geometry import Axis, Bound, Layouts, Slot
+from ..map import elementwise
 from ..runtime.lowering import Lowering, Work
 from ..tuning import Tuning
 
@@ -27,7 +28,7 @@ _FEWEST_ROWS, _MOST_ROWS = 64, 256
 class _Plan(NamedTuple):
     launch: Work
     sizes: bytes
-    terms: Bound
+    rounds: tuple[Bound, ...]
     then: Bound
     parts: int
     order: Shape  # of the axes in the partial results
@@ -43,11 +44,26 @@ def run(
     then: Stage,
     variant: str = "portable",
 ) -> None:
-    views = [inputs[name] for name in names(tuple(fold.expr for fold in folds))]
-    later = [then.inputs[name] for name in _later_names(folds, then.exprs)]
-    operands = geometry.layouts(views), geometry.layouts(later, then.outputs)
-    plan = _plan(lowering.tuning, shape, axes, folds, then.exprs, *operands)
-    arguments = [plan.sizes, *plan.terms.arguments(views)]
+    lower(lowering, op, Reduction(shape, axes, folds, inputs, then), variant)
+
+
+def lower(lowering: Lowering, op: str, reduction: Reduction, variant: str = "portable") -> None:
+    shape, axes, folds, inputs, then, earlier = reduction
+    every = (*earlier, *folds)
+    views = {name: inputs[name] for name in _read_by(earlier, tuple(fold.expr for fold in every))}
+    later = [then.inputs[name] for name in _read_by(every, then.exprs)]
+    operands = geometry.layouts(views.values()), geometry.layouts(later, then.outputs)
+    plan = _plan(lowering.tuning, shape, axes, earlier, folds, then.exprs, reduction.spreads, *operands)
+    if plan is None:
+        for step in reduction.in_steps(lowering):
+            if isinstance(step, Stage):
+                elementwise.run(lowering, op, step, variant)
+            else:
+                lower(lowering, op, step, variant)
+        return
+    arguments: list[Any] = [plan.sizes]
+    for bound in plan.rounds:
+        arguments += bound.arguments([views[name] for name in _read_by(earlier, bound.function.exprs)])
     if plan.parts == 1:
         arguments += plan.then.arguments([*later, *then.outputs])
         lowering.run(op, variant, plan.launch, arguments, then.outputs)
@@ -69,7 +85,8 @@ def run(
     )
 
 
-def _later_names(folds: tuple[Fold, ...], exprs: tuple[Expr, ...]) -> list[str]:
+def _read_by(folds: tuple[Fold, ...], exprs: tuple[Expr, ...]) -> list[str]:
+    """The variables that are no fold's result."""
     return [name for name in names(exprs) if all(name != fold.name for fold in folds)]
 
 
@@ -78,13 +95,16 @@ def _plan(
     tuning: Tuning,
     shape: Shape,
     axes: Shape,
+    earlier: tuple[Fold, ...],
     folds: tuple[Fold, ...],
     later_exprs: tuple[Expr, ...],
+    spreads: bool,
     layouts: Layouts,
     later_layouts: Layouts,
-) -> _Plan:
+) -> _Plan | None:
+    """None if several rounds are asked for, and a task cannot have all the elements of its result."""
     operands, later = geometry.slots(layouts), geometry.slots(later_layouts)
-    mine, theirs = slice(len(operands)), slice(len(operands), None)
+    theirs = range(len(operands), len(operands + later))
     every = geometry.axes_of(shape, operands + later)
     # Walk in the memory order of the largest input, and put the lanes along its nearest axis.
     largest = max(range(len(operands)), key=lambda i: geometry.count(axis for axis in every if axis.strides[i]))
@@ -97,7 +117,7 @@ def _plan(
         across = True
     column = (folded if across else kept).pop() if kept or folded else geometry.unit_axis(len(operands + later))
 
-    lanes = geometry.lanes_for(tuning.vector_bytes, operands, column)
+    lanes = geometry.lanes_for(tuning.vector_bytes, operands + later * spreads, column)
     form = geometry.form_for(tuning, lanes, shape, operands + later)
     kept_rows, folded_rows = geometry.count(kept), geometry.count(folded)
     if (
@@ -107,57 +127,81 @@ def _plan(
         and not kept
     ):
         tuning = tuning._replace(fold_span=tuning.fold_alone)  # sums are kept short, to stay accurate
-    cut = (_cut_across if across else _cut_down)(tuning, kept_rows, folded_rows, column.extent, lanes)
+    if earlier or spreads:
+        longest = tuning.fold_whole if kept_rows >= tuning.units else tuning.fold_whole // 8
+        if not across or len(earlier) > 2 or folded_rows * column.extent > longest:
+            return None
+        cut = _Cut(folded_rows, column.extent, _team(tuning, kept_rows, column.extent, lanes))
+    else:
+        cut = (_cut_across if across else _cut_down)(tuning, kept_rows, folded_rows, column.extent, lanes)
     spans = -(-column.extent // cut.span)
     row_parts = -(-folded_rows // cut.rows)
     parts = row_parts * spans if across else row_parts
 
-    exprs, results = tuple(fold.expr for fold in folds), tuple(fold.result for fold in folds)
-    bind = functools.partial(geometry.bind, form=form)
-    rows = geometry.merged(axis.of(mine) for axis in kept + folded)
-    terms = bind("terms", exprs, names(exprs), operands, rows, column.of(mine))
+    every_fold, rounds, bounds = (*earlier, *folds), [*((fold,) for fold in earlier), folds], []
+    variables, bind = _read_by(earlier, tuple(x.expr for x in every_fold)), functools.partial(geometry.bind, form=form)
+    for i, exprs in enumerate(tuple(fold.expr for fold in each) for each in rounds):
+        read, given = _read_by(earlier, exprs), tuple(fold.result for fold in earlier[:i])
+        mine = [variables.index(name) for name in read]
+        *rows, last = (axis.of(mine) for axis in (*kept, *folded, column))
+        name = f"terms{i}" if i < len(earlier) else "terms"
+        bounds.append(bind(name, exprs, read, [operands[i] for i in mine], geometry.merged(rows), last, given=given))
+    results = tuple(fold.result for fold in every_fold)
     if parts == 1:
-        rows = geometry.merged(axis.of(theirs) for axis in kept)
-        last = geometry.unit_axis(len(later)) if across else column.of(theirs)
-        then = bind("then", later_exprs, _later_names(folds, later_exprs), later, rows, last, given=results)
+        rows = geometry.merged(axis.of(theirs) for axis in kept + folded * spreads)
+        last = geometry.unit_axis(len(later)) if across and not spreads else column.of(theirs)
+        then = bind("then", later_exprs, _read_by(every_fold, later_exprs), later, rows, last, given=results)
     else:
         width, ones = 1 if across else column.extent, (1,) * len(folds)
         partials = [Slot(result.dtype, (), (), 0, None, False) for result in results]
         rows = [Axis(parts * kept_rows, (width,) * len(folds), ones)]
         then = bind("then", results, (), partials, rows, Axis(width, ones, ones), given=results)
 
-    listed = " ".join(
-        f"X({i}, {writer.computed_type(x.dtype)}, {_C_FOLDS[fold.op]}, {writer.literal(fold.identity, x.dtype)})"
-        for i, (fold, x) in enumerate(zip(folds, exprs))
-    )
-    defines: dict[str, int | str] = {"GROUP": cut.group, "VECTORS": tuning.fold_vectors, "FOLDS(X)": listed}
-    functions = (terms.function, then.function)
-    program = writer.program("reduce", ("reduce/reduce.cl",), functions, None, ACROSS=int(across), **defines)
-    kept_each = max(tuning.fold_span // (folded_rows * column.extent + 64), 1) if across and cut.group == 1 else 1
+    defines: dict[str, int | str] = {"EARLIER": len(earlier), "SPREADS": int(spreads)}
+    for bound, each in zip(bounds, rounds):
+        defines[f"{bound.function.name}_FOLDS(X)"] = " ".join(_listed(every_fold.index(fold), fold) for fold in each)
+    group = max(cut.team, min(tuning.group, 128)) if across else tuning.group
+    defines |= {"GROUP": group, "TEAM": cut.team, "VECTORS": tuning.fold_vectors}
+    functions = (*(bound.function for bound in bounds), then.function)
+    files = ("reduce/folds.cl", "reduce/across.cl" if across else "reduce/down.cl")
+    program = writer.program("reduce", files, functions, None, **defines)
+    kept_each = max(tuning.fold_span // (folded_rows * column.extent + 64), 1) if across and group == 1 else 1
     tasks = -(-kept_rows // kept_each) * row_parts * spans
-    launch = Work(program, tasks if across else -(-tasks // cut.group), cut.group, work.of(exprs, shape))
+    amount = work.of((*(fold.expr for fold in every_fold), *later_exprs * spreads), shape)
     sizes = geometry.struct_of(kept_rows, folded_rows, column.extent, cut.rows, row_parts, cut.span, spans, kept_each)
-    return _Plan(launch, sizes, terms, then, parts, order)
+    return _Plan(Work(program, -(-tasks * cut.team // group), group, amount), sizes, tuple(bounds), then, parts, order)
+
+
+def _listed(number: int, fold: Fold) -> str:
+    dtype = fold.expr.dtype
+    return f"X({number}, {writer.computed_type(dtype)}, {_C_FOLDS[fold.op]}, {writer.literal(fold.identity, dtype)})"
 
 
 class _Cut(NamedTuple):
-    """The rows and columns of one task, and the work-items in a group."""
+    """The rows and columns of one task, and the work-items that share it."""
 
     rows: int
     span: int
-    group: int
+    team: int
+
+
+def _team(tuning: Tuning, kept: int, columns: int, lanes: int) -> int:
+    """Each work-item has several loads, as far as there are enough rows to fill the device."""
+    vectors = -(-columns // lanes)
+    wanted = max(vectors // 8, min(vectors, 4), min(vectors, tuning.fold_items // (4 * kept)))
+    return min(1 << wanted.bit_length() - 1, tuning.group)
 
 
 def _cut_across(tuning: Tuning, kept: int, rows: int, columns: int, lanes: int) -> _Cut:
-    if tuning.group > 64 and rows == 1 and kept >= 16 * tuning.units and 64 * lanes < columns <= 2048 * lanes:
-        return _Cut(1, columns, 64)  # enough rows to fill a GPU, with several loads for each work-item
-    group = tuning.group if columns > 64 * lanes else min(tuning.group, 32)
-    share = max(tuning.fold_span * group, min(kept * rows * columns * group // tuning.fold_items, group << 16))
-    step = lanes * group
-    return _Cut(max(share // max(columns, step), 1), -(-min(share, columns) // step) * step, group)
+    team = _team(tuning, kept * rows, columns, lanes)
+    if team > 1 and rows == 1 and kept >= 4 * tuning.units and columns <= tuning.fold_whole:
+        return _Cut(1, columns, team)
+    share = max(tuning.fold_span * team, min(kept * rows * columns * team // tuning.fold_items, team << 16))
+    step = lanes * team
+    return _Cut(max(share // max(columns, step), 1), -(-min(share, columns) // step) * step, team)
 
 
 def _cut_down(tuning: Tuning, kept: int, rows: int, columns: int, lanes: int) -> _Cut:
     span = lanes * tuning.fold_vectors
     share = max(tuning.fold_span, kept * rows * columns // tuning.fold_items) // max(min(span, columns), lanes)
-    return _Cut(min(max(share, _FEWEST_ROWS), _MOST_ROWS), span, tuning.group)
+    return _Cut(min(max(share, _FEWEST_ROWS), _MOST_ROWS), span, 1)

@@ -1,0 +1,125 @@
+// A reduction whose columns are folded; see folds.cl.
+//
+// A TEAM of work-items has one task, and on a CPU `kept_each` short ones. A task that has all the elements of its
+// result may go over them several times: first for the EARLIER rounds, terms0 and terms1, whose results the later
+// ones are given; and if it SPREADS, a last time for `then`.
+
+#define START(i, T, FOLD, identity) V(T) total##i = SPLAT(T, identity), term##i;
+#define ADD(i, T, FOLD, identity) total##i = FOLD(T, term##i, total##i);
+#define ADD_INSIDE(i, T, FOLD, identity) total##i = SELECT(T, inside, FOLD(T, term##i, total##i), total##i);
+#define SINGLE(i, T, FOLD, identity) , SPLAT(T, single##i)
+
+#if defined(HAS_POCL) && LANES == 16
+#define JOIN_LANES(i, T, FOLD, identity)                     \
+    const T##8 eight##i = FOLD(T, total##i.lo, total##i.hi); \
+    const T##4 four##i = FOLD(T, eight##i.lo, eight##i.hi);  \
+    const T##2 two##i = FOLD(T, four##i.lo, four##i.hi);     \
+    T single##i = FOLD(T, two##i.x, two##i.y);
+#else
+#define JOIN_LANES(i, T, FOLD, identity) \
+    T single##i = identity;              \
+    EACH_LANE(j, LANES) single##i = FOLD(T, LANE(T, total##i, j), single##i);
+#endif
+
+// Every member of a team ends with its result. NVIDIA's warps need no local memory among themselves.
+#ifdef HAS_NVIDIA
+#define WARP 32
+INLINE uint other_word(uint x, int distance) {
+    asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+r"(x) : "r"(distance));
+    return x;
+}
+#define OTHER_int(x, d) as_int(other_word(as_uint(x), d))
+#define OTHER_float(x, d) as_float(other_word(as_uint(x), d))
+#define OTHER_long(x, d) as_long((uint2)(other_word(as_uint2(x).x, d), other_word(as_uint2(x).y, d)))
+#define OTHER_double(x, d) as_double(OTHER_long(x, d))
+#define JOIN_WARP(i, T, FOLD, identity)                                       \
+    UNROLL for (int distance = 1; distance < WARP && distance < TEAM; distance *= 2) { \
+        const T other = OTHER_##T(single##i, distance);                       \
+        single##i = FOLD(T, other, single##i);                                \
+    }
+#else
+#define WARP 1
+#define JOIN_WARP(i, T, FOLD, identity)
+#endif
+#if TEAM > WARP
+#define DECLARE_SHARED(i, T, FOLD, identity) local T shared##i[GROUP / WARP];
+#define JOIN_TEAM(i, T, FOLD, identity)                                                  \
+    {                                                                                    \
+        local T *team = shared##i + (get_local_id(0) - me) / WARP;                       \
+        if (me % WARP == 0) team[me / WARP] = single##i;                                 \
+        for (int step = TEAM / WARP / 2; step >= 8; step /= 2) {                         \
+            barrier(CLK_LOCAL_MEM_FENCE);                                                \
+            if (me < step) team[me] = FOLD(T, team[me + step], team[me]);                \
+        }                                                                                \
+        barrier(CLK_LOCAL_MEM_FENCE);                                                    \
+        single##i = team[0];                                                             \
+        UNROLL for (int j = 1; j < 8 && j < TEAM / WARP; j++) single##i = FOLD(T, team[j], single##i); \
+    }
+#else
+#define DECLARE_SHARED(i, T, FOLD, identity)
+#define JOIN_TEAM(i, T, FOLD, identity)
+#endif
+
+#ifdef HAS_NVIDIA
+#define SEVERAL_LOADS _Pragma("unroll 4")
+#else
+#define SEVERAL_LOADS
+#endif
+#define EACH_VECTOR(whole, last)                                                       \
+    for (index r = first_row; r < end_row; r++) {                                      \
+        const index row = kept * sizes.folded_rows + r;                                \
+        index column = first_column + me * LANES;                                      \
+        SEVERAL_LOADS for (; column + LANES <= end; column += TEAM * LANES) { whole }  \
+        if (column < end) { last }                                                     \
+    }
+#define ROUND(f, GIVEN)                                                                \
+    f##_FOLDS(START)                                                                   \
+    EACH_VECTOR(f(f##_ARGUMENTS, row, column, LANES GIVEN(SINGLE) f##_FOLDS(TERM));    \
+                f##_FOLDS(ADD),                                                        \
+                const V(int) inside = LANE_NUMBERS < (int)(end - column);              \
+                f(f##_ARGUMENTS, row, column, end - column GIVEN(SINGLE) f##_FOLDS(TERM)); \
+                f##_FOLDS(ADD_INSIDE))                                                 \
+    f##_FOLDS(JOIN_LANES) f##_FOLDS(JOIN_WARP) f##_FOLDS(JOIN_TEAM)
+
+#define NO_FOLDS(X)
+#if EARLIER == 2
+#define EARLIER_FOLDS(X) terms0_FOLDS(X) terms1_FOLDS(X)
+#define ALL_PARAMETERS terms0_PARAMETERS, terms1_PARAMETERS, terms_PARAMETERS
+#elif EARLIER == 1
+#define EARLIER_FOLDS terms0_FOLDS
+#define ALL_PARAMETERS terms0_PARAMETERS, terms_PARAMETERS
+#else
+#define EARLIER_FOLDS NO_FOLDS
+#define ALL_PARAMETERS terms_PARAMETERS
+#endif
+#define FINISH(row, column, count) then(then_ARGUMENTS, row, column, count EARLIER_FOLDS(SINGLE) terms_FOLDS(SINGLE));
+
+kernel void reduce(SLICE, const Sizes sizes, ALL_PARAMETERS, then_PARAMETERS) {
+    RETURN_IF_IDLE;
+    EARLIER_FOLDS(DECLARE_SHARED) terms_FOLDS(DECLARE_SHARED)
+    const int me = get_local_id(0) % TEAM;
+    const index parts = sizes.row_parts * sizes.spans, number = GROUP_ID * (GROUP / TEAM) + get_local_id(0) / TEAM;
+    const index first_kept = QUOTIENT(number, parts) * (GROUP > 1 ? 1 : sizes.kept_each), part = REMAINDER(number, parts);
+    const index first_row = QUOTIENT(part, sizes.spans) * sizes.rows_each;
+    // A team that has no task still comes to the barriers.
+    const index end_row = first_kept < sizes.kept_rows ? min(first_row + sizes.rows_each, sizes.folded_rows) : 0;
+    const index first_column = REMAINDER(part, sizes.spans) * sizes.span;
+    const index end = min(first_column + sizes.span, sizes.columns);
+    const int tasks = GROUP > 1 ? 1 : min(sizes.kept_each, sizes.kept_rows - first_kept);
+
+    for (int task = 0; task < tasks; task++) {
+        const index kept = first_kept + task;
+#if EARLIER > 0
+        ROUND(terms0, NO_FOLDS)
+#endif
+#if EARLIER > 1
+        ROUND(terms1, terms0_FOLDS)
+#endif
+        ROUND(terms, EARLIER_FOLDS)
+#if SPREADS
+        EACH_VECTOR(FINISH(row, column, LANES), FINISH(row, column, end - column))
+#else
+        if (me == 0 && end_row) FINISH(part * sizes.kept_rows + kept, 0, 1)
+#endif
+    }
+}

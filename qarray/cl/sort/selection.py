@@ -1,0 +1,73 @@
+"""The select primitive. Each part of a row gives its best keys; a few are selected from again, and many are merged."""
+
+from __future__ import annotations
+
+import math
+
+from ..._ir import expr as e
+from ..._ir import work
+from ..._ir.primitives import Select
+from ..._ir.view import View
+from ..codegen import geometry, writer
+from ..runtime.lowering import Lowering, Work
+
+_FEW, _FEW_ALONE, _LONGEST_SPAN = 128, 1024, 1 << 16
+
+
+def run(lowering: Lowering, op: str, select: Select) -> None:
+    tuning, (*outer, n), k = lowering.tuning, select.shape, select.out.shape[-1]
+    rows, few = math.prod(outer), _FEW if tuning.group > 1 else _FEW_ALONE
+    out = select.out.reshape((rows, k))
+    if k <= few:
+        wanted = -(-4 * tuning.units // rows) if tuning.group > 1 else -(-tuning.units // rows)
+        span = min(max(-(-n // wanted), 16 * k, 8192), _LONGEST_SPAN * (1 if tuning.group > 1 else 16))
+        span, most = -(-span // 16) * 16, k
+    else:
+        span = most = _FEW
+    parts = -(-n // span)
+    if parts == 1:
+        return _best_of_parts(lowering, op, select, span, k, out)
+    total = (parts - 1) * most + min(most, n - (parts - 1) * span)
+    found = lowering.allocate((rows, total), out.dtype)
+    _best_of_parts(lowering, op, select, span, most, found)
+    if span > most:
+        return run(lowering, op, Select(e.variable("x", out.dtype), {"x": found}, found.shape, out))
+    while found is not out:
+        pairs, longer = -(-total // (2 * most)), min(2 * most, k)
+        total = (pairs - 1) * longer + min(longer, total - (pairs - 1) * 2 * most)
+        target = out if pairs == 1 else lowering.allocate((rows, total), out.dtype)
+        _merge(lowering, op, found, most, longer, target)
+        found, most = target, longer
+
+
+def _best_of_parts(lowering: Lowering, op: str, select: Select, span: int, most: int, out: View) -> None:
+    (keys, inputs, shape, _), tuning = select, lowering.tuning
+    views = [inputs[name] for name in e.names((keys,))]
+    operands = geometry.slots(geometry.layouts(views))
+    *rows, column = geometry.axes_of(shape, operands)
+    length, parts = min(span, column.extent), -(-column.extent // span)
+    group = min(tuning.group, next(n for n in (32, 64, 128, 256) if n == 256 or n >= max(2 * most, length // 64)))
+    if span == most:
+        group = min(tuning.group, span)
+    lanes = 16 if group == 1 else geometry.lanes_for(tuning.vector_bytes, operands, column)
+    lanes = lanes if group == 1 or length >= 2 * lanes * group else 4
+    form = geometry.form_for(tuning, lanes, shape, operands)
+    bound = geometry.bind("keys", (keys,), e.names((keys,)), operands, geometry.merged(rows), column, form=form)
+    room = _FEW_ALONE if group == 1 else max(4 * group, 2 * _FEW)
+    key = writer.computed_type(keys.dtype)
+    program = writer.program("select_keys", ("sort/select.cl",), (bound.function,), KEY=key, GROUP=group, ROOM=room)
+    count, each = out.shape[0], max(tuning.span // (length + 16 * most), 1)
+    sizes = geometry.struct_of(out.start, out.strides[0], count, column.extent, span, parts, most, each)
+    launch = Work(program, -(-count // each) * parts, group, work.of((keys,), shape, 256 * most // length + 16))
+    lowering.run(op, "portable", launch, [sizes, out.buffer, *bound.arguments(views)], [out])
+
+
+def _merge(lowering: Lowering, op: str, source: View, length: int, most: int, out: View) -> None:
+    (rows, total), tuning = source.shape, lowering.tuning
+    each = tuning.span or 8
+    items = rows * -(-total // (2 * length)) * -(-most // each)
+    is_wide = int(max(items, 4 * total) >= 1 << 30)
+    program = writer.program("merge", ("sort/merge.cl",), LANES=4, WIDE=is_wide, KEY=writer.computed_type(out.dtype))
+    sizes = geometry.struct_of(out.start, out.strides[0], source.strides[0], rows, total, length, most, each)
+    launch = Work(program, -(-items // tuning.group), tuning.group, work.of((), out.shape, 64))
+    lowering.run(op, "portable", launch, [sizes, source.buffer, out.buffer], [out])
