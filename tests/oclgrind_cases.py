@@ -55,7 +55,7 @@ def rounds(rng):
 
 
 def selections(rng):
-    for n, k in ((21, 21), (531, 5), (1031, 1027)):
+    for n, k in ((21, 21), (531, 5), (4131, 1027)):
         q = random_qarray(rng, "int8", (2, n))
         assert_equal(qa.topk(q, k).indices, np.argsort(-steps(q), kind="stable")[:, :k])
 

@@ -8,10 +8,10 @@ from .._base.checks import Shape
 from .._formats.format import encode
 from .._ir import expr as e
 from .._ir.expr import F32, Expr
-from .._ir.primitives import Fold
+from .._ir.primitives import Fold, Reduction, Stage
 from . import fitting, results
 from .grid import Fit, Grid
-from .job import Formula, Job, kept, plain
+from .job import Formula, Job, plain
 from .tensor import Tensor
 
 
@@ -29,30 +29,18 @@ def scaled(
         return out
 
     # A fitted grid depends on every row, so the statistics go through memory, and so does each row's range.
-    statistics, rounds, last = _of_rows(real, folds), folds[:-1], folds[-1:]
-    ends: tuple[Expr, ...] = ()
-    if largest is not None and not target.blocks:
-        ends = (largest,)
-    elif not target.blocks:
-        value = real.expr.to(F32)
-        value = e.select(abs(value) < math.inf, value, 0)
-        rounds, last = folds, (Fold("high", e.at_least, value), Fold("low", e.at_most, value))
-        ends = tuple(fold.result for fold in last)
-    shape = kept(real.shape, axes)
-    ranges = job.allocate((len(ends), *shape), ends[0].dtype if ends else F32)
-    known = {f"statistic{i}": job.allocate(shape, x.dtype) for i, x in enumerate(statistics)}
-    outputs = (*known.values(), *(ranges.indexed([i, *map(range, shape)]) for i in range(len(ends))))
-    job.fold(real, axes, last, (*statistics, *ends), outputs, real.inputs, rounds)
-    (expr,) = e.substituted((real.expr,), {x: e.variable(name, x.dtype) for x, name in zip(statistics, known)})
-    grid = fitting.fit(job, plain(ranges), target) if ends else target
-    return results.quantize(job, real.then(expr, known), grid)
-
-
-def _of_rows(real: Formula, folds: tuple[Fold, ...]) -> list[Expr]:
-    """The largest parts of the formula that use a fold's result, and are the same all along a row."""
-    folded = {fold.name for fold in folds}
-    fixed = folded | {name for name, view in real.inputs.items() if not view.shape}
-    nodes = e.ordered((real.expr,))
-    uniform = {node for node in nodes if fixed >= {*e.names((node,))}}
-    parts = [arg for node in nodes if node not in uniform for arg in node.args if arg in uniform]
-    return [part for part in dict.fromkeys(parts) if folded & {*e.names((part,))}]
+    whole = Reduction(real.shape, axes, folds[-1:], real.inputs, Stage((real.expr,), (), {}), folds[:-1])
+    first, rest = whole.stored(job, len(folds))
+    (exprs, outputs, inputs), last, earlier = first.then, first.folds, first.earlier
+    if not target.blocks:
+        ends = (largest,) if largest else ()
+        if largest is None:
+            value = e.select(abs(real.expr.to(F32)) < math.inf, real.expr.to(F32), 0)
+            last, earlier = (Fold("high", e.at_least, value), Fold("low", e.at_most, value)), folds
+            ends = tuple(fold.result for fold in last)
+        ranges = job.allocate((len(ends), *whole.kept), ends[0].dtype)
+        exprs += ends
+        outputs += tuple(ranges.indexed([i, *map(range, whole.kept)]) for i in range(len(ends)))
+    job.fold(real, axes, last, exprs, outputs, inputs, earlier)
+    grid = target if target.blocks else fitting.fit(job, plain(ranges), target)
+    return results.quantize(job, real.then(rest.then.exprs[0], rest.then.inputs), grid)

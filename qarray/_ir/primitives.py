@@ -94,18 +94,37 @@ class Reduction(NamedTuple):
         """Whether the results go back over the elements."""
         return self.then.outputs[0].shape != self.kept
 
+    def stored(self, backend: Mapper, number: int) -> tuple[Reduction, Reduction]:
+        """The first `number` rounds, which store what the rest needs of them, and the rest.
+
+        What is the same all along a row is worked out once.
+        """
+        rounds = [*((fold,) for fold in self.earlier), self.folds]
+        done, later = [x for folds in rounds[:number] for x in folds], [x for folds in rounds[number:] for x in folds]
+        exprs, inputs = (*(fold.expr for fold in later), *self.then.exprs), {**self.inputs, **self.then.inputs}
+        results = {fold.name for fold in done}
+        fixed = results | {name for name, view in inputs.items() if self._is_of_rows(view)} - e.tables(exprs)
+        uniform = {node for node in e.ordered(exprs) if fixed.issuperset(e.names((node,)))}
+        parts = [*exprs, *(arg for node in e.ordered(exprs) if node not in uniform for arg in node.args)]
+        parts = [x for x in dict.fromkeys(parts) if x in uniform and results.intersection(e.names((x,)))]
+        known = {f"{done[-1].name} {i}": backend.allocate(self.kept, x.dtype) for i, x in enumerate(parts)}
+        first = self._replace(folds=rounds[number - 1], earlier=self.earlier[: number - 1])
+        first = first._replace(then=Stage(tuple(parts), tuple(known.values()), inputs))
+        exprs = e.substituted(exprs, {x: e.variable(name, x.dtype) for x, name in zip(parts, known)})
+        later, count = [fold._replace(expr=x) for fold, x in zip(later, exprs)], len(self.earlier[number:])
+        then = Stage(exprs[len(later) :], self.then.outputs, inputs | known)
+        return first, Reduction(self.shape, self.axes, tuple(later[count:]), then.inputs, then, tuple(later[:count]))
+
     def in_steps(self, backend: Mapper) -> list[Reduction | Stage]:
-        """The same work as reductions of one round each, with their results in memory."""
-        steps: list[Reduction | Stage] = []
-        known: dict[str, View] = {}
-        for folds in [(fold,) for fold in self.earlier] + [self.folds] * self.spreads:
-            results = {fold.name: backend.allocate(self.kept, fold.expr.dtype) for fold in folds}
-            then = Stage(tuple(fold.result for fold in folds), tuple(results.values()), {})
-            steps.append(Reduction(self.shape, self.axes, folds, {**self.inputs, **known}, then))
-            known |= results
-        then = self.then._replace(inputs={**self.then.inputs, **known})
-        last = then if self.spreads else Reduction(self.shape, self.axes, self.folds, {**self.inputs, **known}, then)
-        return [*steps, last]
+        """The same work as reductions of one round each, and a stage if it spreads."""
+        if not self.earlier and not self.spreads:
+            return [self]
+        first, rest = self.stored(backend, 1)
+        return [first, *(rest.in_steps(backend) if rest.folds else [rest.then])]
+
+    def _is_of_rows(self, view: View) -> bool:
+        extents = (1,) * (len(self.shape) - view.ndim) + view.shape
+        return view.blocks is None and all(extents[axis] == 1 for axis in self.axes)
 
 
 class Select(NamedTuple):

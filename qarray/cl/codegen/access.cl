@@ -46,36 +46,6 @@
         return x;                                                                                                  \
     }
 
-// NVIDIA's compiler moves unaligned vectors lane by lane. Bytes come faster from the aligned words around them.
-#if defined(HAS_NVIDIA) && LANES == 16
-INLINE uint4 load_by_words(global const void *p) {
-    global const uint *w = (global const uint *)((ulong)p & ~3UL);
-    const uint skip = (ulong)p & 3, words[5] = {w[0], w[1], w[2], w[3], skip ? w[4] : 0};
-    uint4 x;
-    UNROLL for (int i = 0; i < 4; i++)
-        asm("shf.r.wrap.b32 %0, %1, %2, %3;"
-            : "=r"(LANE(uint, x, i)) : "r"(words[i]), "r"(words[i + 1]), "r"(8 * skip));
-    return x;
-}
-#undef LOAD_RUN
-#define LOAD_RUN(T, p) (sizeof(T) == 1 ? CONVERT(T, as_uchar16(load_by_words(p))) : VLOAD(p))
-#endif
-
-// Likewise, 32-bit lanes are stored in the largest aligned pieces.
-#if defined(HAS_NVIDIA) && LANES == 4
-INLINE void store_by_pairs(global uint *p, uint4 x) {
-    if ((ulong)p % 16 == 0) {
-        *(global uint4 *)p = x;
-    } else if ((ulong)p % 8 == 0) {
-        *(global uint2 *)p = x.lo, *(global uint2 *)(p + 2) = x.hi;
-    } else {
-        p[0] = x.x, *(global uint2 *)(p + 1) = x.yz, p[3] = x.w;
-    }
-}
-#undef STORE_RUN
-#define STORE_RUN(T, p, x) (sizeof(T) == 4 ? store_by_pairs((global uint *)(p), *(uint4 *)&(x)) : VSTORE(x, p))
-#endif
-
 // The end of a row. A CPU loads a whole vector and drops the rest, unless that would touch another page of memory.
 // It stores pieces of 8, 4, 2 and 1 lanes.
 #ifdef HAS_POCL
@@ -114,18 +84,17 @@ INLINE void store_by_pairs(global uint *p, uint4 x) {
 #define DEFINE_ACCESS(T)                                                    \
     INLINE T read_##T(global const T *p, long at) { return p[at]; }         \
     INLINE void write_##T(global T *p, long at, T x) { p[at] = x; }         \
+    DEFINE_WORD_MOVES(T)                                                    \
     DEFINE_LANE_ACCESS(T, T)                                                \
     DEFINE_RUN_ACCESS(T, T, sizeof(T), run, LOAD_RUN, STORE_RUN, STORE_END) \
     DEFINE_RUN_ACCESS(T, T, sizeof(T), aligned, LOAD_ALIGNED, STORE_ALIGNED, STORE_END)
 
-#define LOAD_HALVES(T, p) load_halves(p)
-#define STORE_HALVES(T, p, x) store_halves(p, x)
 #define DEFINE_HALF_ACCESS                                                                      \
     INLINE float read_half(global const half *p, long at) { return vload_half(0, p + at); }     \
     INLINE void write_half(global half *p, long at, float x) { vstore_half_rte(x, 0, p + at); } \
     DEFINE_LANE_ACCESS(half, float)                                                             \
     DEFINE_RUN_ACCESS(half, float, 2, run, LOAD_HALVES, STORE_HALVES, STORE_LANES)              \
-    DEFINE_RUN_ACCESS(half, float, 2, aligned, LOAD_HALVES, STORE_HALVES, STORE_LANES)
+    DEFINE_RUN_ACCESS(half, float, 2, aligned, LOAD_ALIGNED_HALVES, STORE_ALIGNED_HALVES, STORE_LANES)
 
 // Nibbles lie two to a byte, the even one low; `sign` is 8 if they are signed. An output whose rows are whole bytes
 // is stored as runs. In any other the rest of a byte may belong to another work-item, so the host calls it strided,

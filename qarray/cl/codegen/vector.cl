@@ -9,6 +9,12 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("nounroll")
+// A GPU needs several loads under way in each work-item.
+#ifdef HAS_NVIDIA
+#define SEVERAL_LOADS _Pragma("unroll 4")
+#else
+#define SEVERAL_LOADS
+#endif
 #define JOIN_(a, b) a##b
 #define JOIN(a, b) JOIN_(a, b)
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))

@@ -40,7 +40,7 @@ _SPECIAL_ACCESS = {
 }
 
 
-_HEADERS = ("target", "builtins", "vector", "library", "division", "access")
+_HEADERS = ("target", "builtins", "vector", "library", "division", "nvidia", "access")
 Call = tuple[Op, DType]
 
 

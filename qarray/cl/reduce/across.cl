@@ -60,11 +60,6 @@ INLINE uint other_word(uint x, int distance) {
 #define JOIN_TEAM(i, T, FOLD, identity)
 #endif
 
-#ifdef HAS_NVIDIA
-#define SEVERAL_LOADS _Pragma("unroll 4")
-#else
-#define SEVERAL_LOADS
-#endif
 #define EACH_VECTOR(whole, last)                                                       \
     for (index r = first_row; r < end_row; r++) {                                      \
         const index row = kept * sizes.folded_rows + r;                                \

@@ -18,7 +18,17 @@ kernel void reduce(SLICE, const Sizes sizes, terms_PARAMETERS, then_PARAMETERS) 
     const int width = min((long)VECTORS * LANES, sizes.columns - column);
 
     terms_FOLDS(START_ALL)
-    for (index r = first_row; r < end_row; r++) {
+    index r = first_row;
+#if VECTORS == 1
+    if (width == LANES) {
+        SEVERAL_LOADS for (; r < end_row; r++) {
+            const uint v = 0;
+            terms(terms_ARGUMENTS, kept * sizes.folded_rows + r, column, LANES terms_FOLDS(TERM));
+            terms_FOLDS(ADD_AT)
+        }
+    }
+#endif
+    for (; r < end_row; r++) {
         const index row = kept * sizes.folded_rows + r;
         uint v = 0;
         for (; v < VECTORS && v < width / LANES; v++) {

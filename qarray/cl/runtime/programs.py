@@ -113,8 +113,9 @@ class Programs:
 
     def _group_limit(self, kernel: Any, program: Program, group: int) -> int:
         handle, field = self._hardware.handle, cl.kernel_work_group_info
+        if program.rewrite is not None:  # it has asked its loader for more than OpenCL reports
+            return int(handle.max_work_group_size)
         limit = min(kernel.get_work_group_info(field.WORK_GROUP_SIZE, handle), handle.max_work_item_sizes[0])
-        # A rewritten kernel has asked its loader for more local memory than OpenCL reports.
-        if program.rewrite is None and kernel.get_work_group_info(field.LOCAL_MEM_SIZE, handle) > handle.local_mem_size:
+        if kernel.get_work_group_info(field.LOCAL_MEM_SIZE, handle) > handle.local_mem_size:
             return min(limit, group // 2)
         return limit

@@ -12,6 +12,8 @@ from ..codegen import geometry, writer
 from ..runtime.lowering import Lowering, Work
 
 _FEW, _FEW_ALONE, _LONGEST_SPAN = 128, 1024, 1 << 16
+# The keys of one work-item, where a group sorts a whole span.
+_EACH = 16
 
 
 def run(lowering: Lowering, op: str, select: Select) -> None:
@@ -23,14 +25,15 @@ def run(lowering: Lowering, op: str, select: Select) -> None:
         span = min(max(-(-n // wanted), 16 * k, 8192), _LONGEST_SPAN * (1 if tuning.group > 1 else 16))
         span, most = -(-span // 16) * 16, k
     else:
-        span = most = _FEW
+        span = most = _FEW if tuning.group == 1 else _EACH * min(tuning.group, 1 << ((n - 1) // _EACH).bit_length())
+        most = min(most, k)
     parts = -(-n // span)
     if parts == 1:
         return _best_of_parts(lowering, op, select, span, k, out)
     total = (parts - 1) * most + min(most, n - (parts - 1) * span)
     found = lowering.allocate((rows, total), out.dtype)
     _best_of_parts(lowering, op, select, span, most, found)
-    if span > most:
+    if k <= few:
         return run(lowering, op, Select(e.variable("x", out.dtype), {"x": found}, found.shape, out))
     while found is not out:
         pairs, longer = -(-total // (2 * most)), min(2 * most, k)
@@ -46,16 +49,17 @@ def _best_of_parts(lowering: Lowering, op: str, select: Select, span: int, most:
     operands = geometry.slots(geometry.layouts(views))
     *rows, column = geometry.axes_of(shape, operands)
     length, parts = min(span, column.extent), -(-column.extent // span)
+    is_sorted = tuning.group > 1 and select.out.shape[-1] > _FEW
     group = min(tuning.group, next(n for n in (32, 64, 128, 256) if n == 256 or n >= max(2 * most, length // 64)))
-    if span == most:
-        group = min(tuning.group, span)
+    group = span // _EACH if is_sorted else group
     lanes = 16 if group == 1 else geometry.lanes_for(tuning.vector_bytes, operands, column)
     lanes = lanes if group == 1 or length >= 2 * lanes * group else 4
     form = geometry.form_for(tuning, lanes, shape, operands)
     bound = geometry.bind("keys", (keys,), e.names((keys,)), operands, geometry.merged(rows), column, form=form)
-    room = _FEW_ALONE if group == 1 else max(4 * group, 2 * _FEW)
+    room = span if is_sorted else _FEW_ALONE if group == 1 else max(4 * group, 2 * _FEW)
+    files = ("sort/select.cl", f"sort/{'spans' if is_sorted else 'heap' if group == 1 else 'bound'}.cl")
     key = writer.computed_type(keys.dtype)
-    program = writer.program("select_keys", ("sort/select.cl",), (bound.function,), KEY=key, GROUP=group, ROOM=room)
+    program = writer.program("select_keys", files, (bound.function,), KEY=key, GROUP=group, ROOM=room)
     count, each = out.shape[0], max(tuning.span // (length + 16 * most), 1)
     sizes = geometry.struct_of(out.start, out.strides[0], count, column.extent, span, parts, most, each)
     launch = Work(program, -(-count // each) * parts, group, work.of((keys,), shape, 256 * most // length + 16))

@@ -181,6 +181,7 @@ def run(
         HAS_OFFSET=int(offset is not None),
         SCALES_DOWN=int(abs(k.strides[1]) < abs(n.strides[1])),
         TRANSPOSED=int(is_transposed),
+        X=_X,
         AHEAD=_AHEAD or ('"256B"' if is_aligned and weights.bits > 4 else '"128B"'),
     )
     numbers = [a.dtype.itemsize * x // 16 for x in (a.start, a.strides[1], a.strides[0], a.strides[2])]
@@ -199,6 +200,7 @@ def run(
     lowering.run(op, variant, launch, arguments, [*then.outputs, *shared])
 
 
+_X = 0
 _AHEAD = ""
 
 
