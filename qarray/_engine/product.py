@@ -91,9 +91,10 @@ def narrowed(job: Job, factor: Tensor, storage: Format, axes: Container[int]) ->
 
 
 def _float_product(job: Job, left: Tensor, right: Tensor, shape: Shape, how: Epilogue) -> Formula:
-    """The float factor, or else the smaller, is the product's rows. The other is dequantized as it is read."""
+    """The weights, which are dequantized as they are read, are the factor in codes, or in blocks, or the larger."""
     dtype, full = float_type(left, right), Product(left.codes, right.codes).shape
-    swaps = (not left.format.is_float, left.codes.size) > (not right.format.is_float, right.codes.size)
+    claims = [(not x.format.is_float, len(x.shape) - 1 in x.varying, x.codes.size) for x in (left, right)]
+    swaps = claims[0] > claims[1]
     left, right = (right, left) if swaps else (left, right)
     rows, weights = values(left, "a"), values(_swapped(right), "b")
     a, is_half = left.codes.broadcast_to((*full[:-2], *left.shape[-2:])), settings.get("precision") == "half"

@@ -106,13 +106,14 @@ def program(
     files: tuple[str, ...],
     functions: tuple[Function, ...] = (),
     rewrite: Callable[[bytes], bytes] | None = None,
+    types: tuple[str, ...] = (),
     **defines: int | str,
 ) -> Program:
-    """The `defines`, the vector helpers, the generated functions, then the kernel's files."""
-    types = {stored_type(op.dtype) for function in functions for op in function.operands if op.access != "value"}
+    """The `defines`, the vector helpers, the generated functions, then the kernel's files, which also move `types`."""
+    moved = {stored_type(op.dtype) for function in functions for op in function.operands if op.access != "value"}
     if functions:
         defines |= {"LANES": functions[0].lanes, "WIDE": int(functions[0].wide)}
-    parts = [prelude(types, **defines)]
+    parts = [prelude({*moved, *types}, **defines)]
     parts += [line for function in functions for line in _function(function)]
     parts += [kernel_file(name) for name in files]
     nodes = [node for function in functions for node in ordered(function.exprs)]

@@ -201,7 +201,7 @@ def job(checks: Sequence[Check], features: frozenset[str], lanes: int) -> dict[s
         rows += check.inputs
         body += [check.code, "}"]
     parts = [
-        writer.prelude(types, LANES=lanes, WIDE=0, B_CODE="char", B_SIGNED=1),
+        writer.prelude(types, LANES=lanes, WIDE=0, B_CODE="char", B_SIGNED=1, B_SPACE="global"),
         *(writer.kernel_file(file) for check in checks for file in check.files),
         "kernel void trial(global const uchar *inputs, global uchar *results) {",
         "#if LANES < 16\nlocal int shared[16 / LANES];\n#endif",

@@ -18,6 +18,7 @@ LOSSES = {
     "divide": "division and square roots corrected in the kernel",
     "subnormals": "subnormal floats flushed to zero",
     "float64": "no float64",
+    "amx": "no AMX",
     "avx512_vnni": "no AVX512-VNNI",
     "vnni": "no VNNI",
     "avx2": "no AVX2",

@@ -40,18 +40,4 @@ INLINE V(REAL) first_lanes(V(REAL) x, int count) {
     return JOIN(MASK_, REAL)(LANE_NUMBERS < count) ? x : SPLAT(REAL, 0);
 }
 
-// Two rounds that interleave within each half of a vector, and one that exchanges halves.
-INLINE void transpose(EIGHT *x) {
-    EIGHT y[8], z[8];
-    UNROLL for (int i = 0; i < 8; i += 2) {
-        const EIGHT p = x[i], q = x[i + 1];
-        y[i] = (EIGHT)(p.s0, q.s0, p.s1, q.s1, p.s4, q.s4, p.s5, q.s5);
-        y[i + 1] = (EIGHT)(p.s2, q.s2, p.s3, q.s3, p.s6, q.s6, p.s7, q.s7);
-    }
-    UNROLL for (int i = 0; i < 4; i++) {
-        const EIGHT p = y[i / 2 * 4 + i % 2], q = y[i / 2 * 4 + i % 2 + 2];
-        z[2 * i] = (EIGHT)(p.s01, q.s01, p.s45, q.s45);
-        z[2 * i + 1] = (EIGHT)(p.s23, q.s23, p.s67, q.s67);
-    }
-    UNROLL for (int i = 0; i < 4; i++) x[i] = (EIGHT)(z[i].lo, z[i + 4].lo), x[i + 4] = (EIGHT)(z[i].hi, z[i + 4].hi);
-}
+DEFINE_TRANSPOSE(transpose, EIGHT)

@@ -46,23 +46,30 @@ def thin(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
         broad = _even(product.columns, -(-product.columns // pieces), 4 * _LANES)
     defines = {"ROWS": high, "TILE_COLUMNS": _THIN_COLUMNS, "FETCHES": 1 if is_nibble(_codes(product).dtype) else 2}
     defines["SCALES_VARY"] = int(any(_depth_axis(product, _factors(product)["scales"]).strides))
-    _run(lowering, op, "thin", product, then, _with_depth(product, high, broad, units), defines)
+    cut = _with_depth(matrices, rows, product.depth, product.columns, high, broad, units)
+    _run(lowering, op, "thin", product, then, cut, defines)
 
 
 def panels(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
     product, then, tile, units = gemm.product.with_floats(lowering), gemm.then, chosen.tile, lowering.tuning.units
     matrices, rows = matrices_and_rows(product)
-    high, broad = _even(rows, tile.rows, 12), _even(product.columns, tile.columns, 32)
-    # The longer side is cut until the cores have even shares.
-    while (tasks := matrices * -(-rows // high) * -(-product.columns // broad)) % units and tasks < 8 * units:
+    cut = cut_evenly(matrices, rows, product.depth, product.columns, tile.rows, tile.columns, units)
+    _run(lowering, op, "panels", product, then, cut, {"TILE_ROWS": tile.rows, "TILE_COLUMNS": tile.columns})
+
+
+def cut_evenly(
+    matrices: int, rows: int, depth: int, columns: int, high: int, broad: int, units: int, deepest: int = _DEEPEST
+) -> _Cut:
+    """Into tasks of at most `high` x `broad`. The longer side is cut until the cores have even shares."""
+    high, broad = min(_even(rows, high, 12), high), _even(columns, broad, 32)
+    while (tasks := matrices * -(-rows // high) * -(-columns // broad)) % units and tasks < 8 * units:
         if max(high, broad) <= 48:
             break
         if high > broad:
             high = _even(rows, high - 12, 12)
         else:
-            broad = _even(product.columns, broad - 32, 32)
-    defines = {"TILE_ROWS": tile.rows, "TILE_COLUMNS": tile.columns}
-    _run(lowering, op, "panels", product, then, _with_depth(product, high, broad, units), defines)
+            broad = _even(columns, broad - 32, 32)
+    return _with_depth(matrices, rows, depth, columns, high, broad, units, deepest)
 
 
 def _even(extent: int, most: int, step: int) -> int:
@@ -70,12 +77,13 @@ def _even(extent: int, most: int, step: int) -> int:
     return -(-extent // (-(-extent // most) * step)) * step
 
 
-def _with_depth(product: FloatProduct, high: int, broad: int, units: int) -> _Cut:
+def _with_depth(
+    matrices: int, rows: int, depth: int, columns: int, high: int, broad: int, units: int, deepest: int = _DEEPEST
+) -> _Cut:
     """The depth is cut too, if the outputs alone would leave cores idle."""
-    (matrices, rows), depth, columns = matrices_and_rows(product), product.depth, product.columns
     tasks = matrices * -(-rows // high) * -(-columns // broad)
     parts = max(min(units // tasks, depth // 256, (rows + 4) * depth * max(columns, 16) // _LEAST_SHARED_WORK), 1)
-    return _Cut(high, broad, _even(depth, min(-(-depth // parts), _DEEPEST), 32))
+    return _Cut(high, broad, _even(depth, min(-(-depth // parts), deepest), 256))
 
 
 def _codes(product: FloatProduct) -> View:
@@ -133,7 +141,7 @@ def _run(
     epilogue = geometry.bind_epilogue(tuning, first.exprs, layouts, _LANES, (acc,), wide=True)
     program = writer.program(
         "float_matmul",
-        ("float_gemm/cpu.cl", f"float_gemm/{variant}.cl"),
+        ("codegen/transpose.cl", "float_gemm/cpu.cl", f"float_gemm/{variant}.cl"),
         (*functions, epilogue.function),
         REAL=writer.computed_type(acc.dtype),
         DOWN=int(down),

@@ -6,8 +6,11 @@ import functools
 
 from ..._formats.format import GridForm, decode
 from ..._formats.table import FORMATS
-from ..._ir.expr import DType, Expr
-from ..._ir.primitives import FloatProduct
+from ..._ir import expr as e
+from ..._ir.expr import F32, DType, Expr
+from ..._ir.primitives import FloatProduct, Stage
+from ..._ir.view import View
+from ..weights import Weights, weights_of
 
 
 @functools.cache
@@ -29,3 +32,19 @@ def left_form(product: FloatProduct) -> GridForm | None:
     if any(view.shape[-1:] > (1,) and view.strides[-1] for view in product.a_inputs.values()):
         return None
     return _narrow_forms("a").get((product.left[0], product.a.dtype))
+
+
+def weights(product: FloatProduct) -> Weights | None:
+    if right_form(product) is None:
+        return None
+    shape, inputs = (*product.shape[:-2], product.depth, product.columns), product.inputs
+    return weights_of(shape, inputs["b"], inputs.get("b_scale"), inputs.get("b_offset"))
+
+
+def scaled(then: Stage, acc: Expr, **units: View | None) -> Stage:
+    """The epilogue for a kernel whose sums are still to be multiplied by those."""
+    given = {name: view for name, view in units.items() if view is not None}
+    if not given:
+        return then
+    unit = functools.reduce(e.multiply, [e.variable(name, F32) for name in given])
+    return Stage(e.substituted(then.exprs, {acc: acc * unit}), then.outputs, {**then.inputs, **given})

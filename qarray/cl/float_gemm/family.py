@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..._formats.format import GridForm, decode
-from ..._formats.table import INT8
+from ..._formats.table import FORMATS, INT8
 from ..._ir.expr import F32
 from ..._ir.primitives import FloatProduct, Gemm, Stage
 from ..._ir.view import View
@@ -16,7 +16,7 @@ from ..registry import ANY, Choice, Family, Sample, ShapeClass, Variant
 from ..runtime.lowering import Lowering
 from ..streamed import floats
 from ..tuning import NO_TILE, Tile
-from . import cpu, tiled
+from . import blocks, cpu, tiled
 
 _CLASSES = {
     "float vector": ShapeClass(((1, 2048, 2048), (4, 1024, 3072)), rows=4),
@@ -33,14 +33,17 @@ def _size(gemm: Gemm) -> tuple[int, int]:
 
 
 def _sample(lowering: Lowering, chosen: Choice, _: Any) -> Sample:
-    rng = np.random.default_rng(0)
-    a, codes = rng.normal(size=(7, 96)).astype(F32), rng.integers(-128, 128, (96, 48), np.int8)
-    scale = rng.uniform(1, 2, (1, 48)).astype(F32)
-    weights = {"b": View.of(codes), "b_scale": View.of(scale)}
-    out, is_half = lowering.allocate((7, 48), F32), chosen.variant.name == "half"
-    product = FloatProduct(View.of(a), decode(GridForm("b", INT8, False)), weights, 48, is_half=is_half)
+    rng, name = np.random.default_rng(0), chosen.variant.name
+    storage = FORMATS["int4"] if name == "blocks" else INT8
+    a = rng.uniform(-128, 128, (7, 96)).astype(np.int8 if name == "blocks" else F32)
+    codes, scale = rng.integers(storage.low, storage.high + 1, (96, 48)), rng.uniform(1, 2, (1, 48)).astype(F32)
+    weights = {"b": View.of(codes, storage.dtype), "b_scale": View.of(scale)}
+    product = FloatProduct(View.of(a), decode(GridForm("b", storage, False)), weights, 48, is_half=name == "half")
+    if name == "blocks":
+        product = product._replace(a_values=decode(GridForm("a", INT8, False)), a_inputs={"a_scale": View.of(1, F32)})
+    out = lowering.allocate((7, 48), F32)
     chosen.variant.lower(lowering, chosen, "check", Gemm(product, Stage((product.acc,), (out,), {})))
-    return Sample(out, a.astype(float) @ (codes * scale), 2e-3 if is_half else 1e-5)
+    return Sample(out, a.astype(float) @ (codes * scale), 2e-3 if product.is_half else 1e-5)
 
 
 FLOAT_GEMM = Family(
@@ -48,6 +51,7 @@ FLOAT_GEMM = Family(
     [
         Variant("half", floats.half, frozenset({"wgmma"}), floats.is_half, {NO_TILE: ("float large",)}),
         Variant("thin", floats.thin, frozenset({"mma"}), floats.is_thin, {NO_TILE: _WIDE}),
+        Variant("blocks", blocks.run, frozenset({"avx2"}), blocks.accepts),
         Variant("thin", cpu.thin, frozenset({"cpu"}), tiles={NO_TILE: ("float vector", "float column", "float thin")}),
         Variant("panels", cpu.panels, frozenset({"cpu"}), tiles={Tile(192, 256, 1, 16): ANY}),
         Variant("reduction", tiled.as_reduction, tiles={NO_TILE: ("float vector", "float column")}),

@@ -10,15 +10,17 @@
 typedef struct { short16 left, right; } Columns;
 typedef short shorts __attribute__((vector_size(32)));
 
-INLINE Columns load_columns(global const B_CODE *p) {
-    global const V(B_CODE) *halves = (global const V(B_CODE) *)p;
+INLINE Columns load_columns(B_SPACE const B_CODE *p) {
+    B_SPACE const V(B_CODE) *halves = (B_SPACE const V(B_CODE) *)p;
     return (Columns){CONVERT(short, halves[0]), CONVERT(short, halves[1])};
 }
 
-INLINE int8 dot_pairs(int pair, short16 columns) {
-    return as_int8(__builtin_ia32_pmaddwd256((shorts)as_short16((int8)pair), (shorts)columns));
+INLINE int8 dot_pairs(int8 pairs, short16 columns) {
+    return as_int8(__builtin_ia32_pmaddwd256((shorts)as_short16(pairs), (shorts)columns));
 }
 
-INLINE int16 add_dots(int16 sums, int pair, Columns columns) {
-    return sums + (int16)(dot_pairs(pair, columns.left), dot_pairs(pair, columns.right));
+INLINE int16 add_lanes(int16 sums, int16 pairs, Columns columns) {
+    return sums + (int16)(dot_pairs(pairs.lo, columns.left), dot_pairs(pairs.hi, columns.right));
 }
+
+INLINE int16 add_dots(int16 sums, int word, Columns columns) { return add_lanes(sums, (int16)word, columns); }

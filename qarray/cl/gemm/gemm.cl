@@ -28,6 +28,13 @@ typedef struct {
 #define B_CODE uchar
 #endif
 
+// A kernel that PACKS makes its own panels.
+#if PACKS
+#define B_SPACE private
+#else
+#define B_SPACE global
+#endif
+
 typedef struct {
     index a_row;        // the tile's first row of `a`
     long b;             // where its matrix of `b` starts

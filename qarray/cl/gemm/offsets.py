@@ -30,7 +30,9 @@ from .tiles import RAW
 
 def lower(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
     product, then = gemm
-    product = product._replace(a=_in_bytes(lowering, product.a), b=_in_bytes(lowering, product.b))
+    product = product._replace(a=_in_bytes(lowering, product.a))
+    if packing.right_in_place(chosen.variant, product.b, product.depth_axes) is None or product.acc.dtype != I32:
+        product = product._replace(b=_in_bytes(lowering, product.b))
     if packing.left_in_border(chosen.variant, product) is None:
         product = product.without_border(lowering)
     dtype = product.acc.dtype
@@ -105,7 +107,7 @@ def _column_sums(lowering: Lowering, product: Product, dtype: DType, summing: Ch
 
 def _times_ones(lowering: Lowering, chosen: Choice, depth_axes: int, dtype: DType, b: View) -> View:
     """The column sums, by the program that the variant's check has already compiled."""
-    shift = chosen.variant.shift_for(dtype, b.dtype)
+    shift = chosen.variant.shift_for(dtype, on_host(b.dtype))
     ones = View.of(np.full((1,) * (b.ndim - depth_axes) + b.shape[-depth_axes:], 1 - shift, dtype))
     product = Product(ones, b, depth_axes=depth_axes)
     sums = lowering.allocate(product.shape, I32)
@@ -116,7 +118,7 @@ def _times_ones(lowering: Lowering, chosen: Choice, depth_axes: int, dtype: DTyp
 def _raw_product(lowering: Lowering, chosen: Choice, op: str, product: Product, then: Stage) -> None:
     """Where a variant wants the left factor with the other sign, the left codes move by half their range."""
     variant = chosen.variant
-    if shift := variant.shift_for(product.a.dtype, product.b.dtype):
+    if shift := variant.shift_for(*product.types):
         sums = _column_sums(lowering, product, I32, chosen if variant.gathers else None)
         then = Stage(_unshifted(then.exprs, shift), then.outputs, {**then.inputs, "shifted_sums": sums})
     tiles.run(lowering, chosen, op, product, then, shift)

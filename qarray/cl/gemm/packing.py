@@ -29,6 +29,7 @@ class Right(NamedTuple):
     start: int
     pitch: int
     step: int
+    is_down: bool | None = None  # for a matrix as it lies: whether `pitch` leads to the next column, or the next row
 
 
 class Left(NamedTuple):
@@ -57,7 +58,7 @@ class Left(NamedTuple):
 
 
 def _padded(depth: int, variant: GemmVariant) -> int:
-    step = variant.line if depth > variant.line > 0 else variant.run
+    step = variant.line if depth > variant.line > 0 else variant.run * variant.words
     return -(-depth // step) * step
 
 
@@ -110,8 +111,19 @@ def left(lowering: Lowering, variant: GemmVariant, a: View, depth: int, shift: i
     return Left(packed.buffer, packed.start, pitch, depth)
 
 
+def right_in_place(variant: GemmVariant, b: View, depth_axes: int) -> Right | None:
+    """For a kernel that packs what it needs, so that no second copy of the weights is kept."""
+    found = b.try_reshape((math.prod(b.shape[:-2]), *b.shape[-2:])) if variant.gathers and depth_axes == 1 else None
+    if found is None:
+        return None
+    (_, columns, depth), (step, across, down) = found.shape, found.strides
+    if down == 1 or depth == 1:
+        return Right(b.buffer, b.start, across, step, True)
+    return Right(b.buffer, b.start, down, step, False) if across == 1 or columns == 1 else None
+
+
 def right(lowering: Lowering, variant: GemmVariant, lanes: int, b: View, depth_axes: int) -> Right:
-    """The packing is kept on the buffer, so weights pay for it once."""
+    """The packing is kept on the buffer, so filters pay for it once."""
     columns, depth = b.shape[-depth_axes - 1], math.prod(b.shape[-depth_axes:])
     packed = b.try_reshape((math.prod(b.shape[: -depth_axes - 1]), columns, depth))
     if variant.panels or packed is None or not is_readable(packed, variant.run):

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
+from typing import NamedTuple
 
 from ..._ir import expr as e
 from ..._ir import work
+from ..._ir.elements import bits_of, on_host
 from ..._ir.expr import I32, DType, Expr
 from ..._ir.primitives import Product, Stage
 from ..._ir.view import boxes
@@ -17,9 +19,19 @@ from ..registry import Choice
 from ..runtime.lowering import Lowering, Work
 from ..tuning import Tile, Tuning
 from . import packing
+from .variant import GemmVariant
 
 RAW, ROW_SUMS = e.variable("raw", I32), e.variable("a_sums", I32)
 _LEAST_PACKED_BYTES = 1 << 17
+_FEW_ROWS = (1, 2, 3, 4, 6, 8, 12, 24)
+
+
+class _Walk(NamedTuple):
+    """A kernel's tile and files. On a CPU the `defines` say how much of the depth and columns it takes at a time."""
+
+    tile: Tile
+    files: tuple[str, ...]
+    defines: tuple[tuple[str, int], ...]
 
 
 def rows_of(product: Product) -> int:
@@ -37,7 +49,9 @@ def run(lowering: Lowering, chosen: Choice, op: str, product: Product, then: Sta
     depth_shape, distinct = product.a.shape[-product.depth_axes :], _matrix_axes(product)
     rows, columns = rows_of(product), shape[-1]
     b = product.b.broadcast_to(shape[:distinct] + product.b.shape[distinct:])
-    right = packing.right(lowering, variant, tile.lanes, b, product.depth_axes)
+    right = packing.right_in_place(variant, b, product.depth_axes)
+    right = right or packing.right(lowering, variant, tile.lanes, b, product.depth_axes)
+    tile = (walk := _walk(variant, tile, right.is_down, rows, depth)).tile
     a = product.a.broadcast_to(shape[:-1] + depth_shape)
 
     kernel_shift, shift = (shift, 0) if variant.gathers else (0, shift)
@@ -52,7 +66,7 @@ def run(lowering: Lowering, chosen: Choice, op: str, product: Product, then: Sta
     )
     panels = min(variant.most_panels, -(-columns // tile.lanes))
     program, bound = _plan(
-        chosen, lowering.tuning, a.dtype, b.dtype, kernel_shift, patches, panels, then.exprs, layouts
+        variant, walk, lowering.tuning, a.dtype, b.dtype, kernel_shift, patches, panels, then.exprs, layouts
     )
     epilogue = bound.arguments([*inputs, *then.outputs])
     resident = variant.defines(tile).get("RESIDENT", math.inf) * lowering.tuning.units
@@ -67,7 +81,7 @@ def run(lowering: Lowering, chosen: Choice, op: str, product: Product, then: Sta
         left = in_place or packing.left(lowering, variant, a.indexed([*box, *map(range, depth_shape)]), depth, shift)
         count = math.prod(map(len, box))
         height = min(count, rows)
-        cut = _cut(tile, count // height, height, columns, lowering.tuning.units)
+        cut = _cut(tile, variant.rows, count // height, height, columns, lowering.tuning.units)
         b_start = right.start + first // rows * right.step
         if left.is_plain:
             left = left._replace(width=count)
@@ -80,22 +94,38 @@ def run(lowering: Lowering, chosen: Choice, op: str, product: Product, then: Sta
         del left, arguments  # so that the next piece takes the same memory
 
 
-def _cut(tile: Tile, matrices: int, rows: int, columns: int, units: int) -> tuple[int, int, int]:
+def _walk(variant: GemmVariant, tile: Tile, is_down: bool | None, rows: int, depth: int) -> _Walk:
+    if not variant.gathers:
+        return _Walk(tile, variant.files, (("PACKS", 0),))
+    start = (*variant.files[:-1], "gemm/gather.cl")
+    if is_down is None:  # packed panels are shared through the cache, so few rows lose nothing
+        return _Walk(tile._replace(rows=96), (*start, variant.files[-1]), (("PACKS", 0), ("STRETCH", 2048)))
+    start, layout = (*start, "codegen/transpose.cl", "gemm/panels.cl"), (("PACKS", 1), ("DOWN", int(is_down)))
+    if variant.step and rows <= (24 if is_down and depth >= 1024 else 12):
+        tile = tile._replace(rows=next(n for n in _FEW_ROWS if n >= rows), columns=256 if is_down else 4096)
+        return _Walk(tile, (*start, "gemm/direct.cl"), (*layout, ("STRETCH", 2048), ("SLAB", 0)))
+    stretch, slab = (1024, 32) if is_down else (512, 128)
+    return _Walk(tile, (*start, variant.files[-1]), (*layout, ("STRETCH", stretch), ("SLAB", slab)))
+
+
+def _cut(tile: Tile, step: int, matrices: int, rows: int, columns: int, units: int) -> tuple[int, int, int]:
     """The rows and columns of a tile, and the number of tiles. On a CPU they are even, and fill every core."""
     down, across = -(-rows // tile.rows), -(-columns // tile.columns)
     if tile.group > 1:
         return tile.rows, tile.columns, matrices * down * across
     while True:
-        high, broad = -(-rows // (12 * down)) * 12, -(-columns // (32 * across)) * 32
+        high, broad = min(-(-rows // (step * down)) * step, tile.rows), -(-columns // (32 * across)) * 32
         tiles = matrices * -(-rows // high) * -(-columns // broad)
-        if tiles % units == 0 or tiles >= 6 * units or (high <= 24 and broad <= 32):
+        if -tiles % units * 8 <= tiles or (high <= max(step, 24) and broad <= 32):
             return high, broad, tiles
-        down, across = (down + 1, across) if high > 24 else (down, across + 1)
+        is_tall = high > max(step, 24) and (2 * high > broad or broad <= 32)
+        down, across = (down + 1, across) if is_tall else (down, across + 1)
 
 
 @functools.lru_cache(maxsize=4096)
 def _plan(
-    chosen: Choice,
+    variant: GemmVariant,
+    walk: _Walk,
     tuning: Tuning,
     a: DType,
     b: DType,
@@ -105,14 +135,14 @@ def _plan(
     exprs: tuple[Expr, ...],
     layouts: Layouts,
 ) -> tuple[Program, Bound]:
-    variant, tile = chosen
+    tile = walk.tile
     # Where no panel fixes them, lanes make up one vector of the result.
     lanes = tile.lanes if variant.panels else min(max(tuning.vector_bytes // layouts[-1][0].itemsize, 4), tile.lanes)
     row_sums = variant.gathers and ROW_SUMS in e.ordered(exprs)
     bound = geometry.bind_epilogue(tuning, exprs, layouts, lanes, (RAW, ROW_SUMS) if row_sums else (RAW,))
     program = writer.program(
         "matmul",
-        variant.files,
+        walk.files,
         (bound.function,),
         variant.rewrite,
         GROUP=tile.group,
@@ -125,7 +155,9 @@ def _plan(
         ROW_SUMS=int(row_sums),
         A_SHIFT=shift,
         A_SIGNED=int(variant.left_type is None and a.kind == "i"),
-        B_SIGNED=int(b.kind == "i"),
+        B_SIGNED=int(on_host(b).kind == "i"),
+        B_BITS=bits_of(b),
+        **dict(walk.defines),
         **variant.defines(tile),
     )
     return program, bound

@@ -23,8 +23,10 @@ class GemmVariant(Variant):
     panels: bool  # whether a panel has as many columns as the tile has lanes, or just one
     most_panels: int = 1  # that it multiplies side by side
     signs: str | None = None  # whether the factors' signs must be "alike" or "unlike"
+    words: int = 1  # runs that it takes at a time
+    rows: int = 12  # that a tile should have a multiple of
     line: int = 0  # packed rows longer than this are padded to a multiple of it
-    gathers: bool = False  # whether the kernel itself aligns, widens, shifts and sums the rows of the left factor
+    gathers: bool = False  # whether the kernel itself aligns, widens, shifts and sums left rows, and packs plain matrices
     reads_patches: bool = False  # whether the left factor may be a convolution's view of an image
     speed: int = 1  # multiply-adds to a unit of work; see `_ir/work.py`
     defines: Callable[[Tile], dict[str, int]] = lambda _: {}  # with RESIDENT, so many groups per unit do all the tiles
@@ -33,7 +35,7 @@ class GemmVariant(Variant):
     @property
     def step(self) -> str | None:
         """The file with its instruction, if it is one that `gemm/microkernel.cl` drives."""
-        return self.files[-2] if self.files[-1] == "gemm/microkernel.cl" else None
+        return self.files[-2] if self.files[-1] == "gemm/microkernel.cl" and self.words == 1 else None
 
     def shift_for(self, left: DType, right: DType) -> int:
         """What to add to the left codes, to give them the sign that the instruction wants."""

@@ -7,7 +7,7 @@
 
 typedef int16 Columns;
 
-INLINE Columns load_columns(global const B_CODE *p) { return *(global const int16 *)p; }
+INLINE Columns load_columns(B_SPACE const B_CODE *p) { return *(B_SPACE const int16 *)p; }
 
 #if B_SIGNED
 #define DOT(name, sums, a, b) __asm__(name " %2, %1, %0" : "+" REGISTER(sums) : REGISTER(a), REGISTER(b))
@@ -20,8 +20,8 @@ INLINE Columns load_columns(global const B_CODE *p) { return *(global const int1
 #define PANELS MOST_PANELS
 #define REGISTER "v"
 
-INLINE int16 add_dots(int16 sums, int word, Columns columns) {
-    DOT("vpdpbusd", sums, (int16)word, columns);
+INLINE int16 add_lanes(int16 sums, int16 words, Columns columns) {
+    DOT("vpdpbusd", sums, words, columns);
     return sums;
 }
 #else
@@ -33,10 +33,12 @@ INLINE int16 add_dots(int16 sums, int word, Columns columns) {
 #define INSTRUCTION "%{vex%} vpdpbusd"
 #endif
 
-INLINE int16 add_dots(int16 sums, int word, Columns columns) {
+INLINE int16 add_lanes(int16 sums, int16 words, Columns columns) {
     int8 left = sums.lo, right = sums.hi;
-    DOT(INSTRUCTION, left, (int8)word, columns.lo);
-    DOT(INSTRUCTION, right, (int8)word, columns.hi);
+    DOT(INSTRUCTION, left, words.lo, columns.lo);
+    DOT(INSTRUCTION, right, words.hi, columns.hi);
     return (int16)(left, right);
 }
 #endif
+
+INLINE int16 add_dots(int16 sums, int word, Columns columns) { return add_lanes(sums, (int16)word, columns); }

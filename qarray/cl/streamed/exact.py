@@ -11,14 +11,15 @@ from ..gemm import offsets, packing, tiles
 from ..map import elementwise
 from ..registry import Choice
 from ..runtime.lowering import Lowering
+from ..weights import Weights, weights_of
 from . import launch
 
 _FEW_ROWS, _LEAST_COLUMNS = 64, 96
 
 
-def _weights(product: Product) -> launch.Weights | None:
+def _weights(product: Product) -> Weights | None:
     *batch, _, columns = product.shape
-    return launch.weights_of((*batch, product.depth, columns), product.b.swapped())
+    return weights_of((*batch, product.depth, columns), product.b.swapped())
 
 
 def accepts(gemm: Any) -> bool:

@@ -18,18 +18,12 @@ from ..map import elementwise
 from ..reduce import folding
 from ..registry import Choice
 from ..runtime.lowering import Lowering
+from ..weights import Weights
 from . import launch
 
 _F16, _BF16 = np.dtype("float16"), np.dtype("uint16")
 # Past this depth, a float32 total of runs would lose accuracy; and past the second, the tensor cores' own would.
 _DEEPEST, _DEEPEST_HALF = 1 << 14, 1 << 16
-
-
-def _weights(product: FloatProduct) -> launch.Weights | None:
-    if factors.right_form(product) is None:
-        return None
-    shape, inputs = (*product.shape[:-2], product.depth, product.columns), product.inputs
-    return launch.weights_of(shape, inputs["b"], inputs.get("b_scale"), inputs.get("b_offset"))
 
 
 def _left_format(product: FloatProduct) -> Format | None:
@@ -40,12 +34,12 @@ def _left_format(product: FloatProduct) -> Format | None:
 
 def is_thin(gemm: Any) -> bool:
     """Planes of bfloat16 can hold any rows, but cannot meet float16 weights."""
-    weights, left = _weights(gemm.product), _left_format(gemm.product)
+    weights, left = factors.weights(gemm.product), _left_format(gemm.product)
     return weights is not None and (weights.codes.dtype != _F16 or (left is not None and left.dtype != _BF16))
 
 
 def is_half(gemm: Any) -> bool:
-    weights, left = _weights(gemm.product), _left_format(gemm.product)
+    weights, left = factors.weights(gemm.product), _left_format(gemm.product)
     if weights is None or not gemm.product.is_half:
         return False
     return weights.codes.dtype != _BF16 or (left is not None and left.dtype != _F16)
@@ -60,7 +54,7 @@ def half(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
 
 
 def _run(lowering: Lowering, op: str, variant: str, product: FloatProduct, then: Stage) -> None:
-    weights, warpgroups = _weights(product), variant == "half"
+    weights, warpgroups = factors.weights(product), variant == "half"
     assert weights is not None
     rows, row_unit = _rows(lowering, product, weights, warpgroups)
     unit = None if weights.block else weights.scale
@@ -69,11 +63,7 @@ def _run(lowering: Lowering, op: str, variant: str, product: FloatProduct, then:
         unit = lowering.derived(_column_units, ((*batch, 1, product.columns),), weights.scale.stored())
     elif unit is not None:
         unit = unit.distinct()
-    scales = {name: view for name, view in (("row_unit", row_unit), ("column_unit", unit)) if view is not None}
-    if scales:
-        first, *rest = (e.variable(name, F32) for name in scales)
-        scaled = product.acc * (first * rest[0] if rest else first)
-        then = Stage(e.substituted(then.exprs, {product.acc: scaled}), then.outputs, {**then.inputs, **scales})
+    then = factors.scaled(then, product.acc, row_unit=row_unit, column_unit=unit)
     deepest, units = _DEEPEST_HALF if warpgroups else _DEEPEST, unit if weights.block else None
     launch.run(
         lowering, op, variant, rows, weights, product.acc, then, warpgroups=warpgroups, deepest=deepest, units=units
@@ -94,7 +84,7 @@ def _column_units(lowering: Lowering, shape: tuple[int, ...], scale: View) -> Vi
 
 
 def _rows(
-    lowering: Lowering, product: FloatProduct, weights: launch.Weights, warpgroups: bool
+    lowering: Lowering, product: FloatProduct, weights: Weights, warpgroups: bool
 ) -> tuple[View, View | None]:
     """The rows as the kernel takes them, and what each must be multiplied by."""
     a, matrices, left, wanted = product.a, weights.matrices.extent, _left_format(product), weights.codes.dtype

@@ -10,61 +10,18 @@ import numpy as np
 from ..._base.checks import Shape
 from ..._ir import expr as e
 from ..._ir import work
-from ..._ir.elements import bits_of, on_host
+from ..._ir.elements import on_host
 from ..._ir.expr import I32, Expr
 from ..._ir.primitives import Stage
 from ..._ir.view import View
 from ..codegen import geometry, hopper, writer
-from ..codegen.geometry import Axis
 from ..runtime.lowering import Lowering, Work
+from ..weights import FAR, Weights
 
 _PLAIN_LOCAL_BYTES = 48 * 1024
 _MOST_PARTS = 64
-# The kernel keeps positions within a tile in 32 bits.
-_FAR = 1 << 26
 # Multiply-adds to a unit of work; see `_ir/work.py`.
 _SPEED = 32
-
-
-class Weights(NamedTuple):
-    """The codes, and any scales and offsets, with their walks over matrices, the depth and the columns."""
-
-    codes: View
-    scale: View | None
-    offset: View | None
-    matrices: Axis
-    k: Axis
-    columns: Axis
-
-    @property
-    def bits(self) -> int:
-        return bits_of(self.codes.dtype)
-
-    @property
-    def is_down(self) -> bool:
-        return self.k.strides[0] == 1
-
-    @property
-    def pitch(self) -> int:
-        return (self.columns if self.is_down else self.k).strides[0]
-
-    @property
-    def block(self) -> int:
-        """0 if a column has one scale."""
-        return max(self.k.blocks) if any(self.k.strides[1:]) else 0
-
-
-def weights_of(shape: Shape, codes: View, scale: View | None = None, offset: View | None = None) -> Weights | None:
-    """For views that broadcast to `(..., depth, columns)`, if the kernel can read them."""
-    views = [view or View.of(0, I32) for view in (codes, scale, offset)]
-    *batch, k, columns = geometry.axes_of(shape, geometry.slots(geometry.layouts((), views)))
-    batch = geometry.merged(batch) if any(any(axis.strides) for axis in batch) else []
-    found = Weights(codes, scale, offset, batch[0] if batch else geometry.unit_axis(3), k, columns)
-    if len(batch) > 1 or max(found.matrices.blocks + columns.blocks) > 1 or max(k.extent, *map(abs, k.strides + columns.strides)) >= _FAR:
-        return None
-    if found.block % 16 or not (found.is_down or columns.strides[0] == 1 or columns.extent == 1):
-        return None
-    return found
 
 
 class Tile(NamedTuple):
@@ -207,7 +164,7 @@ _AHEAD = ""
 def in_place(a: View, matrices: int) -> View | None:
     """Rows `(..., depth)` as `run` takes them, if they lie that way."""
     found = a.try_reshape((1, matrices, a.size // matrices // a.shape[-1], a.shape[-1]))
-    if found is None or found.strides[-1] != 1 or abs(found.strides[-2]) >= _FAR:
+    if found is None or found.strides[-1] != 1 or abs(found.strides[-2]) >= FAR:
         return None
     moves = [found.start, *(stride for n, stride in zip(found.shape[:-1], found.strides) if n > 1)]
     return None if any(x * a.dtype.itemsize % 16 for x in moves) else found

@@ -13,9 +13,10 @@ from qarray import _devices
 from qarray.cl.float_gemm.family import FLOAT_GEMM
 
 VARIANTS = [(d, v.name) for d in OPENCL for v in FLOAT_GEMM.variants if v.supports(_devices.named(d).features)]
+ANY_ROWS = [(device, name) for device, name in VARIANTS if name != "blocks"]
 
 
-@pytest.fixture(params=VARIANTS, ids="-".join)
+@pytest.fixture(params=ANY_ROWS, ids="-".join)
 def forced(request):
     """Gives the error to allow."""
     is_half = request.param[1] == "half"
@@ -68,6 +69,23 @@ def test_any_shape_on_a_cpu(opencl, monkeypatch, variant, storage, block_size, t
         expected = x.astype(float) @ (w.codes if storage == "float16" else values(w))
         assert {event.variant for event in ran.events if event.op == "matmul"} - {"portable"} == {variant}
         np.testing.assert_allclose(found, expected, rtol=0, atol=3e-6 * np.abs(expected).max())
+    assert guards.are_whole()
+
+
+@pytest.mark.parametrize("transposed", [False, True], ids=["across", "down"])
+@pytest.mark.parametrize(("left", "right", "block_size"), [("int8", "int4", 32), ("uint8", "uint4", 128)])
+@pytest.mark.parametrize("name", [device for device, name in VARIANTS if name == "blocks"][:1])
+def test_8_bit_rows_times_4_bit_blocks(name, monkeypatch, left, right, block_size, transposed):
+    guards, rng, offset = Guards(name, monkeypatch), np.random.default_rng(0), left == "uint8"
+    for *batch, m, k, n in [(9, 129, 3), (7, 4501, 37), (2, 17001, 5), (3, 151, 4501), (211, 1063, 291), (3, 13, 301, 83)]:
+        shape = (*batch, n + 2, k) if transposed else (*batch, k, n + 2)
+        w = random_qarray(rng, right, shape, len(batch) + transposed, block_size, offset)
+        w, x = (w.mT if transposed else w)[..., 1:-1], random_qarray(rng, left, (*batch, m, k), len(batch), None, offset)
+        with qa.options(device=name, result="float32"), qa.trace() as ran:
+            found = np.asarray(x @ w)
+        expected = values(x).astype(float) @ values(w)
+        assert {event.variant for event in ran.events if event.op == "matmul"} == {"blocks"}
+        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-6 * np.abs(expected).max())
     assert guards.are_whole()
 
 

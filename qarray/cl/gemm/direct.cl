@@ -1,0 +1,120 @@
+// The 8-bit product of a few rows with a matrix as it lies, on the step of microkernel.cl. Nothing is packed: with so
+// few rows, that would take longer than multiplying. See panels.cl for the layouts.
+//
+// Rows go HEIGHT at a time. Any past the last are multiplied too, and their sums dropped.
+
+#define HEIGHT (TILE_ROWS > 2 * ROWS ? ROWS : TILE_ROWS > ROWS ? TILE_ROWS / 2 : TILE_ROWS)
+// The values of k that one pass over the columns takes.
+#define SWEPT (DOWN ? STRETCH : HEIGHT > 4 ? 16 : 8)
+#define EACH_ROW UNROLL for (int r = 0; r < HEIGHT; r++)
+#define FINISH(i, j, total) \
+    epilogue(epilogue_ARGUMENTS, tile.row + (i), tile.column + (j), min(LANES, tile.columns - (j)), total ROW_SUM(i))
+
+#if DOWN
+// Each output has a vector of sums along the depth. With 32 registers two columns go side by side.
+#define SIDE (ROWS > 6 || HEIGHT <= 2 ? 2 : 1)
+#define EACH_SIDE UNROLL for (int c = 0; c < SIDE; c++)
+#define SPAN (RUN * LANES)
+typedef uchar __attribute__((ext_vector_type(SPAN))) Span;
+typedef Span __attribute__((aligned(1))) UnalignedSpan;
+
+INLINE void add_span(V(int) sums[HEIGHT][SIDE], const int *rows, global const B_CODE *b, const long *lines, long k,
+                     long count) {
+    EACH_SIDE {
+        Span codes;
+        if (B_BITS == 8 && (count == SPAN || IS_WITHIN_PAGE(b + lines[c] + k, SPAN)))
+            codes = *(global const UnalignedSpan *)(b + lines[c] + k);
+        else
+            UNROLL for (int i = 0; i < SPAN; i += 16)
+                LANE(uchar16, codes, i / 16) = i < count ? codes_at(b, lines[c] + k + i, count - i) : (uchar16)0;
+        const Columns columns = load_columns((const B_CODE *)&codes);
+        EACH_ROW sums[r][c] = add_lanes(sums[r][c], *(const V(int) *)(rows + r * A_PITCH + k / RUN), columns);
+    }
+}
+
+// Lane j has the sum of x[j]'s.
+INLINE V(int) sums_of(const V(int) *x) {
+    int8 halves[2];
+    UNROLL for (int h = 0; h < 2; h++) {
+        int8 y[8];
+        UNROLL for (int j = 0; j < 8; j++) y[j] = x[8 * h + j].lo + x[8 * h + j].hi;
+        UNROLL for (int n = 4; n > 1; n /= 2)
+            UNROLL for (int j = 0; j < n; j++) {
+                const int8 p = y[2 * j], q = y[2 * j + 1];
+                y[j] = (int8)(p.s02, q.s02, p.s46, q.s46) + (int8)(p.s13, q.s13, p.s57, q.s57);
+            }
+        halves[h] = (int8)(y[0].lo, y[1].lo) + (int8)(y[0].hi, y[1].hi);
+    }
+    return (V(int))(halves[0], halves[1]);
+}
+
+INLINE void add_pass(const Problem p, const int *rows, global const B_CODE *b, long corner, long count, int width,
+                        bool adds, V(int) *totals) {
+    V(int) along[HEIGHT][LANES];
+    ROLLED for (int j = 0; j < width; j += SIDE) {
+        V(int) sums[HEIGHT][SIDE];
+        long lines[SIDE], k = 0;
+        EACH_SIDE lines[c] = corner + min(j + c, width - 1) * p.b_pitch;
+        EACH_SIDE EACH_ROW sums[r][c] = 0;
+        ROLLED for (; k + 64 <= count; k += 64) {
+            EACH_SIDE FETCH_CODES(lines[c] + 4 * p.b_pitch + k);
+            UNROLL for (int i = 0; i < 64; i += SPAN) add_span(sums, rows, b, lines, k + i, SPAN);
+        }
+        ROLLED for (; k < count; k += SPAN) add_span(sums, rows, b, lines, k, min(count - k, (long)SPAN));
+        EACH_SIDE EACH_ROW along[r][j + c] = sums[r][c];
+    }
+    ROLLED for (int r = 0; r < HEIGHT; r++) totals[r] = (adds ? totals[r] : (V(int))0) + sums_of(along[r]);
+}
+#else
+// A pass is so short that its rows of weights stay in the first cache from one vector of columns to the next.
+INLINE void add_word(V(int) *sums, const int *words, global const B_CODE *b, const long *lines, long width) {
+    V(int) codes;
+    pack_word(b, lines, 0, width, (uchar *)&codes);
+    const Columns columns = load_columns((const B_CODE *)&codes);
+    EACH_ROW sums[r] = add_dots(sums[r], words[r * A_PITCH], columns);
+}
+
+INLINE void add_pass(const Problem p, const int *rows, global const B_CODE *b, long corner, long count, int width,
+                        bool adds, V(int) *totals) {
+    V(int) sums[HEIGHT];
+    long lines[RUN];
+    EACH_ROW sums[r] = adds ? totals[r] : (V(int))0;
+    if (count == SWEPT && width == LANES) {
+        // The next pass's rows take turns to be fetched.
+        const long turn = (ulong)corner / LANES % 4 * (SWEPT / 4);
+        UNROLL for (int i = 0; i < SWEPT / 4; i++) FETCH_CODES(corner + (SWEPT + turn + i) * p.b_pitch);
+        _Pragma("unroll 4") for (long k = 0; k < SWEPT; k += RUN) {
+            UNROLL for (int i = 0; i < RUN; i++) lines[i] = corner + (k + i) * p.b_pitch;
+            add_word(sums, rows + k / RUN, b, lines, LANES);
+        }
+    } else {
+        ROLLED for (long k = 0; k < count; k += RUN) {
+            UNROLL for (int i = 0; i < RUN; i++) lines[i] = corner + min(k + i, count - 1) * p.b_pitch;
+            add_word(sums, rows + k / RUN, b, lines, width);
+        }
+    }
+    EACH_ROW totals[r] = sums[r];
+}
+#endif
+
+kernel void matmul(SLICE, const Problem p, global const A_CODE *restrict a, global const B_CODE *restrict b,
+                   epilogue_PARAMETERS) {
+    RETURN_IF_IDLE;
+    const Tile tile = tile_at(p, GROUP_ID);
+    V(int) totals[TILE_COLUMNS / LANES][TILE_ROWS];
+    int row_sums[TILE_ROWS], left[TILE_ROWS * A_PITCH] __attribute__((aligned(64)));
+    ROLLED for (int first = 0; first < p.depth; first += STRETCH) {
+        const int count = min((long)STRETCH, p.depth - first);
+        gather_rows(p, tile, a, first, count, left, row_sums);
+        ROLLED for (int k = 0; k < count; k += SWEPT)
+            ROLLED for (int j = 0; j < tile.columns; j += LANES) {
+                const long column = tile.column + j;
+                const long corner = DOWN ? column * p.b_pitch + first + k : (first + k) * p.b_pitch + column;
+                ROLLED for (int i = 0; i < (TILE_ROWS > HEIGHT ? tile.rows : 1); i += HEIGHT)
+                    add_pass(p, left + i * A_PITCH + k / RUN, b, tile.b + corner, min(SWEPT, count - k),
+                                min(LANES, tile.columns - j), first + k, totals[j / LANES] + i);
+            }
+    }
+    ROLLED for (int i = 0; i < tile.rows; i++)
+        ROLLED for (int j = 0; j < tile.columns; j += LANES) FINISH(i, j, totals[j / LANES][i]);
+}

@@ -1,0 +1,70 @@
+// On a CPU, `a` comes as it lies. A tile's rows are brought into private memory a STRETCH at a time, with A_SHIFT added
+// and as wide as a word has room for. With ROW_SUMS the epilogue also gets the sum of a row's codes.
+
+// Room for a last whole vector, which also keeps the rows out of each other's cache sets.
+#define A_PITCH ((STRETCH + 64) / RUN)
+#if RUN == 2
+#define GATHERED short
+#elif (A_SIGNED && A_SHIFT == 0) || A_SHIFT < 0
+#define GATHERED char
+#else
+#define GATHERED uchar
+#endif
+typedef V(A_CODE) __attribute__((aligned(1))) Codes;
+typedef V(GATHERED) __attribute__((aligned(1))) Gathered;
+
+// A last vector backs up, so as not to read past the end.
+INLINE void move(global const A_CODE *from, long count, GATHERED *to) {
+#define MOVE(i) *(Gathered *)(to + (i)) = CONVERT(GATHERED, *(global const Codes *)(from + (i))) + (GATHERED)A_SHIFT
+    if (count >= LANES) {
+        long i = 0;
+        ROLLED for (; i + 4 * LANES <= count; i += 4 * LANES) UNROLL for (int j = 0; j < 4; j++) MOVE(i + j * LANES);
+        ROLLED for (; i < count - LANES; i += LANES) MOVE(i);
+        MOVE(count - LANES);
+    } else {
+        ROLLED for (int i = 0; i < count; i++) to[i] = from[i] + A_SHIFT;
+    }
+}
+
+// `count` codes of one row, from depth `first` on, and 64 zeros.
+INLINE void gather(const Problem p, global const A_CODE *a, const Row row, int first, int count, GATHERED *to) {
+    const int length = p.length;
+    int segment = first < length ? 0 : first / length, within = first - segment * length;
+    for (; count > 0; segment++, within = 0) {
+        const int n = min(length - within, count), along = row.along + within;
+        const int skipped = max(-along, 0), end = (ulong)(row.line + segment * p.segment_step) < p.lines
+                                                ? min((long)n, p.line_length - along) : 0;
+        if (skipped || end < n)
+            ROLLED for (int i = 0; i < n; i += LANES) *(Gathered *)(to + i) = (GATHERED)(p.fill + A_SHIFT);
+        move(a + row.start + segment * p.segment_stride + within + skipped, end - skipped, to + skipped);
+        to += n, count -= n;
+    }
+    UNROLL for (int i = 0; i < 64; i += LANES) *(Gathered *)(to + i) = 0;
+}
+
+// A lane's share of a stretch fits a short.
+INLINE int sum_of(const GATHERED *row, int count) {
+    V(short) sums = 0;
+    _Pragma("unroll 2") for (long i = 0; i < count; i += LANES) sums += CONVERT(short, *(const Gathered *)(row + i));
+    const V(int) wide = CONVERT(int, sums);
+    const int8 eight = wide.lo + wide.hi;
+    const int4 four = eight.lo + eight.hi;
+    return four.x + four.y + four.z + four.w - A_SHIFT * count;
+}
+
+INLINE void gather_rows(const Problem p, const Tile tile, global const A_CODE *a, int first, int count, int *left,
+                        int *row_sums) {
+    ROLLED for (int i = 0; i < tile.rows; i++) {
+        GATHERED *row = (GATHERED *)(left + i * A_PITCH);
+        const Row from = row_at(p, tile.a_row + i);
+        if (PACKS) ROLLED for (int k = 0; k < count; k += 64) PREFETCH(a + from.start + 3 * p.a_pitch + first + k);
+        gather(p, a, from, first, count, row);
+        if (ROW_SUMS) row_sums[i] = (first ? row_sums[i] : 0) + sum_of(row, count);
+    }
+}
+
+#if ROW_SUMS
+#define ROW_SUM(i) , SPLAT(int, row_sums[i])
+#else
+#define ROW_SUM(i)
+#endif

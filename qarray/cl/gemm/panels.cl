@@ -1,0 +1,90 @@
+// Makes the panels of microkernel.cl from a matrix as it lies, a SLAB of columns and a STRETCH of the depth at a time.
+//
+// With DOWN a column's codes lie side by side, and columns are b_pitch apart; otherwise rows do and are. Codes have
+// B_BITS bits. What a slab has past the matrix's last column or row is any code: it meets zeros, or is dropped.
+
+typedef uchar16 __attribute__((aligned(1))) Sixteen;
+typedef ulong __attribute__((aligned(1))) EightBytes;
+
+// Sixteen codes from `at` on, of which `count` must be there to read.
+INLINE uchar16 codes_at(global const B_CODE *b, long at, long count) {
+    global const uchar *p = (global const uchar *)b + (B_BITS == 4 ? at >> 1 : at);
+    uchar16 x = 0;
+    if (count < 16 && !IS_WITHIN_PAGE(p, 16)) {
+        ROLLED for (int i = 0; i < count; i++)
+            LANE(uchar, x, i) = B_BITS == 4 ? (uchar)b[(at + i) >> 1] >> 4 * ((at + i) & 1) & 15 : p[i];
+    } else if (B_BITS == 4) {
+        const ulong word = *(global const EightBytes *)p;
+        const uchar8 even = as_uchar8(at & 1 ? word >> 4 | (ulong)p[8] << 60 : word), odd = even >> (uchar)4;
+        x.even = even & (uchar)15, x.odd = odd;
+    } else {
+        x = *(global const Sixteen *)p;
+    }
+    return B_BITS == 4 && B_SIGNED ? (x ^ (uchar)8) - (uchar)8 : x;
+}
+
+#define PANEL_CODES (LANES * STRETCH + 64)
+// Rows of weights may all fall in one set of the first cache, so they are fetched into the second.
+#define FETCH_CODES(at) __builtin_prefetch((const char *)(size_t)(b + (B_BITS == 4 ? (at) >> 1 : (at))), 0, 2 + DOWN)
+
+#if DOWN
+DEFINE_TRANSPOSE(transpose_words, uint8)
+
+// 32 values of k for 8 columns. `count` is a constant where it is 32.
+INLINE void pack_square(global const B_CODE *b, const long *lines, long k, long count, uchar *to) {
+    uint8 x[8];
+    UNROLL for (int i = 0; i < 8; i++) {
+        const uchar16 later = count > 16 ? codes_at(b, lines[i] + k + 16, count - 16) : (uchar16)0;
+        x[i] = (uint8)(as_uint4(codes_at(b, lines[i] + k, count)), as_uint4(later));
+    }
+    transpose_words(x);
+    UNROLL for (int i = 0; i < 8; i++) {
+        uchar *word = to + (k + 4 * i) * LANES;
+        if (RUN == 4) *(uint8 *)word = x[i];
+        else *(ushort8 *)word = as_ushort16(x[i]).even, *(ushort8 *)(word + 2 * LANES) = as_ushort16(x[i]).odd;
+    }
+}
+
+INLINE void pack_slab(const Problem p, global const B_CODE *b, long corner, int length, int width, uchar *slab) {
+    ROLLED for (int j = 0; j < width; j += 8) {
+        uchar *to = slab + j / LANES * PANEL_CODES + j % LANES * RUN;
+        long lines[8], k = 0;
+        UNROLL for (int i = 0; i < 8; i++) lines[i] = corner + min(j + i, width - 1) * p.b_pitch;
+        ROLLED for (; k + 32 <= length; k += 32) {
+            UNROLL for (int i = 0; i < 4; i++) FETCH_CODES(lines[i] + (k & 32 ? 12 : 8) * p.b_pitch + k);
+            pack_square(b, lines, k, 32, to);
+        }
+        if (k < length) pack_square(b, lines, k, length - k, to);
+    }
+}
+#else
+INLINE void pack_word(global const B_CODE *b, const long *lines, long j, long count, uchar *to) {
+    ushort16 pairs[RUN / 2];
+    UNROLL for (int i = 0; i < RUN / 2; i++) {
+        const uchar16 x = codes_at(b, lines[2 * i] + j, count), y = codes_at(b, lines[2 * i + 1] + j, count);
+        pairs[i] = INTERLEAVE(ushort16, x, y);
+    }
+#if RUN == 4
+    *(uint16 *)to = INTERLEAVE(uint16, pairs[0], pairs[1]);
+#else
+    *(ushort16 *)to = pairs[0];
+#endif
+}
+
+// Rows are fetched this many ahead.
+#define AHEAD 16
+
+INLINE void pack_slab(const Problem p, global const B_CODE *b, long corner, int length, int width, uchar *slab) {
+    ROLLED for (int k = 0; k < length; k += RUN) {
+        uchar *to = slab + k * LANES;
+        long lines[RUN], j = 0;
+        UNROLL for (int i = 0; i < RUN; i++) lines[i] = corner + min(k + i, length - 1) * p.b_pitch;
+        ROLLED for (; j + 4 * LANES <= width; j += 4 * LANES) {
+            UNROLL for (int i = 0; i < RUN; i++) FETCH_CODES(lines[i] + AHEAD * p.b_pitch + j);
+            UNROLL for (int i = 0; i < 4; i++, to += PANEL_CODES) pack_word(b, lines, j + i * LANES, LANES, to);
+        }
+        UNROLL for (int i = 0; i < RUN; i++) FETCH_CODES(lines[i] + AHEAD * p.b_pitch + width - 1);
+        ROLLED for (; j < width; j += LANES, to += PANEL_CODES) pack_word(b, lines, j, width - j, to);
+    }
+}
+#endif

@@ -1,0 +1,56 @@
+"""How a product's weights lie, for the kernels that read their codes without a generated function."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from .._base.checks import Shape
+from .._ir.elements import bits_of
+from .._ir.expr import I32
+from .._ir.view import View
+from .codegen import geometry
+from .codegen.geometry import Axis
+
+# Kernels keep positions within a tile in 32 bits.
+FAR = 1 << 26
+
+
+class Weights(NamedTuple):
+    """The codes, and any scales and offsets, with their walks over matrices, the depth and the columns."""
+
+    codes: View
+    scale: View | None
+    offset: View | None
+    matrices: Axis
+    k: Axis
+    columns: Axis
+
+    @property
+    def bits(self) -> int:
+        return bits_of(self.codes.dtype)
+
+    @property
+    def is_down(self) -> bool:
+        return self.k.strides[0] == 1
+
+    @property
+    def pitch(self) -> int:
+        return (self.columns if self.is_down else self.k).strides[0]
+
+    @property
+    def block(self) -> int:
+        """0 if a column has one scale."""
+        return max(self.k.blocks) if any(self.k.strides[1:]) else 0
+
+
+def weights_of(shape: Shape, codes: View, scale: View | None = None, offset: View | None = None) -> Weights | None:
+    """For views that broadcast to `(..., depth, columns)`, if a row or a column lies side by side."""
+    views = [view or View.of(0, I32) for view in (codes, scale, offset)]
+    *batch, k, columns = geometry.axes_of(shape, geometry.slots(geometry.layouts((), views)))
+    batch = geometry.merged(batch) if any(any(axis.strides) for axis in batch) else []
+    found = Weights(codes, scale, offset, batch[0] if batch else geometry.unit_axis(3), k, columns)
+    if len(batch) > 1 or max(found.matrices.blocks + columns.blocks) > 1 or max(k.extent, *map(abs, k.strides + columns.strides)) >= FAR:
+        return None
+    if found.block % 16 or not (found.is_down or columns.strides[0] == 1 or columns.extent == 1):
+        return None
+    return found
