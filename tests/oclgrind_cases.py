@@ -21,6 +21,11 @@ def maps(rng):
     assert_equal(qa.add(a, b, qtype=qtype).codes, truth.quantized(values(a) + values(b), qtype, "acl"))
 
 
+def odd_rows(rng):
+    q, grid = random_qarray(rng, "uint8", (3, 141))[:, 2:], qa.QType("int8", 0.1)
+    assert_equal(qa.add(q, q[0], qtype=grid).codes, truth.quantized(values(q) + values(q)[0], grid, "acl"))
+
+
 def nibbles(rng):
     x, qtype = rng.normal(size=(3, 48)).astype(F32), truth.random_qtype(rng, "int4", (3, 48), 0)
     q = qa.quantize(x, qtype)
@@ -90,7 +95,7 @@ def depthwise(rng):
 
 CASES = {
     case.__name__: case
-    for case in (maps, nibbles, shared_bytes, reductions, rounds, selections, sorts, products, float_products, depthwise)
+    for case in (maps, odd_rows, nibbles, shared_bytes, reductions, rounds, selections, sorts, products, float_products, depthwise)
 }
 FAULTS = {
     "overrun": ("i++) if (i < count)", "i++) if (i <= count)"),

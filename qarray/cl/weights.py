@@ -38,6 +38,11 @@ class Weights(NamedTuple):
         return (self.columns if self.is_down else self.k).strides[0]
 
     @property
+    def is_aligned(self) -> bool:
+        """Whether every line starts on a 16-byte boundary."""
+        return not any(at * self.bits % 128 for at in (self.codes.start, self.matrices.strides[0], self.pitch))
+
+    @property
     def block(self) -> int:
         """0 if a column has one scale."""
         return max(self.k.blocks) if any(self.k.strides[1:]) else 0

@@ -118,6 +118,14 @@ def form_for(tuning: Tuning, lanes: int, shape: Shape, operands: Sequence[Slot])
     return Form(lanes, max([math.prod(shape), *reaches]) >= _NARROW, tuning.aligns)
 
 
+def is_skewed(form: Form, operands: Sequence[Slot], rows: Sequence[Axis], column: Axis, lead: int) -> bool:
+    """Whether a kernel should start each row with a short vector, after which operand `lead` has aligned ones."""
+    if not form.aligns or column.strides[lead] != 1 or column.extent < 8 * form.lanes or max(column.blocks) > 1:
+        return False
+    moves = [operands[lead].start, *(axis.strides[lead] for axis in rows)]
+    return any(n % form.lanes for n in moves) and not any(is_nibble(slot.dtype) for slot in operands)
+
+
 class Struct(NamedTuple):
     """An argument that starts with elements of host buffers, read at each launch, and ends with fixed bytes.
 

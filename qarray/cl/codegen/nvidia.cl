@@ -1,5 +1,9 @@
 // NVIDIA's compiler moves unaligned vectors, and all halves, lane by lane. Here they go as aligned words.
 #ifdef HAS_NVIDIA
+// Only a kernel that is SKEWED often finds such a vector aligned after all.
+#ifndef SKEWED
+#define SKEWED 0
+#endif
 
 // The word that starts `bytes` into `low`.
 INLINE uint word_across(uint low, uint high, uint bytes) {
@@ -11,8 +15,12 @@ INLINE uint word_across(uint low, uint high, uint bytes) {
 INLINE void load_words(uint *x, global const void *p, const int size, const int count) {
     global const uint *w = (global const uint *)((ulong)p & ~3UL);
     const uint skip = size < 4 ? (ulong)p & 3 : 0;
-    UNROLL for (int i = 0; i < count; i++)
-        x[i] = size < 4 ? word_across(w[i], i + 1 < count || skip ? w[i + 1] : 0, skip) : w[i];
+    if (SKEWED && count % 4 == 0 && (ulong)p % 16 == 0) {
+        UNROLL for (int i = 0; i < count / 4; i++) vstore4(((global const uint4 *)p)[i], i, x);
+    } else {
+        UNROLL for (int i = 0; i < count; i++)
+            x[i] = size < 4 ? word_across(w[i], i + 1 < count || skip ? w[i + 1] : 0, skip) : w[i];
+    }
 }
 
 INLINE void store_words(const uint *x, global void *p, const int size, const int count) {

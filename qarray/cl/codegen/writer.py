@@ -5,7 +5,8 @@ A function `f` evaluates its expressions at `count` (at most LANES) neighbouring
     f(f_ARGUMENTS, row, column, count, given values..., pointers to the results if it stores none...)
 
 and the kernel declares `f_PARAMETERS` for it. `f_ahead(f_ARGUMENTS, row, column)` starts fetching what such a call
-will touch. Sizes, strides and scales are arguments, never text; only the usual sizes of block are compiled in.
+will touch, and `f_skew(f_ARGUMENTS, row)` says how far a row starts past a vector's boundary, in the result or else
+in the first input. Sizes, strides and scales are arguments, never text; only the usual sizes of block are compiled in.
 """
 
 from __future__ import annotations
@@ -197,6 +198,17 @@ def _function(function: Function) -> Iterator[str]:
             elif not operand.dtype.names:
                 yield f"    PREFETCH_{'WIDE' if wide else 'NARROW'}({pointer} + ({at}));"
     yield "}"
+    yield from _skew(function)
+
+
+def _skew(function: Function) -> Iterator[str]:
+    name, runs = function.name, [i for i, operand in enumerate(function.operands) if operand.access == "run"]
+    yield f"INLINE int {name}_skew({name}_PARAMETERS, index row) {{"
+    for i in sorted(runs, key=lambda i: function.operands[i].variable is not None)[:1]:
+        yield "    const index column = 0;"
+        yield from _indices(function)
+        yield f"    return ({_address(name, i, function.operands[i]).split(', ', 1)[1]}) & (LANES - 1);"
+    yield "}" if runs else "    return 0;\n}"
 
 
 def _indices(function: Function) -> Iterator[str]:

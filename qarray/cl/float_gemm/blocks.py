@@ -79,7 +79,7 @@ def run(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
         A_CENTRED=int(form.has_offset or not form.storage.signed),
         B_SIGNED=0,
         B_CODE="uchar",
-        B_SPACE="private",
+        B_SPACE="",
     )
     sizes = geometry.struct_of(left.start, *left.strides, matrices, rows, columns, depth, *cut)
     lying = geometry.struct_of(codes.start, weights.matrices.strides[0], weights.pitch)

@@ -30,7 +30,7 @@ typedef struct {
 
 // A kernel that PACKS makes its own panels.
 #if PACKS
-#define B_SPACE private
+#define B_SPACE
 #else
 #define B_SPACE global
 #endif

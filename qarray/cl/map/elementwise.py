@@ -47,15 +47,17 @@ def _plan(tuning: Tuning, exprs: tuple[Expr, ...], layouts: Layouts) -> tuple[Wo
     *rows, column = axes or [geometry.unit_axis(len(operands))]
     lanes = geometry.lanes_for(tuning.vector_bytes, operands, column)
     form = geometry.form_for(tuning, lanes, shape, operands)
+    is_skewed = geometry.is_skewed(form, operands, rows, column, len(names(exprs))) and not tuning.span
+    form = form._replace(aligns=form.aligns and not is_skewed)
     bound = geometry.bind("stage", exprs, names(exprs), operands, rows, column, form=form)
 
     row_count = geometry.count(rows)
     tiled = row_count > 1 and any(abs(stride) > 1 for stride in column.strides)
     span = max(min(tuning.span, _STRIDED_SPAN) if tiled else tuning.span, lanes)
-    spans = -(-column.extent // span)
+    spans = -(-column.extent // span) + is_skewed
     rows_each = max(tuning.span // max(min(span, column.extent), lanes), 1)
     items = spans * -(-row_count // rows_each)
-    program = writer.program("map", ("map/map.cl",), (bound.function,), LOOPS=int(tuning.span > 0))
+    program = writer.program("map", ("map/map.cl",), (bound.function,), LOOPS=int(tuning.span > 0), SKEWED=int(is_skewed))
     ahead = (
         (0, tuning.ahead) if tuning.span or column.extent > 4 * tuning.ahead else (-(-tuning.ahead // column.extent), 0)
     )

@@ -2,7 +2,8 @@
 //
 // Quantize, dequantize, the output stage, copies and every elementwise operation are this kernel with a
 // different generated `stage`. Columns are the output's nearest axis; rows are all its other axes.
-// With LOOPS a work-item takes `rows_each` rows of `span` columns; without, it takes one vector.
+// With LOOPS a work-item takes `rows_each` rows of `span` columns; without, it takes one vector, and if SKEWED
+// a row's first is short, so that the rest are aligned.
 // It starts fetching what lies `rows_ahead` and `columns_ahead` further on.
 
 typedef struct { long rows, columns, rows_each, span, spans, rows_ahead, columns_ahead; } Sizes;
@@ -27,7 +28,9 @@ kernel void map(SLICE, const Sizes sizes, stage_PARAMETERS) {
 #else
     const index later_row = first_row + (index)sizes.rows_ahead, later = first_column + (index)sizes.columns_ahead;
     if (later_row < rows && later < columns) stage_ahead(stage_ARGUMENTS, later_row, later);
-    if (first_column + LANES <= columns) stage(stage_ARGUMENTS, first_row, first_column, LANES);
-    else stage(stage_ARGUMENTS, first_row, first_column, columns - first_column);
+    const index start = first_column - (SKEWED ? stage_skew(stage_ARGUMENTS, first_row) : 0);
+    const index column = max(start, (index)0), end = min(start + LANES, columns);
+    if (end - column == LANES) stage(stage_ARGUMENTS, first_row, column, LANES);
+    else if (column < end) stage(stage_ARGUMENTS, first_row, column, end - column);
 #endif
 }

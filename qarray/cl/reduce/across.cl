@@ -30,7 +30,7 @@ INLINE uint other_word(uint x, int distance) {
 }
 #define OTHER_int(x, d) as_int(other_word(as_uint(x), d))
 #define OTHER_float(x, d) as_float(other_word(as_uint(x), d))
-#define OTHER_long(x, d) as_long((uint2)(other_word(as_uint2(x).x, d), other_word(as_uint2(x).y, d)))
+#define OTHER_long(x, d) (long)upsample(other_word(as_ulong(x) >> 32, d), other_word(as_ulong(x), d))
 #define OTHER_double(x, d) as_double(OTHER_long(x, d))
 #define JOIN_WARP(i, T, FOLD, identity)                                       \
     UNROLL for (int distance = 1; distance < WARP && distance < TEAM; distance *= 2) { \
@@ -60,20 +60,25 @@ INLINE uint other_word(uint x, int distance) {
 #define JOIN_TEAM(i, T, FOLD, identity)
 #endif
 
-#define EACH_VECTOR(whole, last)                                                       \
-    for (index r = first_row; r < end_row; r++) {                                      \
-        const index row = kept * sizes.folded_rows + r;                                \
-        index column = first_column + me * LANES;                                      \
-        SEVERAL_LOADS for (; column + LANES <= end; column += TEAM * LANES) { whole }  \
-        if (column < end) { last }                                                     \
+#define HEAD(f) (-f##_skew(f##_ARGUMENTS, row) & (LANES - 1))
+// If SKEWED, a row's first vector is short, so that the rest are aligned. One work-item has that, and another the last.
+#define EACH_VECTOR(f, whole, fewer)                                                             \
+    for (index r = first_row; r < end_row; r++) {                                                \
+        const index row = kept * sizes.folded_rows + r;                                          \
+        const index start = SKEWED ? min(end, first_column + HEAD(f)) : first_column;    \
+        const int rest = (uindex)(end - start) % LANES;                                          \
+        SEVERAL_LOADS for (index column = start + me * LANES; column + LANES <= end; column += TEAM * LANES) { whole } \
+        const index column = SKEWED && me == 0 ? first_column : end - rest;                      \
+        const int count = SKEWED && me == 0 ? start - first_column : me == TEAM - 1 ? rest : 0;  \
+        if (count) { fewer }                                                                     \
     }
-#define ROUND(f, GIVEN)                                                                \
-    f##_FOLDS(START)                                                                   \
-    EACH_VECTOR(f(f##_ARGUMENTS, row, column, LANES GIVEN(SINGLE) f##_FOLDS(TERM));    \
-                f##_FOLDS(ADD),                                                        \
-                const V(int) inside = LANE_NUMBERS < (int)(end - column);              \
-                f(f##_ARGUMENTS, row, column, end - column GIVEN(SINGLE) f##_FOLDS(TERM)); \
-                f##_FOLDS(ADD_INSIDE))                                                 \
+#define ROUND(f, GIVEN)                                                                          \
+    f##_FOLDS(START)                                                                             \
+    EACH_VECTOR(f, f(f##_ARGUMENTS, row, column, LANES GIVEN(SINGLE) f##_FOLDS(TERM));           \
+                f##_FOLDS(ADD),                                                                  \
+                const V(int) inside = LANE_NUMBERS < count;                                      \
+                f(f##_ARGUMENTS, row, column, count GIVEN(SINGLE) f##_FOLDS(TERM));              \
+                f##_FOLDS(ADD_INSIDE))                                                           \
     f##_FOLDS(JOIN_LANES) f##_FOLDS(JOIN_WARP) f##_FOLDS(JOIN_TEAM)
 
 #define NO_FOLDS(X)
@@ -112,7 +117,7 @@ kernel void reduce(SLICE, const Sizes sizes, ALL_PARAMETERS, then_PARAMETERS) {
 #endif
         ROUND(terms, EARLIER_FOLDS)
 #if SPREADS
-        EACH_VECTOR(FINISH(row, column, LANES), FINISH(row, column, end - column))
+        EACH_VECTOR(then, FINISH(row, column, LANES), FINISH(row, column, count))
 #else
         if (me == 0 && end_row) FINISH(part * sizes.kept_rows + kept, 0, 1)
 #endif

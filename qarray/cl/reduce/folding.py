@@ -138,6 +138,9 @@ def _plan(
     row_parts = -(-folded_rows // cut.rows)
     parts = row_parts * spans if across else row_parts
 
+    lead = len(operands + later) - 1 if spreads else largest
+    is_skewed = across and cut.team > 1 and geometry.is_skewed(form, operands + later, kept + folded, column, lead)
+    form = form._replace(aligns=form.aligns and not is_skewed)
     every_fold, rounds, bounds = (*earlier, *folds), [*((fold,) for fold in earlier), folds], []
     variables, bind = _read_by(earlier, tuple(x.expr for x in every_fold)), functools.partial(geometry.bind, form=form)
     for i, exprs in enumerate(tuple(fold.expr for fold in each) for each in rounds):
@@ -157,7 +160,7 @@ def _plan(
         rows = [Axis(parts * kept_rows, (width,) * len(folds), ones)]
         then = bind("then", results, (), partials, rows, Axis(width, ones, ones), given=results)
 
-    defines: dict[str, int | str] = {"EARLIER": len(earlier), "SPREADS": int(spreads)}
+    defines: dict[str, int | str] = {"EARLIER": len(earlier), "SPREADS": int(spreads), "SKEWED": int(is_skewed)}
     for bound, each in zip(bounds, rounds):
         defines[f"{bound.function.name}_FOLDS(X)"] = " ".join(_listed(every_fold.index(fold), fold) for fold in each)
     group = max(cut.team, min(tuning.group, 128)) if across else tuning.group

@@ -36,7 +36,8 @@ class Tile(NamedTuple):
 
 def _bytes(weights: Weights, rows: int, columns: int, step: int, row_bytes: int) -> tuple[int, int]:
     """Of a stage and of its parameters; see `staging.cl` and `weights.cl`."""
-    stage = rows * step * row_bytes + columns * step * weights.bits // 8 + 16 * (columns if weights.is_down else step)
+    stage = rows * step * row_bytes + columns * step * weights.bits // 8
+    stage += 0 if weights.is_aligned else 16 * (columns if weights.is_down else step)
     runs = step // math.gcd(step, weights.block) if weights.block else 0
     return stage, (1 + bool(weights.offset)) * runs * 4 * (columns + 8)
 
@@ -106,7 +107,6 @@ def run(
     later = [then.inputs[name] for name in e.names(then.exprs) if name != acc.name]
     is_transposed = out.shape[-2] == rows > 1 and out.strides[-2] == 1 and out.strides[-1] != 1
     order = (*range(out.ndim - 2), out.ndim - 1, out.ndim - 2) if is_transposed else ()
-    is_aligned = not any(at * weights.bits % 128 for at in (codes.start, batch.strides[0], weights.pitch))
     lanes = 4 if out.dtype.itemsize >= 4 else 8
     epilogue = geometry.bind_epilogue(
         lowering.tuning, then.exprs, geometry.layouts(later, then.outputs), lanes, (acc,), order
@@ -132,14 +132,14 @@ def run(
         BITS=weights.bits,
         SIGNED=int(on_host(codes.dtype).kind == "i"),
         DOWN=int(weights.is_down),
-        ALIGNED=int(is_aligned),
+        ALIGNED=int(weights.is_aligned),
         BLOCK=weights.block,
         RUN=math.gcd(tile.step, weights.block),
         HAS_OFFSET=int(offset is not None),
         SCALES_DOWN=int(abs(k.strides[1]) < abs(n.strides[1])),
         TRANSPOSED=int(is_transposed),
         X=_X,
-        AHEAD=_AHEAD or ('"256B"' if is_aligned and weights.bits > 4 else '"128B"'),
+        AHEAD=_AHEAD or ('"256B"' if weights.is_aligned and weights.bits > 4 else '"128B"'),
     )
     numbers = [a.dtype.itemsize * x // 16 for x in (a.start, a.strides[1], a.strides[0], a.strides[2])]
     numbers += [codes.start, batch.strides[0], weights.pitch]

@@ -1,10 +1,11 @@
 // How the factors of streamed.cl enter local memory. A stage holds STEP values of k:
 //
 //     rows     [slab][plane][row][128 bytes]     piece i of row n at 16 * (i ^ n % 8), as the tensor cores want
-//     weights  [line][LINE bytes, and 16 more]   a line is a column with DOWN, and otherwise a value of k
+//     weights  [line][LINE bytes]                likewise; a line is a column with DOWN, and otherwise a value of k
+//     further  [line][16 bytes]
 //
 // Copies move whole 16-byte pieces. Unless the weights are ALIGNED, a line is copied from the boundary before its
-// start, with one piece more, and is shifted into place once it has come. What lies past the depth comes as zeros.
+// start, with one further piece, and is shifted into place once it has come. What lies past the depth comes as zeros.
 
 typedef struct {
     long a_start, a_step, a_plane, a_pitch;  // in pieces; a step leads to the next matrix
@@ -23,10 +24,15 @@ typedef struct { long matrix, row, column, first; int height, width, length; uin
 #define SLAB_BYTES (PLANES * ROWS * 128)
 #define LINE ((DOWN ? STEP : GROUP) * BITS / 8)
 #define LINES (DOWN ? GROUP : STEP)
-#define PITCH (LINE + 16)
 #define PIECES (LINE / 16)
 #define WEIGHTS_AT (SLABS * SLAB_BYTES)
-#define STAGE_BYTES (WEIGHTS_AT + LINES * PITCH)
+#define FURTHER_AT (WEIGHTS_AT + LINES * LINE)
+#define STAGE_BYTES (FURTHER_AT + (ALIGNED ? 0 : LINES * 16))
+
+// Eight neighbouring lines have each piece in different banks.
+INLINE uint piece_at(uint place, uint piece) {
+    return WEIGHTS_AT + place * LINE + 16 * (piece ^ (PIECES < 8 ? place * PIECES / 8 % PIECES : place % 8));
+}
 
 // A barrier for the threads that multiply.
 INLINE void meet(void) { asm volatile("bar.sync 1, %0;" :: "n"(GROUP) : "memory"); }
@@ -119,19 +125,18 @@ INLINE void fetch_rows(uint stage, const Sizes s, const Task task, const Source 
 
 INLINE void fetch_weights(uint stage, const Sizes s, const Task task, const Source source, int k) {
     const int rest = task.length - k;
-    const uint to = stage + WEIGHTS_AT;
     global const uint4 *from = source.weights + (uint)k / STEP * (DOWN ? PIECES : s.pitch * (STEP * BITS / 128));
     if (rest >= STEP) {
         UNROLL for (int i = 0; i < COPIES; i++)
-            copy_piece(to + PLACE(i) * PITCH + 16 * (ME % PIECES), pieces_on(from, source.pieces[i]), true);
-        if (!ALIGNED) copy_piece(to + FURTHER_PLACE * PITCH + LINE, pieces_on(from, source.further), HAS_FURTHER);
+            copy_piece(stage + piece_at(PLACE(i), ME % PIECES), pieces_on(from, source.pieces[i]), true);
+        if (!ALIGNED) copy_piece(stage + FURTHER_AT + 16 * FURTHER_PLACE, pieces_on(from, source.further), HAS_FURTHER);
     } else if (rest > 0) {
         ROLLED for (int i = 0; i < COPIES + !ALIGNED; i++) {
             const int place = i < COPIES ? PLACE(i) : FURTHER_PLACE, piece = i < COPIES ? ME % PIECES : PIECES;
             const long bit = bit_of(s, task, source.corner, place);
             const int bytes = (((int)bit & 127) + (DOWN ? rest : task.width) * BITS + 7) / 8 - 16 * piece;
-            copy_end(to + place * PITCH + 16 * piece, from + (bit >> 7) + piece, i < COPIES || HAS_FURTHER,
-                     DOWN || line_at(place) < rest ? bytes : 0);
+            copy_end(stage + (i < COPIES ? piece_at(place, piece) : FURTHER_AT + 16 * place), from + (bit >> 7) + piece,
+                     i < COPIES || HAS_FURTHER, DOWN || line_at(place) < rest ? bytes : 0);
         }
     }
 }
@@ -152,8 +157,9 @@ INLINE uint either(uint condition, uint yes, uint no) {
 INLINE void align_weights(uint stage, const Source source) {
     PTX("bar.warp.sync -1;");
     UNROLL for (int i = 0; i < COPIES; i++) {
-        const uint at = stage + WEIGHTS_AT + PLACE(i) * PITCH + 16 * (ME % PIECES), shift = source.shifts[i];
-        const uint4 x = load_piece(at), y = load_piece(at + 16);
+        const uint at = stage + piece_at(PLACE(i), ME % PIECES), next = ME % PIECES + 1, shift = source.shifts[i];
+        const uint4 x = load_piece(at);
+        const uint4 y = load_piece(stage + (next < PIECES ? piece_at(PLACE(i), next) : FURTHER_AT + 16 * PLACE(i)));
         uint w[8] = {x.x, x.y, x.z, x.w, y.x, y.y, y.z, y.w};
         UNROLL for (int j = 0; j < 6; j++) w[j] = either(shift & 64, w[j + 2], w[j]);
         UNROLL for (int j = 0; j < 5; j++) w[j] = either(shift & 32, w[j + 1], w[j]);

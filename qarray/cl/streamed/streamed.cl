@@ -63,6 +63,12 @@ INLINE bool add_parts(SUM sums[2][ROWS / 2], const Sizes s, const Task task, glo
 #define HIGH (TRANSPOSED ? GROUP : ROWS)
 #define BROAD (TRANSPOSED ? ROWS : GROUP)
 #define TILE_PITCH (BROAD + 4)
+#define AT_ONCE (GROUP / (BROAD / LANES))
+#if EXACT && BITS == 4
+#define UNSCALED(x) (x >> 4)
+#else
+#define UNSCALED(x) x
+#endif
 
 INLINE void finish(SUM sums[2][ROWS / 2], const Sizes s, const Task task, local SUM *tile, epilogue_PARAMETERS) {
     meet();
@@ -74,16 +80,18 @@ INLINE void finish(SUM sums[2][ROWS / 2], const Sizes s, const Task task, local 
     const int height = TRANSPOSED ? task.width : task.height, width = TRANSPOSED ? task.height : task.width;
     const index top = TRANSPOSED ? task.matrix * s.columns + task.column : task.matrix * s.rows + task.row;
     const index left = TRANSPOSED ? task.row : task.column;
-    _Pragma("unroll 2") for (uint n = ME; n < height * (BROAD / LANES); n += GROUP) {
-        const int i = n / (BROAD / LANES), j = n % (BROAD / LANES) * LANES;
-        V(SUM) x;
-        UNROLL for (int v = 0; v < LANES; v += 4) LANE(FOUR, x, v / 4) = *(local FOUR *)(tile + i * TILE_PITCH + j + v);
-#if EXACT && BITS == 4
-        x >>= 4;
-#endif
-        if (j + LANES <= width) epilogue(epilogue_ARGUMENTS, top + i, left + j, LANES, x);
-        else if (j < width) epilogue(epilogue_ARGUMENTS, top + i, left + j, width - j, x);
+    // A thread keeps to its columns, so what the epilogue reads for them is loaded once.
+    const int j = ME % (BROAD / LANES) * LANES, count = min(LANES, width - j);
+#define EACH_VECTOR(count)                                                               \
+    for (int i = ME / (BROAD / LANES); i < height; i += AT_ONCE) {                       \
+        V(SUM) x;                                                                        \
+        UNROLL for (int v = 0; v < LANES; v += 4)                                        \
+            LANE(FOUR, x, v / 4) = *(local FOUR *)(tile + i * TILE_PITCH + j + v);       \
+        epilogue(epilogue_ARGUMENTS, top + i, left + j, count, UNSCALED(x));             \
     }
+    if (ME >= AT_ONCE * (BROAD / LANES)) return;
+    if (count == LANES) SEVERAL_LOADS EACH_VECTOR(LANES)
+    else if (count > 0) ROLLED EACH_VECTOR(count)
 }
 
 #define TILE_BYTES (4 * HIGH * TILE_PITCH)

@@ -48,30 +48,30 @@ INLINE uint bytes_of(uint x, uint y, uint selector) {
 INLINE void load_codes(uint w[4][4], uint stage, const int k) {
     const int t = ME % 32, q = t % 4, left = ME / 32 * 32;
 #if DOWN
-    const uint corner = stage + WEIGHTS_AT + left * PITCH + k * BITS / 8;
+#define AT(eights, line, piece) (stage + 8 * (eights) * LINE + piece_at(left + (line), k * BITS / 128 + (piece)))
     UNROLL for (int j = 0; j < 4; j++) {
 #if BITS == 8 * ROW_BYTES
         uint x[4];  // in the order of an instruction's registers
-        LOAD_BLOCKS("", x, corner + (j / 2 * 16 + t % 16) * PITCH + (j % 2 * 2 + t / 16) * 16);
+        LOAD_BLOCKS("", x, AT(j / 2 * 2, t % 16, j % 2 * 2 + t / 16));
         UNROLL for (int i = 0; i < 4; i++) w[j / 2 * 2 + i % 2][j % 2 * 2 + i / 2] = x[i];
 #elif BITS == 4 * ROW_BYTES
         UNROLL for (int i = 0; i < 4; i += 2) {
-            const uint4 x = load_piece(corner + (8 * j + t / 4) * PITCH + 8 * i);
+            const uint4 x = load_piece(AT(j, t / 4, i / 2));
             w[j][i] = bytes_of(x.x, x.y, 0x1100 + 0x2222 * q), w[j][i + 1] = bytes_of(x.z, x.w, 0x1100 + 0x2222 * q);
         }
         if (EXACT) UNROLL for (int i = 0; i < 4; i++) w[j][i] = (w[j][i] << 4 & 0x00f000f0) | (w[j][i] & 0xf000f000);
 #else
-        const uint4 x = load_piece(corner + (8 * j + t / 4) * PITCH);
+        const uint4 x = load_piece(AT(j, t / 4, 0));
         const uint words[4] = {x.x, x.y, x.z, x.w};
         UNROLL for (int i = 0; i < 4; i++) w[j][i] = bytes_of(words[i], 0, 0x4440 + q) * 0x1001;
 #endif
     }
 #else
-    const uint corner = stage + WEIGHTS_AT + (k + t) * PITCH + left * BITS / 8;
     UNROLL for (int piece = 0; piece < 4 / PER_HALF; piece++) {
+        const uint corner = stage + k * LINE + piece_at(t, left * BITS / 128 + piece);
         uint x[8];
-        LOAD_BLOCKS(".trans", x, corner + 16 * piece);
-        if (EXACT) LOAD_BLOCKS(".trans", x + 4, corner + 32 * PITCH + 16 * piece);
+        LOAD_BLOCKS(".trans", x, corner);
+        if (EXACT) LOAD_BLOCKS(".trans", x + 4, corner + 32 * LINE);
         UNROLL for (int j = 0; j < PER_HALF; j++)
             UNROLL for (int i = 0; i < 4; i++) {
                 uint word = EXACT ? bytes_of(x[2 * i], x[2 * i + 1], j * BITS < 8 ? 0x6420 : 0x7531) : x[i] >> j * BITS;
