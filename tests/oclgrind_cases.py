@@ -95,7 +95,19 @@ def depthwise(rng):
 
 CASES = {
     case.__name__: case
-    for case in (maps, odd_rows, nibbles, shared_bytes, reductions, rounds, selections, sorts, products, float_products, depthwise)
+    for case in (
+        maps,
+        odd_rows,
+        nibbles,
+        shared_bytes,
+        reductions,
+        rounds,
+        selections,
+        sorts,
+        products,
+        float_products,
+        depthwise,
+    )
 }
 FAULTS = {
     "overrun": ("i++) if (i < count)", "i++) if (i <= count)"),

@@ -100,7 +100,9 @@ def select(keys: Expr, views: Mapping[str, View], shape: Shape, out: View) -> No
     for rows in boxes(shape[:-1], max(_BOX // n, 1)):
         best = np.empty((*map(len, rows), 0), keys.dtype)
         for (columns,) in boxes((n,), max(_BOX, 4 * k)):
-            found = np.broadcast_to(evaluate((keys,), inputs.within((*rows, columns)))[0], (*best.shape[:-1], len(columns)))
+            found = np.broadcast_to(
+                evaluate((keys,), inputs.within((*rows, columns)))[0], (*best.shape[:-1], len(columns))
+            )
             best = np.concatenate([best, found], -1)
             best = np.partition(best, -k)[..., -k:] if best.shape[-1] > k else best
         out.indexed([*rows, range(k)]).write(np.sort(best)[..., ::-1])

@@ -63,7 +63,9 @@ class OpenCL(Runtime):
                 names = ", ".join(repr(variant.name) for variant in variants)
                 raise ValueError(f"variant {name!r} does not run on {self.device.name}, which has {names}")
             variants = [variant for variant in variants if variant.name == name]
-        variants = [variant for variant in variants if variant.accepts(primitive) and (is_forced or variant.suits(primitive))]
+        variants = [
+            variant for variant in variants if variant.accepts(primitive) and (is_forced or variant.suits(primitive))
+        ]
         if not variants:
             raise ValueError(f"variant {name!r} cannot do this {family.name}; docs/devices.md says what it takes")
         for chosen in registry.ranked(variants, self.tuning, self.tuned, family.class_of(*family.size(primitive))):

@@ -54,7 +54,11 @@ def weights_of(shape: Shape, codes: View, scale: View | None = None, offset: Vie
     *batch, k, columns = geometry.axes_of(shape, geometry.slots(geometry.layouts((), views)))
     batch = geometry.merged(batch) if any(any(axis.strides) for axis in batch) else []
     found = Weights(codes, scale, offset, batch[0] if batch else geometry.unit_axis(3), k, columns)
-    if len(batch) > 1 or max(found.matrices.blocks + columns.blocks) > 1 or max(k.extent, *map(abs, k.strides + columns.strides)) >= FAR:
+    if (
+        len(batch) > 1
+        or max(found.matrices.blocks + columns.blocks) > 1
+        or max(k.extent, *map(abs, k.strides + columns.strides)) >= FAR
+    ):
         return None
     if found.block % 16 or not (found.is_down or columns.strides[0] == 1 or columns.extent == 1):
         return None

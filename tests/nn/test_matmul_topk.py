@@ -50,7 +50,9 @@ SHAPES = [((8,), (8, 300)), ((300, 8), (8,)), ((2, 300, 8), (8,)), ((8,), (2, 8,
 def test_it_is_topk_of_the_product(host, small_boxes, left, right, kinds, k):
     rng = np.random.default_rng(2)
     a, b = (
-        rng.normal(size=shape).astype(kind) if kind in ("float32", "float64") else qa.quantize(rng.normal(size=shape), kind)
+        rng.normal(size=shape).astype(kind)
+        if kind in ("float32", "float64")
+        else qa.quantize(rng.normal(size=shape), kind)
         for shape, kind in zip((left, right), kinds.split())
     )
     found, expected = qa.matmul_topk(a, b, k), qa.topk(a @ b, k)

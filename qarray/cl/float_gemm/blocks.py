@@ -59,10 +59,17 @@ def run(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
     batch = product.shape[:-2] if matrices > 1 else ()
     offset = (right.offset - right.storage.low).to(F32)
     parameters, read = _bound("parameters", (right.scale, offset), product.inputs, (*batch, depth, columns))
-    centre, read_left = _bound("centre", ((form.storage.middle - form.offset).to(F32),), product.a_inputs, (*product.shape[:-1], 1))
+    centre, read_left = _bound(
+        "centre", ((form.storage.middle - form.offset).to(F32),), product.a_inputs, (*product.shape[:-1], 1)
+    )
     program = writer.program(
         "float_matmul",
-        ("codegen/transpose.cl", *["gemm/vnni.cl"] * ("vnni" in lowering.features), "float_gemm/cpu.cl", "float_gemm/blocks.cl"),
+        (
+            "codegen/transpose.cl",
+            *["gemm/vnni.cl"] * ("vnni" in lowering.features),
+            "float_gemm/cpu.cl",
+            "float_gemm/blocks.cl",
+        ),
         (parameters.function, centre.function, epilogue.function),
         types=("uchar",),
         REAL="float",

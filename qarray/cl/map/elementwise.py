@@ -57,7 +57,9 @@ def _plan(tuning: Tuning, exprs: tuple[Expr, ...], layouts: Layouts) -> tuple[Wo
     spans = -(-column.extent // span) + is_skewed
     rows_each = max(tuning.span // max(min(span, column.extent), lanes), 1)
     items = spans * -(-row_count // rows_each)
-    program = writer.program("map", ("map/map.cl",), (bound.function,), LOOPS=int(tuning.span > 0), SKEWED=int(is_skewed))
+    program = writer.program(
+        "map", ("map/map.cl",), (bound.function,), LOOPS=int(tuning.span > 0), SKEWED=int(is_skewed)
+    )
     ahead = (
         (0, tuning.ahead) if tuning.span or column.extent > 4 * tuning.ahead else (-(-tuning.ahead // column.extent), 0)
     )

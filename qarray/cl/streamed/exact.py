@@ -32,7 +32,9 @@ def suits(gemm: Any) -> bool:
     product: Product = gemm.product
     if tiles.rows_of(product) <= _FEW_ROWS:
         return True
-    return product.shape[-1] >= _LEAST_COLUMNS and (is_nibble(product.b.dtype) or not packing.is_readable(product.b, 16))
+    return product.shape[-1] >= _LEAST_COLUMNS and (
+        is_nibble(product.b.dtype) or not packing.is_readable(product.b, 16)
+    )
 
 
 def lower(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:

@@ -83,9 +83,7 @@ def _column_units(lowering: Lowering, shape: tuple[int, ...], scale: View) -> Vi
     return units
 
 
-def _rows(
-    lowering: Lowering, product: FloatProduct, weights: Weights, warpgroups: bool
-) -> tuple[View, View | None]:
+def _rows(lowering: Lowering, product: FloatProduct, weights: Weights, warpgroups: bool) -> tuple[View, View | None]:
     """The rows as the kernel takes them, and what each must be multiplied by."""
     a, matrices, left, wanted = product.a, weights.matrices.extent, _left_format(product), weights.codes.dtype
     value, inputs = product.left

@@ -138,8 +138,7 @@ def run(
         HAS_OFFSET=int(offset is not None),
         SCALES_DOWN=int(abs(k.strides[1]) < abs(n.strides[1])),
         TRANSPOSED=int(is_transposed),
-        X=_X,
-        AHEAD=_AHEAD or ('"256B"' if weights.is_aligned and weights.bits > 4 else '"128B"'),
+        AHEAD='"256B"' if weights.is_aligned and weights.bits > 4 else '"128B"',
     )
     numbers = [a.dtype.itemsize * x // 16 for x in (a.start, a.strides[1], a.strides[0], a.strides[2])]
     numbers += [codes.start, batch.strides[0], weights.pitch]
@@ -155,10 +154,6 @@ def run(
     # A launch that stopped between slices would leave its counts unfinished.
     launch = Work(program, tiles * parts, tile.columns * (1 + warpgroups), amount, divisible=parts == 1)
     lowering.run(op, variant, launch, arguments, [*then.outputs, *shared])
-
-
-_X = 0
-_AHEAD = ""
 
 
 def in_place(a: View, matrices: int) -> View | None:

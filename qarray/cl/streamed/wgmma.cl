@@ -35,8 +35,8 @@
 
 INLINE void multiply_span(SUM sums[2][ROWS / 2], Columns *columns, uint stage, uint parameters, const int k) {
     uint w[4][4];
-    if (X & 2) UNROLL for (int i = 0; i < 16; i++) w[i / 4][i % 4] = 0x3c713b35 * (ME + i) & 0xb7ffb7ff; else load_codes(w, stage, k);
-    if (!(X & 2)) UNROLL for (int i = 0; i < 4; i++) {
+    load_codes(w, stage, k);
+    UNROLL for (int i = 0; i < 4; i++) {
         load_parameters(columns, parameters, k + i * SPAN / 4);
         UNROLL for (int j = 0; j < 4; j++) {
             w[j][i] = steps(w[j][i], columns->zeros[j]);
@@ -72,7 +72,7 @@ INLINE void produce(uint base, const Sizes s, const Task task, const Factors f) 
         arrive_if(FULL(now.stage), true);
         if (BLOCK) fetch_parameters(&waiting, s, task, k + STEP);
         if (k + LEAD * STEP < task.length) wait_for(EMPTY(later.stage), later.parity);
-        if (!(X & 1)) fetch(base + later.stage * STAGE_BYTES, s, task, source, k + LEAD * STEP);
+        fetch(base + later.stage * STAGE_BYTES, s, task, source, k + LEAD * STEP);
     }
 }
 

@@ -77,10 +77,20 @@ def test_any_shape_on_a_cpu(opencl, monkeypatch, variant, storage, block_size, t
 @pytest.mark.parametrize("name", [device for device, name in VARIANTS if name == "blocks"][:1])
 def test_8_bit_rows_times_4_bit_blocks(name, monkeypatch, left, right, block_size, transposed):
     guards, rng, offset = Guards(name, monkeypatch), np.random.default_rng(0), left == "uint8"
-    for *batch, m, k, n in [(9, 129, 3), (7, 4501, 37), (2, 17001, 5), (3, 151, 4501), (211, 1063, 291), (3, 13, 301, 83)]:
+    for *batch, m, k, n in [
+        (9, 129, 3),
+        (7, 4501, 37),
+        (2, 17001, 5),
+        (3, 151, 4501),
+        (211, 1063, 291),
+        (3, 13, 301, 83),
+    ]:
         shape = (*batch, n + 2, k) if transposed else (*batch, k, n + 2)
         w = random_qarray(rng, right, shape, len(batch) + transposed, block_size, offset)
-        w, x = (w.mT if transposed else w)[..., 1:-1], random_qarray(rng, left, (*batch, m, k), len(batch), None, offset)
+        w, x = (
+            (w.mT if transposed else w)[..., 1:-1],
+            random_qarray(rng, left, (*batch, m, k), len(batch), None, offset),
+        )
         with qa.options(device=name, result="float32"), qa.trace() as ran:
             found = np.asarray(x @ w)
         expected = values(x).astype(float) @ values(w)

@@ -6,7 +6,16 @@ from truth import F32, assert_equal, random_qarray, values
 import qarray as qa
 
 # One part, several parts, and merges of ragged runs.
-SIZES = [(5, 1, 1), (70, 33, 5), (3, 1000, 10), (2, 9001, 128), (1, 200_003, 7), (3, 700, 129), (2, 13003, 1500), (2, 9003, 9003)]
+SIZES = [
+    (5, 1, 1),
+    (70, 33, 5),
+    (3, 1000, 10),
+    (2, 9001, 128),
+    (1, 200_003, 7),
+    (3, 700, 129),
+    (2, 13003, 1500),
+    (2, 9003, 9003),
+]
 
 
 def assert_ranks(x, real, k):
