@@ -31,9 +31,9 @@ def scaled(
     # A fitted grid depends on every row, so the statistics go through memory, and so does each row's range.
     whole = Reduction(real.shape, axes, folds[-1:], real.inputs, Stage((real.expr,), (), {}), folds[:-1])
     first, rest = whole.stored(job, len(folds))
-    (exprs, outputs, inputs), last, earlier = first.then, first.folds, first.earlier
+    exprs, outputs, last, earlier = first.then.exprs, first.then.outputs, first.folds, first.earlier
     if not target.blocks:
-        ends = (largest,) if largest else ()
+        ends: tuple[Expr, ...] = (largest,) if largest else ()
         if largest is None:
             value = e.select(abs(real.expr.to(F32)) < math.inf, real.expr.to(F32), 0)
             last, earlier = (Fold("high", e.at_least, value), Fold("low", e.at_most, value)), folds
@@ -41,6 +41,6 @@ def scaled(
         ranges = job.allocate((len(ends), *whole.kept), ends[0].dtype)
         exprs += ends
         outputs += tuple(ranges.indexed([i, *map(range, whole.kept)]) for i in range(len(ends)))
-    job.fold(real, axes, last, exprs, outputs, inputs, earlier)
+    job.fold(real, axes, last, exprs, outputs, first.then.inputs, earlier)
     grid = target if target.blocks else fitting.fit(job, plain(ranges), target)
     return results.quantize(job, real.then(rest.then.exprs[0], rest.then.inputs), grid)

@@ -11,7 +11,11 @@ from .map import elementwise
 from .reduce import folding
 from .registry import Family, Variant
 from .sort import counting, selection
+from .streamed import exact, floats
 
+# One kernel serves both kinds of product. Only the depthwise variant goes before it.
+GEMM.variants.insert(1, exact.VARIANT)
+FLOAT_GEMM.variants[:0] = floats.VARIANTS
 # These have one variant each, made of what the driver's trial has checked.
 MAP = Family("elementwise", [Variant("portable", lambda lowering, _, op, stage: elementwise.run(lowering, op, stage))])
 REDUCE = Family("reduction", [Variant("portable", lambda lowering, _, op, folds: folding.lower(lowering, op, folds))])

@@ -11,6 +11,7 @@ from .._array import is_number, operand
 from .._base import checks
 from .._base.checks import Shape
 from .._engine import rows
+from .._engine.grid import resolve
 from .._engine.job import Job, float_type, values
 from .._engine.planning import planned
 from .._engine.tensor import Tensor
@@ -18,7 +19,7 @@ from .._ir import expr as e
 from .._ir.expr import F32
 from .._ir.primitives import Fold
 from .._ir.view import View
-from .._ops.arguments import delivered, named, target_of
+from .._ops.arguments import delivered, named
 from .._ops.evaluation import storage_like
 
 _AFFINE = ("weight", "bias")
@@ -31,7 +32,7 @@ def softmax(x: Any, dim: int | None = None, *, axis: int | None = None, qtype: A
 
 
 def _softmax(source: Tensor, axes: Shape, qtype: Any) -> Tensor:
-    target, job = target_of(qtype, None, source.shape), Job.on("softmax", [source])
+    target, job = qtype and resolve(qtype, source.shape), Job.on("softmax", [source])
     real = values(source)
     job.check_room(source.shape, real.expr.dtype)
     peak = Fold("peak", e.at_least, real.expr)
@@ -76,7 +77,7 @@ def _norm(
     for name, formula in affine.items():
         if formula.shape != inner:
             raise ValueError(f"{name} must have the normalized_shape {inner}; got {formula.shape}")
-    target, job = target_of(qtype, None, source.shape), Job.on(op, [source])
+    target, job = qtype and resolve(qtype, source.shape), Job.on(op, [source])
     job.check_room(source.shape, source.codes.dtype)
 
     real, axes = values(source), tuple(range(len(source.shape) - len(inner), len(source.shape)))

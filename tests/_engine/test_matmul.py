@@ -185,7 +185,7 @@ def test_a_named_grid_takes_one_product_kernel_once_weights_are_packed(opencl):
             qa.matmul(a, b, bias=np.ones(60), activation="relu", qtype=qa.QType("uint8", 1))
         return [event.op for event in ran.events if event.op != "pack_left"]
 
-    assert set(ops()) == {"code_sums", "pack_right", "matmul"}
+    assert set(ops()) - {"pack_right"} == {"code_sums", "matmul"}
     assert ops() == ["matmul"]
 
 

@@ -1,3 +1,3 @@
-"""The sweep's families for a GPU, beside PyTorch in float16. Operands are resident, and the peer needs 50 µs or more."""
+"""The sweep's families for a GPU, beside PyTorch in float16. The peer needs 50 µs or more for each case."""
 
 FAMILIES = ["int8_rows", "int4_rows", "batches", "prompts", "exact", "rows"]

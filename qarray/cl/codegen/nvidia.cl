@@ -28,7 +28,8 @@ INLINE void store_words(const uint *x, global void *p, const int size, const int
     global uint *w = (global uint *)(((ulong)p + 3) & ~3UL);
     const uint head = size < 4 ? -(ulong)p & 3 : 0;
     if (count % 4 == 0 && (ulong)p % 16 == 0) {
-        UNROLL for (int i = 0; i < count; i += 4) *(global uint4 *)(w + i) = (uint4)(x[i], x[i + 1], x[i + 2], x[i + 3]);
+        UNROLL for (int i = 0; i < count; i += 4)
+            *(global uint4 *)(w + i) = (uint4)(x[i], x[i + 1], x[i + 2], x[i + 3]);
     } else if (count % 2 == 0 && (ulong)p % 8 == 0) {
         UNROLL for (int i = 0; i < count; i += 2) *(global uint2 *)(w + i) = (uint2)(x[i], x[i + 1]);
     } else {

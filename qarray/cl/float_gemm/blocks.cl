@@ -63,7 +63,8 @@ DEFINE_TRANSPOSE(transpose_words, uint8)
 INLINE void pack_square(global const uchar *b, const long *lines, long k, long count, uint8 *to) {
     uint8 x[8];
     UNROLL for (int i = 0; i < 8; i++)
-        x[i] = (uint8)(as_uint4(nibbles_at(b, lines[i] + k, count)), as_uint4(nibbles_at(b, lines[i] + k + 32, count - 32)));
+        x[i] = (uint8)(as_uint4(nibbles_at(b, lines[i] + k, count)),
+                       as_uint4(nibbles_at(b, lines[i] + k + 32, count - 32)));
     transpose_words(x);
     UNROLL for (int i = 0; i < 8; i++) to[k / 2 + 4 * i] = LOW(x[i]), to[k / 2 + 4 * i + 2] = HIGH(x[i]);
 }
@@ -83,7 +84,8 @@ INLINE void pack_slab(global const uchar *b, long corner, long pitch, long lengt
 INLINE void pack_words(global const uchar *b, const long *lines, long j, long count, V(int) *to) {
     ushort16 pairs[2];
     UNROLL for (int i = 0; i < 2; i++)
-        pairs[i] = INTERLEAVE(ushort16, nibbles_at(b, lines[2 * i] + j, count), nibbles_at(b, lines[2 * i + 1] + j, count));
+        pairs[i] = INTERLEAVE(ushort16, nibbles_at(b, lines[2 * i] + j, count),
+                              nibbles_at(b, lines[2 * i + 1] + j, count));
     const uint16 x = INTERLEAVE(uint16, pairs[0], pairs[1]);
     to[0] = as_int16(LOW(x)), to[PANEL_WORDS] = as_int16(HIGH(x));
 }
@@ -91,11 +93,13 @@ INLINE void pack_words(global const uchar *b, const long *lines, long j, long co
 INLINE void pack_slab(global const uchar *b, long corner, long pitch, long length, int width, V(int) *slab) {
     ROLLED for (long k = 0; k < length; k += 4) {
         long lines[4];
-        UNROLL for (int i = 0; i < 4; i++) lines[i] = corner + min(k + i, length - 1) * pitch, FETCH(lines[i] + 2 * SLAB);
+        UNROLL for (int i = 0; i < 4; i++)
+            lines[i] = corner + min(k + i, length - 1) * pitch, FETCH(lines[i] + 2 * SLAB);
         if (width == SLAB)
             UNROLL for (int j = 0; j < SLAB; j += 32) pack_words(b, lines, j, 32, slab + j / 16 * PANEL_WORDS + k / 4);
         else
-            ROLLED for (int j = 0; j < width; j += 32) pack_words(b, lines, j, width - j, slab + j / 16 * PANEL_WORDS + k / 4);
+            ROLLED for (int j = 0; j < width; j += 32)
+                pack_words(b, lines, j, width - j, slab + j / 16 * PANEL_WORDS + k / 4);
     }
 }
 #endif
@@ -106,7 +110,8 @@ INLINE void copy_row(global const uchar *from, int length, char *row, float *sum
         V(short) total = 0;
         UNROLL for (int i = k; i < k + BLOCK; i += LANES) {
             V(char) x = 1;
-            if (from && i < length) x = AS(char, load_run_uchar(from, i, min(LANES, length - i)) ^ (uchar)(A_SIGNED ? 0 : 128));
+            if (from && i < length)
+                x = AS(char, load_run_uchar(from, i, min(LANES, length - i)) ^ (uchar)(A_SIGNED ? 0 : 128));
             if (i + LANES > length) x = FILLED(char, x, max(length - i, 0), 0);
             *(V(char) *)(row + i) = DOWN ? x.s024613578ace9bdf : x;
             total += CONVERT(short, x);
@@ -150,7 +155,8 @@ INLINE void multiply(const int height, const char *rows, const float *sums, cons
 }
 
 // Those of a slab's panel that has `width` columns from `column` on, or of two that have every other.
-INLINE void find_runs(parameters_PARAMETERS, index line, index column, int length, int width, Run (*runs)[DEEP / BLOCK]) {
+INLINE void find_runs(parameters_PARAMETERS, index line, index column, int length, int width,
+                      Run (*runs)[DEEP / BLOCK]) {
     ROLLED for (int i = 0; i * BLOCK < length; i++) {
         V(float) scale[2] = {0, 0}, offset[2] = {0, 0};
         UNROLL for (int h = 0; h < 2 - DOWN; h++) {
@@ -170,7 +176,8 @@ INLINE void find_runs(parameters_PARAMETERS, index line, index column, int lengt
 #define SIDE (2 - DOWN)
 
 kernel void float_matmul(SLICE, const Sizes s, const Codes codes, global const uchar *restrict a,
-                         global const uchar *restrict b, parameters_PARAMETERS, centre_PARAMETERS, epilogue_PARAMETERS) {
+                         global const uchar *restrict b, parameters_PARAMETERS, centre_PARAMETERS,
+                         epilogue_PARAMETERS) {
     RETURN_IF_IDLE;
     const Task task = task_at(s, GROUP_ID);
     const long matrix = task.b / (DOWN ? s.columns : s.depth);
@@ -193,7 +200,8 @@ kernel void float_matmul(SLICE, const Sizes s, const Codes codes, global const u
         ROLLED for (int j = 0; j < task.columns; j += SIDE * LANES) ROLLED for (int k = 0; k < count; k += DEEP) {
             const int length = min(DEEP, count - k);
             const index column = task.column + j, top = first + k;
-            const long corner = codes.start + matrix * codes.step + (DOWN ? column * codes.pitch + top : top * codes.pitch + column);
+            const long corner = codes.start + matrix * codes.step
+                              + (DOWN ? column * codes.pitch + top : top * codes.pitch + column);
             if (j % SLAB == 0) pack_slab(b, corner, codes.pitch, length, min(SLAB, task.columns - j), slab);
             find_runs(parameters_ARGUMENTS, matrix * s.depth + top, column, length, task.columns - j, runs);
             ROLLED for (int p = 0; p < SIDE; p++) {

@@ -14,7 +14,6 @@ from ..._ir.primitives import FloatProduct, Gemm, Stage
 from ..._ir.view import View
 from ..registry import ANY, Choice, Family, Sample, ShapeClass, Variant
 from ..runtime.lowering import Lowering
-from ..streamed import floats
 from ..tuning import NO_TILE, Tile
 from . import blocks, cpu, tiled
 
@@ -24,7 +23,6 @@ _CLASSES = {
     "float thin": ShapeClass(((8, 1024, 2048), (16, 2048, 1024)), rows=16),
     "float large": ShapeClass(((64, 768, 768), (256, 512, 512))),
 }
-_WIDE = ("float vector", "float thin", "float large")
 
 
 def _size(gemm: Gemm) -> tuple[int, int]:
@@ -49,8 +47,6 @@ def _sample(lowering: Lowering, chosen: Choice, _: Any) -> Sample:
 FLOAT_GEMM = Family(
     "float product",
     [
-        Variant("half", floats.half, frozenset({"wgmma"}), floats.is_half, {NO_TILE: ("float large",)}),
-        Variant("thin", floats.thin, frozenset({"mma"}), floats.is_thin, {NO_TILE: _WIDE}),
         Variant("blocks", blocks.run, frozenset({"avx2"}), blocks.accepts),
         Variant("thin", cpu.thin, frozenset({"cpu"}), tiles={NO_TILE: ("float vector", "float column", "float thin")}),
         Variant("panels", cpu.panels, frozenset({"cpu"}), tiles={Tile(192, 256, 1, 16): ANY}),

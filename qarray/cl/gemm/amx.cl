@@ -18,7 +18,8 @@
 #else
 #define INSTRUCTION "tdpbuud"
 #endif
-#define LOAD_TILE(t, p, pitch) __asm__ volatile("tileloadd (%0,%1,1), %%tmm" #t :: "r"(p), "r"((long)(pitch)) : "memory")
+#define LOAD_TILE(t, p, pitch) \
+    __asm__ volatile("tileloadd (%0,%1,1), %%tmm" #t :: "r"(p), "r"((long)(pitch)) : "memory")
 #define STORE_TILE(t, p) __asm__ volatile("tilestored %%tmm" #t ", (%0,%1,1)" :: "r"(p), "r"(128L) : "memory")
 #define ZERO_TILE(t, p) __asm__ volatile("tilezero %%tmm" #t ::)
 #define CONTINUE_TILE(t, p) LOAD_TILE(t, p, 128)

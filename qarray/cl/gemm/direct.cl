@@ -5,7 +5,7 @@
 
 #define HEIGHT (TILE_ROWS > 2 * ROWS ? ROWS : TILE_ROWS > ROWS ? TILE_ROWS / 2 : TILE_ROWS)
 // The values of k that one pass over the columns takes.
-#define SWEPT (DOWN ? STRETCH : HEIGHT > 4 ? 16 : 8)
+#define SWEPT (DOWN ? STRETCH : HEIGHT > 4 || PACKS_LINES ? 16 : 8)
 #define EACH_ROW UNROLL for (int r = 0; r < HEIGHT; r++)
 #define FINISH(i, j, total) \
     epilogue(epilogue_ARGUMENTS, tile.row + (i), tile.column + (j), min(LANES, tile.columns - (j)), total ROW_SUM(i))
@@ -49,7 +49,7 @@ INLINE V(int) sums_of(const V(int) *x) {
 }
 
 INLINE void add_pass(const Problem p, const int *rows, global const B_CODE *b, long corner, long count, int width,
-                        bool adds, V(int) *totals) {
+                     bool adds, V(int) *totals) {
     V(int) along[HEIGHT][LANES];
     ROLLED for (int j = 0; j < width; j += SIDE) {
         V(int) sums[HEIGHT][SIDE];
@@ -75,7 +75,7 @@ INLINE void add_word(V(int) *sums, const int *words, global const B_CODE *b, con
 }
 
 INLINE void add_pass(const Problem p, const int *rows, global const B_CODE *b, long corner, long count, int width,
-                        bool adds, V(int) *totals) {
+                     bool adds, V(int) *totals) {
     V(int) sums[HEIGHT];
     long lines[RUN];
     EACH_ROW sums[r] = adds ? totals[r] : (V(int))0;
@@ -97,6 +97,25 @@ INLINE void add_pass(const Problem p, const int *rows, global const B_CODE *b, l
 }
 #endif
 
+#if PACKS_LINES
+// A whole pass over four vectors of columns, whose weights stay in registers for all the rows.
+INLINE void add_lines(const Problem p, const int *rows, int height, global const B_CODE *b, long corner, bool adds,
+                      V(int) (*totals)[TILE_ROWS]) {
+    V(int) codes[SWEPT / RUN][4];
+    UNROLL for (int k = 0; k < SWEPT; k += RUN) {
+        long lines[RUN];
+        UNROLL for (int i = 0; i < RUN; i++) lines[i] = corner + (k + i) * p.b_pitch;
+        UNROLL for (int i = 0; i < RUN; i++) FETCH_CODES(lines[i] + SWEPT * p.b_pitch);
+        pack_words(b, lines, 0, codes[k / RUN], 1);
+    }
+    ROLLED for (int r = 0; r < (TILE_ROWS > 1 ? height : 1); r++) UNROLL for (int v = 0; v < 4; v++) {
+        V(int) sums = adds ? totals[v][r] : (V(int))0;
+        UNROLL for (int k = 0; k < SWEPT / RUN; k++) sums = add_dots(sums, rows[r * A_PITCH + k], codes[k][v]);
+        totals[v][r] = sums;
+    }
+}
+#endif
+
 kernel void matmul(SLICE, const Problem p, global const A_CODE *restrict a, global const B_CODE *restrict b,
                    epilogue_PARAMETERS) {
     RETURN_IF_IDLE;
@@ -110,9 +129,16 @@ kernel void matmul(SLICE, const Problem p, global const A_CODE *restrict a, glob
             ROLLED for (int j = 0; j < tile.columns; j += LANES) {
                 const long column = tile.column + j;
                 const long corner = DOWN ? column * p.b_pitch + first + k : (first + k) * p.b_pitch + column;
+#if PACKS_LINES
+                if (k + SWEPT <= count && j + 4 * LANES <= tile.columns) {
+                    add_lines(p, left + k / RUN, tile.rows, b, tile.b + corner, first + k, totals + j / LANES);
+                    j += 3 * LANES;
+                    continue;
+                }
+#endif
                 ROLLED for (int i = 0; i < (TILE_ROWS > HEIGHT ? tile.rows : 1); i += HEIGHT)
                     add_pass(p, left + i * A_PITCH + k / RUN, b, tile.b + corner, min(SWEPT, count - k),
-                                min(LANES, tile.columns - j), first + k, totals[j / LANES] + i);
+                             min(LANES, tile.columns - j), first + k, totals[j / LANES] + i);
             }
     }
     ROLLED for (int i = 0; i < tile.rows; i++)

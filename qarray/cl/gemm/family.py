@@ -13,7 +13,6 @@ from ..._ir.view import View
 from ..codegen import hopper
 from ..registry import ANY, Choice, Family, Sample, ShapeClass, Variant
 from ..runtime.lowering import Lowering
-from ..streamed import exact
 from ..tuning import Tile
 from . import depthwise, offsets, tiles
 from .variant import GemmVariant
@@ -132,7 +131,6 @@ GEMM = Family(
     "product",
     [
         Variant("depthwise", depthwise.lower, accepts=depthwise.accepts),
-        Variant("streamed", exact.lower, frozenset({"mma"}), exact.accepts, suits=exact.suits),
         _WGMMA,
         _MMA,
         replace(_on_a_cpu("amx", 4), words=16, rows=32, suits=lambda gemm: _size(gemm)[0] > 8),

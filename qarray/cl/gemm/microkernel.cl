@@ -76,7 +76,8 @@ kernel void matmul(SLICE, const Problem p, global const A_CODE *restrict a, glob
 #endif
         ROLLED for (int j = get_local_id(0) * LANES; j < tile.columns; j += GROUP * PANELS * LANES) {
 #if PACKS
-            const long column = tile.column + j, corner = DOWN ? column * p.b_pitch + first : first * p.b_pitch + column;
+            const long column = tile.column + j;
+            const long corner = DOWN ? column * p.b_pitch + first : first * p.b_pitch + column;
             if (j % SLAB == 0) pack_slab(p, b, tile.b + corner, count, min(SLAB, tile.columns - j), slab);
             const B_CODE *panel = (const B_CODE *)slab + j % SLAB / LANES * PANEL_CODES;
             const long apart = PANEL_CODES;
@@ -94,7 +95,8 @@ kernel void matmul(SLICE, const Problem p, global const A_CODE *restrict a, glob
                     ROLLED for (int r = i; r < min(i + height, tile.rows); r++)
                         EACH_PANEL epilogue_ahead(epilogue_ARGUMENTS, tile.row + r, tile.column + j + c * LANES);
                 if (height == ROWS) multiply(ROWS, rows, A_PITCH, panel, apart, words, first, total + i);
-                else if (height == FEW || SPARE + 1 == FEW) multiply(FEW, rows, A_PITCH, panel, apart, words, first, total + i);
+                else if (height == FEW || SPARE + 1 == FEW)
+                    multiply(FEW, rows, A_PITCH, panel, apart, words, first, total + i);
                 else multiply(1, rows, A_PITCH, panel, apart, words, first, total + i);
             }
 #define FINISH(count)                          \

@@ -28,6 +28,7 @@ INLINE uchar16 codes_at(global const B_CODE *b, long at, long count) {
 #define FETCH_CODES(at) __builtin_prefetch((const char *)(size_t)(b + (B_BITS == 4 ? (at) >> 1 : (at))), 0, 2 + DOWN)
 
 #if DOWN
+#define PACKS_LINES 0
 DEFINE_TRANSPOSE(transpose_words, uint8)
 
 // 32 values of k for 8 columns. `count` is a constant where it is 32.
@@ -71,6 +72,36 @@ INLINE void pack_word(global const B_CODE *b, const long *lines, long j, long co
 #endif
 }
 
+// The same for four vectors of columns. AVX-512 takes whole cache lines, which it interleaves within each 16 bytes.
+#if defined(__AVX512BW__) && RUN == 4 && B_BITS == 8
+#define PACKS_LINES 1
+typedef uint16 __attribute__((aligned(1))) Line;
+typedef uchar __attribute__((ext_vector_type(64))) LineOfBytes;
+typedef ushort __attribute__((ext_vector_type(32))) LineOfPairs;
+#define TURNS_4(i, n) i, i + n, i + 1, i + n + 1, i + 2, i + n + 2, i + 3, i + n + 3
+#define TURNS_8(i, n) TURNS_4(i, n), TURNS_4(i + 4, n)
+#define UNPACK(T, TURNS, n, x, y, h)                                                                   \
+    __builtin_astype(__builtin_shufflevector(__builtin_astype(x, T), __builtin_astype(y, T),           \
+                                             TURNS(h * n / 8, n), TURNS((h + 2) * n / 8, n),           \
+                                             TURNS((h + 4) * n / 8, n), TURNS((h + 6) * n / 8, n)), int16)
+
+INLINE void pack_words(global const B_CODE *b, const long *lines, long j, V(int) *to, int step) {
+    uint16 x[4];
+    UNROLL for (int i = 0; i < 4; i++) {
+        x[i] = (*(global const Line *)(b + lines[i] + j)).s048c159d26ae37bf;
+        __asm__("" : "+v"(x[i]));  // merged with what follows, the shuffle would be slower
+    }
+#define PAIRS(i, h) UNPACK(LineOfBytes, TURNS_8, 64, x[i], x[i + 1], h)
+    const int16 pairs[2][2] = {{PAIRS(0, 0), PAIRS(2, 0)}, {PAIRS(0, 1), PAIRS(2, 1)}};
+    UNROLL for (int h = 0; h < 2; h++) {
+        to[2 * h * step] = UNPACK(LineOfPairs, TURNS_4, 32, pairs[h][0], pairs[h][1], 0);
+        to[(2 * h + 1) * step] = UNPACK(LineOfPairs, TURNS_4, 32, pairs[h][0], pairs[h][1], 1);
+    }
+}
+#else
+#define PACKS_LINES 0
+#endif
+
 // Rows are fetched this many ahead.
 #define AHEAD 16
 
@@ -81,7 +112,11 @@ INLINE void pack_slab(const Problem p, global const B_CODE *b, long corner, int 
         UNROLL for (int i = 0; i < RUN; i++) lines[i] = corner + min(k + i, length - 1) * p.b_pitch;
         ROLLED for (; j + 4 * LANES <= width; j += 4 * LANES) {
             UNROLL for (int i = 0; i < RUN; i++) FETCH_CODES(lines[i] + AHEAD * p.b_pitch + j);
+#if PACKS_LINES
+            pack_words(b, lines, j, (V(int) *)to, PANEL_CODES / 64), to += 4 * PANEL_CODES;
+#else
             UNROLL for (int i = 0; i < 4; i++, to += PANEL_CODES) pack_word(b, lines, j + i * LANES, LANES, to);
+#endif
         }
         UNROLL for (int i = 0; i < RUN; i++) FETCH_CODES(lines[i] + AHEAD * p.b_pitch + width - 1);
         ROLLED for (; j < width; j += LANES, to += PANEL_CODES) pack_word(b, lines, j, width - j, to);

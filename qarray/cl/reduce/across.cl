@@ -99,7 +99,8 @@ kernel void reduce(SLICE, const Sizes sizes, ALL_PARAMETERS, then_PARAMETERS) {
     EARLIER_FOLDS(DECLARE_SHARED) terms_FOLDS(DECLARE_SHARED)
     const int me = get_local_id(0) % TEAM;
     const index parts = sizes.row_parts * sizes.spans, number = GROUP_ID * (GROUP / TEAM) + get_local_id(0) / TEAM;
-    const index first_kept = QUOTIENT(number, parts) * (GROUP > 1 ? 1 : sizes.kept_each), part = REMAINDER(number, parts);
+    const index first_kept = QUOTIENT(number, parts) * (GROUP > 1 ? 1 : sizes.kept_each);
+    const index part = REMAINDER(number, parts);
     const index first_row = QUOTIENT(part, sizes.spans) * sizes.rows_each;
     // A team that has no task still comes to the barriers.
     const index end_row = first_kept < sizes.kept_rows ? min(first_row + sizes.rows_each, sizes.folded_rows) : 0;

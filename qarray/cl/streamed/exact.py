@@ -9,7 +9,7 @@ from ..._ir.expr import I32
 from ..._ir.primitives import Product
 from ..gemm import offsets, packing, tiles
 from ..map import elementwise
-from ..registry import Choice
+from ..registry import Choice, Variant
 from ..runtime.lowering import Lowering
 from ..weights import Weights, weights_of
 from . import launch
@@ -49,3 +49,6 @@ def lower(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
     then = offsets.on_raw_sums(lowering, product, then, I32)
     warpgroups = "wgmma" in lowering.features and rows.shape[2] > 32
     launch.run(lowering, op, "streamed", rows, weights, tiles.RAW, then, warpgroups=warpgroups)
+
+
+VARIANT = Variant("streamed", lower, frozenset({"mma"}), accepts, suits=suits)

@@ -16,8 +16,9 @@ from ..._ir.view import View
 from ..float_gemm import factors
 from ..map import elementwise
 from ..reduce import folding
-from ..registry import Choice
+from ..registry import Choice, Variant
 from ..runtime.lowering import Lowering
+from ..tuning import NO_TILE
 from ..weights import Weights
 from . import launch
 
@@ -119,3 +120,9 @@ def _bfloat_planes(value: Expr, count: int) -> list[Expr]:
         planes.append(bits >> 16 & 0xFFFF)
         value = e.select(abs(value) < math.inf, value - e.from_bits(bits & -0x10000), 0)
     return planes
+
+
+VARIANTS = [
+    Variant("half", half, frozenset({"wgmma"}), is_half, {NO_TILE: ("float large",)}),
+    Variant("thin", thin, frozenset({"mma"}), is_thin, {NO_TILE: ("float vector", "float thin", "float large")}),
+]

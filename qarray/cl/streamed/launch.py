@@ -73,9 +73,9 @@ def _stretch(tile: Tile, tiles: int, depth: int, deepest: int, units: int) -> in
         parts = -(-depth // stretch)
         # A multiprocessor with few groups cannot hide their waits.
         rounds = -(-tiles * parts // units)
-        rounds = -(-rounds // tile.resident) * tile.resident * 0.6 + rounds * 0.4
-        passing = (parts > 1) * tile.rows * (2 * rounds + parts / 2 * tile.resident)
-        return rounds * (stretch + 256) + passing
+        turns = -(-rounds // tile.resident) * tile.resident * 0.6 + rounds * 0.4
+        passing = (parts > 1) * tile.rows * (2 * turns + parts / 2 * tile.resident)
+        return turns * (stretch + 256) + passing
 
     fewest = -(-depth // deepest)
     return min((-(-depth // (n * tile.step)) * tile.step for n in range(fewest, fewest + _MOST_PARTS)), key=cost)

@@ -66,6 +66,7 @@ INLINE void multiply_task(SUM sums[2][ROWS / 2], uint base, const Sizes s, const
         await(stage, source, STAGES - 2);
         meet();
         fetch(base + (now ? now - 1 : STAGES - 1) * STAGE_BYTES, s, task, source, k + (STAGES - 1) * STEP);
-        UNROLL for (int span = 0; span < STEP; span += SPAN) multiply_span(sums, parts, &columns, stage, parameters, span);
+        UNROLL for (int span = 0; span < STEP; span += SPAN)
+            multiply_span(sums, parts, &columns, stage, parameters, span);
     }
 }

@@ -1,6 +1,7 @@
 // Rows times weights that are read once, as they lie, and decoded in registers:
 //
-//     epilogue(matrix * rows + i, j, sum over k of a[i][k] * scale[k / BLOCK][j] * (codes[k][j] - offset[k / BLOCK][j]))
+//     epilogue(matrix * rows + i, j,
+//              sum over k of a[i][k] * scale[k / BLOCK][j] * (codes[k][j] - offset[k / BLOCK][j]))
 //
 // Codes have BITS bits; 16 are floats. With DOWN a column's lie side by side and columns are `pitch` apart; otherwise
 // rows do and are. A row of `a` is the sum of PLANES rows of float16, or with BFLOAT of bfloat16. Without a BLOCK the

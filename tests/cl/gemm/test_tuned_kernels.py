@@ -32,7 +32,7 @@ def test_every_tile_stays_inside_its_output(name, chosen, monkeypatch):
     guards, rng, grid = Guards(name, monkeypatch), np.random.default_rng(0), qa.QType("uint8", 0.75, 128)
     # On a GPU, more tiles than stay on it at once.
     many = (2100, 272, 4100) if name.startswith("gpu") else (101, 2100, 530)
-    with qa.options(device=name), qa.trace() as ran:
+    with qa.options(device=name, variant=chosen.variant.name), qa.trace() as ran:
         for m, k, n in [(1, 1, 1), (7, 33, 17), (chosen.tile.rows + 1, 144, chosen.tile.columns - 1), many]:
             a, b = random_qarray(rng, "uint8", (m, k)), random_qarray(rng, "int8", (k, n), offset=False)
             exact = (steps(a).astype(float) @ steps(b)).astype(np.int64)

@@ -111,7 +111,7 @@ def test_a_portable_kernel_that_does_not_build():
     breaking = """
         from qarray.cl.codegen import writer
         read = writer.kernel_file
-        writer.kernel_file = lambda file: "#error broken" if file == "reduce/reduce.cl" else read(file)
+        writer.kernel_file = lambda file: "#error broken" if file == "reduce/folds.cl" else read(file)
         with qa.options(device="auto"), warnings.catch_warnings(record=True) as warned:
             warnings.simplefilter("always")
             for _ in range(3):
