@@ -20,16 +20,19 @@ if _typing.TYPE_CHECKING:
     from . import lowp, plot
     from . import testing as testing
     from ._compare import compare
+    from ._compile import CompileWarning, compile
     from ._io.files import load, save
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Calibrator",
+    "CompileWarning",
     "QArray",
     "QType",
     "add",
     "compare",
+    "compile",
     "dequantize",
     "devices",
     "divide",
@@ -60,6 +63,7 @@ __all__ = [
 
 # Imported on first use, to keep `import qarray` quick: modules, and the homes of functions.
 _LATER = {"lowp": "", "plot": "", "testing": "", "compare": "_compare", "load": "_io.files", "save": "_io.files"}
+_LATER |= {"compile": "_compile", "CompileWarning": "_compile"}
 
 
 def __getattr__(name: str) -> _typing.Any:

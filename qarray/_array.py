@@ -239,7 +239,7 @@ def converted(op: str, source: Tensor, qtype: Any, method: clipping.Method, roun
     """`quantize` and `requantize`."""
     result = planned(_converted, op, source, target := wanted(qtype), method, rounding)
     # A NaN or an infinity makes a fitted scale infinite.
-    if source.format.is_float and isinstance(target, QType) and target.scale is None:
+    if source.format.is_float and isinstance(target, QType) and target.scale is None and graph.can_wait():
         scale = result.grid.scale
         # A product will want the same copy of a single scale.
         if (scale.read().max(initial=0) == math.inf) if scale.shape else scale.buffer.content() == _INFINITY:

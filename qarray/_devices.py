@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import os
 import threading
@@ -84,6 +85,14 @@ def choose(size: int, operands: Iterable[View] = (), float64: bool = False) -> B
         return HOST
     backend = home or _best()
     return HOST if float64 and not backend.has_float64 else backend
+
+
+def for_program(homes: Iterable[Any]) -> Backend:
+    """The one backend for a compiled function on arrays of those homes, however small they are."""
+    if (name := settings.get("device")) != "auto":
+        return named(name)
+    home = functools.reduce(home_of, sorted(filter(None, homes), key=lambda home: home.device, reverse=True), None)
+    return home if home is NUMPY or (home and not _forked) else _best()
 
 
 def home_of(first: Any, second: Any) -> Any:

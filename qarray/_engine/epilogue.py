@@ -51,9 +51,10 @@ def finish(job: Job, acc: Formula, a_scale: View, b_scale: View, how: Epilogue) 
     scale, rank = None, len(acc.shape)
     shapes = [(1,) * (rank - view.ndim) + view.shape for view in (a_scale, b_scale)]
     on_one_side = any(all(m in (1, n) for n, m in zip(*pair)) for pair in (shapes, shapes[::-1]))
-    if on_one_side and (how.target is None or results.format_in(how.target).is_affine):
+    bias = () if how.bias is None else (how.bias.format, how.bias.codes, *how.bias.parameters)
+    is_readable = graph.can_read(a_scale, b_scale, *bias)
+    if on_one_side and is_readable and (how.target is None or results.format_in(how.target).is_affine):
         room = INT32_MAX - (acc.sums.product.depth if acc.sums else 0) * 255 * 255 if acc.expr.dtype == I32 else 0
-        bias = () if how.bias is None else (how.bias.format, how.bias.codes, *how.bias.parameters)
         scale, is_whole, steps = graph.on_host(
             decisions.accumulators, a_scale, b_scale, rank, room, how.rule in INTEGER_RULES, *bias
         )
@@ -92,6 +93,8 @@ def _within_int32(job: Job, acc: Formula, bias: View | None) -> tuple[Formula, F
     """The accumulators, computed if they had to be looked at, and their int32 total with the bias if that fits."""
     if acc.expr.dtype == I32 and (bias is None or bias.dtype == I32):
         return acc, acc.then(acc.expr + e.variable("bias", I32), {"bias": bias}) if bias else acc
+    if not graph.can_wait():
+        return acc, None
     acc = plain(job.compute(acc), "acc")
     total = acc.then(acc.expr.to(I64) + e.variable("bias", I64), {"bias": bias or View.of(0, I64)})
     beyond = total.then(((total.expr < INT32_MIN) | (total.expr > INT32_MAX)).to(I64))

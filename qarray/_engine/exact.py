@@ -18,6 +18,10 @@ from .job import Formula, Job, order_of, plain, steps, values
 from .tensor import Tensor
 
 
+def may_be(operation: Operation) -> bool:
+    return operation.picks or operation.formula in (e.multiply, e.divide, *_UNARY)
+
+
 def attempt(job: Job, operation: Operation, operands: Sequence[Tensor], shape: Shape) -> Tensor | None:
     """The exact result, if there is one. Apart from conditions, each operand is a number or has an affine format."""
     if operation.picks:

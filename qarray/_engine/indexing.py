@@ -37,7 +37,7 @@ class Index(NamedTuple):
 
 def parse(key: Any, shape: Shape) -> Index:
     items = [_item(item) for item in (key if isinstance(key, tuple) else (key,))]
-    used = sum(_axes_used(item) for item in items)
+    used = sum(axes_used(item) for item in items)
     ellipses = sum(item is ... for item in items)
     if ellipses > 1:
         raise IndexError("an index can only have a single ellipsis ('...')")
@@ -48,7 +48,7 @@ def parse(key: Any, shape: Shape) -> Index:
     arrays: dict[int, Array] = {}
     axis = 0
     for item in items if ellipses else [*items, ...]:
-        taken = len(shape) - used if item is ... else _axes_used(item)
+        taken = len(shape) - used if item is ... else axes_used(item)
         extents = shape[axis : axis + taken]
         if item is None:
             basic.append(None)
@@ -57,14 +57,14 @@ def parse(key: Any, shape: Shape) -> Index:
         elif isinstance(item, slice):
             basic.append(range(*item.indices(shape[axis])))
         elif not advanced:
-            basic.append(int(_in_bounds(item, axis, shape[axis])))
+            basic.append(int(in_bounds(item, axis, shape[axis])))
         elif np.asarray(item).dtype == bool:
             if item.shape != extents:
                 raise IndexError(f"boolean index of shape {item.shape} does not match the axes it indexes, {extents}")
             arrays |= dict(enumerate(np.atleast_1d(item).nonzero(), len(basic)))
             basic += list(map(range, extents)) or [None]
         else:
-            arrays[len(basic)] = _in_bounds(np.asarray(item, np.int64), axis, shape[axis])
+            arrays[len(basic)] = in_bounds(np.asarray(item, np.int64), axis, shape[axis])
             basic.append(range(shape[axis]))
         axis += taken
     places = [i for i, item in enumerate(items) if isinstance(item, (int, np.ndarray))]
@@ -92,13 +92,13 @@ def _item(item: Any) -> Any:
     return int(array) if array.ndim == 0 and array.dtype != bool else array
 
 
-def _axes_used(item: Any) -> int:
+def axes_used(item: Any) -> int:
     if item is None or item is ...:
         return 0
     return item.ndim if isinstance(item, np.ndarray) and item.dtype == bool else 1
 
 
-def _in_bounds(index: Any, axis: int, extent: int) -> Any:
+def in_bounds(index: Any, axis: int, extent: int) -> Any:
     outside = (index < -extent) | (index >= extent)
     if outside is True or (outside is not False and outside.any()):
         raise IndexError(

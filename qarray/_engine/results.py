@@ -24,7 +24,10 @@ Target = Tensor | Grid | Fit
 
 def widest(operands: Iterable[Tensor]) -> Format:
     """Rule 3. A float is wider than any other format, and two different ones make float32. ndarrays do not count."""
-    formats = [x.format for x in operands if not x.format.is_plain]
+    return widest_of([x.format for x in operands if not x.format.is_plain])
+
+
+def widest_of(formats: list[Format]) -> Format:
     if floating := {format for format in formats if format.is_float}:
         return floating.pop() if len(floating) == 1 else FLOAT32
     return max(formats, key=lambda format: format.bits).in_bytes
@@ -85,7 +88,13 @@ def output_stage(acc: Formula, scale: View, out: Tensor, rule: str) -> Formula:
     form, inputs = out.grid.form("out"), out.grid.inputs("out", out.shape)
     if rule in FLOAT_RULES:
         ratio = e.variable("acc_scale", F32)
-        if scale.size > 1 and scale.blocks is None and not out.grid.blocks and out.grid.scale.buffer.is_on_host:
+        if (
+            scale.size > 1
+            and scale.blocks is None
+            and not out.grid.blocks
+            and out.grid.scale.buffer.is_on_host
+            and graph.can_read(scale)
+        ):
             # Once for each channel, not for each element.
             (scale,) = graph.on_host(decisions.ratio, scale, out.grid.scale)
         else:

@@ -141,6 +141,14 @@ def lookup(name: str, dtype: DType, position: Expr) -> Expr:
     return _node(LOOKUP, (position,), computed_dtype(dtype), name=name)
 
 
+def shifted(value: Expr, distance: Expr) -> Expr:
+    """As a stage's only expression: `value`, stored `distance` whole-byte elements further on in the output's buffer.
+
+    The distance is an int64 number on the host.
+    """
+    return _node(SHIFTED, (value, distance), value.dtype)
+
+
 def select(condition: Expr, yes: Expr | float, no: Expr | float) -> Expr:
     dtype = next(arg.dtype for arg in (yes, no) if isinstance(arg, Expr))
     return _node(_SELECT, (_typed(condition, BOOL), _typed(yes, dtype), _typed(no, dtype)), dtype)
@@ -184,6 +192,16 @@ def substituted(roots: tuple[Expr, ...], replacements: Mapping[Expr, Expr]) -> t
     return tuple(new[root] for root in roots)
 
 
+@functools.lru_cache(maxsize=4096)
+def renamed(roots: tuple[Expr, ...], new_names: tuple[str, ...]) -> tuple[Expr, ...]:
+    """With those in the place of `names(roots)`."""
+    name, new = dict(zip(names(roots), new_names)), dict[Expr, Expr]()
+    for node in ordered(roots):
+        args = tuple([new[arg] for arg in node.args])
+        new[node] = _node(node.op, args, node.dtype, node.name and name[node.name], node.value)
+    return tuple(new[root] for root in roots)
+
+
 @functools.cache
 def library(ufunc: np.ufunc, c_name: str) -> Op:
     call = f"CALL({{T}}, {c_name}, {{0}})" if ufunc.nin == 1 else f"CALL_2({{T}}, {c_name}, {{0}}, {{1}})"
@@ -205,12 +223,14 @@ def _comparison(ufunc: np.ufunc, symbol: str) -> Op:
 
 CASTS = {dtype: _cast(dtype) for dtype in (I32, I64, F32, F64)}
 LOOKUP = Op("lookup", np.take, "")
+SHIFTED = Op("shifted", lambda value, _: value, "{0}")
 _SELECT = Op("select", np.where, "SELECT({T}, {0}, {1}, {2})")
 
 add = Op("add", np.add, "{0} + {1}")
 subtract = Op("subtract", np.subtract, "{0} - {1}")
 multiply = Op("multiply", np.multiply, "{0} * {1}")
 divide = Op("divide", np.divide, "DIVIDE_{T}({0}, {1})")
+quotient = Op("quotient", np.floor_divide, "{0} / {1}")  # of integers, the first not negative and the second positive
 negative = Op("negative", np.negative, "-{0}")
 positive = Op("positive", np.positive, "{0}")
 absolute = Op("absolute", np.absolute, "ABS_{T}({0})")

@@ -115,6 +115,8 @@ class Undecided(BaseException):
 class Graph:
     """`outcomes` are those of the host calls so far. The nodes before the last of those have already run."""
 
+    waits = True  # a host call may read what a kernel has made
+
     def __init__(self, operands: int, outcomes: Sequence[Outcome] = ()) -> None:
         self.nodes: list[Node] = []
         self.given = self.named = operands
@@ -124,11 +126,14 @@ class Graph:
         self.named += 1
         return Placeholder(self.named - 1, home, is_on_host)
 
+    def can_read(self, buffer: Buffer) -> bool:
+        return True
+
     def called(self, call: HostCall) -> tuple[Any, ...]:
         outcome = next(self._outcomes, None)
         if outcome is None:
             raise Undecided(call)
-        answer = _with_views(outcome, lambda: self.placeholder(is_on_host=True))
+        answer = with_views(outcome, lambda: self.placeholder(is_on_host=True))
         self.nodes, self.given = [], self.named
         return answer
 
@@ -166,6 +171,18 @@ def add(backend: Backend, op: str, primitive: Primitive) -> None:
         graph.lowered(())[0].run(())
 
 
+def can_read(*args: Any) -> bool:
+    """Whether `on_host` takes those arguments. A compiled program cannot stop for the host."""
+    graph = active.get()
+    return graph is None or all(graph.can_read(arg.buffer) for arg in args if type(arg) is View)
+
+
+def can_wait() -> bool:
+    """Whether `on_host` takes what a kernel makes."""
+    graph = active.get()
+    return graph is None or graph.waits
+
+
 def on_host(function: Callable[..., tuple[Any, ...]], *args: Any, remembers: bool = True) -> tuple[Any, ...]:
     """The one way in which values reach planning. It waits for any kernel that is making them.
 
@@ -176,8 +193,8 @@ def on_host(function: Callable[..., tuple[Any, ...]], *args: Any, remembers: boo
     if graph is not None:
         return graph.called(call)
     outcome, made = call.answer(call.buffers)
-    return _with_views(outcome, iter(made).__next__)
+    return with_views(outcome, iter(made).__next__)
 
 
-def _with_views(outcome: Outcome, buffer: Callable[[], Buffer]) -> tuple[Any, ...]:
+def with_views(outcome: Outcome, buffer: Callable[[], Buffer]) -> tuple[Any, ...]:
     return tuple(View(buffer(), *item, dense_strides(item.shape)) if type(item) is Made else item for item in outcome)

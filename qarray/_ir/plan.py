@@ -56,7 +56,7 @@ class Allocate:
 
 @dataclass(frozen=True)
 class Launch:
-    """`kernel` is the backend's own description of the work."""
+    """`kernel` is the backend's own description of the work. One that `joins` may run at once with the one before."""
 
     op: str
     device: str
@@ -64,7 +64,12 @@ class Launch:
     kernel: object = field(repr=False)
     takes: tuple[int, ...]
     run: Run = field(compare=False, repr=False)
+    writes: tuple[int, ...] = field(default=(), repr=False)
+    joins: bool = field(default=False, repr=False)
     gives: None = field(default=None, repr=False)
+
+    def run_on(self, places: Sequence[Buffer]) -> None:
+        self.run([places[i] for i in self.takes])
 
 
 @dataclass(frozen=True)
@@ -152,6 +157,10 @@ class Builder:
     def allocate(self, backend: Backend, nbytes: int, place: int) -> None:
         self.steps.append(Allocate(backend.device, nbytes, place, backend.allocator(nbytes)))
 
+    @property
+    def constants(self) -> dict[int, Buffer]:
+        return {place: buffer for buffer, place in self._constants.items()}
+
     def plan(self, kept: Sequence[int]) -> Plan:
         return Plan(self._given, self._others, self.steps, kept)
 
@@ -170,9 +179,11 @@ class Lowering:
     def map(self, op: str, stage: Stage) -> None:
         self._backend.lower(self._builder, op, stage)
 
-    def launch(self, op: str, variant: str, kernel: object, run: Run, buffers: Sequence[Buffer]) -> None:
-        takes = tuple(map(self._builder.place, buffers))
-        self._builder.steps.append(Launch(op, self._backend.device, variant, kernel, takes, run))
+    def launch(
+        self, op: str, variant: str, kernel: object, run: Run, buffers: Sequence[Buffer], written: Sequence[View]
+    ) -> None:
+        takes, writes = (tuple(map(self._builder.place, x)) for x in (buffers, [view.buffer for view in written]))
+        self._builder.steps.append(Launch(op, self._backend.device, variant, kernel, takes, run, writes))
 
     def derived(self, make: Callable[..., View], details: tuple[Hashable, ...], *views: View) -> View:
         """`make(lowering, *details, *views)`, done once. All views but the first are parameters, which never change."""

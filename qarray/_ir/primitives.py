@@ -279,8 +279,63 @@ class Gemm(NamedTuple):
     then: Stage
 
 
+class Term(NamedTuple):
+    """An operand that is an expression, and so never exists in full. The inputs broadcast to `shape`."""
+
+    inputs: Mapping[str, View]
+    expr: Expr
+    shape: Shape
+
+    @property
+    def views(self) -> list[View]:
+        return [self.inputs[name] for name in e.names((self.expr,))]
+
+
+CAUSAL = (None, "upper_left", "lower_right")
+
+
+class Attention(NamedTuple):
+    """`acc = softmax(queries @ keys.mT * scale + bias) @ values` in float32, over the first `length` keys.
+
+    Keys and values are `(..., keys, features)`. The other terms and the result have an axis more, for the heads that
+    share those: `(..., heads, positions, features or keys)`. `scale` and `length` are numbers on the host.
+    A query that sees no key gives zeros. With `is_half` the weights may be rounded to 11 bits.
+    """
+
+    queries: Term
+    keys: Term
+    values: Term
+    bias: Term | None
+    scale: View
+    length: View
+    causal: str | None
+    is_half: bool
+    then: Stage
+
+    @property
+    def acc(self) -> Expr:
+        return e.variable("acc", e.F32)
+
+    @property
+    def scaled_queries(self) -> Term:
+        inputs, expr, shape = self.queries
+        return Term({**inputs, "scale": self.scale}, expr * e.variable("scale", e.F32), shape)
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int, int]:
+        """The matrices of keys, the queries for each, the keys in each, and the features of a key and of a value."""
+        *batch, heads, positions, depth = self.queries.shape
+        return math.prod(batch), heads * positions, self.keys.shape[-2], depth, self.values.shape[-1]
+
+
 # A stage by itself is evaluated at every element. No primitive has an empty result or sum.
-Primitive = Stage | Reduction | Select | Sort | Gemm
+Primitive = Stage | Reduction | Select | Sort | Gemm | Attention
+
+
+def outputs_of(primitive: Primitive) -> tuple[View, ...]:
+    if isinstance(primitive, (Select, Sort)):
+        return (primitive.out,)
+    return (primitive if isinstance(primitive, Stage) else primitive.then).outputs
 
 
 class Backend(Hashable, Protocol):
@@ -293,6 +348,12 @@ class Backend(Hashable, Protocol):
 
     def lower(self, builder: Any, op: str, primitive: Primitive) -> None:
         """Adds the primitive's steps to a `plan.Builder`. `op` is the name under which `trace` shows them."""
+
+    def chained(self, launches: Sequence[Any]) -> list[Callable[[Sequence[Buffer]], Any]]:
+        """The quickest way to replay those `plan.Launch` steps. Each function takes the buffers of all the places."""
+
+    def joins(self, launch: Any) -> bool:
+        """Whether `chained` makes it one launch with the one before."""
 
     def check_room(self, nbytes: int) -> None:
         """Raises MemoryError if no array can be that large."""

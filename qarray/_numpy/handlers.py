@@ -9,6 +9,7 @@ import numpy as np
 
 from .._array import QArray, is_number
 from .._base.checks import Array
+from .._base.recording import StandIn
 
 Handler = Callable[..., Any]
 H = TypeVar("H", bound=Handler)
@@ -61,7 +62,7 @@ def holds_floats(*arrays: Any) -> bool:
 
 def is_real(value: Any) -> bool:
     """Subclasses of ndarray, such as masked arrays, are left to NumPy, which keeps their behaviour."""
-    if isinstance(value, QArray) or (is_number(value) and not isinstance(value, np.longdouble)):
+    if isinstance(value, (QArray, StandIn)) or (is_number(value) and not isinstance(value, np.longdouble)):
         return True
     if type(value) not in (np.ndarray, np.memmap, list, tuple):
         return False

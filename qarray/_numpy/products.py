@@ -11,6 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from .._array import QArray, is_number, wrap
+from .._base.recording import StandIn
 from .._ops.matmul import matmul
 from .handlers import ON_DEVICE, Handler, handles, handles_each, into, is_real
 
@@ -26,7 +27,7 @@ def _contract(a: Any, left: Labels, b: Any, right: Labels, result: Labels) -> An
     """Einstein's sum, where no label repeats in one operand and each summed one is in both."""
     if not (is_real(a) and is_real(b)):
         return NotImplemented
-    a, b = (x if isinstance(x, QArray) else np.asarray(x) for x in (a, b))
+    a, b = (x if isinstance(x, (QArray, StandIn)) else np.asarray(x) for x in (a, b))
     if any(len(set(labels)) != len(labels) for labels in (left, right, result)) or (len(left), len(right)) != (
         a.ndim,
         b.ndim,
@@ -39,7 +40,7 @@ def _contract(a: Any, left: Labels, b: Any, right: Labels, result: Labels) -> An
     batch = [label for label in result if label in left and label in right]
     rows, columns = ([label for label in result if label not in other] for other in (right, left))
     alone = [[label] for label in batch]
-    product = matmul(_merged(a, left, [*alone, rows, summed]), _merged(b, right, [*alone, summed, columns]))
+    product = np.matmul(_merged(a, left, [*alone, rows, summed]), _merged(b, right, [*alone, summed, columns]))
     shape = (*product.shape[:-2], *(a_size[label] for label in rows), *(b_size[label] for label in columns))
     arranged = product.reshape(shape).transpose([[*batch, *rows, *columns].index(label) for label in result])
     return arranged if isinstance(arranged, QArray) else arranged[()]
@@ -49,7 +50,7 @@ def _merged(x: Any, labels: Labels, groups: list[list[Hashable]]) -> Any:
     """One axis for each group of labels. Parameters are spread over a group where they vary in it, to stay exact."""
     shape = tuple(math.prod(x.shape[labels.index(label)] for label in group) for group in groups)
     x = x.transpose([labels.index(label) for group in groups for label in group])
-    if isinstance(x, QArray) and x._tensor.grid_under(shape) is None:
+    if type(x) is QArray and x._tensor.grid_under(shape) is None:
         tensor, owners = x._tensor, [i for i, group in enumerate(groups) for _ in group]
         varying = {owners[axis] for axis in tensor.varying if len(groups[owners[axis]]) > 1}
         x = wrap(tensor.per_index([axis for axis, owner in enumerate(owners) if owner in varying]))

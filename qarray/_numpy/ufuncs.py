@@ -61,4 +61,4 @@ def _call(ufunc: np.ufunc, inputs: tuple[Any, ...], out: Any, where: Any = True,
 
 def _is_foreign(value: Any) -> bool:
     """Another library's array, which gets its own turn."""
-    return hasattr(type(value), "__array_ufunc__") and not isinstance(value, (QArray, np.ndarray))
+    return hasattr(type(value), "__array_ufunc__") and not issubclass(type(value), (QArray, np.ndarray))

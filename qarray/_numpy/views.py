@@ -31,9 +31,13 @@ def _of_shape(function: Handler, *args: Any, **kwargs: Any) -> Any:
 
 @handles_each(REARRANGING, "transpose swapaxes moveaxis rollaxis matrix_transpose linalg.matrix_transpose")
 def _permute(function: Handler, a: Any, *args: Any, **kwargs: Any) -> Any:
+    return wrap(a._tensor.transposed(permutation(function, a.ndim, *args, **kwargs)))
+
+
+def permutation(function: Handler, ndim: int, *args: Any, **kwargs: Any) -> list[int]:
     # The stand-in's strides name its axes.
-    marked = as_strided(_ORIGIN, (2,) * a.ndim, range(1, a.ndim + 1))
-    return wrap(a._tensor.transposed([stride - 1 for stride in function(marked, *args, **kwargs).strides]))
+    marked = as_strided(_ORIGIN, (2,) * ndim, range(1, ndim + 1))
+    return [stride - 1 for stride in function(marked, *args, **kwargs).strides]
 
 
 @handles_each(REARRANGING, "squeeze expand_dims")

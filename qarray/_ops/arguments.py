@@ -15,6 +15,7 @@ from .._engine.grid import Grid, Wanted, resolve, wanted
 from .._engine.results import Target
 from .._engine.tensor import Tensor
 from .._formats.qtype import as_qtype
+from .._ir import graph
 from .._ir.expr import F32
 from .._ir.view import View
 
@@ -67,7 +68,7 @@ def _check_shape(out: Shape, shape: Shape, broadcasts: bool) -> None:
 
 def delivered(result: Tensor, out: Any, where: Any = True) -> Any:
     """What the caller gets: `out` itself if there is one, and NumPy's scalar for a single plain value."""
-    if not result.grid.storage.is_plain:
+    if not result.grid.storage.is_plain or graph.active.get():
         return wrap(result) if out is None else out
     array: Array = result.codes.read()
     if out is None:

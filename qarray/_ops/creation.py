@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from .._array import QArray, converted, source_for, wrap
 from .._base import checks
 from .._base.checks import Array
+from .._base.recording import traceable
 from .._engine import clipping, results
 from .._engine.grid import Grid, resolve
 from .._engine.job import Job
@@ -17,6 +18,7 @@ from .._engine.tensor import Tensor
 from .._formats.qtype import QType, as_qtype, either_offset
 
 
+@traceable
 def quantize(
     x: ArrayLike,
     qtype: Any = "int8",
@@ -45,21 +47,25 @@ def quantize(
     return wrap(converted("quantize", source_for("x", x, qtype._storage), qtype, how, rounding))
 
 
+@traceable
 def dequantize(q: QArray) -> Array:
     """The values of a QArray, as a new float32 ndarray."""
     return _quantized(q).dequantize()
 
 
+@traceable
 def requantize(q: QArray, qtype: Any, *, rounding: str = "half_even") -> QArray:
     """``q.requantize(qtype, rounding=rounding)``."""
     return _quantized(q).requantize(qtype, rounding=rounding)
 
 
+@traceable
 def empty(shape: Any, qtype: QType) -> QArray:
     """A QArray with unset codes on ``qtype``'s grid."""
     return wrap(_allocated("empty", shape, qtype)[1])
 
 
+@traceable
 def zeros(shape: Any, qtype: QType) -> QArray:
     """A QArray of zeros on ``qtype``'s grid: every code is the offset."""
     return wrap(results.filled(*_allocated("zeros", shape, qtype)))

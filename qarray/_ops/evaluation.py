@@ -13,6 +13,7 @@ import numpy as np
 from .._array import QArray, float_rule, is_number, operand
 from .._base import checks, settings
 from .._base.checks import Shape
+from .._base.recording import traceable
 from .._engine import decisions, exact, results
 from .._engine.grid import Fit, Grid, Wanted, usual
 from .._engine.job import Formula, Job, order_of, plain, values
@@ -36,6 +37,7 @@ def single(operation: Operation, count: int) -> Tape:
     return ((operation, tuple(~i for i in range(count))),)
 
 
+@traceable
 def evaluate(
     name: str,
     tape: Tape,
@@ -51,7 +53,7 @@ def evaluate(
         call = (name, tape, tuple(arguments), F32, True, rounding, overflow)
         return delivered(planned(_evaluated, None, None, named(qtype), call, *map(_TENSOR, arguments.values())), None)
     given = list(arguments.values())
-    counted, truth = _value_arguments(tape), gives_truth(tape)
+    counted, truth = value_arguments(tape), gives_truth(tape)
     has_grid = qtype is not None or isinstance(out, QArray)
     operands, dtype = _operands(arguments, counted, has_grid, truth and len(tape) == 1)
     target = tensor_out(out, qtype)
@@ -73,7 +75,7 @@ def _evaluated(out: Tensor | None, mask: View | None, qtype: Wanted | None, call
     job = Job.on(name, operands, math.prod(shape), out)
 
     if target is None and quantized and not gives_truth(tape):
-        counted = [operands[i] for i in _value_arguments(tape)]
+        counted = [operands[i] for i in value_arguments(tape)]
         target, storage = fitted_like(counted, shape), results.widest(counted)
         taken = [operands[~i] for i in tape[0][1]]
         if len(tape) == 1 and storage.is_affine and (result := exact.attempt(job, tape[0][0], taken, shape)):
@@ -112,11 +114,11 @@ def storage_like(x: Tensor, blocks: Shape = ()) -> Grid | Fit:
 @functools.lru_cache(maxsize=1024)
 def gives_truth(tape: Tape) -> bool:
     count = 1 + max(~i for _, inputs in tape for i in inputs)
-    return _expression(tape, (e.variable("x", F32),) * count, F32).dtype == BOOL
+    return expression(tape, (e.variable("x", F32),) * count, F32).dtype == BOOL
 
 
 @functools.lru_cache(maxsize=1024)
-def _value_arguments(tape: Tape) -> tuple[int, ...]:
+def value_arguments(tape: Tape) -> tuple[int, ...]:
     """The arguments that are more than conditions. Only these decide what the result is."""
     return tuple(sorted({~i for operation, inputs in tape for i in inputs[operation.conditions :] if i < 0}))
 
@@ -156,11 +158,11 @@ def _formula(tape: Tape, operands: Sequence[Tensor], dtype: DType, shape: Shape)
         part = values(x, f"x{i}")
         inputs.update(part.inputs)
         exprs.append(part.expr)
-    return Formula(_expression(tape, tuple(exprs), dtype), inputs, shape)
+    return Formula(expression(tape, tuple(exprs), dtype), inputs, shape)
 
 
 @functools.lru_cache(maxsize=4096)
-def _expression(tape: Tape, arguments: tuple[Expr, ...], dtype: DType) -> Expr:
+def expression(tape: Tape, arguments: tuple[Expr, ...], dtype: DType) -> Expr:
     done: list[Expr] = []
     for operation, inputs in tape:
         args = [done[i] if i >= 0 else arguments[~i] for i in inputs]

@@ -21,7 +21,7 @@ from .evaluation import Tape, evaluate, gives_truth, single
 # A kernel's arguments must fit in a few kilobytes.
 MOST_ARRAYS, MOST_STEPS = 16, 256
 
-_ON_TRUTH = {
+ON_TRUTH = {
     np.bitwise_and: np.logical_and,
     np.bitwise_or: np.logical_or,
     np.bitwise_xor: np.logical_xor,
@@ -88,8 +88,8 @@ class Traced(NDArrayOperatorsMixin):
         return BOOL if self.truth else F32
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        if ufunc in _ON_TRUTH and all(map(_is_truth, inputs)):
-            ufunc = _ON_TRUTH[ufunc]
+        if ufunc in ON_TRUTH and all(map(_is_truth, inputs)):
+            ufunc = ON_TRUTH[ufunc]
         if method != "__call__" or ufunc not in UFUNCS:
             _refuse(f"np.{ufunc.__name__}" + ("" if method == "__call__" else f".{method}"))
         (out,) = kwargs.pop("out", (None,))

@@ -7,6 +7,7 @@ from typing import Any
 from .._array import float_rule, operand
 from .._base import checks
 from .._base.checks import Shape
+from .._base.recording import traceable
 from .._engine import product, results
 from .._engine.epilogue import Clamp, Epilogue
 from .._engine.grid import Grid, Wanted
@@ -20,6 +21,7 @@ from .._ir.view import View
 from .arguments import check_plain_out, clamp_of, delivered, named, target_of, tensor_out
 
 
+@traceable
 def matmul(
     a: Any,
     b: Any,

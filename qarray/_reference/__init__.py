@@ -14,8 +14,8 @@ import numpy as np
 from .._base import tracing
 from .._ir.buffer import Buffer
 from .._ir.expr import Expr
-from .._ir.plan import Builder, Lowering
-from .._ir.primitives import Backend, Device, FloatProduct, Gemm, Primitive, Product, Reduction, Select
+from .._ir.plan import Builder, Launch, Lowering, Run
+from .._ir.primitives import Backend, Device, FloatProduct, Gemm, Primitive, Product, Reduction, Select, outputs_of
 from .._ir.view import View
 from . import boxed, direct
 
@@ -68,7 +68,13 @@ class Reference:
             else:
                 quiet(buffers)
 
-        lowering.launch(op, "reference", layout, run, buffers)
+        lowering.launch(op, "reference", layout, run, buffers, outputs_of(primitive))
+
+    def chained(self, launches: Sequence[Launch]) -> list[Run]:
+        return [launch.run_on for launch in launches]
+
+    def joins(self, launch: Launch) -> bool:
+        return False
 
     def synchronize(self) -> None:
         """Host work is done when its call returns."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from .._base.checks import Array, Shape
 from .._ir import expr as e
 from .._ir.evaluation import evaluate
 from .._ir.expr import Expr
-from .._ir.primitives import FloatProduct, Fold, Primitive, Product, Reduction, Select, Sort, Stage
+from .._ir.primitives import Attention, FloatProduct, Fold, Primitive, Product, Reduction, Select, Sort, Stage, Term
 from .._ir.view import View, boxes
 
 # Work goes in boxes of this many elements, so that temporaries stay small.
@@ -30,6 +30,8 @@ def run(primitive: Primitive) -> None:
         select(*primitive)
     elif isinstance(primitive, Sort):
         primitive.out.write(np.sort(primitive.codes.read(), kind="stable"))  # which for bytes is a radix sort
+    elif isinstance(primitive, Attention):
+        finish(primitive.then, {"acc": attention(primitive)})
     elif isinstance(primitive.product, Product):
         multiply(primitive.product, primitive.then)
     elif primitive.then.exprs == (primitive.product.acc,):
@@ -77,7 +79,9 @@ def finish(stage: Stage, given: Mapping[str, Array]) -> None:
 
 
 def _store(stage: Stage, box: Box, values: Mapping[str, Array]) -> None:
-    for output, result in zip(stage.outputs, evaluate(stage.exprs, values)):
+    for output, expr, result in zip(stage.outputs, stage.exprs, evaluate(stage.exprs, values)):
+        if expr.op is e.SHIFTED:
+            output = output._replace(start=output.start + int(evaluate(expr.args[1:], values)[0]))
         output.indexed(box).write(result)
 
 
@@ -154,4 +158,29 @@ def float_product(product: FloatProduct) -> Array:
         right = np.broadcast_to(evaluate((b,), inputs.within(box))[0], tuple(map(len, box)))
         where = _slices(batch, matrices)
         out[(*where, slice(None), slice(columns.start, columns.stop))] = a[where] @ right
+    return out
+
+
+def attention(primitive: Attention) -> Array:
+    """A band of queries at a time, against all their keys."""
+    *batch, heads, positions, _ = primitive.queries.shape
+    length, width = int(primitive.length.read()), primitive.values.shape[-1]
+
+    def reader(term: Term) -> Callable[..., Array]:
+        inputs = _Inputs((term.expr,), term.inputs, {})
+        return lambda *box: np.broadcast_to(evaluate((term.expr,), inputs.within(box))[0], tuple(map(len, box)))
+
+    queries, keys, values = map(reader, (primitive.scaled_queries, primitive.keys, primitive.values))
+    bias, depth = primitive.bias and reader(primitive.bias), range(primitive.keys.shape[-1])
+    out, seen = np.empty((*batch, heads, positions, width), np.float32), range(length)
+    for outer in boxes(tuple(batch), max(_FACTOR_BOX // (length * (len(depth) + width + heads * positions)), 1)):
+        k, v = keys(*outer, seen, depth)[..., None, :, :], values(*outer, seen, range(width))[..., None, :, :]
+        for rows in boxes((heads, positions), max(_FACTOR_BOX // length, 1)):
+            scores = queries(*outer, *rows, depth) @ k.mT + (bias(*outer, *rows, seen) if bias else 0)
+            if primitive.causal:
+                last = np.array(rows[1])[:, None] + (length - positions if primitive.causal == "lower_right" else 0)
+                scores = np.where(np.arange(length) <= last, scores, -np.inf)
+            weights = np.exp(scores - np.fmax.reduce(scores, -1, keepdims=True, initial=np.finfo(np.float32).min))
+            total = weights.sum(-1, keepdims=True)
+            out[tuple(slice(r.start, r.stop) for r in (*outer, *rows))] = weights @ v / np.where(total == 0, 1, total)
     return out

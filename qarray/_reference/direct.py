@@ -37,7 +37,7 @@ def bound(primitive: Primitive) -> tuple[Run, list[Buffer]] | None:
 def _takes(shape: Shape, exprs: tuple[Expr, ...], outputs: Sequence[View], inputs: Mapping[str, View]) -> bool:
     views = [*(inputs[name] for name in e.names(exprs) if name in inputs), *outputs]
     plain = all(view.dtype.kind != "V" and view.blocks is None and view.size <= _SMALL for view in views)
-    return plain and math.prod(shape) <= _SMALL and not e.tables(exprs)
+    return plain and math.prod(shape) <= _SMALL and not e.tables(exprs) and exprs[0].op is not e.SHIFTED
 
 
 def _mapping(stage: Stage) -> tuple[Run, list[Buffer]]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._ir.primitives import FloatProduct, Primitive, Reduction, Select, Sort, Stage
+from .._ir.primitives import Attention, FloatProduct, Primitive, Reduction, Select, Sort, Stage
+from .attention.family import ATTENTION
 from .float_gemm.family import FLOAT_GEMM
 from .gemm.family import GEMM
 from .map import elementwise
@@ -21,12 +22,12 @@ MAP = Family("elementwise", [Variant("portable", lambda lowering, _, op, stage: 
 REDUCE = Family("reduction", [Variant("portable", lambda lowering, _, op, folds: folding.lower(lowering, op, folds))])
 SORT = Family("sort", [Variant("portable", lambda lowering, _, op, sort: counting.run(lowering, op, sort))])
 SELECT = Family("selection", [Variant("portable", lambda lowering, _, op, keys: selection.run(lowering, op, keys))])
-FAMILIES = (MAP, REDUCE, SELECT, SORT, GEMM, FLOAT_GEMM)
+FAMILIES = (MAP, REDUCE, SELECT, SORT, GEMM, FLOAT_GEMM, ATTENTION)
 
 
 def family_of(primitive: Primitive) -> Family:
-    if isinstance(primitive, (Stage, Reduction, Select, Sort)):
-        return {Stage: MAP, Reduction: REDUCE, Select: SELECT, Sort: SORT}[type(primitive)]
+    if isinstance(primitive, (Stage, Reduction, Select, Sort, Attention)):
+        return {Stage: MAP, Reduction: REDUCE, Select: SELECT, Sort: SORT, Attention: ATTENTION}[type(primitive)]
     return FLOAT_GEMM if isinstance(primitive.product, FloatProduct) else GEMM
 
 

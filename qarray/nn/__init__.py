@@ -1,6 +1,7 @@
 """Neural-network layers on QArrays, with PyTorch's argument order. Results stay on the device."""
 
 from ._activations import gelu, silu
+from ._attention import scaled_dot_product_attention
 from ._layers import conv2d, linear, locally_connected2d
 from ._normalization import layer_norm, rms_norm, softmax
 from ._pooling import avg_pool2d, max_pool2d
@@ -15,6 +16,7 @@ __all__ = [
     "locally_connected2d",
     "max_pool2d",
     "rms_norm",
+    "scaled_dot_product_attention",
     "silu",
     "softmax",
     "topk",

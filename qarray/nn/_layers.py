@@ -10,6 +10,7 @@ import numpy as np
 from .._array import QArray, operand
 from .._base import checks
 from .._base.checks import Shape
+from .._base.recording import traceable
 from .._engine import convolution, local, product
 from .._engine.job import Job
 from .._engine.planning import planned, typed
@@ -22,6 +23,7 @@ from .._ops.geometry import image_axes, window_on
 from .._ops.matmul import epilogue_of, matmul
 
 
+@traceable
 def linear(
     x: Any, w: Any, bias: Any = None, *, activation: Any = None, qtype: Any = None, rounding: str = "half_even"
 ) -> Any:
@@ -32,6 +34,7 @@ def linear(
     return matmul(x, w.T, bias=bias, activation=activation, qtype=qtype, rounding=rounding)
 
 
+@traceable
 def conv2d(
     x: Any,
     w: Any,

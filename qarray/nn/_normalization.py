@@ -10,6 +10,7 @@ import numpy as np
 from .._array import is_number, operand
 from .._base import checks
 from .._base.checks import Shape
+from .._base.recording import traceable
 from .._engine import rows
 from .._engine.grid import resolve
 from .._engine.job import Job, float_type, values
@@ -25,6 +26,7 @@ from .._ops.evaluation import storage_like
 _AFFINE = ("weight", "bias")
 
 
+@traceable
 def softmax(x: Any, dim: int | None = None, *, axis: int | None = None, qtype: Any = None) -> Any:
     """``exp(x) / sum(exp(x))`` along ``dim`` (or ``axis``), by default the last."""
     source = operand("x", x)
@@ -42,6 +44,7 @@ def _softmax(source: Tensor, axes: Shape, qtype: Any) -> Tensor:
     return rows.scaled(job, share, axes, (peak, total), target or storage_like(source), largest)
 
 
+@traceable
 def layer_norm(
     x: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *, qtype: Any = None
 ) -> Any:
@@ -49,6 +52,7 @@ def layer_norm(
     return _normalized("layer_norm", operand("x", x), normalized_shape, weight, bias, eps, qtype)
 
 
+@traceable
 def rms_norm(x: Any, normalized_shape: Any, weight: Any = None, eps: float | None = None, *, qtype: Any = None) -> Any:
     """``x / sqrt(mean(x * x) + eps) * weight``, over the last axes, which have ``normalized_shape``.
 

@@ -9,6 +9,7 @@ import numpy as np
 from .._array import operand
 from .._base import checks
 from .._base.checks import Shape
+from .._base.recording import traceable
 from .._engine import reductions, results
 from .._engine.job import Job, plain, values
 from .._engine.planning import planned, typed
@@ -24,6 +25,7 @@ from .._ops.geometry import image_axes, window_on
 _WINDOW_AXES = (3, 4)
 
 
+@traceable
 def max_pool2d(
     x: Any,
     kernel_size: Any,
@@ -59,6 +61,7 @@ def _max_pooled(source: Tensor, geometry: Any) -> Tensor:
     return Tensor(codes, pooled.grid).transposed(inverse(axes))
 
 
+@traceable
 def avg_pool2d(
     x: Any,
     kernel_size: Any,

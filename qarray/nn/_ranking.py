@@ -9,6 +9,7 @@ import numpy as np
 from .._array import QArray, operand
 from .._base import checks
 from .._base.checks import Array
+from .._base.recording import traceable
 from .._engine import product, ranking, results, search
 from .._engine.job import Job
 from .._engine.planning import planned
@@ -26,6 +27,7 @@ class TopK(NamedTuple):
     indices: Array
 
 
+@traceable
 def topk(
     x: Any, k: int, dim: int | None = None, largest: bool = True, sorted: bool = True, *, axis: int | None = None
 ) -> TopK:
@@ -44,6 +46,7 @@ def topk(
     return TopK((x if isinstance(x, QArray) else np.asarray(x))[tuple(key)], indices)
 
 
+@traceable
 def matmul_topk(a: Any, b: Any, k: int, *, largest: bool = True, where: Any = None) -> TopK:
     """``topk(a @ b, k)``, without ever holding the whole product.
 
@@ -75,7 +78,7 @@ def matmul_topk(a: Any, b: Any, k: int, *, largest: bool = True, where: Any = No
         found = results.as_int32(job, found)
     if is_vector:
         found = found.indexed([*map(range, full[:-2]), 0, range(k)])
-    return TopK(delivered(found, None), np.array(indices.read()).reshape(found.shape))
+    return TopK(delivered(found, None), delivered(Tensor.plain(indices.reshape(found.shape)), None))
 
 
 def _best(a: Tensor, b: Tensor, mask: View | None, indices: View, largest: bool, exact: bool, backend: Any) -> Tensor:

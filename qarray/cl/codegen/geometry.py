@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..._base.checks import Array, Shape
 from ..._ir.buffer import Buffer, Element, element_at
 from ..._ir.elements import is_nibble
-from ..._ir.expr import DType, Expr, computed_dtype, names, tables, variable
+from ..._ir.expr import SHIFTED, DType, Expr, computed_dtype, names, tables, variable
 from ..._ir.view import View
 from ..tuning import Tuning
 from .writer import Access, Function
@@ -194,7 +194,9 @@ def bind(
         elif stored and is_nibble(slot.dtype) and any(n % 2 for n in (slot.start, *strides[:-1], column.extent)):
             access = "strided"
         elif strides[-1] == 1 or column.extent == 1:
-            boundary = lanes if aligns else 2 if is_nibble(slot.dtype) else 0
+            boundary = (
+                lanes if aligns and not (stored and exprs[0].op is SHIFTED) else 2 if is_nibble(slot.dtype) else 0
+            )
             access = "run" if not boundary or any(n % boundary for n in (slot.start, *strides[:-1])) else "aligned"
         else:
             access = "strided"

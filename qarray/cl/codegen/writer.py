@@ -18,7 +18,7 @@ from importlib import resources
 from typing import NamedTuple
 
 from ..._ir.elements import is_nibble
-from ..._ir.expr import BOOL, LOOKUP, DType, Expr, Op, ordered
+from ..._ir.expr import BOOL, LOOKUP, SHIFTED, DType, Expr, Op, ordered
 
 _C_TYPES = {
     "bool": "uchar",
@@ -181,6 +181,8 @@ def _function(function: Function) -> Iterator[str]:
     lines, labels = statements(function.exprs, text, uniform, tables)
     yield from lines
     for i, expr in enumerate(function.exprs):
+        if expr.op is SHIFTED:
+            yield f"    {name}_{outputs[i]} += {labels[expr.args[1]]}.s0;"
         yield (
             f"    {_store(name, outputs[i], operands[outputs[i]], labels[expr])};"
             if outputs

@@ -59,4 +59,4 @@ class Lowering(plan.Lowering):
             return arg
 
         kernel = Kernel(work, tuple(map(described, args)))
-        self.launch(op, variant, kernel, self._backend.launcher(op, variant, kernel), buffers)  # type: ignore[attr-defined]
+        self.launch(op, variant, kernel, self._backend.launcher(op, variant, kernel), buffers, written)  # type: ignore[attr-defined]

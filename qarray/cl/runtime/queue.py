@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -14,11 +15,11 @@ import pyopencl as cl
 from ..._base import tracing
 from ..._base.checks import Array, Shape
 from ..._ir.buffer import Buffer, moving, numbers
-from ..._ir.plan import Run
+from ..._ir.plan import Launch, Run, picker
 from .. import tuning
 from ..codegen.geometry import Struct
 from ..drivers.hardware import Hardware
-from . import team
+from . import chain, team
 from .lowering import Kernel, Pointer, Work
 from .pool import Pool
 from .programs import BuildError, Programs
@@ -112,8 +113,8 @@ class Runtime:
         """In a forked child, where any call into the driver may hang."""
         self._abandoned = True
 
-    def launcher(self, op: str, variant: str, described: Kernel) -> Run:
-        """Compiles the kernel, and gives the step that enqueues it."""
+    def _compiled(self, described: Kernel) -> tuple[Any, list[Any], list[int | None], list[int]]:
+        """The kernel, its arguments and their sizes, and which of them go through memory."""
         launch, args = described.work, [bytes(8), *described.args]  # first comes the slice's first group
         program, sizes = launch.program, [_size(arg) for arg in args]
         spilled = []
@@ -123,6 +124,11 @@ class Runtime:
             sizes = [None if position in spilled else size for position, size in enumerate(sizes)]
         crew = self._team() if launch.group == 1 and not spilled and len(sizes) <= team.MOST_ARGUMENTS else None
         kernel = self._patiently(lambda: self.programs.kernel(program, launch.group, sizes, bool(crew)), "a kernel")
+        return kernel, args, sizes, spilled
+
+    def launcher(self, op: str, variant: str, described: Kernel) -> Run:
+        """Compiles the kernel, and gives the step that enqueues it."""
+        launch, (kernel, args, sizes, spilled) = described.work, self._compiled(described)
         fixed: list[Any] = [arg.rest if type(arg) is Struct else arg for arg in args]
         structs = [(i, arg.elements, arg.rest) for i, arg in enumerate(args) if type(arg) is Struct and arg.elements]
         # Everything that may fail comes before the outputs give up their host copies.
@@ -164,12 +170,90 @@ class Runtime:
                         continue
                     if in_flight:
                         self.finish()
-                    crew.run(jobs[count] + b"".join(values), count)  # type: ignore[union-attr]
+                    _teams[0].run(jobs[count] + b"".join(values), count)
             if not is_timed and (counted := tracing.counts.get()) is not None:
                 counted[key] += 1
             return None
 
         return step
+
+    def chained(self, launches: Sequence[Launch]) -> list[Run]:
+        """Each chain has a moment's work at most."""
+        runs: list[Run] = []
+        links: list[chain.Link] = []
+        work = 0
+        for i, launch in enumerate([*launches, None]):
+            link, amount = self._link(launch)
+            if links and (not link or work + amount > self.most_work or type(link.kernel) is not type(links[0].kernel)):
+                runs.append(self._chain(launches[i - len(links) : i], links, work))
+                links, work = [], 0
+            if link:
+                links.append(link)
+                work += amount
+            elif launch:
+                runs.append(launch.run_on)
+        return runs
+
+    def joins(self, launch: Launch) -> bool:
+        return launch.joins and (link := self._link(launch)[0]) is not None and type(link.kernel) is team.Compiled
+
+    def _link(self, launch: Launch | None) -> tuple[chain.Link | None, int]:
+        """With its work, unless the launch must go by itself."""
+        if launch is None or type(launch.kernel) is not Kernel:
+            return None, 0
+        work, (kernel, args, _, spilled) = launch.kernel.work, self._compiled(launch.kernel)
+        if spilled or self._groups_in_slice(work) < work.groups:
+            return None, 0
+        return chain.Link(kernel, work.groups, work.group, args, launch.takes, launch.joins), work.amount
+
+    def _chain(self, launches: Sequence[Launch], links: list[chain.Link], work: int) -> Run:
+        ready: chain.Direct | chain.Queued
+        if type(links[0].kernel) is team.Compiled:
+            ready = chain.Direct(links)
+        else:
+            ready = chain.Queued(
+                [x._replace(kernel=cl.Kernel(x.kernel.program, x.kernel.function_name)) for x in links]
+            )
+        pointers, written, in_flight = picker(ready.pointers), picker(ready.written), self._in_flight
+
+        def run(places: Sequence[Buffer]) -> None:
+            if tracing.active.get():
+                for launch in launches:
+                    launch.run_on(places)
+                return
+            if self._queued_work + work > self.most_work or len(in_flight) >= _MOST_IN_FLIGHT:
+                self.finish()
+            found = numbers(places, ready.elements)
+            with moving:
+                handles = [x.handle if x.memory is self else self._claimed(x) for x in pointers(places)]
+                for buffer in written(places):
+                    buffer.on(self, True)
+                    buffer.home = self
+                if isinstance(ready, chain.Direct):
+                    self.finish()
+                    ready.run(_teams[0], handles, found)
+                else:
+                    self._enqueue_all(ready, handles, found, work)
+            if (counted := tracing.counts.get()) is not None:
+                counted.update((launch.op, self.device, launch.variant) for launch in launches)
+
+        return run
+
+    def _claimed(self, buffer: Buffer) -> Any:
+        handle, buffer.home = buffer.on(self), buffer.home or self
+        return handle
+
+    def _enqueue_all(self, ready: chain.Queued, handles: list[Any], found: list[bytes], work: int) -> None:
+        queue, enqueue = self._queue, cl.enqueue_nd_range_kernel
+        with self.lock:
+            self._in_flight.append(table := ready.bind(handles, found))
+            self._queued_work += work
+            for launch in ready.launches:
+                try:
+                    enqueue(queue, *launch)
+                except cl.Error as error:
+                    self._pool.retried(error, functools.partial(enqueue, queue, *launch), "a kernel's own memory")
+                    self._in_flight.append(table)
 
     def _team(self) -> team.Team | None:
         """All of PoCL's devices share one."""

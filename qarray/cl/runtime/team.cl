@@ -3,10 +3,12 @@
 // Each core has a member of the team. The calling thread, the leader, takes the place of its own core's member.
 // Every member gets an even, contiguous share of the groups, so that repeated launches find their data in the same
 // caches. One that has finished takes from the others' shares, so nothing waits for a thread that is slow to wake.
+// A chain of launches is one call, and launches that join share one round of the team.
 // Between launches the members spin for a moment, and then sleep.
 
 #define MOST_MEMBERS 1024
 #define MOST_ARGUMENTS 128
+#define MOST_JOINED 8
 #define STACK_BYTES (1L << 22)
 #define SPIN_CYCLES (1L << 20)
 
@@ -18,13 +20,16 @@ typedef struct __attribute__((aligned(128))) {
 // The host fills in the fields up to `core`, which is -1 for a member that may run anywhere.
 typedef struct {
     long members, stacks, sched_getcpu, core[MOST_MEMBERS];
-    long leader, taking, function, arguments[MOST_ARGUMENTS], context[32];
+    long leader, taking, context[32];
+    struct { long function, first, end, arguments[MOST_ARGUMENTS]; } joined[MOST_JOINED];
     int unfinished __attribute__((aligned(128)));
     Member member[MOST_MEMBERS];
 } Team;
 
-// Each argument lies that many bytes after the job's start.
-typedef struct { long function, groups, count, offset[MOST_ARGUMENTS]; } Job;
+// Each argument lies that many bytes after the job's start, and the next job of a chain `bytes` after.
+typedef struct { long function, groups, joins, bytes, count, offset[MOST_ARGUMENTS]; } Job;
+// Its `function` is 0. Each change is a pair: a word of the jobs, and the entry of the table that it gets.
+typedef struct { long function, count, jobs, changes, change, table[1]; } Chain;
 
 #define LOAD(x) __atomic_load_n(&(x), __ATOMIC_SEQ_CST)
 #define STORE(x, value) __atomic_store_n(&(x), value, __ATOMIC_RELEASE)
@@ -75,6 +80,13 @@ INLINE void wake_next(global Team *team, int me) {
     }
 }
 
+INLINE void run_group(global Team *team, int stack, int group) {
+    int i = 0;
+    while (group >= team->joined[i].end) i++;
+    const long arguments = (long)team->joined[i].arguments;
+    call(team, stack, team->joined[i].function, arguments, (long)team->context, group - team->joined[i].first);
+}
+
 // A launch cannot end while a group that was taken is uncounted, so its fields are read only after taking one.
 // The leader runs on the stack after the members', since the one that it replaces may still be at work.
 INLINE void work(global Team *team, int me, int stack) {
@@ -83,23 +95,21 @@ INLINE void work(global Team *team, int me, int stack) {
     ROLLED for (int i = 0; i < team->members; i++) {
         global Member *owner = team->member + (me + i) % (int)team->members;
         for (int left; LOAD(owner->left) > 0 && (left = SUBTRACT(owner->left, 1)) > 0; done++)
-            call(team, stack, team->function, (long)team->arguments, (long)team->context, owner->end - left);
+            run_group(team, stack, owner->end - left);
     }
     if (done) SUBTRACT(team->unfinished, done);
 }
 
-INLINE void lead(global Team *team, global const Job *job) {
-    const int members = team->members, groups = job->groups, taking = min(groups, members);
-    ROLLED for (int i = 0; i < job->count; i++) team->arguments[i] = (long)job + job->offset[i];
+INLINE void run_round(global Team *team, int groups) {
+    const int members = team->members, taking = min(groups, members);
     if (taking == 1) {
-        ROLLED for (int group = 0; group < groups; group++)
-            call(team, members, job->function, (long)team->arguments, (long)team->context, group);
+        ROLLED for (int group = 0; group < groups; group++) run_group(team, members, group);
         return;
     }
     const int core = call(team, members, team->sched_getcpu, 0, 0, 0);
     int me = 0;
     ROLLED for (int i = 0; i < members; i++) me = team->core[i] == core ? i : me;
-    team->function = job->function, team->unfinished = groups;
+    team->unfinished = groups;
     STORE(team->leader, me), STORE(team->taking, taking);
     ROLLED for (int rank = 0; rank < taking; rank++) {
         global Member *member = team->member + (me + rank) % members;
@@ -109,6 +119,25 @@ INLINE void lead(global Team *team, global const Job *job) {
     __atomic_thread_fence(__ATOMIC_SEQ_CST);
     work(team, me, members);
     for (long turn = 0; LOAD(team->unfinished); turn++) spin(turn);
+}
+
+INLINE void lead(global Team *team, global const Job *job) {
+    long count = 1;
+    if (!job->function) {
+        global const Chain *chain = (global const Chain *)job;
+        global const int *change = (global const int *)chain->change;
+        global const long *table = chain->table;
+        ROLLED for (long i = 0; i < chain->changes; i++)
+            ((global long *)chain->jobs)[change[2 * i]] = table[change[2 * i + 1]];
+        count = chain->count, job = (global const Job *)chain->jobs;
+    }
+    ROLLED for (int n = 0, groups = 0; count--;) {
+        ROLLED for (int i = 0; i < job->count; i++) team->joined[n].arguments[i] = (long)job + job->offset[i];
+        team->joined[n].function = job->function, team->joined[n].first = groups;
+        team->joined[n++].end = groups += job->groups;
+        job = (global const Job *)((long)job + job->bytes);
+        if (!count || !job->joins || n == MOST_JOINED) run_round(team, groups), n = groups = 0;
+    }
 }
 
 INLINE void serve(global Team *team, int me) {

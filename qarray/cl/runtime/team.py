@@ -41,10 +41,10 @@ class Compiled:
         self.unload = weakref.finalize(self, _ctypes.dlclose, library._handle)
         self.unload.atexit = False
 
-    def job(self, groups: int, sizes: Sequence[int | None]) -> bytes:
+    def job(self, groups: int, sizes: Sequence[int | None], joins: bool = False) -> bytes:
         """What goes before the bytes of arguments of those sizes. None is a buffer's address."""
-        offsets = itertools.accumulate((size or 8 for size in sizes[:-1]), initial=8 * (3 + len(sizes)))
-        return struct.pack(f"{3 + len(sizes)}q", self.address, groups, len(sizes), *offsets)
+        *offsets, end = itertools.accumulate((size or 8 for size in sizes), initial=8 * (5 + len(sizes)))
+        return struct.pack(f"{5 + len(sizes)}q", self.address, groups, joins, end, len(sizes), *offsets)
 
 
 class Team:

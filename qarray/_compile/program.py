@@ -1,0 +1,151 @@
+"""A recorded graph, fused and lowered, with its memory planned; and its replay."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._base import settings
+from .._ir.buffer import Buffer
+from .._ir.graph import New
+from .._ir.plan import Allocate, Builder, Derive, Launch, Placeholder, Run, picker
+from .._ir.primitives import Gemm
+from .._ir.view import View
+from . import fusing, memory
+from .explanation import Explanation, Row
+from .recorder import Recorder
+
+# Slots this small stay with the program. Larger ones go back to the device's pool after each call.
+_KEPT_BYTES = 1 << 20
+
+
+class Program:
+    """Its places are the arguments' buffers, and then all others. `kept` are the buffers that the results lie in."""
+
+    def __init__(self, recorder: Recorder, kept: Sequence[Buffer]) -> None:
+        backend, self._given, self._errors = recorder.backend, recorder.given, recorder.errors
+        kept = [*kept, *[recorder.flags] * bool(self._errors)]
+        builder, sizes, steps, nodes = _lowered(recorder, kept)
+        results = {place: sizes.pop(place) for place in dict.fromkeys(map(builder.place, kept)) if place in sizes}
+        pairs = [pair for pair in zip(memory.without_repeats(steps, sizes), nodes) if pair[0]]
+        written = {place for step, _ in pairs if isinstance(step, Launch) for place in step.writes}
+        # What is derived from arrays that the program never writes is ready before its first launch.
+        early: list[Derive] = []
+        for step, _ in pairs:
+            if isinstance(step, Derive) and not written.intersection(step.takes) and not sizes.keys() & step.takes:
+                early.append(step)
+            elif isinstance(step, Derive):
+                written.add(step.gives)
+        pairs = [
+            pair for pair in pairs if not any(pair[0] is step for step in early) or not isinstance(pair[0], Derive)
+        ]
+        lefts = [node.factors[0] if isinstance(node.primitive, Gemm) else None for _, node in pairs]
+        steps = memory.joined([step for step, _ in pairs if step], lefts)
+        slot_of, slots = memory.shared(steps, sizes)
+
+        numbers: dict[Any, int] = {place: place for place in range(self._given)}
+
+        def new(place: int) -> int:
+            return numbers.setdefault(("slot", slot_of[place]) if place in slot_of else place, len(numbers))
+
+        self.place: Callable[[Buffer], int] = lambda buffer: new(builder.place(buffer))
+        self.written = [place for place in range(self._given) if place in written]
+        self._numbers = [(self.place(view.buffer), *key) for key, view in recorder.numbers.items()]
+        self._decisions = [
+            (call, picker(list(map(self.place, call.buffers))), outcome, list(map(new, gives)))
+            for call, outcome, gives in recorder.decisions.values()
+        ]
+        self._early = [(step.run, picker(list(map(new, step.takes))), new(step.gives)) for step in early]
+        steps = [memory.renumbered(step, new) for step in steps]
+        self._runs: list[Run] = []
+        for is_launch, group in itertools.groupby(steps, lambda step: isinstance(step, Launch)):
+            self._runs += backend.chained(list(group)) if is_launch else list(map(_deriving, group))  # type: ignore[arg-type]
+        self._fresh = [(new(place), backend.allocator(nbytes)) for place, nbytes in results.items()]
+        own = [(numbers["slot", slot], backend.allocator(nbytes)) for slot, nbytes in enumerate(slots)]
+        self.kept = list(map(self.place, kept))
+        constants = {new(place): buffer for place, buffer in builder.constants.items()}
+        if sum(slots) <= _KEPT_BYTES:
+            constants |= {place: allocate(()) for place, allocate in own}
+        else:
+            self._fresh += own
+        self._others = [constants.get(place) for place in range(self._given, len(numbers))]
+        self._lock = threading.RLock()
+        del self.place
+
+        rows: list[Row] = []
+        for step, (_, node) in zip(steps, pairs):
+            if isinstance(step, Launch):
+                is_joined = backend.joins(step)
+                before = rows.pop().fused if is_joined else []
+                rows.append(Row(step.op, step.variant, node.outputs[0].shape, before + node.fused))
+        self.explanation = Explanation(backend.device, rows, sum(slots) + sum(results.values()))
+
+    def prepared(self, buffers: Sequence[Buffer], values: Sequence[Any]) -> list[Any] | None:
+        """The places, or None if a host call has another outcome than the one that was planned for."""
+        places: list[Any] = [*buffers, *self._others]
+        for place, number, dtype in self._numbers:
+            places[place] = _number(values[number], dtype)
+        for call, pick, outcome, gives in self._decisions:
+            found, made = call.run(pick(places))
+            if found != outcome:
+                return None
+            for place, buffer in zip(gives, made):
+                places[place] = buffer
+        return places
+
+    def run(self, places: list[Any]) -> None:
+        for derive, pick, place in self._early:
+            places[place] = derive(pick(places))
+        for place, allocate in self._fresh:
+            places[place] = allocate(())
+        with self._lock:
+            for run in self._runs:
+                run(places)
+
+    def check(self, places: list[Any]) -> None:
+        if self._errors and any(flags := places[self.kept[-1]].read(0, 4 * len(self._errors)).tobytes()[::4]):
+            error = self._errors[flags.index(1)]
+            raise type(error)(*error.args)
+
+
+def _number(value: Any, dtype: Any) -> Buffer:
+    if dtype.kind == "f" and not abs(value) < 6e4:
+        with np.errstate(over="ignore"):
+            return View.of(value, dtype).buffer
+    return Buffer(dtype.itemsize, np.array([value], dtype).view(np.uint8))
+
+
+def _deriving(step: Derive) -> Run:
+    def run(places: Any) -> None:
+        places[step.gives] = step.run([places[i] for i in step.takes])
+
+    return run
+
+
+def _lowered(
+    recorder: Recorder, kept: Sequence[Buffer]
+) -> tuple[Builder, dict[int, int], list[memory.Step], list[fusing.Node]]:
+    """With the bytes of each place that the program makes, its steps, and the node that each came from."""
+    made: dict[Buffer, int] = {recorder.flags: 4 * len(recorder.errors)}
+    nodes: list[fusing.Node] = []
+    for (_, op, primitive), origin in zip(recorder.nodes, recorder.origins, strict=True):
+        if isinstance(primitive, New):
+            made[primitive.buffer] = primitive.nbytes
+        else:
+            nodes.append(fusing.Node(len(nodes), op, primitive, origin))
+    builder, owners = Builder(recorder.given, recorder.named), list[fusing.Node]()
+    for node in fusing.fused(nodes, made, kept):
+        token = settings.overrides.set(node.origin.options)
+        try:
+            recorder.backend.lower(builder, node.op, node.finished)
+        finally:
+            settings.overrides.reset(token)
+        owners += [node] * (len(builder.steps) - len(owners))
+    sizes = {buffer.place: nbytes for buffer, nbytes in made.items() if isinstance(buffer, Placeholder)}
+    sizes |= {step.gives: step.nbytes for step in builder.steps if isinstance(step, Allocate)}
+    pairs = [(step, node) for step, node in zip(builder.steps, owners) if not isinstance(step, Allocate)]
+    return builder, sizes, [step for step, _ in pairs], [node for _, node in pairs]

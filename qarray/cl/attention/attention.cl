@@ -1,0 +1,40 @@
+// What the attention kernels share:
+//
+//     score[i][k] = sum over d of queries[i][d] * keys[k][d] + bias[i][k],   for the keys k that row i may see
+//     epilogue(i, d, sum over k of softmax(score[i])[k] * values[k][d])
+//
+// Rows of `queries`, `bias` and `epilogue` are [matrix][row], and those of `keys` and `values` are [matrix][capacity].
+// Heads that share keys are rows of one matrix, `period` rows each. Only the first `length` keys are read.
+// The softmax is online: a row keeps its peak score so far, and its sums are scaled down whenever that rises.
+
+typedef struct { long length, matrices, rows, period, capacity, depth, width, blocks, parts; } Sizes;
+
+#if HAS_BIAS
+#define BIAS_PARAMETERS bias_PARAMETERS,
+#else
+#define BIAS_PARAMETERS
+#endif
+#define OPERANDS queries_PARAMETERS, keys_PARAMETERS, values_PARAMETERS, BIAS_PARAMETERS epilogue_PARAMETERS
+// Below any score, yet finite, so that a row of masked keys makes no NaN.
+#define NO_PEAK (-0x1.fffffep127f)
+
+// CAUSAL is 1 if the first query lines up with the first key, and 2 if the last does with the last.
+INLINE int keys_seen(const Sizes s, int row) {
+    const int length = s.length, seen = row % (int)s.period + 1 + (CAUSAL == 2 ? length - (int)s.period : 0);
+    return !CAUSAL || seen > length ? length : seen;
+}
+
+// The keys of each part, when they are shared out among `parts` tasks.
+INLINE int span_of(const Sizes s) { return CEIL_DIV((int)s.length, (int)s.parts * LEAST_SPAN) * LEAST_SPAN; }
+
+// exp(x) for x <= 0, within 2e-7. It keeps NaN, and is 0 below -87.
+INLINE V(float) weight_of(V(float) x) {
+    #pragma OPENCL FP_CONTRACT ON
+    const V(float) rounded = x * 0x1.715476p0f + 0x1.8p23f, n = rounded - 0x1.8p23f;
+    const V(float) r = x - n * 0x1.63p-1f + n * 0x1.bd0106p-13f;
+    const V(float) tail = 0.5f + r * (0.16666518f + r * (0.041666206f + r * (0.0083688815f + r * 0.0013950461f)));
+    return x < -87.0f ? SPLAT(float, 0) : (1 + r + r * r * tail) * AS(float, (AS(uint, rounded) + 127) << 23);
+}
+
+// A row that sees no key gives zeros.
+INLINE V(float) share_of(V(float) total) { return total == 0 ? SPLAT(float, 0) : 1 / total; }

@@ -1,0 +1,142 @@
+"""The variants of attention, best first; see `attention.cl`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ..._ir import expr as e
+from ..._ir import work
+from ..._ir.expr import F32
+from ..._ir.primitives import CAUSAL, Attention, Stage, Term
+from ..._ir.view import View
+from ..codegen import geometry, writer
+from ..codegen.geometry import Struct
+from ..registry import Choice, Family, Sample, Variant
+from ..runtime.lowering import Lowering, Work
+
+_FEW_ROWS, _WARP, _GROUP = 4, 32, 128
+# No task of `few.cl` sums more keys than this, which keeps its rounding error small.
+_LONGEST_SPAN, _MOST_PARTS = 2048, 64
+
+
+def _few(lowering: Lowering, chosen: Choice, op: str, attention: Attention) -> None:
+    tuning, (matrices, rows, keys, _, width) = lowering.tuning, attention.sizes
+    team = _WARP if "mma" in lowering.features else 1
+    lanes, least, group = (16, 64, 1) if tuning.group == 1 else (4, 16, _GROUP if team > 1 else min(tuning.group, 64))
+    blocks = -(-rows // _FEW_ROWS)
+    tasks, wanted = matrices * blocks, tuning.units * (2 if group == 1 else 512 // team)
+    parts = max(min(-(-wanted // tasks), keys // (2 * least), _MOST_PARTS), -(-keys // _LONGEST_SPAN))
+    then, vectors = attention.then, -(-width // lanes)
+    if parts > 1:
+        stored = lowering.allocate((matrices * rows * parts, (vectors + 2) * lanes), F32)
+        attention = attention._replace(then=Stage((attention.acc,), (stored,), {}))
+    defines = {"ROWS": -(-rows // blocks), "TEAM": team, "PARTS": int(parts > 1), "LEAST_SPAN": least}
+    each_key = '_Pragma("unroll 2")' if team == 1 else "UNROLL"
+    groups = -(-tasks * parts * team // group)
+    sizes = _run(lowering, op, "few", attention, lanes, groups, group, blocks, parts, EACH_KEY=each_key, **defines)
+    if parts > 1:
+        each, (epilogue, arguments) = 256 if group == 1 else 1, _epilogue(lowering, then, lanes)
+        files = ("attention/attention.cl", "attention/join.cl")
+        program = writer.program("join_parts", files, (epilogue,), HAS_BIAS=0, CAUSAL=0, LEAST_SPAN=least, EACH=each)
+        launch = Work(
+            program, -(-matrices * rows * vectors // (each * group)), group, work.of(then.exprs, stored.shape)
+        )
+        lowering.run(op, "few", launch, [sizes, stored.buffer, *arguments], then.outputs)
+
+
+def _many(lowering: Lowering, chosen: Choice, op: str, attention: Attention) -> None:
+    matrices, rows, *_ = attention.sizes
+    block = 32 if "avx512_vnni" in lowering.features and rows > 16 else 16
+    blocks = -(-rows // block)
+    _run(lowering, op, "many", attention, 16, matrices * blocks, 1, blocks, BLOCK=block)
+
+
+def _is_for_tensor_cores(attention: Attention) -> bool:
+    terms, sizes = (attention.queries, attention.keys, attention.values), attention.sizes[3:]
+    are_halves = all(term.expr.op is None and term.views[0].dtype == np.float16 for term in terms)
+    return attention.is_half and are_halves and not attention.bias and all(n % 8 == 0 and n <= 128 for n in sizes)
+
+
+def _tensor(lowering: Lowering, chosen: Choice, op: str, attention: Attention) -> None:
+    matrices, rows, _, *sizes = attention.sizes
+    blocks, size = -(-rows // 64), -(-max(sizes) // 32) * 32
+    _run(lowering, op, "tensor", attention, 8, matrices * blocks, _GROUP, blocks, BLOCK=64, SIZE=size, GROUP=_GROUP)
+
+
+def _run(
+    lowering: Lowering,
+    op: str,
+    variant: str,
+    attention: Attention,
+    lanes: int,
+    groups: int,
+    group: int,
+    blocks: int,
+    parts: int = 1,
+    **defines: Any,
+) -> Struct:
+    """Gives the kernel's `Sizes`."""
+    matrices, rows, keys, depth, width = attention.sizes
+    terms = dict(zip(("queries", "keys", "values", "bias"), attention))
+    numbers = geometry.struct_of(matrices, rows, attention.queries.shape[-2], keys, depth, width, blocks, parts)
+    arguments: list[Any] = [sizes := Struct([geometry.field(attention.length)], numbers)]
+    if variant == "tensor":
+        arguments.append(Struct([geometry.field(attention.scale)], b""))
+    else:
+        terms["queries"] = attention.scaled_queries
+    epilogue, writing = _epilogue(lowering, attention.then, lanes)
+    functions = [epilogue]
+    for name, term in terms.items():
+        if isinstance(term, Term):
+            operands = geometry.slots(geometry.layouts(term.views))
+            *lines, column = geometry.axes_of(term.shape, operands)
+            form, exprs = geometry.Form(lanes, True, lowering.tuning.aligns), (term.expr,)
+            bound = geometry.bind(name, exprs, e.names(exprs), operands, geometry.merged(lines), column, form=form)
+            functions.append(bound.function)
+            arguments += bound.arguments(term.views)
+    each = lanes * defines.get("TEAM", 1)
+    program = writer.program(
+        "attend",
+        (*["codegen/transpose.cl"] * (variant == "many"), "attention/attention.cl", f"attention/{variant}.cl"),
+        tuple(functions),
+        HAS_BIAS=int(attention.bias is not None),
+        CAUSAL=CAUSAL.index(attention.causal),
+        DEPTH_VECTORS=-(-depth // each),
+        WIDTH_VECTORS=-(-width // each),
+        **{"LEAST_SPAN": 1, **defines},
+    )
+    amount = matrices * rows * keys * (depth + width + 16) // (16 if variant == "tensor" else 1)
+    lowering.run(op, variant, Work(program, groups, group, amount), arguments + writing, attention.then.outputs)
+    return sizes
+
+
+def _epilogue(lowering: Lowering, then: Stage, lanes: int) -> tuple[writer.Function, list[Any]]:
+    later, given = [then.inputs[name] for name in e.names(then.exprs) if name != "acc"], (e.variable("acc", F32),)
+    layouts = geometry.layouts(later, then.outputs)
+    bound = geometry.bind_epilogue(lowering.tuning, then.exprs, layouts, lanes, given, wide=True)
+    return bound.function, bound.arguments([*later, *then.outputs])
+
+
+def _sample(lowering: Lowering, chosen: Choice, _: Any) -> Sample:
+    q, k, v = np.random.default_rng(0).normal(size=(3, 1, 1, 21, 64)).astype(np.float16)
+    terms = [Term({"x": View.of(x)}, e.variable("x", F32), x.shape) for x in (q, k[0], v[0])]
+    out, scale, length = lowering.allocate(q.shape, F32), View.of(1 / 8, F32), View.of(21, e.I64)
+    then = Stage((e.variable("acc", F32),), (out,), {})
+    attention = Attention(terms[0], terms[1], terms[2], None, scale, length, None, True, then)
+    chosen.variant.lower(lowering, chosen, "check", attention)
+    weights = np.exp(q.astype(float) @ k.mT / math.sqrt(64))
+    return Sample(out, weights / weights.sum(-1, keepdims=True) @ v, 2e-3)
+
+
+ATTENTION = Family(
+    "attention",
+    [
+        Variant("tensor", _tensor, frozenset({"mma"}), _is_for_tensor_cores, suits=lambda x: x.sizes[1] > 16),
+        Variant("many", _many, frozenset({"cpu"}), suits=lambda attention: attention.sizes[1] > 8),
+        Variant("few", _few),
+    ],
+    sample=_sample,
+)

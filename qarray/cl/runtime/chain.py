@@ -1,0 +1,94 @@
+"""Launches that are replayed together, with their arguments prepared once."""
+
+from __future__ import annotations
+
+import struct
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._ir.buffer import Element
+from ..codegen.geometry import Struct
+from . import team
+from .lowering import Pointer
+
+
+class Link(NamedTuple):
+    """A compiled launch. Its arguments number their buffers as `takes` does; `joins` is as in `plan.Launch`."""
+
+    kernel: Any
+    groups: int
+    group: int
+    args: Sequence[Any]
+    takes: Sequence[int]
+    joins: bool
+
+
+class Chain:
+    """What may change between replays is a table: the memory of each of the `pointers`, and then the `elements`."""
+
+    def __init__(self, links: Sequence[Link]) -> None:
+        self.links = links
+        found = [(link, arg) for link in links for arg in link.args]
+        pointers = [(link.takes[arg.buffer], arg.writes) for link, arg in found if type(arg) is Pointer]
+        self.written = sorted({place for place, writes in pointers if writes})
+        self.pointers = sorted({place for place, _ in pointers})
+        elements = [(link.takes[i], key) for link, arg in found if type(arg) is Struct for i, key in arg.elements]
+        self.elements: list[tuple[int, Element]] = list(dict.fromkeys(elements))
+        self._entries: dict[Any, int] = {x: i for i, x in enumerate([*self.pointers, *self.elements])}
+
+    def entries(self, link: Link, arg: Any) -> list[int]:
+        """Those that an argument starts with."""
+        if type(arg) is Pointer:
+            return [self._entries[link.takes[arg.buffer]]]
+        return [self._entries[link.takes[i], key] for i, key in arg.elements] if type(arg) is Struct else []
+
+
+class Direct(Chain):
+    """For a CPU's team, which copies the table into the jobs and runs them all in one call; see `team.cl`."""
+
+    def __init__(self, links: Sequence[Link]) -> None:
+        super().__init__(links)
+        jobs, changes = bytearray(), []
+        for link in links:
+            tails = [b"" if type(x) is Pointer else x.rest if type(x) is Struct else x for x in link.args]
+            heads = [self.entries(link, arg) for arg in link.args]
+            sizes = [8 * len(head) + len(tail) for head, tail in zip(heads, tails)]
+            jobs += link.kernel.job(link.groups, sizes, link.joins)
+            for head, tail in zip(heads, tails):
+                changes += [(len(jobs) // 8 + i, entry) for i, entry in enumerate(head)]
+                jobs += bytes(8 * len(head)) + tail
+        self._jobs, self._changes = np.frombuffer(jobs, np.int64).copy(), np.array(changes, np.int32)
+        self._start = struct.pack("5q", 0, len(links), self._jobs.ctypes.data, len(changes), self._changes.ctypes.data)
+
+    def run(self, crew: team.Team, handles: list[Any], numbers: list[bytes]) -> None:
+        crew.run(b"".join([self._start, *[handle.address for handle in handles], *numbers]), 2)
+
+
+class Queued(Chain):
+    """For a driver's queue. Each launch has a kernel object of its own, which keeps the arguments that it was given."""
+
+    def __init__(self, links: Sequence[Link]) -> None:
+        super().__init__(links)
+        self._table: list[Any] = [None] * len(self._entries)
+        self._users: list[list[tuple[Any, int, Any, list[int]]]] = [[] for _ in self._table]
+        for link in links:
+            for position, arg in enumerate(link.args):
+                if not (entries := self.entries(link, arg)):
+                    link.kernel.set_arg(position, arg.rest if type(arg) is Struct else arg)
+                for entry in entries:
+                    self._users[entry].append((link.kernel, position, getattr(arg, "rest", None), entries))
+        self.launches = [(link.kernel, (link.groups * link.group,), (link.group,)) for link in links]
+
+    def bind(self, handles: list[Any], numbers: list[bytes]) -> list[Any]:
+        """Gives the table, which must outlive the launches."""
+        table = [*[handle.memory for handle in handles], *numbers]
+        now = [*map(weakref.ref, handles), *numbers]  # an address could come to mean other memory
+        before, self._table = self._table, [None] * len(now)
+        for entry in [i for i, (new, old) in enumerate(zip(now, before)) if new != old]:
+            for kernel, position, rest, entries in self._users[entry]:
+                kernel.set_arg(position, table[entry] if rest is None else b"".join([table[i] for i in entries]) + rest)
+        self._table = now
+        return table
