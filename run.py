@@ -20,6 +20,7 @@ TASKS = {
     "digits": ("examples", ["examples/digits.py"]),
     "search": ("models", ["examples/semantic_search.py"]),
     "resnet": ("models", ["examples/resnet.py"]),
+    "chat": ("models", ["examples/chat.py"]),
     "cluster": ("cluster", ["examples/cluster_search.py"]),
     "benchmark": ("benchmarks", ["benchmarks/run.py"]),
     # One process more than cores, since tests often wait for a child.

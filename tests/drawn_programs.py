@@ -40,7 +40,8 @@ def arguments(rng, shape, kinds, overlaps):
 class Writer:
     """Runs each line as it is written, to know the shapes. Those of `moving` variables depend on `n`."""
 
-    def __init__(self, draw, given):
+    def __init__(self, draw, given, has_blocks):
+        self.has_blocks = has_blocks  # a view that cuts them at a run-time position runs plainly
         self.draw, self.lines, self.moving = draw, [], set()
         self.scope = {"np": np, **dict(zip(ARGUMENTS.split(", "), given))}
         self.names = ["a", "b", "c"]
@@ -78,7 +79,7 @@ class Writer:
         shape = self.scope[x].shape
         key = ", ".join(self.pick(":", "1:", ":-1", "::2", "::-1") if n > 1 else ":" for n in shape)
         forms = [f"{x}[{key}]", f"{x}.T", f"{x}[None]" if len(shape) < 3 else f"{x}.swapaxes(0, 1)", f"{x}[-1, ...]"]
-        if shape[0] == len(self.scope["a"]):
+        if shape[0] == len(self.scope["a"]) and not self.has_blocks:
             forms += [f"{x}[i, ...]", f"{x}[i : i + 2]"]
         self.new(self.pick(*forms))
 
@@ -127,7 +128,7 @@ def programs(draw, most_lines=8):
     shape = draw(st.sampled_from([(3, 5), (4, 4), (37, 19), (5, 67)]))
     kinds = draw(st.tuples(*[st.sampled_from(list(GRIDS))] * 3))
     overlaps = draw(st.booleans())
-    writer = Writer(draw, arguments(np.random.default_rng(0), shape, kinds, overlaps)[1])
+    writer = Writer(draw, arguments(np.random.default_rng(0), shape, kinds, overlaps)[1], "int4" in kinds)
     steps = ["elementwise", "elementwise", "view", "view", "write", "write", "copy", "reduction", "product", "prefix"]
     for step in draw(st.lists(st.sampled_from(steps), min_size=3, max_size=most_lines)):
         getattr(writer, step)()
