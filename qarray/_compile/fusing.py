@@ -35,6 +35,8 @@ class Node:
         self.position, self.op, self.primitive, self.origin = position, op, primitive, origin
         self.body, self.outputs, self.factors = body_of(primitive).named(), outputs_of(primitive), factors_of(primitive)
         self.fused = [(op, origin.line)]
+        self.readers: list[Node] = []  # of its result, if nothing else sees that
+        self.heir: Node | None = None  # the node that has taken over its primitive
 
     @property
     def reads(self) -> set[Buffer]:
@@ -75,10 +77,15 @@ class _Pass:
     def run(self) -> list[Node]:
         left = []
         for node in reversed(self._nodes):
-            if self._is_dead(node) or (self._is_private(node) and (self._inlined(node) or self._absorbed(node))):
-                for buffer in node.writes:
-                    positions = self._writes[buffer]
-                    del positions[bisect.bisect_left(positions, node.position)]
+            if self._is_private(node):
+                node.readers = list(self._readers.pop(node.outputs[0].buffer, ()))
+            if (self._inlined(node) or self._absorbed(node)) if node.readers else self._is_dead(node):
+                self._forget(node)
+                # With its epilogue, a reduction may now be a round of what reads that.
+                heir = node.heir
+                while heir and heir.readers and self._absorbed(heir):
+                    self._forget(heir)
+                    heir = heir.heir
                 continue
             left.append(node)
             for view in node.outputs:
@@ -88,7 +95,12 @@ class _Pass:
                 else:
                     self._needed.add(view.buffer)
             self._register(node)
-        return left[::-1]
+        return [node for node in reversed(left) if node.heir is None]
+
+    def _forget(self, node: Node) -> None:
+        for buffer in node.writes:
+            positions = self._writes[buffer]
+            del positions[bisect.bisect_left(positions, node.position)]
 
     def _register(self, node: Node) -> None:
         for buffer in node.reads:
@@ -129,7 +141,7 @@ class _Pass:
     def _inlined(self, node: Node) -> bool:
         if not isinstance(node.primitive, Stage):
             return False
-        out, readers = node.outputs[0], list(self._readers[node.outputs[0].buffer])
+        out, readers = node.outputs[0], _living(node.readers)
         uses = [reader.uses(out.buffer) for reader in readers]
         if None in uses or not all(self._can_wait(node, reader) for reader in readers):
             return False
@@ -140,7 +152,6 @@ class _Pass:
         bodies = [_with_stage(node, reader, names or []) for reader, names in zip(readers, uses)]
         if not all(body and _is_sound(reader.primitive, body, reader.outputs) for reader, body in zip(readers, bodies)):
             return False
-        del self._readers[out.buffer]
         for reader, body in zip(readers, bodies):
             assert body is not None
             reader.body, reader.fused = body, node.fused + reader.fused
@@ -150,7 +161,7 @@ class _Pass:
 
     def _absorbed(self, node: Node) -> bool:
         """The node takes the place of its reader, which then has the node's primitive."""
-        out, readers = node.outputs[0], list(self._readers[node.outputs[0].buffer])
+        out, readers = node.outputs[0], _living(node.readers)
         if len(readers) > 1 or not isinstance(node.primitive, (Gemm, Attention, Reduction)):
             return False
         reader = readers[0]
@@ -160,21 +171,32 @@ class _Pass:
         found = _with_epilogue(node, reader, names) or _with_rounds(node, reader, names)
         if found is None or not _is_sound(*found):
             return False
-        del self._readers[out.buffer]
-        reader.primitive, reader.body, reader.outputs = found
+        (reader.primitive, reader.body, reader.outputs), node.heir = found, reader
         reader.op, reader.origin, reader.factors = node.op, node.origin, node.factors
         reader.fused = node.fused + reader.fused
         self._register(reader)
         return True
 
 
+def _living(nodes: list[Node]) -> list[Node]:
+    found = []
+    for node in nodes:
+        while node.heir:
+            node = node.heir
+        found.append(node)
+    return list(dict.fromkeys(found))
+
+
+def _shape(node: Node) -> tuple[int, ...]:
+    return getattr(node.primitive, "shape", node.outputs[0].shape)
+
+
 def _size(reader: Node, name: str) -> int:
     """How often the reader evaluates that variable, but for the rounds of a reduction."""
-    primitive, exprs = reader.primitive, reader.body.exprs
-    shape = getattr(primitive, "shape", reader.outputs[0].shape)
-    if isinstance(primitive, Reduction) and name not in e.names(exprs[: len(exprs) - len(reader.outputs)]):
-        shape = reader.outputs[0].shape
-    return math.prod(shape)
+    exprs = reader.body.exprs
+    if isinstance(reader.primitive, Reduction) and name not in e.names(exprs[: len(exprs) - len(reader.outputs)]):
+        return reader.outputs[0].size
+    return math.prod(_shape(reader))
 
 
 def _is_cheap(node: Node) -> bool:

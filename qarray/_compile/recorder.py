@@ -7,6 +7,7 @@ for other values the tape is played again, which runs none of the user's code.
 from __future__ import annotations
 
 import collections
+import operator
 import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -18,6 +19,7 @@ from .._array import QArray
 from .._base import notices, recording, settings
 from .._base.checks import Array, Shape
 from .._base.recording import StandIn, Untraceable
+from .._engine import decisions
 from .._engine.job import Formula, Job
 from .._engine.tensor import Tensor
 from .._formats import floats
@@ -205,6 +207,8 @@ class Recorder(Graph):
 
     def called(self, call: HostCall) -> tuple[Any, ...]:
         if not all(map(self.can_read, call.buffers)):
+            if call.function in (decisions.taken, decisions.reshaped):
+                return (self._rearranged(View(call.buffers[0], *call.args[0].fields), *call.args[1:]),)
             raise Untraceable("an operation that must look at values which the function computes")
         key = (call.function, call.args, *call.buffers)
         if key not in self.decisions:
@@ -214,6 +218,15 @@ class Recorder(Graph):
             self.decisions[key] = Decision(call, outcome, places)
         _, outcome, places = self.decisions[key]
         return graph.with_views(outcome, iter([Placeholder(place, is_on_host=True) for place in places]).__next__)
+
+    def _rearranged(self, parameter: View, *how: Any) -> View:
+        """What those two host calls give, for parameters that a kernel makes."""
+        if len(how) == 1:
+            return self.job("spread").copy(parameter).reshape(*how)
+        axis, indices, block = how
+        blocks = tuple(block if i == axis else 1 for i in range(parameter.ndim))
+        each = self.job("spread").copy(parameter.spread(blocks, tuple(map(operator.mul, parameter.shape, blocks))))
+        return each.indexed([indices if i == axis else range(n) for i, n in enumerate(each.shape)])
 
     def require(self, wrong: Formula, error: Exception) -> None:
         """The call raises that error, once its work is done, if the formula is true anywhere."""

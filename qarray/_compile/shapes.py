@@ -12,7 +12,7 @@ from .._array import wrap
 from .._base import checks
 from .._base.checks import Shape
 from .._base.recording import Untraceable
-from .._engine import joining, results, shaping
+from .._engine import exact, joining, results, shaping
 from .._engine.job import order_of, plain
 from .._engine.tensor import Tensor
 from .._formats.table import FLOAT32, INT32
@@ -85,9 +85,14 @@ def _reshaped(recorder: Recorder, a: Item, shape: Shape) -> Item:
             n if length is None else a.shape[[id(x) for x in a.lengths].index(id(length))]
             for n, length in zip(shape, lengths or [None] * len(shape))
         )
-    exact = a.exact
+    codes = a.exact
+
+    def exactly() -> Tensor | None:
+        found = codes() if codes else None
+        return found and found.grid_under(shape) and shaping.reshape(found, shape, recorder.job("reshape"))
+
     item = access.viewed(a._replace(exact=None, blocks=()), lambda x: shaping.viewed(x, shape) or x, lengths=lengths)
-    return item._replace(exact=exact and (lambda: (found := exact()) and shaping.viewed(found, shape)))
+    return item._replace(exact=codes and exactly)
 
 
 @traces(np.ravel)
@@ -117,9 +122,12 @@ def copy(recorder: Recorder, a: Item, order: Any = "K", subok: Any = False) -> A
     result = Item(
         Tensor(codes, tensor.grid), a.storage, a.blocks, is_scalar=a.is_scalar and order == "C", lengths=a.lengths
     )
-    return (
-        access.with_codes(recorder, result, lambda: access.coded(a).tensor, a) if a.exact and not a.shifts else result
-    )
+
+    def exactly() -> Tensor | None:
+        found = access.coded(a)
+        return exact.copied(recorder.job("copy"), found.tensor) if found.is_coded else None
+
+    return access.with_codes(recorder, result, exactly, a) if a.exact and not a.shifts else result
 
 
 @traces(np.copyto)

@@ -1,11 +1,21 @@
 """Drawn programs, compiled, against plain NumPy."""
 
 import numpy as np
-from drawn_programs import arguments, programs
+import pytest
+from drawn_programs import ARGUMENTS, arguments, programs
 from hypothesis import given, note, settings
 from truth import assert_equal
 
 import qarray as qa
+from qarray._ir.buffer import Buffer
+from qarray._reference import NUMPY
+
+
+@pytest.fixture(autouse=True)
+def poisoned(monkeypatch):
+    """The reference's new memory holds what no program computes, so that reading it shows."""
+    allocator = lambda n: lambda _: Buffer(n, np.full(n, 0x7F, np.uint8), None, None, NUMPY)  # noqa: E731
+    monkeypatch.setattr(NUMPY, "allocator", allocator)
 
 
 def check(source, layout):
@@ -28,3 +38,8 @@ def test_on_each_device(device, program):
 @given(programs(most_lines=16))
 def test_many_on_the_reference(host, program):
     check(*program)
+
+
+def test_a_rewritten_intermediate_that_two_others_read(device):
+    lines = ["v = c.copy()", "v[v > t] = 1", "c[...] = v", "return [v.astype(np.float32)]"]
+    check(f"def program({ARGUMENTS}):\n    " + "\n    ".join(lines), ((37, 19), ("ndarray",) * 3, False))
