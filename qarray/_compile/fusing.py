@@ -9,7 +9,7 @@ from __future__ import annotations
 import bisect
 import collections
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from .._ir import expr as e
@@ -78,23 +78,28 @@ class _Pass:
         left = []
         for node in reversed(self._nodes):
             if self._is_private(node):
-                node.readers = list(self._readers.pop(node.outputs[0].buffer, ()))
-            if (self._inlined(node) or self._absorbed(node)) if node.readers else self._is_dead(node):
+                node.readers = _living(self._readers.pop(node.outputs[0].buffer, ()))
+            if node.readers and self._inlined(node):
                 self._forget(node)
+                self._register(node, node.readers)
+            elif node.readers and self._absorbed(node):
+                self._register(node, [node])
                 # With its epilogue, a reduction may now be a round of what reads that.
-                heir = node.heir
-                while heir and heir.readers and self._absorbed(heir):
-                    self._forget(heir)
-                    heir = heir.heir
-                continue
-            left.append(node)
-            for view in node.outputs:
-                if self._is_whole(view):
-                    self._readers.pop(view.buffer, None)
-                    self._needed.discard(view.buffer)
-                else:
-                    self._needed.add(view.buffer)
-            self._register(node)
+                while node.heir:
+                    self._forget(node)
+                    node = node.heir
+                    self._absorbed(node)
+            elif not node.readers and self._is_dead(node):
+                self._forget(node)
+            else:
+                left.append(node)
+                for view in node.outputs:
+                    if self._is_whole(view):
+                        self._readers.pop(view.buffer, None)
+                        self._needed.discard(view.buffer)
+                    else:
+                        self._needed.add(view.buffer)
+                self._register(node, [node])
         return [node for node in reversed(left) if node.heir is None]
 
     def _forget(self, node: Node) -> None:
@@ -102,9 +107,10 @@ class _Pass:
             positions = self._writes[buffer]
             del positions[bisect.bisect_left(positions, node.position)]
 
-    def _register(self, node: Node) -> None:
+    def _register(self, node: Node, readers: list[Node]) -> None:
+        """They read what the node at the pass's place reads. What else they read may have been written since."""
         for buffer in node.reads:
-            self._readers[buffer][node] = None
+            self._readers[buffer].update(dict.fromkeys(readers))
 
     def _is_dead(self, node: Node) -> bool:
         return all(x in self._sizes and x not in self._needed and not self._readers.get(x) for x in node.writes)
@@ -156,13 +162,12 @@ class _Pass:
             assert body is not None
             reader.body, reader.fused = body, node.fused + reader.fused
             reader.op = node.op if reader.op in ("assign", "copy", "index") else reader.op
-            self._register(reader)
         return True
 
     def _absorbed(self, node: Node) -> bool:
         """The node takes the place of its reader, which then has the node's primitive."""
         out, readers = node.outputs[0], _living(node.readers)
-        if len(readers) > 1 or not isinstance(node.primitive, (Gemm, Attention, Reduction)):
+        if len(readers) != 1 or not isinstance(node.primitive, (Gemm, Attention, Reduction)):
             return False
         reader = readers[0]
         names = reader.uses(out.buffer)
@@ -174,11 +179,10 @@ class _Pass:
         (reader.primitive, reader.body, reader.outputs), node.heir = found, reader
         reader.op, reader.origin, reader.factors = node.op, node.origin, node.factors
         reader.fused = node.fused + reader.fused
-        self._register(reader)
         return True
 
 
-def _living(nodes: list[Node]) -> list[Node]:
+def _living(nodes: Iterable[Node]) -> list[Node]:
     found = []
     for node in nodes:
         while node.heir:

@@ -40,6 +40,12 @@ def test_many_on_the_reference(host, program):
     check(*program)
 
 
-def test_a_rewritten_intermediate_that_two_others_read(device):
-    lines = ["v = c.copy()", "v[v > t] = 1", "c[...] = v", "return [v.astype(np.float32)]"]
-    check(f"def program({ARGUMENTS}):\n    " + "\n    ".join(lines), ((37, 19), ("ndarray",) * 3, False))
+REWRITTEN = [
+    "v = c.copy(); v[v > t] = 1; c[...] = v; return [v * 1]",
+    "v = c + c; w = v.copy() * 2; row = v[i, ...]; v[...] = b; return [row * 1, np.maximum(w, v)]",
+]
+
+
+@pytest.mark.parametrize("body", REWRITTEN)
+def test_readers_of_an_intermediate_that_is_written_again(device, body):
+    check(f"def program({ARGUMENTS}): {body}", ((37, 19), ("ndarray",) * 3, False))
