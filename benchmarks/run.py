@@ -27,11 +27,34 @@ import qarray as qa
 
 # Each group is a module with a generator, `measure(setup)`.
 SUITES = {
-    "cpu": ["products", "elementwise", "conversions", "vectors", "resnet18", "encoder", "language", "programs", "small", "dynamic", "startup"],
+    "cpu": [
+        "products",
+        "elementwise",
+        "conversions",
+        "vectors",
+        "resnet18",
+        "encoder",
+        "language",
+        "programs",
+        "small",
+        "dynamic",
+        "startup",
+    ],
     "gpu": ["products", "vectors", "streams", "convolutions", "host", "dynamic", "startup"],
 }
 PEERS = ("numpy", "onnxruntime", "torch", "triton")
-OPTIONAL = {"llama_cpp", "gguf", "sklearn", "torch", "onnx", "onnxruntime", "huggingface_hub", "safetensors", "skimage", "tokenizers"}
+OPTIONAL = {
+    "llama_cpp",
+    "gguf",
+    "sklearn",
+    "torch",
+    "onnx",
+    "onnxruntime",
+    "huggingface_hub",
+    "safetensors",
+    "skimage",
+    "tokenizers",
+}
 THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 

@@ -17,7 +17,9 @@ SYSTEM = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
 
 
 def prompt(question: str) -> str:
-    turns = "".join(f"<|im_start|>{role}\n{text}<|im_end|>\n" for role, text in (("system", SYSTEM), ("user", question)))
+    turns = "".join(
+        f"<|im_start|>{role}\n{text}<|im_end|>\n" for role, text in (("system", SYSTEM), ("user", question))
+    )
     return f"{turns}<|im_start|>assistant\n"
 
 
@@ -45,7 +47,9 @@ def main() -> None:
     except (OSError, ValueError) as error:
         sys.exit(f"Cannot load the model: {error}")
     if len(tokens) + args.tokens > (most := model.config["max_position_embeddings"]):
-        sys.exit(f"The question has {len(tokens):,} tokens; with --tokens {args.tokens} that passes the model's {most:,}.")
+        sys.exit(
+            f"The question has {len(tokens):,} tokens; with --tokens {args.tokens} that passes the model's {most:,}."
+        )
 
     sys.stdout.reconfigure(errors="replace")
     answer, shown, times = [], 0, [time.perf_counter()]

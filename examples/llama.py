@@ -69,13 +69,19 @@ class Model(NamedTuple):
         """Keys and values for each layer, with room for the whole context."""
         context, *_, half = self.weights["cos"].shape
         shape = (self.config["num_key_value_heads"], context, 2 * half)
-        make = (lambda: qa.empty(shape, qa.QType("float16"))) if self.forward is compiled else lambda: np.empty(shape, np.float32)
+        make = (
+            (lambda: qa.empty(shape, qa.QType("float16")))
+            if self.forward is compiled
+            else lambda: np.empty(shape, np.float32)
+        )
         return [(make(), make()) for _ in self.weights["layers"]]
 
     def read(self, tokens: Sequence[int], position: int, cache: Any) -> np.ndarray:
         """The logits that follow those tokens."""
         for start in range(0, len(tokens), CHUNK):
-            logits = self.forward(np.array(tokens[start : start + CHUNK]), np.int64(position + start), self.weights, cache)
+            logits = self.forward(
+                np.array(tokens[start : start + CHUNK]), np.int64(position + start), self.weights, cache
+            )
         return logits[0]
 
     def generate(self, prompt: Sequence[int], most: int) -> Iterator[int]:
@@ -101,7 +107,11 @@ def load(model: str = MODEL, weights: str = "int8", context: int = 2048) -> Mode
         raise ValueError(f"{model} is not a plain Llama model, with no bias and no scaling of positions")
     is_gguf, count = weights not in SCHEMES, config["num_hidden_layers"]
     read = _gguf_reader(weights, config) if is_gguf else _reader(file_of(model, "model.safetensors"), weights)
-    prefix, embedding, gain, head = ("blk", "token_embd", "output_norm", "output") if is_gguf else ("model.layers", "model.embed_tokens", "model.norm", "lm_head")
+    prefix, embedding, gain, head = (
+        ("blk", "token_embd", "output_norm", "output")
+        if is_gguf
+        else ("model.layers", "model.embed_tokens", "model.norm", "lm_head")
+    )
     with tqdm(total=count + 1, desc="Loading", unit="layer", leave=False) as bar:
         found = {"embedding": read(embedding), "gain": read(gain), "eps": config["rms_norm_eps"], "layers": []}
         found["head"] = found["embedding"] if config.get("tie_word_embeddings") else read(head)
@@ -130,10 +140,14 @@ def _reader(path: str, scheme: str) -> Callable[[str], Any]:
             rows, *columns = file.get_slice(name := f"{name}.weight").get_shape()
         if scheme == "float32":
             return piece(name, slice(None))
-        # The vocabulary loses the most from 4 bits.
-        qtype = SCHEMES[scheme if ".layers." in name else "int8"] if columns else "float32"
-        pieces = [qa.quantize(piece(name, slice(i, min(i + 2048, rows))), qtype) for i in range(0, rows, 2048)]
-        return np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
+        if ".layers." in name or not columns:
+            return qa.quantize(piece(name, slice(None)), SCHEMES[scheme] if columns else "float32")
+        # The vocabulary is large, and would lose the most from 4 bits.
+        pieces = (
+            qa.quantize(piece(name, slice(i, min(i + 1024, rows))), SCHEMES["int8"]) for i in range(0, rows, 1024)
+        )
+        codes, scales = map(np.concatenate, zip(*((q.codes, q.scale) for q in pieces)))
+        return qa.QArray(codes, scales, axis=0)
 
     return read
 
@@ -141,7 +155,10 @@ def _reader(path: str, scheme: str) -> Callable[[str], Any]:
 def _gguf_reader(path: str, config: dict[str, Any]) -> Callable[[str], Any]:
     tensors, width = qa.load(path), config["hidden_size"] // config["num_attention_heads"]
     found = getattr(tensors.get("token_embd.weight"), "shape", None)
-    if found != (config["vocab_size"], config["hidden_size"]) or f"blk.{config['num_hidden_layers']}.attn_q.weight" in tensors:
+    if (
+        found != (config["vocab_size"], config["hidden_size"])
+        or f"blk.{config['num_hidden_layers']}.attn_q.weight" in tensors
+    ):
         raise ValueError(f"{path} holds another model; name the one that it was made from")
 
     def read(name: str) -> Any:

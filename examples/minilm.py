@@ -3,28 +3,65 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
+import qarray as qa
+
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 MOST_TOKENS = 256
 
 
+class Config(NamedTuple):
+    width: int
+    layers: int
+    heads: int
+    eps: float
+
+
+def forward(ids: Any, weights: dict[str, Any], config: Config, prepare: Callable[[Any], Any] = lambda x: x) -> Any:
+    """A unit vector for each row of tokens. `prepare` is applied to the activations before each product with weights."""
+    (batch, length), real = ids.shape, ids > 0
+
+    def linear(x: Any, name: str) -> Any:
+        return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
+
+    def norm(x: Any, name: str) -> Any:
+        x = x - x.mean(axis=-1, keepdims=True)
+        x = x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + config.eps)
+        return x * weights[f"{name}.LayerNorm.weight"] + weights[f"{name}.LayerNorm.bias"]
+
+    def attend(x: Any, at: str) -> Any:
+        query, key, value = (
+            linear(x, f"{at}.attention.self.{name}").reshape(batch, length, config.heads, -1).swapaxes(1, 2)
+            for name in ("query", "key", "value")
+        )
+        found = qa.nn.scaled_dot_product_attention(query, key, value, real[:, None, None, :])
+        return found.swapaxes(1, 2).reshape(x.shape)
+
+    x = weights["embeddings.word_embeddings.weight"][ids] + weights["embeddings.position_embeddings.weight"][:length]
+    x = norm((x + weights["embeddings.token_type_embeddings.weight"][0]).reshape(batch * length, -1), "embeddings")
+    for at in (f"encoder.layer.{layer}" for layer in range(config.layers)):
+        x = norm(x + linear(prepare(attend(prepare(x), at)), f"{at}.attention.output.dense"), f"{at}.attention.output")
+        hidden = qa.nn.gelu(linear(prepare(x), f"{at}.intermediate.dense"))
+        x = norm(x + linear(prepare(hidden), f"{at}.output.dense"), f"{at}.output")
+    pooled = (x.reshape(batch, length, -1) * real[..., None]).sum(axis=1)
+    return pooled / np.linalg.norm(pooled, axis=1, keepdims=True)
+
+
 @dataclass(frozen=True)
 class Encoder:
-    """`prepare` is applied to the activations before each product with a weight matrix."""
-
-    config: dict[str, Any]
+    config: Config
     tokenizer: Any
     weights: dict[str, Any]
-    prepare: Callable[[np.ndarray], Any] = np.asarray
+    forward: Callable[..., np.ndarray] = forward
 
     @staticmethod
     def load(model: str = MODEL) -> Encoder:
@@ -38,60 +75,28 @@ class Encoder:
             for name, array in load_file(path("model.safetensors")).items()
             if not name.startswith("pooler.") and array.dtype == np.float32
         }
-        config = json.loads(Path(path("config.json")).read_text(encoding="utf-8"))
+        saved = json.loads(Path(path("config.json")).read_text(encoding="utf-8"))
+        config = Config(*map(saved.get, ("hidden_size", "num_hidden_layers", "num_attention_heads", "layer_norm_eps")))
         return Encoder(config, Tokenizer.from_file(path("tokenizer.json")).compile(), weights)
 
     def embed(self, texts: Sequence[str], batch: int = 32) -> np.ndarray:
         """One unit vector per text."""
+        vectors = np.empty((len(texts), self.config.width), np.float32)
+        for chosen, ids in self.batches(texts, batch):
+            vectors[chosen] = self.forward(ids, self.weights, self.config)
+        return vectors
+
+    def batches(self, texts: Sequence[str], batch: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Texts of like length go together. Their tokens are padded to few shapes, since each is compiled."""
         tokens = [self._tokens(text) for text in texts]
-        order = np.argsort([len(ids) for ids in tokens])  # like lengths together, for less padding
-        vectors = np.empty((len(texts), self.config["hidden_size"]), np.float32)
+        order = np.argsort([len(ids) for ids in tokens])
         for start in range(0, len(texts), batch):
             chosen = order[start : start + batch]
-            ids = np.zeros((len(chosen), len(tokens[chosen[-1]])), np.int64)
+            ids = np.zeros((len(chosen), -(-len(tokens[chosen[-1]]) // 4) * 4), np.int64)
             for row, i in zip(ids, chosen):
                 row[: len(tokens[i])] = tokens[i]
-            vectors[chosen] = self._forward(ids)
-        return vectors
+            yield chosen, ids
 
     def _tokens(self, text: str) -> list[int]:
         ids = [token for token in self.tokenizer.encode(text).ids if token]  # 0 is padding
         return ids if len(ids) <= MOST_TOKENS else ids[: MOST_TOKENS - 1] + ids[-1:]
-
-    def _forward(self, ids: np.ndarray) -> np.ndarray:
-        (batch, length), real = ids.shape, ids > 0
-        x = np.asarray(self.weights["embeddings.word_embeddings.weight"][ids])
-        x = x + self.weights["embeddings.position_embeddings.weight"][:length]
-        x = x + self.weights["embeddings.token_type_embeddings.weight"][0]
-        x = self._norm(x.reshape(batch * length, -1), "embeddings")
-        for layer in range(self.config["num_hidden_layers"]):
-            at = f"encoder.layer.{layer}"
-            attended = self._linear(self.prepare(self._attend(x, real, at)), f"{at}.attention.output.dense")
-            x = self._norm(x + attended, f"{at}.attention.output")
-            hidden = gelu(self._linear(self.prepare(x), f"{at}.intermediate.dense"))
-            x = self._norm(x + self._linear(self.prepare(hidden), f"{at}.output.dense"), f"{at}.output")
-        pooled = (x.reshape(batch, length, -1) * real[..., None]).sum(axis=1)
-        return pooled / np.linalg.norm(pooled, axis=1, keepdims=True)
-
-    def _attend(self, x: np.ndarray, real: np.ndarray, at: str) -> np.ndarray:
-        prepared, heads = self.prepare(x), (*real.shape, self.config["num_attention_heads"], -1)
-        query, key, value = (
-            self._linear(prepared, f"{at}.attention.self.{name}").reshape(heads).swapaxes(1, 2)
-            for name in ("query", "key", "value")
-        )
-        scores = np.where(real[:, None, None, :], query @ key.mT * query.shape[-1] ** -0.5, -np.inf)
-        scores = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        return (scores / scores.sum(axis=-1, keepdims=True) @ value).swapaxes(1, 2).reshape(x.shape)
-
-    def _linear(self, x: Any, name: str) -> np.ndarray:
-        return x @ self.weights[f"{name}.weight"] + self.weights[f"{name}.bias"]
-
-    def _norm(self, x: np.ndarray, name: str) -> np.ndarray:
-        x = x - x.mean(axis=-1, keepdims=True)
-        x = x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + self.config["layer_norm_eps"])
-        return x * self.weights[f"{name}.LayerNorm.weight"] + self.weights[f"{name}.LayerNorm.bias"]
-
-
-def gelu(x: np.ndarray) -> np.ndarray:
-    """The tanh form, within 0.001 of the model's own: NumPy has no erf."""
-    return 0.5 * x * (1 + np.tanh(0.7978846 * x * (1 + 0.044715 * x * x)))

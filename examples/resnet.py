@@ -89,6 +89,14 @@ def quantized(layers: Layers, images: np.ndarray) -> tuple[Layers, dict[str, qa.
     return narrow, {name: calibrator.qtype for name, calibrator in outputs.items()}
 
 
+@qa.compile
+def classify(images: np.ndarray, layers: Layers, grids: dict[str, qa.QType]) -> np.ndarray:
+    def on_grid(name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs, qtype=grids[name])
+
+    return forward(qa.quantize(images, grids["input"]), layers, on_grid).dequantize()
+
+
 def photographs(share: float) -> np.ndarray:
     """The middle `share` of each, as normalised NCHW images."""
     images = []
@@ -110,19 +118,12 @@ def main() -> None:
 
     # Calibration sees other crops of the photographs, mirrored.
     layers, grids = quantized(floats, photographs(0.7)[..., ::-1])
-
-    def on_grid(name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs, qtype=grids[name])
-
-    # On a named device even the smallest layer stays there.
-    with qa.options(device=qa.devices()[0]):
-        x = qa.quantize(images, grids["input"])
-        forward(x, layers, on_grid).dequantize()  # compiles kernels and packs weights
-        with qa.trace() as ran:
-            forward(x, layers, on_grid)
-        began = time.perf_counter()
-        logits = forward(x, layers, on_grid).dequantize()
-        seconds = time.perf_counter() - began
+    classify(images, layers, grids)  # traces it, compiles the kernels and packs the weights
+    with qa.trace() as ran:
+        classify(images, layers, grids)
+    began = time.perf_counter()
+    logits = classify(images, layers, grids)
+    seconds = time.perf_counter() - began
 
     cosines = (logits * expected).sum(1) / np.linalg.norm(logits, axis=1) / np.linalg.norm(expected, axis=1)
     print(f"{'ImageNet class':<20}{'float32':>8}{'8-bit':>7}{'cosine':>8}")

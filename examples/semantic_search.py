@@ -11,13 +11,19 @@ import argparse
 import dataclasses
 import inspect
 import time
+from typing import Any
 
 import numpy as np
-from minilm import MODEL, Encoder
+from minilm import MODEL, Config, Encoder, forward
 
 import qarray as qa
 
 QUESTIONS = ["remove duplicate entries", "glue several arrays together", "solve a system of equations"]
+
+
+@qa.compile
+def in_8_bits(ids: np.ndarray, weights: dict[str, Any], config: Config) -> np.ndarray:
+    return forward(ids, weights, config, lambda x: qa.quantize(x, "uint8", axis=0))
 
 
 def quantized(encoder: Encoder) -> Encoder:
@@ -28,7 +34,7 @@ def quantized(encoder: Encoder) -> Encoder:
             weights[name] = qa.quantize(array, "int8", axis=1)
         elif "word_embeddings" in name:
             weights[name] = qa.quantize(array, "int8", axis=0)
-    return dataclasses.replace(encoder, weights=weights, prepare=lambda x: qa.quantize(x, "uint8", axis=0))
+    return dataclasses.replace(encoder, weights=weights, forward=in_8_bits)
 
 
 def documentation() -> dict[str, str]:
@@ -54,7 +60,7 @@ def main() -> None:
     encoders, vectors = {"float32": floats, "qarray": quantized(floats)}, {}
     print(f"{len(texts)} texts\n\n{'':<9}{'model bytes':>13}{'seconds':>9}")
     for name, encoder in encoders.items():
-        encoder.embed(list(texts.values())[:64])  # compiles kernels and packs weights
+        encoder.embed(list(texts.values()))  # traces each shape, and compiles the kernels
         began = time.perf_counter()
         vectors[name] = encoder.embed(list(texts.values()))
         size = sum(array.nbytes for array in encoder.weights.values())
@@ -65,10 +71,9 @@ def main() -> None:
     index, names = qa.quantize(vectors["qarray"], "int8", axis=0), list(texts)
     print(f"index: {index.nbytes:,} bytes, from {vectors['float32'].nbytes:,}")
     for question, vector in zip(args.questions, encoders["qarray"].embed(args.questions)):
-        scores = np.asarray(index @ qa.quantize(vector, "int8"))
         print(f"\n{question}")
-        for i in np.argsort(-scores)[:3]:
-            print(f"  {scores[i]:.2f}  {names[i]}: {texts[names[i]][:80]}")
+        for score, i in zip(*qa.matmul_topk(index, qa.quantize(vector, "int8"), 3)):
+            print(f"  {score:.2f}  {names[i]}: {texts[names[i]][:80]}")
 
 
 if __name__ == "__main__":

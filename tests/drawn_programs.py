@@ -85,14 +85,23 @@ class Writer:
 
     def copy(self):
         x = self.array(lambda x: x.ndim > 0)
-        forms = [f"{x}.copy()", f"({x} + 0).reshape(-1).copy()", f"np.concatenate([{x}, -{x}], -1)", f"np.zeros_like({x})"]
-        self.new(self.pick(*forms, f"{x}[ids]" if len(self.scope[x]) == len(self.scope["a"]) else f"np.roll({x}, 1, 0)"))
+        forms = [
+            f"{x}.copy()",
+            f"({x} + 0).reshape(-1).copy()",
+            f"np.concatenate([{x}, -{x}], -1)",
+            f"np.zeros_like({x})",
+        ]
+        self.new(
+            self.pick(*forms, f"{x}[ids]" if len(self.scope[x]) == len(self.scope["a"]) else f"np.roll({x}, 1, 0)")
+        )
 
     def reduction(self):
         x = self.array(lambda x: x.ndim > 1)
         axis, name = self.pick(0, -1), self.pick("sum", "max", "min", "argmax")
         kept = f"{x}.{name}({axis}, keepdims=True).astype(np.float32)"
-        self.new(bounded(self.pick(kept, f"{x} - {kept}", f"{x}.{name}({axis}).astype(np.float32)", f"{x} + {x}.sum()")))
+        self.new(
+            bounded(self.pick(kept, f"{x} - {kept}", f"{x}.{name}({axis}).astype(np.float32)", f"{x} + {x}.sum()"))
+        )
 
     def product(self):
         x = self.array(lambda x: x.ndim == 2)
@@ -102,7 +111,12 @@ class Writer:
 
     def prefix(self):
         x, y = (self.array(lambda x: x.ndim == 2 and len(x) == len(self.scope["a"])) for _ in range(2))
-        forms = [f"{x}[:n].sum(0)", f"({x}[:n] * 2).max(0)", f"{x}[:n].T @ {y}[:n]", f"np.concatenate([{x}[:n], {x}]).min(0)"]
+        forms = [
+            f"{x}[:n].sum(0)",
+            f"({x}[:n] * 2).max(0)",
+            f"{x}[:n].T @ {y}[:n]",
+            f"np.concatenate([{x}[:n], {x}]).min(0)",
+        ]
         if self.pick(False, True):
             self.new(bounded(self.pick(*forms)))
         elif self.pick(False, True):
@@ -113,7 +127,13 @@ class Writer:
     def write(self):
         x = self.array(lambda x: x.ndim > 0)
         y = self.partner(x)
-        forms = [f"{x}[...] = {y}", f"{x}[::-1] = {x}", f"np.maximum({x}, {y}, out={x})", f"{x}[{x} > t] = 1", f"{x} *= -1"]
+        forms = [
+            f"{x}[...] = {y}",
+            f"{x}[::-1] = {x}",
+            f"np.maximum({x}, {y}, out={x})",
+            f"{x}[{x} > t] = 1",
+            f"{x} *= -1",
+        ]
         line = self.pick(*forms, f"{x}[...] = {bounded(f'{x} + {y}')}", f"{x}[1:] = {bounded(f'{x}[:-1] + {x}[1:]')}")
         self.run(self.pick(line, f"for _ in range(3):\n    {line}"))
 

@@ -22,7 +22,7 @@ def test_digits():
     shown = python("examples/digits.py")
     floats, quantized = map(float, re.findall(r"([\d.]+)%", shown))
     assert floats > 95 and quantized >= floats - 0.5
-    assert re.search(rf"^matmul +{qa.devices()[0]} ", shown, re.MULTILINE)
+    assert re.search(rf"launches on {qa.devices()[0]}.*matmul, add, maximum", shown, re.DOTALL)
 
 
 def test_cluster_search():

@@ -61,4 +61,6 @@ def measure(setup: Setup) -> Iterator[Row]:
                 found = {rival: call().copy() for rival, call in rivals.items()}
                 for rival, logits in found.items() if position else ():
                     require(rival, work, least_cosine(logits[None], expected[None]) > 0.8, "its logits are far off")
-                yield beside(f"SmolLM2-135M {scheme}, {work}", name, median_seconds(rivals, setup.budget(4)), 1.1, note=note)
+                yield beside(
+                    f"SmolLM2-135M {scheme}, {work}", name, median_seconds(rivals, setup.budget(4)), 1.1, note=note
+                )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -17,8 +17,6 @@ from onnx import helper
 from onnxruntime import quantization
 from rows import QARRAY, Row, Setup, beside
 from timing import median_seconds
-
-import qarray as qa
 
 from . import onnx_peer
 
@@ -76,13 +74,10 @@ def measure(setup: Setup) -> Iterator[Row]:
     first = resnet.forward(photographs[:1], floats, lambda _, function, *args, **kwargs: function(*args, **kwargs))
     layers = {name: (weights.to_device(setup.device), bias) for name, (weights, bias) in layers.items()}
 
-    def on_grid(name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs, qtype=grids[name])
-
     def one_batch(images: np.ndarray) -> Iterator[Row]:
         work, model = f"ResNet-18, batch {len(images)}", float_model(floats, images)
         rivals = {
-            QARRAY: lambda: resnet.forward(qa.quantize(images, grids["input"]), layers, on_grid).dequantize(),
+            QARRAY: lambda: resnet.classify(images, layers, grids),
             FLOATS: onnx_peer.runner(model, {"x": images}),
             INT8: onnx_peer.runner(int8_model(model, np.split(samples, len(samples) // len(images))), {"x": images}),
         }
@@ -93,7 +88,7 @@ def measure(setup: Setup) -> Iterator[Row]:
         require(QARRAY, work, ours >= 0.995, note)
         seconds = median_seconds(rivals, setup.budget(4))
         yield beside(work, FLOATS, seconds, 1.2, note=note)
-        yield beside(work, INT8, seconds, note=f"its least cosine is {theirs:.4f}")
+        yield beside(work, INT8, seconds, 1.0, note=f"its least cosine is {theirs:.4f}")
 
     for batch in setup.size((1, 8), (1,)):
         yield from one_batch(photographs[:batch])

@@ -35,7 +35,9 @@ from .numbers import Book, Number
 from .value import Item, Value
 
 MOST_OPERATIONS = 20_000
-TYPES = frozenset(map(np.dtype, ["bool", "int8", "uint8", "int16", "uint16", "int32", "int64", "float16", "float32", "float64"]))
+TYPES = frozenset(
+    map(np.dtype, ["bool", "int8", "uint8", "int16", "uint16", "int32", "int64", "float16", "float32", "float64"])
+)
 
 Handler = Callable[..., Any]
 # `handler(recorder, *args)` gets items in the place of stand-ins, and gives items. A composite gets the stand-ins.

@@ -148,7 +148,12 @@ def test_writes_reach_arguments_that_overlap(device):
         return a, a[::2], q[1:]
 
     compiled, grid = qa.compile(function, strict=True), qa.QType("int8", 2)
-    for first, second in [(np.s_[:6], np.s_[6:]), (np.s_[1:7], np.s_[:6]), (np.s_[:6], np.s_[:6]), (np.s_[::2], np.s_[::-2])]:
+    for first, second in [
+        (np.s_[:6], np.s_[6:]),
+        (np.s_[1:7], np.s_[:6]),
+        (np.s_[:6], np.s_[:6]),
+        (np.s_[::2], np.s_[::-2]),
+    ]:
         ours, theirs, q, plain = floats(12), floats(12), qa.zeros(3, grid), qa.zeros(3, grid)
         a = ours[first]
         same, view, tail = compiled(a, ours[second], q)

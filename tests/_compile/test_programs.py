@@ -25,7 +25,9 @@ def check(source, layout):
     compiled = qa.compile(scope["program"], strict=True)
     for _ in range(3):
         ours, theirs = arguments(rng, *layout)
-        for found, expected in zip([*compiled(*ours), *ours[:3]], [*scope["program"](*theirs), *theirs[:3]], strict=True):
+        for found, expected in zip(
+            [*compiled(*ours), *ours[:3]], [*scope["program"](*theirs), *theirs[:3]], strict=True
+        ):
             assert_equal(np.asarray(found), np.asarray(expected))
 
 

@@ -37,10 +37,7 @@ def run(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
     codes, depth, columns, down = weights.codes, product.depth, product.columns, weights.is_down
     matrices = weights.matrices.extent
     rows = math.prod(product.shape[:-1]) // matrices
-    left = product.a.try_reshape((matrices, rows, depth))
-    if left is None or left.strides[-1] != 1:
-        left = lowering.allocate((matrices, rows, depth), product.a.dtype)
-        elementwise.copy(lowering, "pack_left", product.a, left.reshape(product.a.shape))
+    left = elementwise.dense_rows(lowering, "pack_left", product.a, (matrices, rows, depth))
 
     # With few rows the time goes on reading the weights, so that is done in long pieces.
     is_few = rows <= _FEW_ROWS
@@ -58,8 +55,8 @@ def run(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
     assert right is not None
     batch = product.shape[:-2] if matrices > 1 else ()
     offset = (right.offset - right.storage.low).to(F32)
-    parameters, read = _bound("parameters", (right.scale, offset), product.inputs, (*batch, depth, columns))
-    centre, read_left = _bound(
+    parameters, read = bound("parameters", (right.scale, offset), product.inputs, (*batch, depth, columns))
+    centre, read_left = bound(
         "centre", ((form.storage.middle - form.offset).to(F32),), product.a_inputs, (*product.shape[:-1], 1)
     )
     program = writer.program(
@@ -98,11 +95,11 @@ def run(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
         add_parts(lowering, op, "blocks", first.outputs[0], then)
 
 
-def _bound(name: str, exprs: tuple[Expr, ...], inputs: Any, shape: tuple[int, ...]) -> tuple[geometry.Bound, list[Any]]:
+def bound(name: str, exprs: tuple[Expr, ...], inputs: Any, shape: tuple[int, ...]) -> tuple[geometry.Bound, list[Any]]:
     """A function whose lanes run along the last axis of `shape`, and its arguments."""
     views: list[View] = [inputs[variable] for variable in e.names(exprs)]
     operands = geometry.slots(geometry.layouts(views))
     *rows, column = geometry.axes_of(shape, operands)
     form = geometry.Form(_LANES, wide=True, aligns=False)
-    bound = geometry.bind(name, exprs, e.names(exprs), operands, geometry.merged(rows), column, form=form)
-    return bound, bound.arguments(views)
+    found = geometry.bind(name, exprs, e.names(exprs), operands, geometry.merged(rows), column, form=form)
+    return found, found.arguments(views)

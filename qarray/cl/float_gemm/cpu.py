@@ -37,16 +37,16 @@ def thin(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
     if product.a.strides[-1] != 1:
         scattered, product = product.a, product._replace(a=lowering.allocate(product.a.shape, product.a.dtype))
         elementwise.copy(lowering, op, scattered, product.a)
-    high = _even(rows, _THIN_ROWS, 1)
+    high = even(rows, _THIN_ROWS, 1)
     if _is_down(product):
-        broad = _even(product.columns, min(max(product.columns // (8 * units), _LANES), 256), _LANES)
+        broad = even(product.columns, min(max(product.columns // (8 * units), _LANES), 256), _LANES)
     else:  # long pieces of each row of weights, and as many for each core
         pieces = -(-product.columns // _THIN_COLUMNS)
         pieces = -(-pieces // units) * units if product.columns >= 1024 * units and matrices == 1 else pieces
-        broad = _even(product.columns, -(-product.columns // pieces), 4 * _LANES)
+        broad = even(product.columns, -(-product.columns // pieces), 4 * _LANES)
     defines = {"ROWS": high, "TILE_COLUMNS": _THIN_COLUMNS, "FETCHES": 1 if is_nibble(_codes(product).dtype) else 2}
     defines["SCALES_VARY"] = int(any(_depth_axis(product, _factors(product)["scales"]).strides))
-    cut = _with_depth(matrices, rows, product.depth, product.columns, high, broad, units)
+    cut = with_depth(matrices, rows, product.depth, product.columns, high, broad, units)
     _run(lowering, op, "thin", product, then, cut, defines)
 
 
@@ -61,29 +61,29 @@ def cut_evenly(
     matrices: int, rows: int, depth: int, columns: int, high: int, broad: int, units: int, deepest: int = _DEEPEST
 ) -> _Cut:
     """Into tasks of at most `high` x `broad`. The longer side is cut until the cores have even shares."""
-    high, broad = min(_even(rows, high, 12), high), _even(columns, broad, 32)
+    high, broad = min(even(rows, high, 12), high), even(columns, broad, 32)
     while (tasks := matrices * -(-rows // high) * -(-columns // broad)) % units and tasks < 8 * units:
         if max(high, broad) <= 48:
             break
         if high > broad:
-            high = _even(rows, high - 12, 12)
+            high = even(rows, high - 12, 12)
         else:
-            broad = _even(columns, broad - 32, 32)
-    return _with_depth(matrices, rows, depth, columns, high, broad, units, deepest)
+            broad = even(columns, broad - 32, 32)
+    return with_depth(matrices, rows, depth, columns, high, broad, units, deepest)
 
 
-def _even(extent: int, most: int, step: int) -> int:
+def even(extent: int, most: int, step: int) -> int:
     """The size, a multiple of `step`, of the fewest even pieces of about `most`."""
     return -(-extent // (-(-extent // most) * step)) * step
 
 
-def _with_depth(
+def with_depth(
     matrices: int, rows: int, depth: int, columns: int, high: int, broad: int, units: int, deepest: int = _DEEPEST
 ) -> _Cut:
     """The depth is cut too, if the outputs alone would leave cores idle."""
     tasks = matrices * -(-rows // high) * -(-columns // broad)
     parts = max(min(units // tasks, depth // 256, (rows + 4) * depth * max(columns, 16) // _LEAST_SHARED_WORK), 1)
-    return _Cut(high, broad, _even(depth, min(-(-depth // parts), deepest), 256))
+    return _Cut(high, broad, even(depth, min(-(-depth // parts), deepest), 256))
 
 
 def _codes(product: FloatProduct) -> View:

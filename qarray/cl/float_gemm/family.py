@@ -15,7 +15,7 @@ from ..._ir.view import View
 from ..registry import ANY, Choice, Family, Sample, ShapeClass, Variant
 from ..runtime.lowering import Lowering
 from ..tuning import NO_TILE, Tile
-from . import blocks, cpu, tiled
+from . import blocks, cpu, nibbles, tiled
 
 _CLASSES = {
     "float vector": ShapeClass(((1, 2048, 2048), (4, 1024, 3072)), rows=4),
@@ -32,10 +32,11 @@ def _size(gemm: Gemm) -> tuple[int, int]:
 
 def _sample(lowering: Lowering, chosen: Choice, _: Any) -> Sample:
     rng, name = np.random.default_rng(0), chosen.variant.name
-    storage = FORMATS["int4"] if name == "blocks" else INT8
+    storage = FORMATS["int4"] if name in ("blocks", "nibbles") else INT8
     a = rng.uniform(-128, 128, (7, 96)).astype(np.int8 if name == "blocks" else F32)
     codes, scale = rng.integers(storage.low, storage.high + 1, (96, 48)), rng.uniform(1, 2, (1, 48)).astype(F32)
-    weights = {"b": View.of(codes, storage.dtype), "b_scale": View.of(scale)}
+    laid = View.of(codes.T, storage.dtype).swapped() if name == "nibbles" else View.of(codes, storage.dtype)
+    weights = {"b": laid, "b_scale": View.of(scale)}
     product = FloatProduct(View.of(a), decode(GridForm("b", storage, False)), weights, 48, is_half=name == "half")
     if name == "blocks":
         product = product._replace(a_values=decode(GridForm("a", INT8, False)), a_inputs={"a_scale": View.of(1, F32)})
@@ -48,6 +49,13 @@ FLOAT_GEMM = Family(
     "float product",
     [
         Variant("blocks", blocks.run, frozenset({"avx2"}), blocks.accepts),
+        Variant(
+            "nibbles",
+            nibbles.run,
+            frozenset({"cpu", "pocl"}),
+            nibbles.accepts,
+            {NO_TILE: ("float vector", "float thin")},
+        ),
         Variant("thin", cpu.thin, frozenset({"cpu"}), tiles={NO_TILE: ("float vector", "float column", "float thin")}),
         Variant("panels", cpu.panels, frozenset({"cpu"}), tiles={Tile(192, 256, 1, 16): ANY}),
         Variant("reduction", tiled.as_reduction, tiles={NO_TILE: ("float vector", "float column")}),

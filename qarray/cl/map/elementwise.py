@@ -37,6 +37,15 @@ def reshaped(lowering: Lowering, op: str, view: View, shape: Shape) -> View:
     return dense.reshape(shape)
 
 
+def dense_rows(lowering: Lowering, op: str, view: View, shape: Shape) -> View:
+    """`reshaped`, with the elements of each row side by side."""
+    found = view.try_reshape(shape)
+    if found is None or found.strides[-1] != 1:
+        found = lowering.allocate(shape, view.dtype)
+        copy(lowering, op, view, found.reshape(view.shape))
+    return found
+
+
 @functools.lru_cache(maxsize=4096)
 def _plan(tuning: Tuning, exprs: tuple[Expr, ...], layouts: Layouts) -> tuple[Work, Bound, bytes]:
     operands = geometry.slots(layouts)

@@ -13,7 +13,7 @@ from qarray import _devices
 from qarray.cl.float_gemm.family import FLOAT_GEMM
 
 VARIANTS = [(d, v.name) for d in OPENCL for v in FLOAT_GEMM.variants if v.supports(_devices.named(d).features)]
-ANY_ROWS = [(device, name) for device, name in VARIANTS if name != "blocks"]
+ANY_ROWS = [(device, name) for device, name in VARIANTS if name not in ("blocks", "nibbles")]
 
 
 @pytest.fixture(params=ANY_ROWS, ids="-".join)
@@ -96,6 +96,22 @@ def test_8_bit_rows_times_4_bit_blocks(name, monkeypatch, left, right, block_siz
         expected = values(x).astype(float) @ values(w)
         assert {event.variant for event in ran.events if event.op == "matmul"} == {"blocks"}
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-6 * np.abs(expected).max())
+    assert guards.are_whole()
+
+
+@pytest.mark.parametrize(("storage", "block_size"), [("int4", 32), ("uint4", 64), ("uint4", 384), ("int4", None)])
+def test_a_few_rows_times_nibbles_along_the_depth(opencl, monkeypatch, storage, block_size):
+    if not {"cpu", "pocl"} <= _devices.named(opencl).features:
+        pytest.skip("it is PoCL's")
+    guards, rng = Guards(opencl, monkeypatch), np.random.default_rng(0)
+    for *batch, m, k, n in [(1, 2, 2), (1, 577, 211), (1, 17001, 19), (3, 5506, 35), (2, 3, 130, 83)]:
+        shape, axis = (*batch, n + 1, k + k % 2), len(batch) + bool(block_size)
+        w = random_qarray(rng, storage, shape, axis, block_size, storage == "uint4")[..., 1:, :k].mT
+        x = rng.normal(size=(*batch, m, k)).astype(F32)
+        with qa.options(variant="nibbles"):
+            found = x @ w
+        expected = x.astype(float) @ values(w)
+        np.testing.assert_allclose(found, expected, rtol=0, atol=2e-6 * np.abs(expected).max())
     assert guards.are_whole()
 
 
