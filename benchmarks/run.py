@@ -40,7 +40,7 @@ SUITES = {
         "dynamic",
         "startup",
     ],
-    "gpu": ["products", "vectors", "streams", "convolutions", "host", "dynamic", "startup"],
+    "gpu": ["products", "vectors", "streams", "convolutions", "language", "host", "dynamic", "startup"],
 }
 PEERS = ("numpy", "onnxruntime", "torch", "triton")
 OPTIONAL = {

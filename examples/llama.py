@@ -33,8 +33,13 @@ SCHEMES = {"int8": qa.QType("int8", axis=0), "int4": qa.QType("uint4", axis=1, b
 CHUNK = 128
 
 
-def forward(tokens: Any, position: Any, weights: dict[str, Any], cache: Any, wanted: int = 1) -> Any:
-    """The logits that follow each of the last `wanted` tokens. The first token is at `position`."""
+def forward(
+    tokens: Any, position: Any, weights: dict[str, Any], cache: Any, wanted: int = 1, prepare: Any = lambda x: x
+) -> Any:
+    """The logits that follow each of the last `wanted` tokens. The first token is at `position`.
+
+    `prepare` is applied to the input of each product: a GPU is fastest if that rounds it to float16.
+    """
     x = weights["embedding"][tokens].astype(np.float32)
     new, seen = slice(position, position + len(x)), slice(0, position + len(x))
     cos, sin, width, eps = weights["cos"][new], weights["sin"][new], cache[0][0].shape[-1], weights["eps"]
@@ -45,16 +50,16 @@ def forward(tokens: Any, position: Any, weights: dict[str, Any], cache: Any, wan
         return y.reshape(len(y), -1, width).swapaxes(0, 1)
 
     for layer, (keys, values) in zip(weights["layers"], cache):
-        h = qa.nn.rms_norm(x, x.shape[-1], layer["attention_gain"], eps)
+        h = prepare(qa.nn.rms_norm(x, x.shape[-1], layer["attention_gain"], eps))
         query, key, value = h @ layer["query"].T, h @ layer["key"].T, h @ layer["value"].T
         keys[:, new], values[:, new] = heads(key), heads(value, rotated=False)
         h = qa.nn.scaled_dot_product_attention(
-            heads(query), keys[:, seen], values[:, seen], is_causal="lower_right", enable_gqa=True
+            prepare(heads(query)), keys[:, seen], values[:, seen], is_causal="lower_right", enable_gqa=True
         )
-        x = x + h.swapaxes(0, 1).reshape(len(x), -1) @ layer["output"].T
-        h = qa.nn.rms_norm(x, x.shape[-1], layer["mlp_gain"], eps)
-        x = x + (qa.nn.silu(h @ layer["gate"].T) * (h @ layer["up"].T)) @ layer["down"].T
-    return qa.nn.rms_norm(x[-wanted:], x.shape[-1], weights["gain"], eps) @ weights["head"].T
+        x = x + prepare(h.swapaxes(0, 1).reshape(len(x), -1)) @ layer["output"].T
+        h = prepare(qa.nn.rms_norm(x, x.shape[-1], layer["mlp_gain"], eps))
+        x = x + prepare(qa.nn.silu(h @ layer["gate"].T) * (h @ layer["up"].T)) @ layer["down"].T
+    return prepare(qa.nn.rms_norm(x[-wanted:], x.shape[-1], weights["gain"], eps)) @ weights["head"].T
 
 
 compiled = qa.compile(forward)
@@ -119,7 +124,10 @@ def load(model: str = MODEL, weights: str = "int8", context: int = 2048) -> Mode
             bar.update()
             found["layers"].append({key: read(f"{prefix}.{i}.{names[is_gguf]}") for key, names in LAYER.items()})
     tables = rotations(context, config["hidden_size"] // config["num_attention_heads"], config["rope_theta"])
-    return Model(config, found | tables, forward if weights == "float32" else compiled)
+    if weights == "float32":
+        return Model(config, found | tables, forward)
+    # As QArrays they stay on the device.
+    return Model(config, found | {name: qa.quantize(x, "float32") for name, x in tables.items()}, compiled)
 
 
 def rotations(context: int, width: int, theta: float) -> dict[str, np.ndarray]:

@@ -27,7 +27,7 @@ class Config(NamedTuple):
 
 
 def forward(ids: Any, weights: dict[str, Any], config: Config, prepare: Callable[[Any], Any] = lambda x: x) -> Any:
-    """A unit vector for each row of tokens. `prepare` is applied to the activations before each product with weights."""
+    """A unit vector for each row of tokens. `prepare` is applied to the input of each product with weights."""
     (batch, length), real = ids.shape, ids > 0
 
     def linear(x: Any, name: str) -> Any:

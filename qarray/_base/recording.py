@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeVar, cast
 F = TypeVar("F", bound=Callable[..., Any])
 
 # While the user's code is being traced: takes a public function, its arguments and its keywords.
-recorder: ContextVar[Callable[..., Any] | None] = ContextVar("qarray recorder", default=None)
+recorder: ContextVar[Any] = ContextVar("qarray recorder", default=None)
 
 
 class StandIn:

@@ -145,7 +145,7 @@ def aligned(recorder: Recorder, items: Sequence[Item]) -> tuple[list[Item], Leng
 
 def inside(recorder: Recorder, shape: Shape, lengths: Lengths, axes: Sequence[int]) -> Formula | None:
     """Where every one of those axes is within its run-time length, if any has one."""
-    tests, inputs = [], {}
+    tests, inputs = [], dict[str, View]()
     for axis in (axis for axis in axes if lengths and lengths[axis] is not None):
         tests.append(e.variable(f"along{axis}", I64) < e.variable(f"length{axis}", I64))
         inputs |= {f"along{axis}": positions(shape, axis), f"length{axis}": recorder.number(lengths[axis], I64)}

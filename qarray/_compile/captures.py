@@ -129,7 +129,7 @@ class Search:
 
     @contextlib.contextmanager
     def swapped(self, stand_ins: Sequence[Any]) -> Iterator[None]:
-        """One for each of `holding`. Refuses a function that keeps traced values, rebinds arrays, or draws at random."""
+        """One for each of `holding`. Refuses a function that keeps or rebinds arrays, or draws at random."""
         if names := self.names & _SOURCES_OF_CHANCE:
             raise Untraceable(f"random numbers from {min(names)}; pass them as an argument")
         before = [(slot, value := slot.get(), _contents(value)) for slot in self.slots]

@@ -28,8 +28,12 @@ def without_repeats(steps: Sequence[Step], private: Collection[int]) -> list[Ste
         dict[Any, Launch](),
         list[Step | None](),
     )
+
+    def original(place: int) -> int:
+        return same.get(place, place)
+
     for step in steps:
-        step = renumbered(step, lambda place: same.get(place, place)) if same.keys() & step.takes else step
+        step = renumbered(step, original) if same.keys() & step.takes else step
         result.append(step)
         if isinstance(step, Derive):
             continue
@@ -40,7 +44,7 @@ def without_repeats(steps: Sequence[Step], private: Collection[int]) -> list[Ste
         ):
             taken = [step.writes.index(x) if x in step.writes else (x, versions[x]) for x in step.takes]
             if (first := seen.setdefault((step.kernel, *taken), step)) is not step:
-                same |= zip(step.writes, first.writes)
+                same.update(zip(step.writes, first.writes))
                 result[-1] = None
                 continue
         versions.update(step.writes)

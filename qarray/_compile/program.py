@@ -40,9 +40,8 @@ class Program:
                 early.append(step)
             elif isinstance(step, Derive):
                 written.add(step.gives)
-        pairs = [
-            pair for pair in pairs if not any(pair[0] is step for step in early) or not isinstance(pair[0], Derive)
-        ]
+        hoisted = set(map(id, early))
+        pairs = [pair for pair in pairs if id(pair[0]) not in hoisted]
         lefts = [node.factors[0] if isinstance(node.primitive, Gemm) else None for _, node in pairs]
         steps = memory.joined([step for step, _ in pairs if step], lefts)
         slot_of, slots = memory.shared(steps, sizes)
@@ -63,7 +62,8 @@ class Program:
         steps = [memory.renumbered(step, new) for step in steps]
         self._runs: list[Run] = []
         for is_launch, group in itertools.groupby(steps, lambda step: isinstance(step, Launch)):
-            self._runs += backend.chained(list(group)) if is_launch else list(map(_deriving, group))  # type: ignore[arg-type]
+            alike: list[Any] = list(group)
+            self._runs += backend.chained(alike) if is_launch else list(map(_deriving, alike))
         self._fresh = [(new(place), backend.allocator(nbytes)) for place, nbytes in results.items()]
         own = [(numbers["slot", slot], backend.allocator(nbytes)) for slot, nbytes in enumerate(slots)]
         self.kept = list(map(self.place, kept))

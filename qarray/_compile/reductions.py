@@ -83,10 +83,10 @@ def _position(recorder: Recorder, x: Item, axes: Shape, largest: bool) -> Item:
             if best.dtype == I64
             else _short_index(recorder, name, best)
         )
-    real, best = _values(recorder, x), values(_extreme(recorder, x, axes, largest).tensor, "best")
+    real, most = _values(recorder, x), values(_extreme(recorder, x, axes, largest).tensor, "best")
     layout = tuple(n if axis in axes else 1 for axis, n in enumerate(x.shape))
-    wins = e.equal(real.expr, best.expr) | e.not_equal(real.expr, real.expr)
-    known = {**best.inputs, "index": View.counting(layout, dense_strides(layout))}
+    wins = e.equal(real.expr, most.expr) | e.not_equal(real.expr, real.expr)
+    known = {**most.inputs, "index": View.counting(layout, dense_strides(layout))}
     return _folded(
         recorder, name, x, real.then(e.select(wins, e.variable("index", I64), 2**62), known), axes, e.at_most
     )

@@ -26,6 +26,8 @@ from .numbers import Number
 from .recorder import COMPOSITES, Handler, Recorder, mapped, traces, traces_each
 from .value import Item, tidy
 
+_FILLS: dict[Any, int] = {np.zeros: 0, np.zeros_like: 0, np.ones: 1, np.ones_like: 1}
+
 
 def _blank(x: Item) -> Any:
     """An ndarray of that shape, on which NumPy can check arguments."""
@@ -151,7 +153,7 @@ def _shape(recorder: Recorder, shape: Any) -> Shape:
 
 @traces_each(np.empty, np.zeros, np.ones, np.full)
 def _made(recorder: Recorder, function: Handler, shape: Any, *args: Any, **kwargs: Any) -> Any:
-    fill = {np.empty: None, np.zeros: 0, np.ones: 1}.get(function)
+    fill = _FILLS.get(function)
     if function is np.full:
         fill, args = (args[0], args[1:]) if args else (kwargs.pop("fill_value"), args)
     given = dict(zip(("dtype", "order"), args)) | kwargs
@@ -179,7 +181,7 @@ def _made_by_numpy(recorder: Recorder, function: Handler, *args: Any, **kwargs: 
 
 @traces_each(np.empty_like, np.zeros_like, np.ones_like, np.full_like)
 def _like(recorder: Recorder, function: Handler, a: Any, *args: Any, **kwargs: Any) -> Any:
-    fill = {np.empty_like: None, np.zeros_like: 0, np.ones_like: 1}.get(function)
+    fill = _FILLS.get(function)
     if function is np.full_like:
         fill, args = (args[0], args[1:]) if args else (kwargs.pop("fill_value"), args)
     given, a = (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import itertools
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
@@ -14,7 +15,7 @@ from .._array import QArray
 from .._base.checks import Array
 from .._base.recording import StandIn, Untraceable
 from .._engine.tensor import Tensor
-from .._ir.buffer import Buffer
+from .._ir.buffer import Buffer, address_of
 from .._ir.plan import Placeholder
 from .._ir.view import View
 from .recorder import TYPES
@@ -47,7 +48,7 @@ def rebuilt(x: Any, change: Callable[[Any], Any], always: bool = False) -> Any:
         return tuple.__new__(type(x), new.values())
     made = copy.copy(x)
     for key, item in new.items():
-        (type(x).__setitem__ if isinstance(x, (dict, list)) else object.__setattr__)(made, key, item)  # type: ignore[operator]
+        (type(x).__setitem__ if isinstance(x, (dict, list)) else object.__setattr__)(made, key, item)
     return made
 
 
@@ -126,7 +127,7 @@ class Call:
         if _are_apart(self.ndarrays):
             for x in self.ndarrays:
                 self.spans.append((len(self.buffers), 0))
-                self.buffers.append(_borrowed(x.reshape(-1).view(np.uint8)))
+                self.buffers.append(_borrowed(np.frombuffer(x, np.uint8)))
         else:
             self._share()
         self.key += self.spans
@@ -181,15 +182,15 @@ def _hashable(x: Any) -> Hashable:
 
 
 def _are_apart(arrays: list[Array]) -> bool:
-    """Whether each is plainly dense, and in memory of its own."""
-    owners = set()
-    for x in arrays:
-        flags, base = x.flags, x.base
-        is_own = base is None or len(arrays) == 1 or (type(base) is np.ndarray and base.flags.owndata)
-        if not (flags.c_contiguous and flags.aligned and x.size and is_own):
-            return False
-        owners.add(id(x if base is None else base))
-    return len(owners) == len(arrays)
+    """Whether each is plainly dense, and overlaps no other."""
+    if not all([(flags := x.flags).c_contiguous and flags.aligned and x.size for x in arrays]):
+        return False
+    if len(arrays) < 2 or (
+        all([x.base is None and x.flags.owndata for x in arrays]) and len(set(map(id, arrays))) == len(arrays)
+    ):
+        return True
+    spans = sorted([(address_of(x), x.nbytes) for x in arrays])
+    return all([low + size <= later for (low, size), (later, _) in itertools.pairwise(spans)])
 
 
 def _borrowed(memory: Array) -> Buffer:

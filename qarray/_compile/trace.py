@@ -145,7 +145,8 @@ class Trace:
             _Output(
                 item.tensor,
                 [next(places) for _ in item.tensor.buffers],
-                *([None if x is None else x._place for x in numbers] for numbers in (item.shifts, item.lengths)),
+                [None if x is None else x._place for x in item.shifts],
+                [None if x is None else x._place for x in item.lengths],
                 is_scalar=item.is_scalar,
                 is_writable=item.is_writable or item.is_current is not None,
                 argument=own.get(key),

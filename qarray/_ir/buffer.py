@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -30,6 +31,13 @@ class Element:
 
 # Equal ones are the same object, which is quick to hash.
 element_at = functools.lru_cache(maxsize=1 << 12)(Element)
+
+
+def address_of(array: Array) -> int:
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+    except (TypeError, ValueError, BufferError):  # this way takes any array, and three times as long
+        return array.ctypes.data
 
 
 class Memory(Protocol):

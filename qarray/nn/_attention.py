@@ -75,7 +75,7 @@ def attended(
     qtype: Wanted | None,
 ) -> Tensor:
     operands = query, key, value
-    shape = attention.result_shape(query.shape, key.shape, value.shape, mask and mask.shape, groups)
+    shape = attention.result_shape(query.shape, key.shape, value.shape, mask.shape if mask else None, groups)
     job = Job.on("attention", operands, product.work((*shape[:-1], key.shape[-2]), query.shape[-1] + shape[-1]))
     target = resolve(qtype, shape) if qtype else results.unfitted([*operands])
     target = target or usual(settings.get("result") or results.widest(operands))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from .._base import checks
 from .._base.checks import Shape
 from .._base.recording import traceable
 from .._engine import reductions, results
-from .._engine.job import Job, plain, values
+from .._engine.job import Formula, Job, plain, values
 from .._engine.planning import planned, typed
 from .._engine.tensor import Tensor
 from .._engine.windows import Window, patches
@@ -22,7 +23,7 @@ from .._ops.arguments import delivered, named, target_of
 from .._ops.evaluation import finished
 from .._ops.geometry import image_axes, window_on
 
-_WINDOW_AXES = (3, 4)
+_WINDOW_AXES, _SMALL_WINDOW = (3, 4), 9
 
 
 @traceable
@@ -50,8 +51,8 @@ def _max_pooled(source: Tensor, geometry: Any) -> Tensor:
     job = Job.on("max_pool2d", [source])
     images = _one_grid_per_plane(job, source.transposed(axes))
     if images.format.is_affine:
-        windows = plain(patches(job, images.codes, window, View.of(images.format.low, images.codes.dtype)))
-        pooled = Tensor(job.folded(windows, _WINDOW_AXES, e.at_least, images.codes.dtype), images.grid)
+        windows = patches(job, images.codes, window, View.of(images.format.low, images.codes.dtype))
+        pooled = Tensor(_greatest(job, windows), images.grid)
     else:
         lowest = View.of(images.format.nearest_codes(np.array(-np.inf)), images.codes.dtype)
         pooled = reductions.extreme(
@@ -59,6 +60,16 @@ def _max_pooled(source: Tensor, geometry: Any) -> Tensor:
         )
     codes = pooled.codes.reshape((*pooled.shape[:3], pooled.shape[5]))
     return Tensor(codes, pooled.grid).transposed(inverse(axes))
+
+
+def _greatest(job: Job, windows: View) -> View:
+    """A small window is quicker as one expression than as a reduction."""
+    height, width = windows.shape[3:5]
+    if height * width > _SMALL_WINDOW:
+        return job.folded(plain(windows), _WINDOW_AXES, e.at_least, windows.dtype)
+    views = {f"x{i}_{j}": windows.sliced(3, i, i + 1).sliced(4, j, j + 1) for i, j in np.ndindex(height, width)}
+    most = functools.reduce(e.at_least, [e.variable(name, windows.dtype) for name in views])
+    return job.compute(Formula(most, views, views["x0_0"].shape), windows.dtype)
 
 
 @traceable

@@ -75,15 +75,17 @@ def test_containers_go_in_and_come_out(host):
 
 
 RESULTS = [
-    "q + q", "q + x", "q * 2", "q > 0", "q.sum()", "q.sum(0)", "q.max(0)", "q.max()", "q[1, 2]", "q[1]", "q @ q.T", "x @ q.T",
-    "q + wide", "half + q", "half @ q.T", "q + x.astype(float)", "q * q.sum()", "q.argmax(1)", "np.concatenate([q, q])",
-    "np.concatenate([q, wide])", "np.where(q > 0, q, -np.inf)", "qa.nn.softmax(q)", "qa.nn.gelu(x)", "q[[2, 0]]", "rows * rows",
-    "qa.add(q, x, qtype='uint8')", "np.zeros_like(q)", "np.ones_like(q)", "q.dequantize()", "q.requantize('int16')", "q.std(1)",
-    "np.sum(x > 0)", "x.astype(np.int16) // 2", "np.einsum('ij,kj->ik', q, x)", "np.dot(q[0], q[1])", "np.linalg.norm(q, axis=1)",
-    "qa.topk(q, 2).values", "qa.topk(x, 2).indices", "np.sort(q)", "np.pad(q, 1)", "np.stack([x, x], 1)", "np.tril(x)", "np.outer(x[0], q[0])",
-    "qa.matmul_topk(q, x.T, 2).indices", "qa.nn.layer_norm(q, 6, x[0], x[1])", "np.arange(3, like=x) + x[0, :3]", "np.full((2, 2), 7, like=q)",
-    "qa.fuse(lambda a, b: a * b + 1, qtype='int16')(q, x)", "np.add.reduce(x)", "np.multiply.outer(x[0], x[1])", "x.ravel()[::5].var(ddof=1)",
-    "np.split(q, 2, axis=1)[1]", "np.any(q > 0, 1)", "np.all(x)", "np.ptp(x, 0)", "np.tile(x, (2, 1))", "np.flip(q).reshape(-1)",
+    "q + q", "q + x", "q * 2", "q > 0", "q.sum()", "q.sum(0)", "q.max(0)", "q.max()", "q[1, 2]", "q[1]", "q @ q.T",
+    "x @ q.T", "q + wide", "half + q", "half @ q.T", "q + x.astype(float)", "q * q.sum()", "q.argmax(1)",
+    "np.concatenate([q, q])", "np.concatenate([q, wide])", "np.where(q > 0, q, -np.inf)", "qa.nn.softmax(q)",
+    "qa.nn.gelu(x)", "q[[2, 0]]", "rows * rows", "qa.add(q, x, qtype='uint8')", "np.zeros_like(q)", "np.ones_like(q)",
+    "q.dequantize()", "q.requantize('int16')", "q.std(1)", "np.sum(x > 0)", "x.astype(np.int16) // 2",
+    "np.einsum('ij,kj->ik', q, x)", "np.dot(q[0], q[1])", "np.linalg.norm(q, axis=1)", "qa.topk(q, 2).values",
+    "qa.topk(x, 2).indices", "np.sort(q)", "np.pad(q, 1)", "np.stack([x, x], 1)", "np.tril(x)", "np.outer(x[0], q[0])",
+    "qa.matmul_topk(q, x.T, 2).indices", "qa.nn.layer_norm(q, 6, x[0], x[1])", "np.arange(3, like=x) + x[0, :3]",
+    "np.full((2, 2), 7, like=q)", "qa.fuse(lambda a, b: a * b + 1, qtype='int16')(q, x)", "np.add.reduce(x)",
+    "np.multiply.outer(x[0], x[1])", "x.ravel()[::5].var(ddof=1)", "np.split(q, 2, axis=1)[1]", "np.any(q > 0, 1)",
+    "np.all(x)", "np.ptp(x, 0)", "np.tile(x, (2, 1))", "np.flip(q).reshape(-1)",
 ]  # fmt: skip
 
 

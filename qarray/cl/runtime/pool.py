@@ -14,7 +14,7 @@ import numpy as np
 import pyopencl as cl
 
 from ..._base.checks import Array
-from ..._ir.buffer import Buffer
+from ..._ir.buffer import Buffer, address_of
 from ..drivers.hardware import Hardware
 
 T = TypeVar("T")
@@ -56,7 +56,7 @@ class Wrapped:
 
     def __init__(self, host: Array, context: Any, largest: int) -> None:
         self._host, self._context, self._largest = host, context, largest
-        self.address = host.ctypes.data.to_bytes(8, "little")
+        self.address = address_of(host).to_bytes(8, "little")
 
     @functools.cached_property
     def memory(self) -> Any:
