@@ -156,6 +156,8 @@ class _Pass:
         if (evaluations > out.size and not _is_cheap(node)) or (not is_simple and self._follows_product(node)):
             return False
         bodies = [_with_stage(node, reader, names or []) for reader, names in zip(readers, uses)]
+        if is_simple and bodies == [None] and uses[0]:
+            bodies = [_with_finer_stage(node, readers[0], uses[0])]
         if not all(body and _is_sound(reader.primitive, body, reader.outputs) for reader, body in zip(readers, bodies)):
             return False
         for reader, body in zip(readers, bodies):
@@ -247,6 +249,19 @@ def _with_stage(node: Node, reader: Node, names: list[str]) -> Body | None:
             return None
         body = body.with_value(name, Body((value,), views).named(f"w{i}_"))
     return body.named()
+
+
+def _with_finer_stage(node: Node, reader: Node, names: list[str]) -> Body | None:
+    """A stage that reads through a reshape may still take its source, once it has that source's axes too."""
+    (exprs, inputs), before = reader.body, reader.outputs
+    shape, finer = before[0].shape, remap.finer(before[0].shape, inputs[names[0]], node.outputs[0])
+    if finer == shape or any(view.blocks for view in inputs.values()):
+        return None
+    views = {key: x.broadcast_to(shape).reshape(finer).distinct() if x.shape else x for key, x in inputs.items()}
+    reader.body, reader.outputs = Body(exprs, views), tuple(view.reshape(finer) for view in before)
+    if (body := _with_stage(node, reader, names)) is None:
+        reader.body, reader.outputs = Body(exprs, inputs), before
+    return body
 
 
 def _with_epilogue(node: Node, reader: Node, names: list[str]) -> tuple[Primitive, Body, tuple[View, ...]] | None:

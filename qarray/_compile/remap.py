@@ -68,6 +68,19 @@ def through(view: View, out: View, read: View) -> View | None:
     return View(view.buffer, view.dtype, read.shape, tuple(strides), start, spread).distinct()
 
 
+def finer(shape: Shape, read: View, out: View) -> Shape:
+    """`shape`, with each axis split where `read` crosses from one axis of the dense `out` to the next."""
+    split = []
+    for n, stride in zip(shape, read.broadcast_to(shape).strides):
+        for edge in sorted(out.strides, reverse=True) if stride else ():
+            inner, rest = divmod(edge, abs(stride))
+            if not rest and 1 < inner < n and n % inner == 0:
+                split.append(n // inner)
+                n = inner
+        split.append(n)
+    return tuple(split)
+
+
 def back(view: View, read: View, out: View, shape: Shape) -> View | None:
     """`view` and `read` broadcast to `shape`. If `read` has each element of `out` once, gives `view` in its order."""
     if view.blocks or math.prod(shape) != out.size:

@@ -180,7 +180,8 @@ def attention(primitive: Attention) -> Array:
             if primitive.causal:
                 last = np.array(rows[1])[:, None] + (length - positions if primitive.causal == "lower_right" else 0)
                 scores = np.where(np.arange(length) <= last, scores, -np.inf)
-            weights = np.exp(scores - np.fmax.reduce(scores, -1, keepdims=True, initial=np.finfo(np.float32).min))
+            peaks = np.fmax.reduce(scores, -1, keepdims=True, initial=np.finfo(np.float32).min)
+            weights = np.exp(scores - peaks).astype(np.float64)
             total = weights.sum(-1, keepdims=True)
             out[tuple(slice(r.start, r.stop) for r in (*outer, *rows))] = weights @ v / np.where(total == 0, 1, total)
     return out

@@ -39,12 +39,17 @@ def layer(x, w):
     return np.maximum(y, 0).reshape(-1, 8, 8) + 1
 
 
+def rotated(x, w):
+    y = x.reshape(50, 2, 2, 16)
+    return (y * x[:, None, None, :16] + y[:, :, ::-1]).reshape(50, 2, 32).swapaxes(0, 1) * 2
+
+
 def unused(x, w):
     np.tanh(x @ w).sum()
     return (x * x).sum(-1) ** 0.5
 
 
-@pytest.mark.parametrize("function", [softmax, layer_norm, stencil, layer, unused])
+@pytest.mark.parametrize("function", [softmax, layer_norm, stencil, layer, rotated, unused])
 def test_one_launch(device, function):
     x, w, compiled = floats(50, 64), qa.quantize(floats(64, 64), axis=1), qa.compile(function, strict=True)
     with qa.trace() as ran:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from drawn_programs import ARGUMENTS, arguments, programs
-from hypothesis import given, note, settings
+from hypothesis import given, settings
 from truth import assert_equal
 
 import qarray as qa
@@ -19,7 +19,6 @@ def poisoned(monkeypatch):
 
 
 def check(source, layout):
-    note(source)
     scope, rng = {"np": np}, np.random.default_rng(1)
     exec(source, scope)
     compiled = qa.compile(scope["program"], strict=True)
