@@ -86,7 +86,8 @@ def with_body(primitive: Primitive, body: Body, outputs: tuple[View, ...]) -> Pr
         folds = tuple(fold._replace(name=f"r{i}", expr=x) for i, (fold, x) in enumerate(zip(every, body.exprs)))
         then, count = Stage(body.exprs[len(folds) :], outputs, dict(body.inputs)), len(primitive.earlier)
         return primitive._replace(earlier=folds[:count], folds=folds[count:], inputs=then.inputs, then=then)
-    return primitive._replace(then=Stage(body.exprs, outputs, dict(body.inputs)))
+    inputs = {name: view.broadcast_to(outputs[0].shape) for name, view in body.inputs.items()}
+    return primitive._replace(then=Stage(body.exprs, outputs, inputs))
 
 
 def factors_of(primitive: Primitive) -> list[View]:

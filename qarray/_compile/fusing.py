@@ -322,6 +322,8 @@ def _is_sound(primitive: Primitive, body: Body, outputs: tuple[View, ...]) -> bo
     if len(body.inputs) > _MOST_INPUTS or len(e.ordered(body.exprs)) > _MOST_NODES:
         return False
     tables, is_shifted = e.tables(body.exprs), body.exprs[-1].op is e.SHIFTED
+    if tables and isinstance(primitive, (Gemm, Attention)):  # an epilogue's views all have the result's shape
+        return False
     for out in outputs:
         for name, view in body.inputs.items():
             if view.buffer is not out.buffer:

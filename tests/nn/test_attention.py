@@ -28,7 +28,7 @@ def tensor_cores(request):
 
 
 def expected(q, k, v, attn_mask=None, is_causal=False, scale=None, enable_gqa=False):
-    q, k, v = (np.asarray(values(x) if isinstance(x, qa.QArray) else x, float) for x in (q, k, v))
+    q, k, v = (np.asarray(values(x) if isinstance(x, qa.QArray) and x.qtype.storage != "float16" else x, float) for x in (q, k, v))
     if enable_gqa:
         k, v = (x.repeat(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
     scores = q @ k.mT * (scale or 1 / math.sqrt(q.shape[-1]))
@@ -72,6 +72,11 @@ def test_many_equal_keys_stay_accurate(variant):
     check(
         np.ones((3, 16), F32), np.full((100_003, 16), 0.3, F32), np.full((100_003, 16), 0.1234567, F32), tolerance=3e-5
     )
+
+
+def test_heads_of_whole_vectors(variant):
+    q, k, v = (np.random.default_rng(n).normal(size=(2, n, 128)).astype(F32) for n in (3, 2049, 2049))
+    check(q, k, v[::-1])
 
 
 def test_nan_reaches_only_its_own_rows(variant):

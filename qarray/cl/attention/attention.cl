@@ -36,5 +36,19 @@ INLINE V(float) weight_of(V(float) x) {
     return x < -87.0f ? SPLAT(float, 0) : (1 + r + r * r * tail) * AS(float, (AS(uint, rounded) + 127) << 23);
 }
 
+// The same fold of what the work-items of a TEAM have, in each. Only NVIDIA has teams: they are its warps.
+#if TEAM > 1
+INLINE float other(float x, int distance) {
+    asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+f"(x) : "r"(distance));
+    return x;
+}
+#define OVER_TEAM(fold, x)                                        \
+    UNROLL for (int distance = 1; distance < TEAM; distance *= 2) \
+        UNROLL for (int j = 0; j < LANES; j++)                    \
+            LANE(float, x, j) = fold(float, other(LANE(float, x, j), distance), LANE(float, x, j))
+#else
+#define OVER_TEAM(fold, x)
+#endif
+
 // A row that sees no key gives zeros.
 INLINE V(float) share_of(V(float) total) { return total == 0 ? SPLAT(float, 0) : 1 / total; }

@@ -19,13 +19,13 @@ from ..runtime.lowering import Lowering, Work
 
 _FEW_ROWS, _WARP, _GROUP = 4, 32, 128
 # No task of `few.cl` sums more keys than this, which keeps its rounding error small.
-_LONGEST_SPAN, _MOST_PARTS = 2048, 64
+_LONGEST_SPAN, _MOST_PARTS = 2048, 256
 
 
 def _few(lowering: Lowering, chosen: Choice, op: str, attention: Attention) -> None:
-    tuning, (matrices, rows, keys, _, width) = lowering.tuning, attention.sizes
+    tuning, (matrices, rows, keys, depth, width) = lowering.tuning, attention.sizes
     team = _WARP if "mma" in lowering.features else 1
-    lanes, least, group = (16, 64, 1) if tuning.group == 1 else (4, 16, _GROUP if team > 1 else min(tuning.group, 64))
+    lanes, least, group = (16, 64, 1) if tuning.group == 1 else (4, 4, _GROUP if team > 1 else min(tuning.group, 64))
     blocks = -(-rows // _FEW_ROWS)
     tasks, wanted = matrices * blocks, tuning.units * (2 if group == 1 else 512 // team)
     parts = max(min(-(-wanted // tasks), keys // (2 * least), _MOST_PARTS), -(-keys // _LONGEST_SPAN))
@@ -34,16 +34,17 @@ def _few(lowering: Lowering, chosen: Choice, op: str, attention: Attention) -> N
         stored = lowering.allocate((matrices * rows * parts, (vectors + 2) * lanes), F32)
         attention = attention._replace(then=Stage((attention.acc,), (stored,), {}))
     defines = {"ROWS": -(-rows // blocks), "TEAM": team, "PARTS": int(parts > 1), "LEAST_SPAN": least}
+    defines["WHOLE"] = int(depth % (team * lanes) == width % (team * lanes) == 0)
     each_key = '_Pragma("unroll 2")' if team == 1 else "UNROLL"
     groups = -(-tasks * parts * team // group)
     sizes = _run(lowering, op, "few", attention, lanes, groups, group, blocks, parts, EACH_KEY=each_key, **defines)
     if parts > 1:
         each, (epilogue, arguments) = 256 if group == 1 else 1, _epilogue(lowering, then, lanes)
         files = ("attention/attention.cl", "attention/join.cl")
-        program = writer.program("join_parts", files, (epilogue,), HAS_BIAS=0, CAUSAL=0, LEAST_SPAN=least, EACH=each)
-        launch = Work(
-            program, -(-matrices * rows * vectors // (each * group)), group, work.of(then.exprs, stored.shape)
-        )
+        fixed = {"HAS_BIAS": 0, "CAUSAL": 0, "LEAST_SPAN": least, "TEAM": team, "EACH": each}
+        program = writer.program("join_parts", files, (epilogue,), None, (), **fixed)
+        groups = -(-matrices * rows * vectors * team // (each * group))
+        launch = Work(program, groups, group, work.of(then.exprs, stored.shape))
         lowering.run(op, "few", launch, [sizes, stored.buffer, *arguments], then.outputs)
 
 
@@ -63,7 +64,8 @@ def _is_for_tensor_cores(attention: Attention) -> bool:
 def _tensor(lowering: Lowering, chosen: Choice, op: str, attention: Attention) -> None:
     matrices, rows, _, *sizes = attention.sizes
     blocks, size = -(-rows // 64), -(-max(sizes) // 32) * 32
-    _run(lowering, op, "tensor", attention, 8, matrices * blocks, _GROUP, blocks, BLOCK=64, SIZE=size, GROUP=_GROUP)
+    defines = {"BLOCK": 64, "SIZE": size, "GROUP": _GROUP, "TEAM": _WARP}
+    _run(lowering, op, "tensor", attention, 8, matrices * blocks, _GROUP, blocks, 1, **defines)
 
 
 def _run(
@@ -106,7 +108,7 @@ def _run(
         CAUSAL=CAUSAL.index(attention.causal),
         DEPTH_VECTORS=-(-depth // each),
         WIDTH_VECTORS=-(-width // each),
-        **{"LEAST_SPAN": 1, **defines},
+        **{"LEAST_SPAN": 1, "TEAM": 1, **defines},
     )
     amount = matrices * rows * keys * (depth + width + 16) // (16 if variant == "tensor" else 1)
     lowering.run(op, variant, Work(program, groups, group, amount), arguments + writing, attention.then.outputs)

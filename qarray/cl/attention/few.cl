@@ -6,23 +6,21 @@
 #define EACH_ROW UNROLL for (int r = 0; r < ROWS; r++)
 #define EACH(v, vectors) UNROLL for (int v = 0; v < vectors; v++)
 #define COLUMN(v) (((v) * TEAM + me) * LANES)
-// Reads a vector of a row of `extent` columns, which has `vectors` for each work-item.
-#define READ(f, line, v, vectors, extent, x)                                                                \
-    if (v + 1 < vectors || COLUMN(v) + LANES <= (int)(extent)) f(f##_ARGUMENTS, line, COLUMN(v), LANES, &x); \
-    else if (COLUMN(v) < (int)(extent)) f(f##_ARGUMENTS, line, COLUMN(v), (extent) - COLUMN(v), &x)
+// Reads a vector of a row of `extent` columns, which has `vectors` for each work-item. They are all WHOLE, or the last
+// may not be.
+#define READ(f, line, v, vectors, extent, x)                                \
+    if (WHOLE || v + 1 < vectors || COLUMN(v) + LANES <= (int)(extent))     \
+        f(f##_ARGUMENTS, line, COLUMN(v), LANES, &x);                       \
+    else if (COLUMN(v) < (int)(extent))                                     \
+        f(f##_ARGUMENTS, line, COLUMN(v), (extent) - COLUMN(v), &x)
 
 // Lane j has the sum of x[j], over the whole team.
 INLINE V(float) sums_of(V(float) *x) {
     UNROLL for (int n = LANES / 2; n > 0; n /= 2)
         UNROLL for (int j = 0; j < LANES / 2; j++)
-            if (j < n) x[j] = (V(float))(x[2 * j].even, x[2 * j + 1].even) + (V(float))(x[2 * j].odd, x[2 * j + 1].odd);
-#if TEAM > 1
-    UNROLL for (int distance = 1; distance < TEAM; distance *= 2) UNROLL for (int j = 0; j < LANES; j++) {
-        float other;
-        asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=f"(other) : "f"(LANE(float, x[0], j)), "r"(distance));
-        LANE(float, x[0], j) += other;
-    }
-#endif
+            if (j < n)
+                x[j] = (V(float))(x[2 * j].even, x[2 * j + 1].even) + (V(float))(x[2 * j].odd, x[2 * j + 1].odd);
+    OVER_TEAM(PLUS, x[0]);
     return x[0];
 }
 

@@ -1,19 +1,26 @@
-// Joins the parts that few.cl has stored, each scaled from its own peak to the highest. A work-item makes one vector.
+// Joins the parts that few.cl has stored, each scaled from its own peak to the highest. A TEAM shares out the parts,
+// and makes EACH vectors of the result.
 
 kernel void join_parts(SLICE, const Sizes s, global const V(float) *restrict stored, epilogue_PARAMETERS) {
     RETURN_IF_IDLE;
     const int vectors = CEIL_DIV(s.width, LANES), parts = CEIL_DIV((int)s.length, span_of(s)), pitch = vectors + 2;
-    const index all = s.matrices * s.rows * vectors;
-    ROLLED for (index id = GLOBAL_ID * EACH; id < min(all, (index)(GLOBAL_ID + 1) * EACH); id++) {
+    const int me = GLOBAL_ID % TEAM;
+    const index first = GLOBAL_ID / TEAM * EACH, end = min(first + EACH, (index)(s.matrices * s.rows * vectors));
+    ROLLED for (index id = first; id < end; id++) {
         const index row = QUOTIENT(id, vectors), v = REMAINDER(id, vectors);
         global const V(float) *mine = stored + row * s.parts * pitch;
-        V(float) peak = NO_PEAK, total = 0, sums = 0;
-        SEVERAL_LOADS for (int part = 0; part < parts; part++) {
-            const V(float) own = mine[part * pitch + vectors], higher = AT_LEAST(float, own, peak);
-            const V(float) kept = weight_of(peak - higher), weight = weight_of(own - higher);
-            total = total * kept + mine[part * pitch + vectors + 1] * weight;
-            sums = sums * kept + mine[part * pitch + v] * weight, peak = higher;
+        float peak = NO_PEAK;
+        SEVERAL_LOADS for (int part = me; part < parts; part += TEAM)
+            peak = AT_LEAST(float, mine[part * pitch + vectors].s0, peak);
+        V(float) peaks = peak, total = 0, sums = 0;
+        OVER_TEAM(AT_LEAST, peaks);
+        SEVERAL_LOADS for (int part = me; part < parts; part += TEAM) {
+            const float weight = weight_of(mine[part * pitch + vectors].s0 - peaks).s0;
+            total += mine[part * pitch + vectors + 1].s0 * weight, sums += mine[part * pitch + v] * weight;
         }
-        epilogue(epilogue_ARGUMENTS, row, v * LANES, min((index)LANES, (index)s.width - v * LANES), sums * share_of(total));
+        OVER_TEAM(PLUS, total);
+        OVER_TEAM(PLUS, sums);
+        const int count = min((index)LANES, (index)s.width - v * LANES);
+        if (me == 0) epilogue(epilogue_ARGUMENTS, row, v * LANES, count, sums * share_of(total));
     }
 }

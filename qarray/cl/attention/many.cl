@@ -77,7 +77,8 @@ kernel void attend(SLICE, const Sizes s, OPERANDS) {
             EACH_SIDE more[c] += scores[j][c] = weight_of(scores[j][c] - higher[c]);
             READ(values, line + j, 0, width, tile + j * PITCH)
         }
-        EACH_SIDE kept[c] = weight_of(peak[c] - higher[c]), total[c] = total[c] * kept[c] + more[c], peak[c] = higher[c];
+        EACH_SIDE kept[c] = weight_of(peak[c] - higher[c]), peak[c] = higher[c];
+        EACH_SIDE total[c] = total[c] * kept[c] + more[c];
         ROLLED for (int d = 0; d < width; d += STEP) {
             multiply(tile + d, 1, PITCH, scores, count, part);
             EACH_SUM sums[d + i][c] = sums[d + i][c] * kept[c] + part[i][c];

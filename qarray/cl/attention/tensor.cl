@@ -25,11 +25,6 @@ INLINE void multiply(float *sums, const uint *a, const uint *b) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];"   \
                  : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "r"((uint)(size_t)(at)) : "memory")
 
-INLINE float other(float x, int distance) {
-    asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+f"(x) : "r"(distance));
-    return x;
-}
-
 INLINE float quick_weight(float x) {
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 0x1.715476p0f));
     return x;

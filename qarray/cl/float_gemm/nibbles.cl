@@ -27,7 +27,8 @@ INLINE V(int) last_words(global const uchar *p, int count) {
     return words;
 }
 
-INLINE void add_chunk(V(int) words, const V(float) (*x)[ROWS], const float *scales, const float *offsets, V(float) *sums) {
+INLINE void add_chunk(V(int) words, const V(float) (*x)[ROWS], const float *scales, const float *offsets,
+                      V(float) *sums) {
     #pragma OPENCL FP_CONTRACT ON
     if (SIGNED) words ^= (int)0x88888888;
     const V(float) offset = HAS_OFFSET ? SPREAD(offsets) : SPLAT(float, 8 * SIGNED);
@@ -65,10 +66,10 @@ kernel void float_matmul(SLICE, const Sizes s, const Codes codes, global const f
             const index line = task.b + task.column + left + j;
             ROLLED for (int i = 0; i < blocks; i += LANES) {
                 const index block = task.first / BLOCK + i;
-                V(float) offset;
+                V(float) *scale = scales + i / LANES, offset;
                 parameters_ahead(parameters_ARGUMENTS, line + codes.ahead, block);
-                if (i + LANES <= blocks) parameters(parameters_ARGUMENTS, line, block, LANES, scales + i / LANES, &offset);
-                else parameters(parameters_ARGUMENTS, line, block, blocks - i, scales + i / LANES, &offset);
+                if (i + LANES <= blocks) parameters(parameters_ARGUMENTS, line, block, LANES, scale, &offset);
+                else parameters(parameters_ARGUMENTS, line, block, blocks - i, scale, &offset);
                 if (HAS_OFFSET) offsets[i / LANES] = offset;
             }
             global const uchar *p = b + (corner + (left + j) * codes.pitch >> 1);
