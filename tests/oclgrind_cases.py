@@ -93,6 +93,27 @@ def depthwise(rng):
     assert_equal(qa.nn.conv2d(x, w, padding=1, groups=19).codes, expected)
 
 
+def attention(rng):
+    q, k = rng.normal(size=(2, 5, 19)).astype(F32), random_qarray(rng, "int8", (1, 131, 19), 1)
+    mask, scale = rng.random((5, 131)) < 0.7, 1 / float(np.abs(values(k)).max())
+    weights = np.exp(q @ values(k).mT.astype(float) * scale) * (mask & np.tri(5, 131, 126, bool))
+    for variant in ("few", "many"):
+        with qa.options(variant=variant):
+            found = qa.nn.scaled_dot_product_attention(q, k, k, mask, is_causal="lower_right", scale=scale)
+        np.testing.assert_allclose(found, weights / weights.sum(-1, keepdims=True) @ values(k), atol=1e-5 / scale)
+
+
+def compiled(rng):
+    def function(x, i, rows):
+        x[i : i + 2] = x[rows] * 2
+        return x[:i].max(0)
+
+    ours, rows = rng.normal(size=(7, 11)).astype(F32), np.array([6, -7])
+    theirs = ours.copy()
+    assert_equal(qa.compile(function, strict=True)(ours, np.int64(5), rows), function(theirs, 5, rows))
+    assert_equal(ours, theirs)
+
+
 CASES = {
     case.__name__: case
     for case in (
@@ -107,6 +128,8 @@ CASES = {
         products,
         float_products,
         depthwise,
+        attention,
+        compiled,
     )
 }
 FAULTS = {

@@ -1,8 +1,10 @@
 """The examples keep their promises, and the manual's code runs."""
 
 import doctest
+import json
 import re
 
+import numpy as np
 import pytest
 from children import ROOT, python
 
@@ -45,6 +47,42 @@ def test_resnet():
     agreed, cosine = re.search(r"agrees on (\d) of 8; least cosine ([\d.]+)", shown).groups()
     assert int(agreed) >= 7 and float(cosine) >= 0.98
     assert {line.split()[1] for line in shown.partition("\nop ")[2].splitlines()[1:]} == {qa.devices()[0]}
+
+
+@pytest.mark.model
+def test_chat():
+    needs_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert "Paris" in python("examples/chat.py", "What is the capital of France?", "--tokens", "12")
+
+
+@pytest.mark.parametrize("weights", ["int8", "gguf"])
+def test_a_small_llama_agrees_with_its_floats(tmp_path, monkeypatch, host, weights):
+    """A prompt in pieces and then single tokens, against the floats reading all of them at once."""
+    gguf, safetensors = pytest.importorskip("gguf"), pytest.importorskip("safetensors.numpy")
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    llama, rng = pytest.importorskip("llama"), np.random.default_rng(0)
+    monkeypatch.setattr(llama, "CHUNK", 4)
+    config = {"model_type": "llama", "hidden_size": 64, "num_hidden_layers": 1, "tie_word_embeddings": True}
+    config |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 50, "rms_norm_eps": 1e-5}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"rope_theta": 100}))
+    names = {"embedding": ("model.embed_tokens", "token_embd"), "gain": ("model.norm", "output_norm")}
+    names |= {key: (f"model.layers.0.{ours}", f"blk.0.{theirs}") for key, (ours, theirs) in llama.LAYER.items()}
+    saved, writer = {}, gguf.GGUFWriter(tmp_path / "model.gguf", "llama")
+    for key, (ours, theirs) in names.items():
+        shape = (64,) if "gain" in key else ({"embedding": 50, "key": 32, "value": 32}.get(key, 64), 64)
+        saved[f"{ours}.weight"] = x = rng.normal("gain" in key, 0.2, shape).astype(np.float32)
+        x = x.reshape(-1, 2, 8, 64).swapaxes(1, 2).reshape(shape) if key in ("query", "key") else x
+        kind = gguf.GGMLQuantizationType["F32" if "gain" in key else "Q8_0"]
+        writer.add_tensor(f"{theirs}.weight", gguf.quantize(x, kind), raw_dtype=kind)
+    for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
+        step()
+    safetensors.save_file(saved, tmp_path / "model.safetensors")
+
+    floats, tokens = llama.load(str(tmp_path), "float32"), rng.integers(50, size=12).tolist()
+    model = llama.load(str(tmp_path), str(tmp_path / "model.gguf") if weights == "gguf" else weights)
+    expected, cache = llama.forward(np.array(tokens), 0, floats.weights, floats.new_cache(), 3), model.new_cache()
+    found = [model.read(tokens[start:stop], start, cache) for start, stop in ((0, 10), (10, 11), (11, 12))]
+    np.testing.assert_allclose(found, expected, atol=0.05 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize(

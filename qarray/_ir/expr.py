@@ -235,7 +235,7 @@ negative = Op("negative", np.negative, "-{0}")
 positive = Op("positive", np.positive, "{0}")
 absolute = Op("absolute", np.absolute, "ABS_{T}({0})")
 maximum = Op("maximum", np.maximum, "MAXIMA_{T}({0}, {1})")
-minimum = Op("minimum", np.minimum, "({0} < {1}) | ({0} != {0}) ? {0} : {1}")
+minimum = Op("minimum", np.minimum, "(({0} < {1}) | ({0} != {0})) ? {0} : {1}")
 sqrt = Op("sqrt", np.sqrt, "SQRT_{T}({0})")
 exp = library(np.exp, "exp")
 

@@ -10,12 +10,14 @@ import numpy as np
 
 from .. import nn
 from .._array import QArray
+from .._compile import compile
 from .._formats.qtype import QType
 from .._formats.table import FORMATS
 from .._ops.creation import quantize
 from .._ops.elementwise import add, divide
 from .._ops.fusion import fuse
 from .._ops.matmul import matmul
+from ..nn._ranking import matmul_topk
 
 Generator = np.random.Generator
 _GRID = QType("uint8", 0.11, 127)
@@ -103,6 +105,8 @@ def _reductions(rng: Generator) -> Iterator[Case]:
 def _sorting(rng: Generator) -> Iterator[Case]:
     for shape in ((301, 37), (53, 1201), (2, 70001)):
         yield Case(f"rows of {shape[1]}", functools.partial(np.sort, _random(rng, "int8", shape)))
+    queries, index = _random(rng, "int8", (7, 33)), _random(rng, "int8", (33, 9001))
+    yield Case("the best of a product", lambda: matmul_topk(queries, index, 11).indices)
 
 
 def _layers(rng: Generator) -> Iterator[Case]:
@@ -122,6 +126,25 @@ def _float_products(rng: Generator) -> Iterator[Case]:
     ):
         x = rng.normal(size=(rows, w.shape[0])).astype(np.float32)
         yield Case(f"{rows} rows by {w.qtype.storage}", functools.partial(matmul, x, w), 1e-5)
+    codes, blocks = _random(rng, "int8", (19, 576), 0), _random(rng, "int4", (576, 131), 0, 32)
+    yield Case("int8 by blocks", lambda: matmul(codes, blocks).dequantize(), 1e-5)
+
+
+def _attention(rng: Generator) -> Iterator[Case]:
+    keys = _random(rng, "int8", (1, 301, 40), 1)
+    for rows in (1, 37):
+        query = rng.normal(size=(4, rows, 40)).astype(np.float32) / 4
+        attend = functools.partial(nn.scaled_dot_product_attention, is_causal="lower_right", enable_gqa=True)
+        yield Case(f"{rows} queries", functools.partial(attend, query, keys, keys), 1e-5)
+
+
+def _compiled(rng: Generator) -> Iterator[Case]:
+    def step(x: Any, cache: Any, position: Any) -> Any:
+        cache[position] = np.maximum(x[position], 0) * 2
+        return cache[: position + 1] - cache[: position + 1].max(1, keepdims=True)
+
+    x = _random(rng, "int8", (41, 67))
+    yield Case("a write at a position", lambda: compile(step)(x, np.ones((41, 67), np.float32), np.int64(35)))
 
 
 def _depthwise(rng: Generator) -> Iterator[Case]:
@@ -155,4 +178,6 @@ FAMILIES: dict[str, Family] = {
     "layers": _layers,
     "float products": _float_products,
     "depthwise": _depthwise,
+    "attention": _attention,
+    "compile": _compiled,
 }

@@ -10,7 +10,8 @@ from children import ROOT
 
 pytestmark = pytest.mark.skipif(not shutil.which("oclgrind"), reason="needs Oclgrind")
 
-CASES = ["maps", "nibbles", "shared_bytes", "reductions", "sorts", "products", "float_products", "depthwise"]
+CASES = ["maps", "odd_rows", "nibbles", "shared_bytes", "reductions", "rounds", "selections", "sorts", "products"]
+CASES += ["float_products", "depthwise", "attention", "compiled"]
 
 
 def simulated(*arguments):
@@ -31,7 +32,9 @@ def test_no_invalid_access_or_race(sizes):
     assert done.returncode == 0, done.stderr[-3000:]
     assert re.findall(r"^case (\w+)$", done.stderr, re.MULTILINE) == CASES
     products = {f"matmul:{variant}" for variant in ("portable", "reduction", "thin", "panels")}
-    assert {"pack_right:portable", "conv2d:depthwise", *products} <= set(done.stdout.split())
+    assert {"pack_right:portable", "conv2d:depthwise", "attention:few", "attention:many", *products} <= set(
+        done.stdout.split()
+    )
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,10 @@ def tensor_cores(request):
 
 
 def expected(q, k, v, attn_mask=None, is_causal=False, scale=None, enable_gqa=False):
-    q, k, v = (np.asarray(values(x) if isinstance(x, qa.QArray) and x.qtype.storage != "float16" else x, float) for x in (q, k, v))
+    q, k, v = (
+        np.asarray(values(x) if isinstance(x, qa.QArray) and x.qtype.storage != "float16" else x, float)
+        for x in (q, k, v)
+    )
     if enable_gqa:
         k, v = (x.repeat(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
     scores = q @ k.mT * (scale or 1 / math.sqrt(q.shape[-1]))

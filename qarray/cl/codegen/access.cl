@@ -164,5 +164,5 @@ INLINE V(int) load_nibbles(global const uchar *p, int odd, int sign) {
     INLINE long read_position_t(global const position_t *p, long at) { return at; } \
     INLINE void write_position_t(global position_t *p, long at, long x) {}          \
     DEFINE_LANE_ACCESS(position_t, long)
-#define load_run_position_t(p, at, count) ((long)(at) + CONVERT(long, AT_MOST(int, LANE_NUMBERS, count - 1)))
+#define load_run_position_t(p, at, count) ((long)(at) + CONVERT(long, AT_MOST(int, LANE_NUMBERS, (V(int))(count - 1))))
 #define load_aligned_position_t load_run_position_t

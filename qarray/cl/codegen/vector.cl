@@ -111,7 +111,7 @@ UNALIGNED(double)
 #define ABS_double(x) AS(double, AS(long, x) & 0x7fffffffffffffffL)
 
 #define PLUS(T, x, y) ((x) + (y))
-#define MAXIMUM(T, x, y) (((x) > (y)) | ((x) != (x)) ? (x) : (y))
+#define MAXIMUM(T, x, y) ((((x) > (y)) | ((x) != (x))) ? (x) : (y))
 // The same on whole vectors, where some devices have an instruction for it.
 #define MAXIMA_int(x, y) MAXIMUM(int, x, y)
 #define MAXIMA_long MAXIMA_int
