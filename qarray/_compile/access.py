@@ -15,7 +15,7 @@ import numpy as np
 from .._base import checks
 from .._base.checks import Shape
 from .._base.recording import Untraceable
-from .._engine.grid import Grid
+from .._engine.grid import Grid, parameter_shape
 from .._engine.job import Formula, order_of, plain, values
 from .._engine.tensor import Tensor
 from .._formats.format import encode
@@ -27,7 +27,7 @@ from .numbers import Number
 from .recorder import Recorder
 from .value import Item, Lengths, tidy
 
-_LEAST_BUCKET, _DEEPEST_EXACT = 32, 8
+_LEAST_BUCKET, _DEEPEST_EXACT, _MARK = 32, 8, 1 << 40
 
 
 def is_single(x: Any) -> bool:
@@ -54,7 +54,7 @@ def viewed(x: Item, change: Callable[[Tensor], Tensor], **fields: Any) -> Item:
     tensor, exact = change(x.tensor), x.exact
     if x.shifts and any(new is not old for new, old in zip(tensor.buffers, x.tensor.buffers)):
         raise Untraceable("a view that cuts blocks, of a slice at a run-time position")
-    blocks = x.blocks and change(_fitted_like(x)).grid.blocks
+    blocks = x.blocks and _blocks_after(x, change)
 
     def exact_view() -> Tensor | None:
         return change(found) if exact and (found := exact()) else None
@@ -62,12 +62,19 @@ def viewed(x: Item, change: Callable[[Tensor], Tensor], **fields: Any) -> Item:
     return x._replace(tensor=tensor, blocks=blocks, exact=exact and exact_view, **{"is_scalar": False, **fields})
 
 
-def _fitted_like(x: Item) -> Tensor:
-    """With a grid that only shows how the layout follows a view. Blocks are kept only by the array itself."""
-    blocks = x.blocks if max(x.blocks) == 1 else ()
-    shape = tuple(n if block else 1 for n, block in zip(x.shape, blocks))
+def _blocks_after(x: Item, change: Callable[[Tensor], Tensor]) -> Shape:
+    """The same view is made of a grid with a scale for each index, whose strides mark the axis that has blocks."""
     assert x.storage is not None
-    return Tensor(x.tensor.codes, Grid(x.storage, View.counting(shape, (0,) * len(shape)), None, blocks))
+    each, size = tuple(min(block, 1) for block in x.blocks), max(x.blocks)
+    marks = View.counting(parameter_shape(each, x.shape), tuple(_MARK if block > 1 else block for block in x.blocks))
+    grid = change(Tensor(x.tensor.codes, Grid(x.storage, marks, None, each))).grid
+    blocks = [block and (size if abs(stride) >= _MARK else 1) for block, stride in zip(grid.blocks, grid.scale.strides)]
+    return tuple(blocks if sum(block > 1 for block in blocks) < 2 else grid.blocks)
+
+
+def layout_of(x: Item) -> Shape:
+    """The blocks of its grid, or of the grid that it would be fitted to."""
+    return x.blocks or x.tensor.grid.blocks
 
 
 def unrounded(recorder: Recorder, op: str, tensor: Tensor, lengths: Lengths = ()) -> Item:
@@ -234,13 +241,25 @@ def store(
         codes = codes.then(chosen, {**test.inputs, "old": old.codes})
     job, codes = recorder.job("assign"), codes._replace(shape=out.shape)
     if target.shifts and target.shifts[0] is not None:
+        new_codes, shift = job.compute(codes, out.dtype), target.shifts[0]
         if is_nibble(out.dtype):
-            raise Untraceable("a write of 4-bit codes at a run-time position")
-        codes = plain(job.compute(codes, out.dtype))
-        codes = codes.then(
-            e.shifted(codes.expr, e.variable("shift", I64)), {"shift": recorder.number(target.shifts[0], I64)}
-        )
+            if out.strides[-1:] != (1,) or not recorder.holds(
+                _are_even, shift, out.start, out.shape[-1], *out.strides[:-1]
+            ):
+                raise Untraceable("a write of 4-bit codes at a run-time position, in rows that are not whole bytes")
+            new_codes, out, shift = _as_bytes(new_codes), _as_bytes(out), shift // 2
+        codes = plain(new_codes)
+        codes = codes.then(e.shifted(codes.expr, e.variable("shift", I64)), {"shift": recorder.number(shift, I64)})
     job.store(codes, out)
+
+
+def _are_even(*numbers: int) -> bool:
+    return not any(number % 2 for number in numbers)
+
+
+def _as_bytes(nibbles: View) -> View:
+    shape, strides = (*nibbles.shape[:-1], nibbles.shape[-1] // 2), (*(n // 2 for n in nibbles.strides[:-1]), 1)
+    return View(nibbles.buffer, np.dtype(np.uint8), shape, strides, nibbles.start // 2)
 
 
 def into(recorder: Recorder, out: Any, result: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Finds the arrays that a function reaches other than through its arguments, and puts stand-ins in their places.
+"""Finds the arrays that a function reaches other than through its arguments.
 
 NumPy would compute on a captured ndarray at once, and the program would keep that result for good. So each such
 array becomes one more argument. The search follows the names that the user's code has in it.
@@ -6,9 +6,7 @@ array becomes one more argument. The search follows the names that the user's co
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import operator
 import random
 import sys
 import types
@@ -17,12 +15,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._base.recording import StandIn, Untraceable
+from .._base.recording import Untraceable
 from .signature import is_array, parts
 
 _MISSING = object()
 _LIBRARIES = frozenset({"numpy", "qarray", *sys.stdlib_module_names}) - {"__main__"}
-_SOURCES_OF_CHANCE = frozenset({"default_rng", "RandomState", "SeedSequence", "urandom"})
 
 
 class Slot(NamedTuple):
@@ -30,6 +27,7 @@ class Slot(NamedTuple):
 
     owner: Any
     name: str
+    label: str  # its name in the code
 
     def get(self) -> Any:
         if type(self.owner) is dict:
@@ -42,6 +40,9 @@ class Slot(NamedTuple):
     def set(self, value: Any) -> None:
         if type(self.owner) is dict:
             self.owner.pop(self.name) if value is _MISSING else self.owner.__setitem__(self.name, value)
+        elif isinstance(self.owner, functools.partial):
+            state = {name: getattr(self.owner, name) for name in ("func", "args", "keywords", "__dict__")}
+            self.owner.__setstate__(tuple((state | {self.name: value}).values()))  # type: ignore[attr-defined]
         else:
             delattr(self.owner, self.name) if value is _MISSING else setattr(self.owner, self.name, value)
 
@@ -55,6 +56,8 @@ class Search:
         self.generators: list[Any] = [np.random.mtrand._rand, random]
         self._seen: dict[Any, Any] = {}
         self._objects: list[Any] = []
+        self.caches: list[Any] = []
+        self.codes: set[types.CodeType] = set()
         self._package = str(getattr(function, "__module__", "")).partition(".")[0]
         self._waiting = [function, *others]
         while self._waiting:
@@ -62,12 +65,20 @@ class Search:
                 self._visit(self._waiting.pop())
             for found in self._objects:
                 self._attributes(found)
-        self.holding = [slot for slot in self.slots if _has(slot.get(), is_array)]
+        self.holding = [slot for slot in self.slots if has(slot.get(), is_array)]
+        # An array may yet take the place of None, or hide a class's. A NumPy scalar is watched as an array would be.
+        shared = {slot.name for slot in self.holding if isinstance(slot.owner, type)}
+        found = [(slot, slot.get()) for slot in self.slots if not slot.name.startswith("__")]
+        self.watched = [
+            (slot, x)
+            for slot, x in found
+            if x is None or isinstance(x, np.generic) or (x is _MISSING and slot.name in shared)
+        ]
 
-    def _add(self, owner: Any, name: str) -> None:
+    def _add(self, owner: Any, name: str, label: str = "") -> None:
         if (id(owner), name) not in self._seen:
             self._seen[id(owner), name] = owner
-            self.slots.append(slot := Slot(owner, name))
+            self.slots.append(slot := Slot(owner, name, label or name))
             self._waiting.append(slot.get())
 
     def _is_users(self, module: Any) -> bool:
@@ -86,25 +97,28 @@ class Search:
         elif isinstance(x, types.FunctionType):
             self._waiting.append(vars(x).get("__wrapped__"))
             if self._is_users(x.__globals__.get("__name__")):
-                self.names |= (names := set(_names(x.__code__)))
+                self.names |= (names := {name for code in within(x.__code__) for name in code.co_names})
                 for name in sorted(names):
                     self._add(x.__globals__, name)
-                for owner, name in [
-                    *((cell, "cell_contents") for cell in x.__closure__ or ()),
-                    (x, "__defaults__"),
-                    (x, "__kwdefaults__"),
-                ]:
-                    self._add(owner, name)
-        elif isinstance(x, (types.MethodType, functools.partial, property, staticmethod, classmethod)):
-            self._waiting += [
-                getattr(x, name, None) for name in ("__func__", "__self__", "func", "fget", "args", "keywords")
-            ]
+                for cell, name in zip(x.__closure__ or (), x.__code__.co_freevars):
+                    self._add(cell, "cell_contents", name)
+                for name in ("__defaults__", "__kwdefaults__") if x.__defaults__ or x.__kwdefaults__ else ():
+                    self._add(x, name)
+                self.codes.update(within(x.__code__))
+        elif isinstance(x, functools.partial):
+            for name in ("func", "args", "keywords"):
+                self._add(x, name)
+        elif isinstance(x, (types.MethodType, types.BuiltinMethodType, property, staticmethod, classmethod)):
+            self._waiting += [getattr(x, name, None) for name in ("__func__", "__self__", "fget")]
+            if is_array(getattr(x, "__self__", None)):
+                raise Untraceable("a captured method of an array; capture the array")
         elif isinstance(x, (types.ModuleType, type)):
             if self._is_users(x.__module__ if isinstance(x, type) else x.__name__):
                 self._objects.append(x)
                 self._waiting += x.__bases__ if isinstance(x, type) else ()
         else:
             self._objects.append(x)
+            self.caches += [x] * hasattr(type(x), "cache_clear")
             self._waiting += [type(x), getattr(x, "__dict__", {}).get("__wrapped__")]
 
     def _attributes(self, x: Any) -> None:
@@ -112,7 +126,7 @@ class Search:
         if isinstance(x, type):
             for name, found in list(own.items()):
                 if name in self.names or name.startswith("__"):
-                    if _has(found, is_array):
+                    if has(found, is_array):
                         self._add(x, name)
                     elif id(found) not in self._seen and callable(getattr(found, "__get__", None)):
                         self._waiting.append(found)
@@ -127,51 +141,15 @@ class Search:
     def _is_open(self, x: Any) -> bool:
         return isinstance(x, types.ModuleType) or type(x).__module__.partition(".")[0] not in _LIBRARIES
 
-    @contextlib.contextmanager
-    def swapped(self, stand_ins: Sequence[Any]) -> Iterator[None]:
-        """One for each of `holding`. Refuses a function that keeps or rebinds arrays, or draws at random."""
-        if names := self.names & _SOURCES_OF_CHANCE:
-            raise Untraceable(f"random numbers from {min(names)}; pass them as an argument")
-        before = [(slot, value := slot.get(), _contents(value)) for slot in self.slots]
-        states, swaps = list(map(_state, self.generators)), {id(slot): x for slot, x in zip(self.holding, stand_ins)}
-        faults = []
-        try:
-            for slot, x in zip(self.holding, stand_ins):
-                slot.set(x)
-            yield
-        finally:
-            for slot, value, contents in before:
-                now = slot.get()
-                if id(slot) in swaps or (now is not value and _has(now, _is_array_or_stand_in)):
-                    faults += [slot.name] * (now is not swaps.get(id(slot)))
-                    slot.set(value)
-                for container, old in contents:
-                    if _gains_stand_ins(container, old):
-                        faults.append(slot.name)
-                        container.clear()
-                        container.extend(old) if isinstance(container, list) else container.update(old)
-            drawn = [(x, state) for x, state in zip(self.generators, states) if repr(_state(x)) != repr(state)]
-            for x, state in drawn:
-                _restore(x, state)
-        if drawn:
-            raise Untraceable("random numbers, which must be new in each call; pass them as an argument")
-        if faults:
-            name = "a captured variable" if faults[0] == "cell_contents" else repr(faults[0])
-            raise Untraceable(f"keeping an array in {name}; return it, or write into an array that exists")
 
-
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+def within(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
-            yield from _names(inner)
+            yield from within(inner)
 
 
-def _is_array_or_stand_in(x: Any) -> bool:
-    return isinstance(x, StandIn) or is_array(x)
-
-
-def _walk(x: Any) -> Iterator[Any]:
+def walk(x: Any) -> Iterator[Any]:
     waiting, seen = [x], set()
     while waiting:
         x = waiting.pop()
@@ -181,37 +159,5 @@ def _walk(x: Any) -> Iterator[Any]:
             waiting += (parts(x) or {}).values()
 
 
-def _has(x: Any, test: Callable[[Any], bool]) -> bool:
-    return any(map(test, _walk(x)))
-
-
-def _contents(x: Any) -> list[tuple[Any, Any]]:
-    """A copy of each list, dict and namespace in it."""
-    found = (
-        item if isinstance(item, (list, dict)) else getattr(item, "__dict__", None)
-        for item in _walk(x)
-        if parts(item) is not None
-    )
-    return [(item, list(item) if isinstance(item, list) else dict(item)) for item in found if item is not None]
-
-
-def _gains_stand_ins(container: Any, old: Any) -> bool:
-    new, old = (list(x.values() if isinstance(x, dict) else x) for x in (container, old))
-    is_same = len(new) == len(old) and all(map(operator.is_, new, old))
-    return not is_same and _has(new, lambda x: isinstance(x, StandIn))
-
-
-def _state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, np.random.RandomState):
-        state = generator.get_state(legacy=False)
-        return state | {"state": {key: np.asarray(x).tolist() for key, x in state["state"].items()}}
-    return generator.getstate()
-
-
-def _restore(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    else:
-        (generator.set_state if isinstance(generator, np.random.RandomState) else generator.setstate)(state)
+def has(x: Any, test: Callable[[Any], bool]) -> bool:
+    return any(map(test, walk(x)))

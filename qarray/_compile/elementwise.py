@@ -19,7 +19,7 @@ from .._engine.tensor import Tensor
 from .._formats.format import OVERFLOWS
 from .._ir import expr as e
 from .._ir import operations
-from .._ir.expr import BOOL, F32, F64, I32, DType, Expr
+from .._ir.expr import BOOL, F32, F64, I32, I64, DType, Expr
 from .._ir.operations import UFUNCS, Operation
 from .._ops import creation, evaluation
 from .._ops.arguments import named
@@ -120,6 +120,8 @@ def _on_ndarrays(recorder: Recorder, ufunc: np.ufunc, inputs: Sequence[Any]) -> 
         is_division and (type(inputs[1]) in (Item, np.ndarray) or not recorder.holds(_is_positive, inputs[1]))
     ):
         raise Untraceable(f"np.{name} on these integers, which has no kernel")
+    if result == BOOL and int in [_type_of(x) for x in inputs if type(x) is not Item]:  # it may be out of their range
+        types = [I64] * len(types)
     return as_numpy(recorder, name, _ON_INTEGERS[ufunc], inputs, [*[I32 if x == BOOL else x for x in types], result])
 
 
@@ -153,16 +155,16 @@ def evaluated(
     how = float_rule(rounding), checks.one_of("overflow", overflow, OVERFLOWS)
     if qtype is not None and out is not None:
         raise Untraceable(f"{name} with both qtype and out")
-    arrays = [lifted(recorder, given[i]) for i in counted if not is_single(given[i])]
+    are_arrays = [i for i in counted if not is_single(given[i])]
+    arrays = [lifted(recorder, given[i]) for i in are_arrays]
     compared = [x for x in given if is_single(x)] if truth and len(tape) == 1 else []
-    types = [
-        _type_of(x) for x in (*arrays, *compared) if _type_of(x) not in (int, float) or type(_type_of(x)) is not type
-    ]
+    types = [kind for kind in map(_type_of, (*arrays, *compared)) if type(kind) is not type]
     has_grid = qtype is not None or _is_quantized(out)
     dtype = F32 if has_grid or np.result_type(F32, *types) == F32 else recorder.checked(F64)
     items = [lifted(recorder, x, dtype if i in counted else BOOL) for i, x in enumerate(given)]
     if qtype is not None:
         items = [access.pinned(recorder, x) for x in items]
+    items, _ = access.aligned(recorder, items)
     real, lengths = _formula(recorder, items, lambda *args: evaluation.expression(tape, args, dtype))
     if qtype is not None:
         found = results.quantize(recorder.job(name), real, resolve(named(qtype), real.shape), *how)  # type: ignore[arg-type]
@@ -172,23 +174,23 @@ def evaluated(
         return _written(recorder, out, result, where, *how)
     if truth or not arrays or not all(x.storage for x in arrays):
         return result._replace(is_scalar=not real.shape)
-    layouts = {_layout(x, real.shape) for x in arrays} - {()}
+    layouts = {_layout(items[i], real.shape) for i in are_arrays} - {()}
     storage = recorder.result_option or results.widest_of([x.storage for x in arrays if x.storage])
-    result = result._replace(storage=storage, blocks=layouts.pop() if len(layouts) == 1 and not lengths else ())
-    if len(tape) > 1 or lengths or any(type(given[i]) is Number for i in counted):
+    result = result._replace(storage=storage, blocks=layouts.pop() if len(layouts) == 1 else ())
+    if len(tape) > 1:
         return result
     attempt = functools.partial(_exactly, recorder, tape[0][0], [items[~i] for i in tape[0][1]], real.shape)
     return access.with_codes(recorder, result, attempt, *items)
 
 
 def _layout(x: Item, shape: checks.Shape) -> checks.Shape:
-    blocks, new = x.blocks or x.tensor.grid.blocks, len(shape) - x.ndim
+    blocks, new = access.layout_of(x), len(shape) - x.ndim
     kept = (*(0,) * new, *(block if n == m else 0 for block, n, m in zip(blocks, x.shape, shape[new:])))
     return kept if any(kept) else ()
 
 
 def _exactly(recorder: Recorder, operation: Operation, items: list[Item], shape: checks.Shape) -> Tensor | None:
-    if not exact.may_be(operation) or any(x.shifts or x.lengths for x in items):
+    if not exact.may_be(operation) or any(x.shifts for x in items):
         return None
     tensors = [access.coded(x).tensor for x in items]
     choices = list(zip(items, tensors))[operation.conditions :]
@@ -207,7 +209,9 @@ def _picking(recorder: Recorder, operation: Operation, operands: Sequence[Any], 
         arguments = dict(zip("abc", operands))
         return evaluated(recorder, operation.name, single(operation, len(operands)), arguments, out=out)
     dtype = np.result_type(*[x() if type(x) is type else x for x in map(_type_of, choices)])
-    types = [*[BOOL] * operation.conditions, *[I32 if dtype == BOOL else dtype] * len(choices), dtype]
+    # A Python int may lie outside a narrow type, as a bound that clips nothing.
+    wide = I32 if dtype == BOOL or (dtype.kind in "iu" and dtype.itemsize < 4 and not operation.conditions) else dtype
+    types = [*[BOOL] * operation.conditions, *[wide] * len(choices), dtype]
     result = as_numpy(recorder, operation.name, operation.formula, operands, types)
     return result if out is None else _written(recorder, out, result, True)
 
@@ -246,6 +250,13 @@ def _dequantize(recorder: Recorder, q: Any) -> Item:
 
 @traces(np.round, np.around)
 def _round(recorder: Recorder, a: Any, decimals: Any = 0, out: Any = None) -> Any:
-    if recorder.pin(decimals) != 0 or out is not None or a.dtype.kind != "f":
+    decimals = recorder.pin(decimals)
+    if out is not None or a.dtype.kind == "b" or (a.dtype.kind != "f" and decimals < 0):
         return NotImplemented
-    return _on_ndarrays(recorder, np.rint, [a])
+    if a.dtype.kind != "f":
+        return cast(recorder, a, a.dtype)
+    there, back = (np.multiply, np.divide) if decimals >= 0 else (np.divide, np.multiply)
+    whole = _on_ndarrays(
+        recorder, np.rint, [_on_ndarrays(recorder, there, [a, 10.0 ** abs(decimals)]) if decimals else a]
+    )
+    return _on_ndarrays(recorder, back, [whole, 10.0 ** abs(decimals)]) if decimals else whole

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ from .._ir.view import View
 from . import access
 from .access import lifted
 from .numbers import Number, linear
-from .recorder import Recorder, traces
+from .recorder import HANDLERS, Recorder, traces
 from .value import Item, tidy
 
 _ALL = slice(None)
@@ -45,9 +46,19 @@ def _is_integer(x: Any) -> bool:
     return isinstance(x, (int, np.integer)) and not isinstance(x, bool)
 
 
+def _is_array(item: Any) -> bool:
+    """Whether an item of a key makes NumPy copy."""
+    return type(item) in (list, bool, np.bool_) or (
+        type(item) in (Item, np.ndarray) and (item.ndim > 0 or item.dtype == BOOL)
+    )
+
+
 def _spelled(recorder: Recorder, x: Item, key: Any) -> tuple[Item, list[Any], list[int]]:
     """The key's items, and the first axis of each. Lengths that the key does more than keep are pinned."""
-    items = [np.asarray(item) if type(item) is list else item for item in (key if type(key) is tuple else (key,))]
+    items = [
+        np.asarray(item) if type(item) in (list, bool, np.bool_) else item
+        for item in (key if type(key) is tuple else (key,))
+    ]
     if any(type(item) is Item and item.dtype.kind not in "iu" for item in items):
         raise Untraceable("indexing by a traced mask, since the result's shape would depend on values (use np.where)")
     used = [indexing.axes_used(item) for item in items]
@@ -88,7 +99,7 @@ def _static(recorder: Recorder, item: Any, extent: int) -> tuple[Any, Number | N
 def _basic(recorder: Recorder, x: Item, key: Any) -> tuple[Item, Index, list[Any]]:
     """The view that the key's basic part gives, the parsed key, and the key's own item for each of its arrays."""
     x, items, axes = _spelled(recorder, x, key)
-    is_advanced = any(type(item) in (Item, np.ndarray) and (type(item) is Item or item.ndim) for item in items)
+    is_advanced = any(type(item) is Item or _is_array(item) for item in items)
     if is_advanced:
         x, items, axes = _spelled(recorder, access.pinned(recorder, x), key)
     lengths, moves, plain_key, sources = list(x.each_length), [], [], list[Any]()
@@ -108,7 +119,7 @@ def _basic(recorder: Recorder, x: Item, key: Any) -> tuple[Item, Index, list[Any
             lengths[axis] = length
     index = indexing.parse(tuple(plain_key), x.shape)
     if sliced := [axis for axis, _, is_slice in moves if is_slice]:
-        x = access.viewed(x._replace(exact=None, blocks=()), lambda tensor: tensor.unblocked(sliced))
+        x = access.viewed(x._replace(exact=None), lambda tensor: tensor.unblocked(sliced))
     shifts = list(x.shifts or [None] * len(x.tensor.buffers))
     for axis, number, _ in moves:
         for i, view in enumerate(access.views_of(x.tensor)):
@@ -161,11 +172,16 @@ def _gathered(recorder: Recorder, x: Item, index: Index, sources: list[Any], key
 
     arrays = {}
     for (axis, array), source in zip(index.arrays.items(), sources, strict=True):
-        view = View.of(array, I64) if source is None else _checked(recorder, source, axis, x.shape[axis])
+        distinct = array[tuple(slice(None if stride else 1) for stride in array.strides)]
+        view = View.of(distinct, I64) if source is None else _checked(recorder, source, axis, x.shape[axis])
         arrays[axis] = view.broadcast_to(picked).indexed([*map(range, picked), *[None] * len(others[start:])])
 
-    def taken(view: View, shift: Any, blocks: dict[int, int]) -> View:
-        shape = placed(picked if blocks else (1,) * len(picked), [view.shape[axis] for axis in others])
+    def moving(axes: Iterable[int]) -> Shape:
+        """For each of the picked axes, 1 if an index of those axes changes along it."""
+        return tuple(int(any(arrays[axis].strides[i] for axis in axes) or not n) for i, n in enumerate(picked))
+
+    def taken(view: View, shift: Any, blocks: dict[int, int], extents: Shape) -> View:
+        shape = placed(extents, [view.shape[axis] for axis in others])
         ones = (1,) * len(picked)
         rest = View.counting(*(placed(ones, [own[axis] for axis in others]) for own in (view.shape, view.strides)))
         inputs, terms = {"rest": rest}, [e.variable("rest", I64)]
@@ -173,29 +189,33 @@ def _gathered(recorder: Recorder, x: Item, index: Index, sources: list[Any], key
             inputs["shift"] = recorder.number(shift, I64)
             terms.append(e.variable("shift", I64))
         for axis, block in blocks.items():
-            inputs |= {f"index{axis}": arrays[axis], f"stride{axis}": recorder.number(view.strides[axis], I64)}
+            inputs |= {
+                f"index{axis}": arrays[axis].distinct(),
+                f"stride{axis}": recorder.number(view.strides[axis], I64),
+            }
             inputs[f"block{axis}"], at = recorder.number(block, I64), e.variable(f"index{axis}", I64)
             at = e.quotient(at, e.variable(f"block{axis}", I64)) if block > 1 else at
             terms.append(at * e.variable(f"stride{axis}", I64))
-        return access.looked_up(recorder, view, Formula(functools.reduce(e.add, terms), inputs, shape))
+        # NumPy lays the picked axes outermost in memory, which decides whether a reshape is a view.
+        middle = range(start, start + len(picked))
+        order = None if x.storage else (*middle, *(axis for axis in range(len(shape)) if axis not in middle))
+        return access.looked_up(recorder, view, Formula(functools.reduce(e.add, terms), inputs, shape, order=order))
 
     x = access.coded(x)
-    tensor, shifts = x.tensor, x.shifts or (None,) * 3
-    codes, grid = taken(tensor.codes, shifts[0], dict.fromkeys(arrays, 1)), tensor.grid
-    varying = {axis: grid.blocks[axis] for axis in arrays if axis in tensor.varying}
+    tensor, shifts, layout = x.tensor, x.shifts or (None,) * 3, access.layout_of(x)
+    codes, grid = taken(tensor.codes, shifts[0], dict.fromkeys(arrays, 1), picked), tensor.grid
+    varying = {axis: layout[axis] for axis in arrays if layout and 0 < layout[axis] < x.shape[axis]}
+    blocks = layout and placed(moving(varying), [layout[axis] for axis in others])
     parameters = list(zip(access.views_of(tensor), shifts))[1:]
     if grid.blocks:
-        moved = iter([taken(view, shift, varying) for view, shift in parameters])
-        grid = grid.changed(
-            lambda _: next(moved), placed((int(bool(varying)),) * len(picked), [grid.blocks[i] for i in others])
-        )
+        extents = tuple(n if moves else 1 for n, moves in zip(picked, moving(varying)))
+        moved = iter([taken(view, shift, varying, extents) for view, shift in parameters])
+        grid = grid.changed(lambda _: next(moved), blocks)
     elif parameters:
         grid = access.settled(recorder, x._replace(shifts=x.shifts and (None, *x.shifts[1:]))).grid
-    result = Item(Tensor(codes, grid), x.storage)
+    result = Item(Tensor(codes, grid), x.storage, blocks if x.blocks and any(blocks) else ())
     items = key if type(key) is tuple else (key,)
-    if any(
-        np.ndim(item) if type(item) is not Item else item.ndim for item in items if type(item) not in (Number, slice)
-    ):
+    if any(map(_is_array, items)):
         return result
     # NumPy takes traced integers as basic indices, and so gives a view.
     result = got(recorder, result, (*[_ALL] * start, 0, ...))
@@ -231,8 +251,13 @@ def _leading(mask: Item, ndim: int) -> Item:
 @traces(np.take)
 def _take(recorder: Recorder, a: Any, indices: Any, axis: Any = None, out: Any = None, mode: Any = "raise") -> Any:
     a = lifted(recorder, a)
-    if mode != "raise" or (axis is None and a.ndim != 1) or access.is_single(indices):
+    if mode != "raise":
         return NotImplemented
+    if access.is_single(indices):  # unlike an index, it gives a copy
+        indices = access.viewed(lifted(recorder, indices), lambda x: x.indexed([None]))
+        found = _take(recorder, a, indices, axis)
+        return access.into(recorder, out, got(recorder, found, (*[_ALL] * checks.axis_of(axis or 0, found.ndim), 0)))
+    a = HANDLERS[np.ravel](recorder, a) if axis is None else a
     return access.into(recorder, out, got(recorder, a, (*[_ALL] * checks.axis_of(axis or 0, a.ndim), indices)))
 
 

@@ -14,11 +14,11 @@ from .._array import QArray, wrap
 from .._base.recording import Untraceable
 from .._engine import results
 from .._engine.job import plain, values
+from .._engine.tensor import Tensor
 from .._formats.format import Format
 from .._formats.qtype import as_qtype
 from .._formats.table import INT32
 from .._ir.expr import BOOL, F32, F64, I64
-from .._numpy.handlers import ON_DEVICE, named
 from .._ops import creation
 from .._ops.arguments import named as named_grid
 from .._ops.matmul import matmul
@@ -27,7 +27,7 @@ from ..nn._normalization import dim_of
 from ..nn._ranking import TopK, matmul_topk
 from . import access, elementwise
 from .access import lifted
-from .recorder import COMPOSITES, Handler, Recorder, mapped, traces, traces_each
+from .recorder import Handler, Recorder, mapped, traces, traces_each
 from .value import Item, tidy
 
 _PRODUCTS = (nn.linear, nn.conv2d)
@@ -95,7 +95,17 @@ def _matmul(recorder: Recorder, a: Any, b: Any, *, out: Any = None, **options: A
     ):
         a, b, lengths = _masked_factors(recorder, a, b)
     found = _item(recorder, "matmul", _run(recorder, matmul, (a, b), options), options.get("qtype"), storage)
+    if found.storage is INT32 and not found.is_coded and not found.exact and a.ndim == found.ndim and b.ndim == 2:
+        found = found._replace(blocks=_of_sums(a, b))
     return access.into(recorder, out, found._replace(lengths=lengths))
+
+
+def _of_sums(a: Item, b: Item) -> tuple[int, ...]:
+    """Scales that lie on one side of an exact product are its result's too."""
+    rows, columns = a.tensor.varying, b.tensor.varying
+    if not (a.is_coded and b.is_coded) or bool(rows) == bool(columns) or a.ndim - 1 in rows or 0 in columns:
+        return ()
+    return tuple(int(axis in rows or (bool(columns) and axis == a.ndim - 1)) for axis in range(a.ndim))
 
 
 def _masked_factors(recorder: Recorder, a: Item, b: Item) -> tuple[Item, Item, Any]:
@@ -131,19 +141,13 @@ def _numpy_matmul(recorder: Recorder, a: Any, b: Any, /, out: Any = None, **othe
     return access.into(recorder, out, elementwise.cast(recorder, _matmul(recorder, a, b), dtype))
 
 
-COMPOSITES.update(
-    {f: ON_DEVICE[f] for f in named("dot inner vdot outer tensordot einsum vecdot linalg.vecdot matvec vecmat")}
-)
-
-
 @traces_each(matmul_topk)
 def _search(recorder: Recorder, function: Handler, a: Any, b: Any, k: Any, **options: Any) -> TopK:
     a, b = _factor(recorder, a), _factor(recorder, b)
-    if type(options.get("where")) is Item:
-        raise Untraceable("matmul_topk with a traced where=")
+    if type(mask := options.get("where")) is Item:
+        options["where"] = access.whole(recorder, mask).codes
     found, indices = _run(recorder, function, (a, b, k), options)
-    best = Item(found._tensor, _of_product(recorder, (a, b)))
-    return TopK(best, Item(indices._tensor))  # type: ignore[arg-type]
+    return TopK(Item(Tensor.plain(found._tensor.codes), _of_product(recorder, (a, b))), Item(indices._tensor))  # type: ignore[arg-type]
 
 
 def _of_layer(recorder: Recorder, x: Item) -> Format | None:
@@ -155,7 +159,13 @@ def _layer(recorder: Recorder, function: Handler, x: Any, *args: Any, **options:
     x, name = lifted(recorder, x), function.__name__
     x = access.coded(x) if "pool" in name else x
     storage = x.storage if name == "max_pool2d" else _of_layer(recorder, x)
-    return _item(recorder, name, _run(recorder, function, (x, *args), options), options.get("qtype"), storage)
+    found = _item(recorder, name, _run(recorder, function, (x, *args), options), options.get("qtype"), storage)
+    if "pool" not in name or found.is_coded or found.exact or not (blocks := access.layout_of(x)):
+        return found
+    # A pool keeps a scale for each image and channel.
+    sides = (1, 2) if options.get("layout") == "NHWC" else (2, 3)
+    blocks = tuple(0 if axis in sides else min(block, 1) for axis, block in enumerate(blocks))
+    return found._replace(blocks=blocks if any(blocks) else ())
 
 
 @traces_each(nn.softmax)

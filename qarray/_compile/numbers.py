@@ -110,6 +110,13 @@ class Number(StandIn):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return _recorder().function(function, args, kwargs)
 
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self._value, name):
+            raise AttributeError(f"{type(self._value).__name__!r} object has no attribute {name!r}")
+        if name == "astype":
+            return lambda dtype: self._book.apply(np.dtype(dtype).type, self)
+        raise Untraceable(f"the attribute .{name} of a run-time number")
+
     def __bool__(self) -> NoReturn:
         raise Untraceable("a branch on a run-time number")
 

@@ -40,9 +40,10 @@ TYPES = frozenset(
 )
 
 Handler = Callable[..., Any]
-# `handler(recorder, *args)` gets items in the place of stand-ins, and gives items. A composite gets the stand-ins.
+# `handler(recorder, *args)` gets items in the place of stand-ins, and gives items.
 HANDLERS: dict[Any, Handler] = {}
-COMPOSITES: dict[Any, Handler] = {}
+# These are tried first, and run as the user's own code does.
+TRANSPARENT: dict[Any, Handler] = {}
 
 
 class Entry(NamedTuple):
@@ -85,6 +86,7 @@ class Recorder(Graph):
         self._constants: dict[Any, View] = {}
         self._versions: collections.Counter[Any] = collections.Counter()
         self._counted = 0
+        self._options: dict[str, Any] = {}
 
     def __call__(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return self._recorded(HANDLERS[function], args, kwargs)
@@ -93,19 +95,31 @@ class Recorder(Graph):
         known = (StandIn, QArray, np.ndarray)
         if any(hasattr(type(x), "__array_ufunc__") and not isinstance(x, known) for x in inputs):
             return NotImplemented
-        if method == "__call__" and (ufunc in HANDLERS or ufunc in COMPOSITES):
+        if method == "__call__" and ufunc in HANDLERS:
             return self.function(ufunc, inputs, {key: x[0] if key == "out" else x for key, x in kwargs.items()})
         return self._recorded(HANDLERS[np.ufunc], (ufunc, method, *inputs), kwargs)
 
     def function(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if function in HANDLERS:
+        result = TRANSPARENT[function](*args, **kwargs) if function in TRANSPARENT else NotImplemented
+        if result is NotImplemented and function in HANDLERS:
             result = self._recorded(HANDLERS[function], args, kwargs)
-        else:
-            result = COMPOSITES[function](*args, **kwargs) if function in COMPOSITES else NotImplemented
         if result is NotImplemented:
-            handled = function in HANDLERS or function in COMPOSITES
-            raise Untraceable(f"np.{function.__name__}, which has no kernel{' for these arguments' * handled}")
+            name = f"{getattr(function, '__module__', 'numpy').replace('numpy', 'np')}.{function.__name__}"
+            raise Untraceable(
+                f"{name}, which has no kernel{' for these arguments' * (function in HANDLERS | TRANSPARENT)}"
+            )
         return result
+
+    def composed(self, function: Handler, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """For a handler: runs a function of stand-ins on its items. The calls that this makes stay off the tape."""
+        args, kwargs = mapped(lambda x: Value(self, x) if type(x) is Item else x, (args, kwargs))
+        tokens, count = (settings.overrides.set(self._options), recording.recorder.set(self)), len(self.tape)
+        try:
+            return mapped(lambda x: x._item if type(x) is Value else x, function(*args, **kwargs))
+        finally:
+            del self.tape[count:]
+            for token in tokens:
+                token.var.reset(token)
 
     def _recorded(self, handler: Handler, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if len(self.tape) >= MOST_OPERATIONS:
@@ -134,7 +148,7 @@ class Recorder(Graph):
                 raise Untraceable("a view at a traced index, after a write to its array")
             return item
 
-        options = entry.options or {}
+        self._options = options = entry.options or {}
         self.result_option = options.get("result", settings.defaults["result"])
         unrounded = {"device": self.backend.device, "result": floats.plain(F32)}
         tokens = settings.overrides.set(options | unrounded), graph.active.set(self), recording.recorder.set(None)

@@ -24,7 +24,7 @@ from .._ir.view import View, dense_strides
 from ..nn._normalization import dim_of
 from ..nn._ranking import TopK
 from . import access, elementwise, indexing, shapes
-from .recorder import COMPOSITES, Handler, Recorder, traces, traces_each
+from .recorder import Handler, Recorder, traces, traces_each
 from .value import Item, tidy
 
 
@@ -102,6 +102,7 @@ def _nonzero(recorder: Recorder, x: Item, axes: Shape, counted: bool = True) -> 
     return _folded(recorder, "count_nonzero", x, real.then(truth.to(I64)), axes, e.add)
 
 
+_TAKE_NOTHING = ("sum", "any", "all", "count_nonzero")
 _PARAMETERS = {
     **dict.fromkeys((np.sum, np.mean), ("axis", "dtype", "out", "keepdims")),
     **dict.fromkeys((np.var, np.std), ("axis", "dtype", "out", "ddof", "keepdims")),
@@ -116,7 +117,11 @@ def _reduce(recorder: Recorder, function: Handler, a: Any, *args: Any, **kwargs:
     given, name = dict(zip(_PARAMETERS[function], args)) | kwargs, function.__name__.replace("am", "m")
     given = {key: x for key, x in given.items() if x is not None and not (key == "where" and x is True)}
     x, axis = access.bucketed(recorder, access.lifted(recorder, a)), given.get("axis")
-    if given.keys() - {*_PARAMETERS[function]} or len(args) > len(_PARAMETERS[function]) or 0 in x.shape:
+    if (
+        given.keys() - {*_PARAMETERS[function]}
+        or len(args) > len(_PARAMETERS[function])
+        or (0 in x.shape and name not in _TAKE_NOTHING)
+    ):
         return NotImplemented
     axes = tuple(sorted(normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)))
     wanted = {"dtype": given["dtype"]} if "dtype" in given else {}
@@ -157,27 +162,10 @@ def _picked(recorder: Recorder, found: Item, x: Item, axes: Shape, largest: bool
             return None
         return reductions.extreme(recorder.job("max" if largest else "min"), tensor, axes, largest)
 
-    blocks = x.blocks or x.tensor.grid.blocks
-    storage = INT32 if blocks and any(blocks[axis] and x.shape[axis] > 1 for axis in axes) else x.storage
-    return access.with_codes(recorder, found._replace(storage=storage), exactly, x)
-
-
-def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:
-    count = x.ndim if axis is None else np.size(axis)
-    if (ord is None and (axis is None or count <= 2)) or (ord == "fro" and count == 2):
-        return _vector_norm(x, axis=axis, keepdims=keepdims)
-    return _vector_norm(x, axis=axis, keepdims=keepdims, ord=ord) if count == 1 else NotImplemented
-
-
-def _vector_norm(x: Any, /, *, axis: Any = None, keepdims: Any = False, ord: Any = 2) -> Any:
-    x = x.astype(x.dtype if x.dtype.kind == "f" else F64)
-    if ord == 2:
-        return np.sqrt(np.sum(x * x, axis, keepdims=keepdims))
-    return (np.sum if ord == 1 else np.max)(abs(x), axis, keepdims=keepdims) if ord in (1, math.inf) else NotImplemented
-
-
-COMPOSITES.update({np.linalg.norm: _norm, np.linalg.vector_norm: _vector_norm})
-COMPOSITES[np.trace] = lambda a, offset=0, axis1=0, axis2=1: np.diagonal(a, offset, axis1, axis2).sum(-1)
+    blocks = access.layout_of(x)
+    if blocks and any(0 < blocks[axis] < x.shape[axis] for axis in axes):
+        return found._replace(storage=INT32)
+    return access.with_codes(recorder, found._replace(storage=x.storage, blocks=blocks), exactly, x)
 
 
 def _ranked(recorder: Recorder, op: str, x: Item, k: Any, axis: int, largest: bool) -> Item:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,17 +11,18 @@ from .._base import checks
 from .._base.checks import Shape
 from .._base.recording import Untraceable
 from .._engine import exact, joining, results, shaping
+from .._engine.grid import Grid, parameter_shape
 from .._engine.job import order_of, plain
 from .._engine.tensor import Tensor
 from .._formats.table import FLOAT32, INT32
 from .._ir.expr import F32, DType
-from .._ir.view import matched_axes
+from .._ir.view import View, matched_axes
 from .._numpy import views
 from .._numpy.handlers import REARRANGING, named
 from . import access, elementwise, indexing
 from .access import lifted
 from .numbers import Number
-from .recorder import COMPOSITES, Handler, Recorder, mapped, traces, traces_each
+from .recorder import Handler, Recorder, mapped, traces, traces_each
 from .value import Item, tidy
 
 _FILLS: dict[Any, int] = {np.zeros: 0, np.zeros_like: 0, np.ones: 1, np.ones_like: 1}
@@ -94,6 +93,11 @@ def _reshaped(recorder: Recorder, a: Item, shape: Shape) -> Item:
         return found and found.grid_under(shape) and shaping.reshape(found, shape, recorder.job("reshape"))
 
     item = access.viewed(a._replace(exact=None, blocks=()), lambda x: shaping.viewed(x, shape) or x, lengths=lengths)
+    if a.blocks and a.storage:
+        layout = parameter_shape(a.blocks, a.shape)
+        marks = Grid(a.storage, View.counting(layout, (0,) * len(layout)), None, a.blocks)
+        grid = Tensor(a.tensor.codes, marks).grid_under(shape)
+        item = item._replace(blocks=grid.blocks) if grid else item._replace(storage=INT32)
     return item._replace(exact=codes and exactly)
 
 
@@ -109,7 +113,7 @@ def _restride(recorder: Recorder, function: Handler, a: Any, *args: Any, **kwarg
     is_writable = a.is_writable and function not in (np.diagonal, np.broadcast_to)
     if not a.ndim and function is np.flip:
         return copy(recorder, a)
-    a = a._replace(blocks=(), is_writable=is_writable)
+    a = a._replace(is_writable=is_writable)
     return access.viewed(a, lambda x: REARRANGING[function](wrap(x), *args, **kwargs)._tensor)
 
 
@@ -140,8 +144,8 @@ def _copyto(recorder: Recorder, dst: Any, src: Any, casting: Any = "same_kind", 
     return access.store(recorder, dst, source, None if where is True else lifted(recorder, where))
 
 
-def new(recorder: Recorder, shape: Shape, dtype: DType, fill: Any = None) -> Item:
-    item = Item(Tensor.plain(recorder.job("empty").allocate(shape, recorder.checked(dtype))))
+def new(recorder: Recorder, shape: Shape, dtype: DType, fill: Any = None, order: Shape | None = None) -> Item:
+    item = Item(Tensor.plain(recorder.job("empty").allocate(shape, recorder.checked(dtype), order)))
     if fill is not None:
         access.store(recorder, item, lifted(recorder, fill, dtype))
     return item
@@ -191,11 +195,11 @@ def _like(recorder: Recorder, function: Handler, a: Any, *args: Any, **kwargs: A
     if given.get("order", "K") not in ("C", "K"):
         return NotImplemented
     shape, dtype = a.shape if given.get("shape") is None else _shape(recorder, given["shape"]), given.get("dtype")
-    keeps_grid = (
-        dtype is None and given.get("subok", True) and (shape == a.shape or not (a.blocks or a.tensor.grid.blocks))
-    )
+    keeps_grid = dtype is None and given.get("subok", True) and (shape == a.shape or not access.layout_of(a))
     if not (a.storage and keeps_grid and function in (np.empty_like, np.zeros_like)):
-        return new(recorder, shape, np.dtype(a.dtype if dtype is None else dtype), fill)
+        keeps_order = given.get("order", "K") == "K" and not a.storage and len(shape) == a.ndim
+        order = order_of([a.tensor], a.shape) if keeps_order else None
+        return new(recorder, shape, np.dtype(a.dtype if dtype is None else dtype), fill, order)
     if not a.is_coded:
         return new(recorder, shape, F32, 0)._replace(storage=a.storage, blocks=a.blocks)
     job = recorder.job(function.__name__)
@@ -213,7 +217,10 @@ def concatenate(recorder: Recorder, arrays: Any, axis: Any = 0, out: Any = None,
         raise ValueError(f"arrays must have the same shape except on axis {axis}; got {[x.shape for x in items]}")
     ends = np.cumsum([x.shape[axis] for x in items]).tolist()
     shape = (*items[0].shape[:axis], ends[-1], *items[0].shape[axis + 1 :])
-    result = new(recorder, shape, np.result_type(*[x.dtype for x in items]))
+    orders = {None if x.storage else order_of([x.tensor], x.shape) for x in items}
+    result = new(
+        recorder, shape, np.result_type(*[x.dtype for x in items]), None, orders.pop() if len(orders) == 1 else None
+    )
     for x, end in zip(items, ends):
         indexing.assign(recorder, result, (*[slice(None)] * axis, slice(end - x.shape[axis], end)), x)
     if out is not None or not all(x.storage for x in items):
@@ -226,6 +233,9 @@ def concatenate(recorder: Recorder, arrays: Any, axis: Any = 0, out: Any = None,
 
     kinds = {x.storage for x in items if x.storage}
     storage = (kinds.pop() if len(kinds) == 1 else FLOAT32) if any(kind.is_float for kind in kinds) else INT32
+    layouts, blocks = {access.layout_of(x) for x in items}, access.layout_of(items[0])
+    if len(kinds) == len(layouts) == 1 and blocks and blocks[axis]:  # their parameters could be joined too
+        result, storage = result._replace(blocks=blocks), kinds.pop()
     return access.with_codes(recorder, result._replace(storage=storage), exactly, *items)
 
 
@@ -247,86 +257,19 @@ def _pad(recorder: Recorder, array: Item, pad_width: Any, mode: Any = "constant"
     )
     if not array.storage or array.storage.is_float:
         return result._replace(storage=array.storage)
-    return result._replace(storage=array.storage if type(fill) in (int, float) and fill == 0 else INT32)
+    if type(fill) not in (int, float) or fill != 0:
+        return result._replace(storage=INT32)
 
+    def exactly() -> Tensor | None:
+        found = access.coded(array)
+        if (
+            not found.is_coded
+            or found.shifts
+            or 0 in found.shape
+            or not all(map(recorder.can_read, found.tensor.grid.buffers))
+        ):
+            return None
+        return joining.pad(recorder.job("pad"), found.tensor, np.array(pairs), np.zeros(1))
 
-def _composite(*functions: Any) -> Callable[[Handler], Handler]:
-    def register(handler: Handler) -> Handler:
-        COMPOSITES.update(dict.fromkeys(functions, handler))
-        return handler
-
-    return register
-
-
-@_composite(np.stack)
-def _stack(arrays: Sequence[Any], axis: int = 0, out: Any = None, **options: Any) -> Any:
-    return np.concatenate([np.expand_dims(x, axis) for x in arrays], axis, out, **options)
-
-
-@_composite(np.vstack)
-def _vstack(tup: Sequence[Any], **options: Any) -> Any:
-    return np.concatenate([np.atleast_2d(x) for x in tup], **options)
-
-
-@_composite(np.hstack)
-def _hstack(tup: Sequence[Any], **options: Any) -> Any:
-    return np.concatenate([np.atleast_1d(x) for x in tup], int(np.ndim(tup[0]) > 1), **options)
-
-
-@_composite(np.column_stack)
-def _column_stack(tup: Sequence[Any]) -> Any:
-    return np.concatenate([x if np.ndim(x) > 1 else np.reshape(x, (-1, 1)) for x in tup], 1)
-
-
-@_composite(np.append)
-def _append(arr: Any, values: Any, axis: Any = None) -> Any:
-    return np.concatenate([arr, values], axis)
-
-
-def _along(a: Any, axis: Any, key: Any) -> Any:
-    return a[(*[slice(None)] * checks.axis_of(axis, a.ndim), key)]
-
-
-def _splitting(function: Handler) -> Handler:
-    def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
-        parts = function(np.arange(ary.shape[axis]), indices_or_sections)
-        return [_along(ary, axis, slice(int(part[0]), int(part[-1]) + 1) if part.size else slice(0)) for part in parts]
-
-    return split
-
-
-@_composite(np.roll)
-def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
-    if axis is None:
-        return _roll(a.ravel(), shift, 0).reshape(a.shape)
-    for step, one in np.broadcast(shift, axis):
-        cut = -int(step) % max(a.shape[one], 1)
-        a = np.concatenate([_along(a, one, slice(cut, None)), _along(a, one, slice(cut))], one)
-    return a
-
-
-@_composite(np.repeat)
-def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
-    a, axis = (np.ravel(a), 0) if axis is None else (a, axis)
-    return _along(a, axis, np.arange(a.shape[axis]).repeat(repeats))
-
-
-@_composite(np.tile)
-def _tile(A: Any, reps: Any) -> Any:
-    counts = checks.shape_of(reps)
-    tiled = A[(None,) * max(len(counts) - A.ndim, 0) + (...,)]
-    for axis, count in enumerate(counts, -len(counts)):
-        tiled = _along(tiled, axis, np.tile(np.arange(tiled.shape[axis]), count))
-    return tiled if counts else tiled.copy()
-
-
-def _triangle(function: Handler) -> Handler:
-    return lambda m, k=0: np.where(function(np.ones(m.shape[-2:], bool), k), m, m.dtype.type(0))
-
-
-COMPOSITES.update({function: _splitting(function) for function in (np.split, np.array_split)})
-COMPOSITES.update({function: _triangle(function) for function in (np.tril, np.triu)})
-COMPOSITES.update({np.shape: lambda a: a.shape, np.ndim: lambda a: a.ndim, np.real: lambda val: val})
-COMPOSITES[np.size] = lambda a, axis=None: math.prod(a.shape) if axis is None else a.shape[axis]
-COMPOSITES[np.diag] = lambda v, k=0: np.diagonal(v, k) if v.ndim == 2 else NotImplemented
-COMPOSITES[np.result_type] = lambda *args: np.result_type(*[getattr(x, "dtype", x) for x in args])
+    blocks = tuple(min(block, 1) if any(pair) else block for block, pair in zip(access.layout_of(array), pairs))
+    return access.with_codes(recorder, result._replace(storage=array.storage, blocks=blocks), exactly, array)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import itertools
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
@@ -27,14 +28,24 @@ NDARRAYS = (np.ndarray, np.memmap)
 
 
 def parts(x: Any) -> dict[Any, Any] | None:
-    """Of a container: a dict, list or tuple of any class, a dataclass, or an unhashable object with attributes."""
+    """Of a container: a dict, list, tuple or deque of any class, or an object that is compared by its attributes."""
     if isinstance(x, (StandIn, QArray, np.ndarray, type)):
         return None
-    if isinstance(x, (dict, list, tuple)):
+    if isinstance(x, (dict, list, tuple, deque)):
         return x if isinstance(x, dict) else dict(enumerate(x))
-    if dataclasses.is_dataclass(x) and not hasattr(x, "__dict__"):
-        return {field.name: getattr(x, field.name) for field in dataclasses.fields(x)}
-    return vars(x) if hasattr(x, "__dict__") and (dataclasses.is_dataclass(x) or type(x).__hash__ is None) else None
+    if not hasattr(x, "__dict__"):
+        return (
+            {field.name: getattr(x, field.name) for field in dataclasses.fields(x)}
+            if dataclasses.is_dataclass(x)
+            else None
+        )
+    # Equal objects may hold different arrays.
+    is_by_value = _has_own_equality(type(x)) and any(is_array(y) or isinstance(y, StandIn) for y in vars(x).values())
+    return vars(x) if is_by_value or dataclasses.is_dataclass(x) or type(x).__hash__ is None else None
+
+
+def _has_own_equality(kind: Any) -> bool:
+    return kind.__eq__ is not object.__eq__
 
 
 def rebuilt(x: Any, change: Callable[[Any], Any], always: bool = False) -> Any:
@@ -48,7 +59,7 @@ def rebuilt(x: Any, change: Callable[[Any], Any], always: bool = False) -> Any:
         return tuple.__new__(type(x), new.values())
     made = copy.copy(x)
     for key, item in new.items():
-        (type(x).__setitem__ if isinstance(x, (dict, list)) else object.__setattr__)(made, key, item)
+        (type(x).__setitem__ if isinstance(x, (dict, list, deque)) else object.__setattr__)(made, key, item)
     return made
 
 
@@ -123,14 +134,18 @@ class Call:
         codes = [tensor.codes[0] for tensor in self.tensors]
         if len(set(codes)) < len(codes):
             first: dict[Buffer, int] = {}
-            self.key += [first.setdefault(buffer, i) for i, buffer in enumerate(codes)]
+            self.key += [*(first.setdefault(buffer, i) for i, buffer in enumerate(codes)), self._identities()]
         if _are_apart(self.ndarrays):
             for x in self.ndarrays:
                 self.spans.append((len(self.buffers), 0))
                 self.buffers.append(_borrowed(np.frombuffer(x, np.uint8)))
         else:
             self._share()
-        self.key += self.spans
+            self.key += [*self.spans, self._identities()]
+
+    def _identities(self) -> tuple[int, ...]:
+        first: dict[int, int] = {}
+        return tuple(first.setdefault(id(x), i) for i, x in enumerate(self.arrays))
 
     def _share(self) -> None:
         """Arrays whose memory overlaps get one buffer."""

@@ -21,8 +21,9 @@ from .._ir.buffer import Buffer
 from .._ir.plan import picker
 from .._ir.primitives import Backend
 from .._ir.view import View
-from . import access, elementwise, indexing, layers, reductions, shapes, signature  # noqa: F401
+from . import access, composites, elementwise, indexing, layers, reductions, shapes, signature  # noqa: F401
 from .captures import Search
+from .effects import Swap
 from .numbers import Book, Number
 from .program import Program
 from .recorder import Entry, Recorder, mapped
@@ -70,7 +71,7 @@ class Trace:
         before = signature.outline(handed)
         token = recording.recorder.set(recorder)
         try:
-            with search.swapped(captured):
+            with Swap(search, captured) as swap:
                 result = function(*args, **kwargs)
         finally:
             recording.recorder.reset(token)
@@ -85,7 +86,7 @@ class Trace:
         self._results: dict[int, Value] = {}
         self._template = signature.rebuilt(result, self._kept, always=True)
         del result
-        self._guards = _guards(recorder)
+        self._guards, self._watched, self._is_outdated = _guards(recorder), search.watched, swap.adds_arrays
         self._tape, self._options = recorder.tape, settings.overrides.get()
         self._families: dict[tuple[int, ...], Any] = {}
         self._programs: collections.OrderedDict[Any, list[Ready]] = collections.OrderedDict()
@@ -103,7 +104,9 @@ class Trace:
 
     @property
     def is_stale(self) -> bool:
-        return any(array.tobytes() != contents for array, contents in self._guards)
+        if self._is_outdated or any([slot.get() is not value for slot, value in self._watched]):
+            return True
+        return any([array.tobytes() != contents for array, contents in self._guards])
 
     def prepared(self, call: Call) -> tuple[Ready, list[Any], list[Any]] | None:
         """A program for that call with its places, and the values of the numbers; None if there is none yet."""
@@ -125,7 +128,7 @@ class Trace:
             made = recorder.played(entry, lambda value: items[id(value)])
             mapped(new.append, made)
             if made is NotImplemented or len(old) != len(new):
-                raise Untraceable(f"the operation at {entry.line}, for these run-time numbers")
+                raise Untraceable(f"an operation at {entry.line} on a slice that is empty or clipped")
             for value, item in zip(old, new):
                 if type(value) is Value:
                     items[id(value)] = item

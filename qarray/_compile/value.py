@@ -173,6 +173,11 @@ class Value(StandIn, Methods):
     def copy(self, order: Any = "C") -> Any:
         return self._call(np.copy, self, order)
 
+    def conj(self) -> Any:
+        return np.conjugate(self) if self._item.storage else self
+
+    conjugate = conj
+
     def fill(self, value: Any) -> None:
         self[...] = value
 

@@ -83,6 +83,10 @@ def joined(axis: int, offset_type: Any, *pieces: Any) -> tuple[Array, Array | No
     return scale, np.asarray(offset.flat[0] if offset.min() == offset.max() else offset).astype(offset_type)
 
 
+def padded(parameter: Array, margins: tuple[Shape, ...]) -> tuple[Array]:
+    return (np.pad(parameter, margins, "edge"),)
+
+
 def reshaped(parameter: Array, shape: Shape) -> tuple[Array]:
     return (parameter.reshape(shape),)
 

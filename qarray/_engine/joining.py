@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from .._base.checks import Array, Shape
 from .._formats.table import FLOAT32, INT32
 from .._ir import expr as e
@@ -75,12 +73,10 @@ def pad(job: Job, x: Tensor, widths: Array, constants: Array) -> Tensor:
     inside = [range(before, before + n) for n, (before, _) in zip(x.shape, widths.tolist())]
     if not constants.any() and x.codes.size:
         x = x.unblocked([axis for axis, pair in enumerate(widths) if pair.any()])
-        margins = [pair if block else (0, 0) for pair, block in zip(widths, x.grid.blocks)]
-        grid = (
-            x.grid.changed(lambda view: View.of(np.pad(view.read(), margins, "edge")), x.grid.blocks)
-            if margins
-            else x.grid
-        )
+        margins = tuple(tuple(pair) if block else (0, 0) for pair, block in zip(widths.tolist(), x.grid.blocks))
+        grid = x.grid
+        if margins:
+            grid = grid.changed(lambda view: graph.on_host(decisions.padded, view, margins)[0], grid.blocks)
         out = results.filled(job, results.destination(job, grid, shape))
         job.store(plain(x.codes), out.codes.indexed(inside))
         return out

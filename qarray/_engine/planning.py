@@ -62,7 +62,7 @@ def typed(*details: Any) -> tuple[tuple[Any, ...], tuple[type, ...]]:
 
 def planned_into(out: Tensor | None, work: Callable[..., R], *args: Any) -> R:
     """`planned`, with `out` as the first argument. Neither Ctrl-C nor another thread breaks into the write."""
-    if out is None:
+    if out is None or graph.active.get():
         return planned(work, out, *args)
     small = max([x.codes.size for x in (out, *args) if type(x) is Tensor]) <= writing.ONE_STEP
     return writing.whole(out.codes.buffer, lambda: planned(work, out, *args), small and not is_nibble(out.codes.dtype))

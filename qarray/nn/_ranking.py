@@ -15,6 +15,7 @@ from .._engine.job import Job
 from .._engine.planning import planned
 from .._engine.tensor import Tensor
 from .._formats.integers import TINY
+from .._ir import graph
 from .._ir.expr import F32, I64
 from .._ir.view import View
 from .._ops.arguments import delivered
@@ -64,7 +65,7 @@ def matmul_topk(a: Any, b: Any, k: int, *, largest: bool = True, where: Any = No
     last = len(left.shape) - 1
     right = right.transposed([*range(last - 1), last, last - 1])
     full = (*shape[:-1], *(1,) * is_vector, shape[-1])
-    allowed = None if mask is None else View.borrow(np.broadcast_to(mask, shape).reshape(full))
+    allowed = mask and mask.broadcast_to(shape).reshape(full)
     job = Job.on("topk", [left, right], product.work(full, left.shape[-1]))
     indices = job.allocate((*full[:-1], k), I64)
 
@@ -85,12 +86,18 @@ def _best(a: Tensor, b: Tensor, mask: View | None, indices: View, largest: bool,
     return search.best(Job("topk", backend), a, b, mask, indices, largest, exact)
 
 
-def _mask(where: Any, shape: tuple[int, ...], k: int) -> Array:
-    mask = np.asarray(where)
-    if mask.dtype != bool:
+def _mask(where: Any, shape: tuple[int, ...], k: int) -> View:
+    """`compile` gives a view."""
+    if (mask := where if type(where) is View else np.asarray(where)).dtype != bool:
         raise TypeError(f"where must hold booleans; got {mask.dtype}")
     checks.broadcasts_to("where", mask.shape, "the product", shape)
-    fewest = np.min(np.count_nonzero(np.broadcast_to(mask, (*mask.shape[:-1], shape[-1])), -1), initial=k)
+    view = mask if isinstance(mask, View) else View.borrow(mask)
+    graph.on_host(_check_enough, view, shape[-1], k, remembers=False)
+    return view
+
+
+def _check_enough(mask: Array, columns: int, k: int) -> tuple[()]:
+    fewest = np.min(np.count_nonzero(np.broadcast_to(mask, (*mask.shape[:-1], columns)), -1), initial=k)
     if fewest < k:
         raise ValueError(f"k is {k}, but where leaves only {fewest} columns in some row")
-    return mask
+    return ()

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import gc
 import pickle
 import threading
@@ -86,6 +87,10 @@ RESULTS = [
     "np.full((2, 2), 7, like=q)", "qa.fuse(lambda a, b: a * b + 1, qtype='int16')(q, x)", "np.add.reduce(x)",
     "np.multiply.outer(x[0], x[1])", "x.ravel()[::5].var(ddof=1)", "np.split(q, 2, axis=1)[1]", "np.any(q > 0, 1)",
     "np.all(x)", "np.ptp(x, 0)", "np.tile(x, (2, 1))", "np.flip(q).reshape(-1)",
+    "np.pad(rows, 1)", "np.pad(rows, 1, 'edge')", "np.concatenate([rows + rows, rows])", "np.roll(q, 1)", "x[True]",
+    "np.dot(x.astype(np.int8), 100)", "np.round(x, 2)", "np.dstack([x, x])", "np.take(x, 7)", "np.outer(x, x)",
+    "x.astype(np.uint8) > 300", "np.clip(abs(x).astype(np.uint8), -5, 300)", "x[:0].sum(0)", "(rows + rows).max(1)",
+    "qa.matmul_topk(q, q.T, 2).values", "(rows + rows)[[1, 3]]", "(rows + rows).reshape(4, 2, 3)", "(rows + 1).T",
 ]  # fmt: skip
 
 
@@ -201,10 +206,10 @@ def test_captured_arrays_are_read_and_written_at_each_call(device, monkeypatch):
 
 
 def test_a_hidden_array_is_seen_too(host):
-    hidden = collections.deque([np.zeros(2, F32)])
-    compiled = qa.compile(lambda x: x + hidden[0])
+    hidden = collections.ChainMap({0: np.zeros(2, F32)}).__getitem__
+    compiled = qa.compile(lambda x: x + hidden(0))
     compiled(np.ones(2, F32))
-    hidden[0][1] = 5
+    hidden(0)[1] = 5
     assert_equal(compiled(np.ones(2, F32)), [1, 6])
 
 
@@ -258,3 +263,50 @@ def test_compiled_functions_nest_and_pickle(host):
     assert outer(np.ones(2))[0] == 5 and outer.explain(np.ones(2)).launches == 1
     assert pickle.loads(pickle.dumps(doubled)) is doubled and doubled.__doc__ == "Twice."
     assert pickle.loads(pickle.dumps(qa.compile(helper)))(np.ones(3, F32))[0] == 2
+
+
+@pytest.mark.parametrize(
+    "text", ["q[:n] * 2.0", "q[:n] + q[:n]", "np.pad(q + q, 1)[1:]", "(b + b).T.T[:, 2:]", "(b + b)[::-1]"]
+)
+def test_small_rows_keep_their_own_scale(host, text):
+    x = np.float32([[1, 2, 3, 4], [0.001, 0.002, 0.003, 0.004]])
+    function, given = (
+        eval(f"lambda q, b, n: {text}", {"np": np}),
+        (qa.quantize(x, axis=0), qa.quantize(x, axis=1, block_size=2)),
+    )
+    found = qa.compile(function, strict=True)(*given, np.int64(2))
+    np.testing.assert_allclose(np.asarray(found), np.asarray(function(*given, 2)), rtol=0.02)
+
+
+def test_arrays_bound_by_partial_or_set_later_are_seen(host):
+    class Layer:
+        def __init__(self):
+            self.extra, self.position = None, np.int64(0)
+
+        def __call__(self, x):
+            return (x if self.extra is None else x + self.extra * 2)[self.position]
+
+    w, layer = np.ones(2), Layer()
+    bound = qa.compile(functools.partial(lambda v, x, w: x + v * w * 2, w, w=w), strict=True)
+    compiled = qa.compile(layer, strict=True)
+    assert bound(np.zeros(2))[0] == 2 and compiled(w) == 1
+    w[1], layer.extra = 3, np.arange(2.0)
+    assert bound(np.zeros(2))[1] == 18 and compiled(w) == 1
+    layer.position += 1
+    assert compiled(w) == 5
+
+
+@pytest.mark.parametrize("text", ["np.zeros_like(x.T).T", "x[:, [0, 1]]", "np.concatenate([x.T, x.T])", "x.conj()"])
+def test_a_reshape_is_a_view_just_where_numpys_is(host, text):
+    def function(x):
+        y = make(x)
+        y.reshape(-1)[:2] = 9
+        return y, x
+
+    make = eval(f"lambda x: {text}", {"np": np})
+    assert repr(qa.compile(function, strict=True)(floats(2, 3))) == repr(function(floats(2, 3)))
+
+
+def test_the_same_array_twice_is_not_a_view_of_it(host):
+    compiled, x = qa.compile(lambda x, y: x * (2 if x is y else 3)), np.ones(2)
+    assert [compiled(x, x)[0], compiled(x, x[:])[0]] == [2, 3]

@@ -165,3 +165,17 @@ def test_explain_runs_nothing_and_shows_text_as_text(host):
     plan = qa.compile(scope["f"]).explain(x := np.zeros(3))
     assert not x.any() and plan.launches == 1 and "exp, add" in repr(plan) and "<b>.py: 2" in repr(plan)
     assert "<table" in plan._repr_html_() and "<b>" not in plan._repr_html_()
+
+
+def test_4_bit_arrays_take_rows_and_products(device):
+    def function(cache, out, i, x):
+        cache[i] = x[0]
+        np.matmul(x, x.T, out=out)
+        return qa.matmul_topk(x, cache.T, 2, where=mask).indices, np.roll(x, i, 1), np.einsum("ij,kj", x[: i + 1], x)
+
+    compiled, mask, x = qa.compile(function, strict=True), np.arange(5) != 1, floats(3, 22)
+    ours, theirs = ([qa.zeros(shape, qa.QType("int4", 0.5)) for shape in ((5, 22), (3, 3))] for _ in range(2))
+    for i in (2, 0):
+        for found, expected in zip(compiled(*ours, np.int64(i), x), function(*theirs, i, x)):
+            close(found, expected)
+        assert [q.codes.tolist() for q in ours] == [q.codes.tolist() for q in theirs]

@@ -1,5 +1,6 @@
 """What cannot be traced runs plainly, with one warning, and is never a wrong answer."""
 
+import functools
 import math
 import random
 import types
@@ -172,3 +173,29 @@ def test_a_trace_has_a_limit(host, monkeypatch):
     monkeypatch.setattr(recorder, "MOST_OPERATIONS", 10)
     with pytest.warns(qa.CompileWarning, match="more than 10 operations"):
         assert qa.compile(long)(np.zeros(1)) == 11
+
+
+def test_a_position_that_the_function_advances(host):
+    class Cache:
+        def __init__(self):
+            self.rows, self.position = np.zeros(4), 0
+
+        @qa.compile
+        def add(self, x):
+            self.rows[self.position] = x
+            self.position += 1
+            counts["traced"] += 1
+
+    cache, counts = Cache(), {"traced": 0}
+    with pytest.warns(qa.CompileWarning, match="'position', which it also changes"):
+        for x in (1.0, 2.0, 3.0):
+            cache.add(x)
+    assert cache.rows.tolist() == [1, 2, 3, 0] and cache.position == 3
+
+
+def test_no_stand_in_stays_in_a_cache(host):
+    w = np.ones(2)
+    doubled = functools.lru_cache(lambda: w * 2)
+    with pytest.warns(qa.CompileWarning, match="cache"):
+        assert qa.compile(lambda x: x + doubled())(w)[0] == 3
+    assert type(doubled()) is np.ndarray
