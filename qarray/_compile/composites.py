@@ -116,7 +116,8 @@ def _dot(function: Handler, a: Any, b: Any, out: Any = None) -> Any:
 
 @_composite(np.outer)
 def _outer(a: Any, b: Any, out: Any = None) -> Any:
-    return ON_DEVICE[np.outer](np.ravel(a), np.ravel(b), out)
+    a, b = (x if isinstance(x, QArray) else np.ravel(x) for x in (a, b))
+    return ON_DEVICE[np.outer](a, b, out)
 
 
 def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:

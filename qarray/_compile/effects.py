@@ -84,17 +84,15 @@ class Swap:
 
     def _is_used(self, name: Any) -> bool:
         """Whether the code reads it for more than changing it, unlike a mere counter."""
-        reads = stores = 0
         for code in self._search.codes:
-            for step, after in itertools.pairwise(dis.get_instructions(code)):
-                if isinstance(step.argval, str) and step.argval == name and "FAST" not in step.opname:
-                    is_store = step.opname.startswith("STORE_") or (step.opname, after.opname) == (
-                        "LOAD_CONST",
-                        "STORE_SUBSCR",
-                    )
-                    stores += is_store
-                    reads += not is_store and step.opname.startswith("LOAD_") and step.opname != "LOAD_CLOSURE"
-        return reads > max(stores, 1)
+            ops = [x.opname for x in dis.get_instructions(code) if type(x.argval) is str and x.argval == name]
+            reads = sum(op in ("LOAD_ATTR", "LOAD_DEREF", "LOAD_GLOBAL") for op in ops)
+            if reads > sum(op in ("STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL") for op in ops):
+                return True
+            pairs = itertools.pairwise(dis.get_instructions(code))  # as a dict's key
+            if sum(x.opname == "LOAD_CONST" and x.argval == name and y.opname != "STORE_SUBSCR" for x, y in pairs) > 1:
+                return True
+        return False
 
     def _draws(self) -> list[str]:
         drawn = [

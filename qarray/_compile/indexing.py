@@ -48,17 +48,22 @@ def _is_integer(x: Any) -> bool:
 
 def _is_array(item: Any) -> bool:
     """Whether an item of a key makes NumPy copy."""
-    return type(item) in (list, bool, np.bool_) or (
-        type(item) in (Item, np.ndarray) and (item.ndim > 0 or item.dtype == BOOL)
-    )
+    return type(item) in (Item, np.ndarray) and (item.ndim > 0 or item.dtype == BOOL)
+
+
+def _items(recorder: Recorder, key: Any) -> list[Any]:
+    """Whatever NumPy takes as an array is one."""
+    return [
+        item
+        if item is None or item is ... or type(item) in (slice, Item) or _is_integer(item)
+        else np.asarray(recorder.pin(item))
+        for item in (key if type(key) is tuple else (key,))
+    ]
 
 
 def _spelled(recorder: Recorder, x: Item, key: Any) -> tuple[Item, list[Any], list[int]]:
     """The key's items, and the first axis of each. Lengths that the key does more than keep are pinned."""
-    items = [
-        np.asarray(item) if type(item) in (list, bool, np.bool_) else item
-        for item in (key if type(key) is tuple else (key,))
-    ]
+    items = _items(recorder, key)
     if any(type(item) is Item and item.dtype.kind not in "iu" for item in items):
         raise Untraceable("indexing by a traced mask, since the result's shape would depend on values (use np.where)")
     used = [indexing.axes_used(item) for item in items]
@@ -214,7 +219,7 @@ def _gathered(recorder: Recorder, x: Item, index: Index, sources: list[Any], key
     elif parameters:
         grid = access.settled(recorder, x._replace(shifts=x.shifts and (None, *x.shifts[1:]))).grid
     result = Item(Tensor(codes, grid), x.storage, blocks if x.blocks and any(blocks) else ())
-    items = key if type(key) is tuple else (key,)
+    items = _items(recorder, key)
     if any(map(_is_array, items)):
         return result
     # NumPy takes traced integers as basic indices, and so gives a view.

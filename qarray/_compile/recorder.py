@@ -28,7 +28,7 @@ from .._ir import graph
 from .._ir.buffer import Buffer
 from .._ir.expr import F32, F64, I32, DType
 from .._ir.graph import Graph, HostCall, New, Outcome
-from .._ir.plan import Placeholder
+from .._ir.plan import Placeholder, UnreadableError
 from .._ir.primitives import Backend, Fold, outputs_of
 from .._ir.view import View
 from .numbers import Book, Number
@@ -154,6 +154,8 @@ class Recorder(Graph):
         tokens = settings.overrides.set(options | unrounded), graph.active.set(self), recording.recorder.set(None)
         try:
             return entry.handler(self, *mapped(opened, entry.args), **mapped(opened, entry.kwargs))
+        except UnreadableError:
+            raise Untraceable("a traced array as an option, such as a scale; pass a QType or a number") from None
         finally:
             for token in tokens:
                 token.var.reset(token)  # type: ignore[arg-type]

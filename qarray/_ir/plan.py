@@ -29,6 +29,10 @@ def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]
     return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
+class UnreadableError(RuntimeError):
+    pass
+
+
 class Placeholder(Buffer):
     """Stands for a buffer while planning. It has no bytes, so no plan can come to depend on any."""
 
@@ -42,7 +46,7 @@ class Placeholder(Buffer):
         return self._is_on_host
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise RuntimeError("planning may depend only on layouts and formats; read values through `graph.on_host`")
+        raise UnreadableError("planning may depend only on layouts and formats; read values through `graph.on_host`")
 
 
 @dataclass(frozen=True)

@@ -87,7 +87,7 @@ RESULTS = [
     "np.full((2, 2), 7, like=q)", "qa.fuse(lambda a, b: a * b + 1, qtype='int16')(q, x)", "np.add.reduce(x)",
     "np.multiply.outer(x[0], x[1])", "x.ravel()[::5].var(ddof=1)", "np.split(q, 2, axis=1)[1]", "np.any(q > 0, 1)",
     "np.all(x)", "np.ptp(x, 0)", "np.tile(x, (2, 1))", "np.flip(q).reshape(-1)",
-    "np.pad(rows, 1)", "np.pad(rows, 1, 'edge')", "np.concatenate([rows + rows, rows])", "np.roll(q, 1)", "x[True]",
+    "np.pad(rows, 1)", "np.pad(rows, 1, 'edge')", "np.concatenate([rows + rows, rows])", "np.roll(q, 1)", "x[True]", "x[range(2)]",
     "np.dot(x.astype(np.int8), 100)", "np.round(x, 2)", "np.dstack([x, x])", "np.take(x, 7)", "np.outer(x, x)",
     "x.astype(np.uint8) > 300", "np.clip(abs(x).astype(np.uint8), -5, 300)", "x[:0].sum(0)", "(rows + rows).max(1)",
     "qa.matmul_topk(q, q.T, 2).values", "(rows + rows)[[1, 3]]", "(rows + rows).reshape(4, 2, 3)", "(rows + 1).T",
@@ -305,6 +305,11 @@ def test_a_reshape_is_a_view_just_where_numpys_is(host, text):
 
     make = eval(f"lambda x: {text}", {"np": np})
     assert repr(qa.compile(function, strict=True)(floats(2, 3))) == repr(function(floats(2, 3)))
+
+
+def test_a_run_time_truth_as_an_index(host):
+    compiled = qa.compile(lambda x, b: x[b] + 1, strict=True)
+    assert [compiled(np.ones(3), np.bool_(b)).shape for b in (True, False)] == [(1, 3), (0, 3)]
 
 
 def test_the_same_array_twice_is_not_a_view_of_it(host):
