@@ -34,7 +34,9 @@ def tune(device: str) -> Iterator[str]:
         raise RuntimeError("there is nothing to tune without an OpenCL device")
     yield tuned.key_of(backend.device)
     best = {}
-    for family in (family for family in FAMILIES if family.sample):
+    for family in (
+        family for family in FAMILIES if family.sample and all(limit.samples for limit in family.classes.values())
+    ):
         variants = [v for v in family.variants if v.supports(backend.features) and v.name != "depthwise"]
         if family is GEMM:  # beside any other, the portable kernel only takes long to lose
             variants = [variant for variant in variants if variant.needs] or variants

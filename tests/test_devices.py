@@ -90,9 +90,9 @@ def test_new_sizes_and_scales_compile_nothing(opencl):
         a, b = random_qarray(rng, "uint8", (n, n + 2)), random_qarray(rng, "int8", (n + 2, n), offset=False)
         (a @ b + float(n)).dequantize()
 
-    work(21)
+    work(25)
     known = len(_devices.named(opencl).programs.built)
-    for n in (23, 25, 31):  # all of one class of shape
+    for n in (27, 29, 31):  # all of one class of shape
         work(n)
     assert len(_devices.named(opencl).programs.built) == known
 
@@ -137,5 +137,5 @@ def test_kernels_that_count_in_64_bits(opencl, monkeypatch):
     assert any(
         "#define WIDE 1" in program.source
         for program, _ in _devices.named(opencl).programs.built
-        if program.kernel == "matmul"
+        if program.kernel in ("matmul", "streamed")
     )

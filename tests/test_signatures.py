@@ -16,7 +16,7 @@ MODULES = ("qarray", "qarray.nn", "qarray.lowp", "qarray.plot", "qarray.testing"
 
 def described(thing):
     """Each parameter's name, kind and default; None for what is not called."""
-    if not callable(thing):
+    if not callable(thing) or (isinstance(thing, type) and issubclass(thing, Warning)):
         return None
     parameters = inspect.signature(thing).parameters.values()
     return [f"{p.name} {p.kind.name} {'' if p.default is p.empty else repr(p.default)}".strip() for p in parameters]

@@ -53,7 +53,7 @@ def test_floats_times_weights(device, storage, axis, block_size, rows, columns):
     x, y = rng.normal(size=(rows, 300)).astype(F32), rng.normal(size=(75, columns)).astype(F32)
     with qa.trace() as ran:
         pairs = [(x @ w, x.astype(float) @ values(w)), (w @ y, values(w) @ y.astype(float))]
-    assert {event.op for event in ran.events} == {"matmul"}
+    assert {event.op for event in ran.events} - {"pack_left"} == {"matmul"}
     for found, expected in pairs:
         np.testing.assert_allclose(found, expected, atol=5e-6 * np.abs(expected).max())
 

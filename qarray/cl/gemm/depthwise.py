@@ -64,5 +64,5 @@ def _steps(lowering: Lowering, b: View, offset: View | None = None) -> View:
 @functools.lru_cache(maxsize=1024)
 def _plan(tuning: Tuning, codes: e.DType, exprs: tuple[Expr, ...], layouts: Layouts) -> tuple[Program, Bound]:
     bound = geometry.bind_epilogue(tuning, exprs, layouts, tuning.portable.lanes, (tiles.RAW,), _KERNEL_ORDER)
-    files = ("gemm/depthwise.cl",)
-    return writer.program("depthwise", files, (bound.function,), A_CODE=writer.stored_type(codes)), bound
+    files, image = ("gemm/depthwise.cl",), writer.stored_type(codes)
+    return writer.program("depthwise", files, (bound.function,), types=(image, "short"), A_CODE=image), bound

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import struct
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyopencl as cl
 
 from ..._ir.buffer import Element
 from ..codegen.geometry import Struct
@@ -70,7 +73,7 @@ class Direct(Chain):
 class Queued(Chain):
     """For a driver's queue. Each launch has a kernel object of its own, which keeps the arguments that it was given."""
 
-    def __init__(self, links: Sequence[Link]) -> None:
+    def __init__(self, links: Sequence[Link], queue: Any) -> None:
         super().__init__(links)
         self._table: list[Any] = [None] * len(self._entries)
         self._users: list[list[tuple[Any, int, Any, list[int]]]] = [[] for _ in self._table]
@@ -80,7 +83,7 @@ class Queued(Chain):
                     link.kernel.set_arg(position, arg.rest if type(arg) is Struct else arg)
                 for entry in entries:
                     self._users[entry].append((link.kernel, position, getattr(arg, "rest", None), entries))
-        self.launches = [(link.kernel, (link.groups * link.group,), (link.group,)) for link in links]
+        self.launches = [_launch(queue, link) for link in links]
 
     def bind(self, handles: list[Any], numbers: list[bytes]) -> list[Any]:
         """Gives the table, which must outlive the launches."""
@@ -92,3 +95,29 @@ class Queued(Chain):
                 kernel.set_arg(position, table[entry] if rest is None else b"".join([table[i] for i in entries]) + rest)
         self._table = now
         return table
+
+
+class Enqueue(NamedTuple):
+    """`quick` gives OpenCL's status. `usual` is pyopencl's way, which raises, and makes an event that takes time."""
+
+    quick: Callable[[], int]
+    usual: Callable[[], Any]
+
+
+def _launch(queue: Any, link: Link) -> Enqueue:
+    items, function = link.groups * link.group, _enqueue_function()
+    usual = functools.partial(cl.enqueue_nd_range_kernel, queue, link.kernel, (items,), (link.group,))
+    if function is None:
+        return Enqueue(lambda: cl.status_code.INVALID_OPERATION, usual)
+    handles = (ctypes.c_void_p(x.int_ptr) for x in (queue, link.kernel))
+    sizes = (ctypes.byref(ctypes.c_size_t(n)) for n in (items, link.group))
+    return Enqueue(functools.partial(function, *handles, 1, None, *sizes, 0, None, None), usual)
+
+
+@functools.cache
+def _enqueue_function() -> Any:
+    """In the very loader that pyopencl uses, where the system finds a library's symbols through what links to it."""
+    try:
+        return ctypes.CDLL(cl._cl.__file__).clEnqueueNDRangeKernel
+    except (AttributeError, OSError):
+        return None

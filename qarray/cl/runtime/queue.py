@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -211,9 +210,8 @@ class Runtime:
         if type(links[0].kernel) is team.Compiled:
             ready = chain.Direct(links)
         else:
-            ready = chain.Queued(
-                [x._replace(kernel=cl.Kernel(x.kernel.program, x.kernel.function_name)) for x in links]
-            )
+            own = [x._replace(kernel=cl.Kernel(x.kernel.program, x.kernel.function_name)) for x in links]
+            ready = chain.Queued(own, self._queue)
         pointers, written, in_flight = picker(ready.pointers), picker(ready.written), self._in_flight
 
         def run(places: Sequence[Buffer]) -> None:
@@ -244,15 +242,13 @@ class Runtime:
         return handle
 
     def _enqueue_all(self, ready: chain.Queued, handles: list[Any], found: list[bytes], work: int) -> None:
-        queue, enqueue = self._queue, cl.enqueue_nd_range_kernel
         with self.lock:
-            self._in_flight.append(table := ready.bind(handles, found))
+            table = ready.bind(handles, found)
+            self._in_flight.append(table)
             self._queued_work += work
-            for launch in ready.launches:
-                try:
-                    enqueue(queue, *launch)
-                except cl.Error as error:
-                    self._pool.retried(error, functools.partial(enqueue, queue, *launch), "a kernel's own memory")
+            for quick, usual in ready.launches:
+                if quick():
+                    self._patiently(usual, "a kernel's own memory")
                     self._in_flight.append(table)
 
     def _team(self) -> team.Team | None:

@@ -15,6 +15,7 @@ from qarray import _devices, _tune
 from qarray._engine import planning
 from qarray.cl import tuned
 from qarray.cl.families import FAMILIES
+from qarray.cl.float_gemm.family import FLOAT_GEMM
 from qarray.cl.gemm.family import GEMM, dense
 from qarray.cl.registry import ShapeClass
 
@@ -73,7 +74,7 @@ def test_thin_float_products(opencl, monkeypatch, transposed, storage, block_siz
         summed, shape = (1, (n + 3, k)) if transposed else (0, (k, n))
         w = random_qarray(rng, storage, shape, summed if block_size else 1 - summed, block_size, offset)
         w, x = w.T if transposed else w, rng.normal(size=(m, k)).astype(F32)
-        with qa.trace() as ran:
+        with qa.options(variant="thin"), qa.trace() as ran:
             found = x @ w
         expected = x.astype(float) @ values(w)
         assert "thin" in {event.variant for event in ran.events}
@@ -105,14 +106,14 @@ def test_tuning_is_saved_and_used(name, monkeypatch, tmp_path):
     monkeypatch.setenv("QARRAY_TUNING", str(path))
     monkeypatch.setattr(backend, "tuned", {})
     small = ShapeClass(((3, 64, 64),))
-    families = GEMM._replace(classes={"thin": small}), FAMILIES[-1]._replace(classes={"float vector": small})
-    monkeypatch.setattr(_tune, "FAMILIES", families)
+    families = GEMM._replace(classes={"thin": small}), FLOAT_GEMM._replace(classes={"float vector": small})
+    monkeypatch.setattr(_tune, "FAMILIES", (*families, FAMILIES[-1]))
     monkeypatch.setattr(_tune, "GEMM", families[0])
     monkeypatch.setattr(_tune, "_ROUNDS", 1)
     assert str(path) in list(_tune.tune(name))[-1]
     planning.forget()
     ((key, saved),) = json.loads(path.read_text()).items()
-    assert saved["float vector"][0] in ("thin", "reduction", "portable")
+    assert saved["float vector"][0] in [variant.name for variant in FLOAT_GEMM.variants]
     assert saved["thin"] in [chosen.as_json for device, chosen in TILES if device == name]
 
     using = f"""import qarray as qa

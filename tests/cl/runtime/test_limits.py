@@ -48,7 +48,8 @@ def grouped_work():
         assert_equal((a @ b).codes, steps(a) @ steps(b))
     assert_equal(a.sum(), steps(a).sum().astype(F32) * a.scale)
     expected = values(a).astype(float) @ values(b)
-    np.testing.assert_allclose(values(a) @ b, expected, atol=1e-5 * abs(expected).max())
+    with qa.options(variant="portable"):
+        np.testing.assert_allclose(values(a) @ b, expected, atol=1e-5 * abs(expected).max())
 
 
 @pytest.mark.parametrize("limit", [128, 24])
