@@ -19,8 +19,9 @@ from . import fusing, memory
 from .explanation import Explanation, Row
 from .recorder import Recorder
 
-# Slots this small stay with the program. Larger ones go back to the device's pool after each call.
-_KEPT_BYTES = 1 << 20
+# Slots this small stay with the program. Larger ones go back to the device's pool after each call, which on a GPU
+# means setting every launch's arguments again.
+_KEPT_BYTES, _KEPT_ON_GPU = 1 << 20, 1 << 23
 
 
 class Program:
@@ -68,7 +69,7 @@ class Program:
         own = [(numbers["slot", slot], backend.allocator(nbytes)) for slot, nbytes in enumerate(slots)]
         self.kept = list(map(self.place, kept))
         constants = {new(place): buffer for place, buffer in builder.constants.items()}
-        if sum(slots) <= _KEPT_BYTES:
+        if sum(slots) <= (_KEPT_ON_GPU if backend.device.kind == "gpu" else _KEPT_BYTES):
             constants |= {place: allocate(()) for place, allocate in own}
         else:
             self._fresh += own
