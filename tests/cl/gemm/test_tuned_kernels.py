@@ -114,7 +114,7 @@ def test_tuning_is_saved_and_used(name, monkeypatch, tmp_path):
     planning.forget()
     ((key, saved),) = json.loads(path.read_text()).items()
     assert saved["float vector"][0] in [variant.name for variant in FLOAT_GEMM.variants]
-    assert saved["thin"] in [chosen.as_json for device, chosen in TILES if device == name]
+    assert saved["thin"] in [chosen.as_json for variant in GEMM.variants for chosen in variant.choices(backend.tuning)]
 
     using = f"""import qarray as qa
 q = qa.quantize([[1, 2]])
