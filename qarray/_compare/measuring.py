@@ -51,7 +51,7 @@ def beyond(reference: Array, part: Part, storage: Format) -> Array:
 
 
 def _measured(reference: Source, q: Source) -> Comparison:
-    sums = Sums(nbytes=q.nbytes)
+    sums = Sums(nbytes=q.nbytes, drift=0, mean=0, spread=0)
     for box in pieces(q):
         true, clipped = read(reference, box).astype(np.float64), 0
         if isinstance(q, QArray):
@@ -62,8 +62,9 @@ def _measured(reference: Source, q: Source) -> Comparison:
         size, finite = true.size, np.isfinite(true)
         if not finite.all():
             true, values = true[finite], values[finite]
-        with np.errstate(over="ignore"):
-            error = np.abs(values - true)
-            signal, noise = float(np.square(true).sum()), float(np.square(error).sum())
-        sums = sums.plus(Sums(float(error.max(initial=0)), signal, noise, size, size - true.size, clipped))
+        with np.errstate(over="ignore", invalid="ignore"):
+            error, mean = values - true, true.sum() / max(true.size, 1)
+            signal, noise, spread = (float(np.square(x).sum()) for x in (true, error, true - mean))
+            largest, moments = float(np.abs(error).max(initial=0)), (float(error.sum()), float(mean), spread)
+        sums = sums.plus(Sums(largest, signal, noise, size, size - true.size, clipped, 0, *moments))
     return Comparison(sums, q._tensor.grid.storage.name if isinstance(q, QArray) else q.dtype.name)

@@ -12,7 +12,7 @@ import numpy as np
 from .._display import markup
 from .._display.text import aligned
 
-_COLUMNS = ("storage", "values", "bits/value", "max error", "RMSE", "SQNR (dB)", "clipped")
+_COLUMNS = ("storage", "values", "bits/value", "max error", "bias", "RMSE", "RMSE/std", "SQNR (dB)", "clipped")
 _MOST_ROWS, _MOST_UNMATCHED = 500, 5
 
 
@@ -24,10 +24,21 @@ class Sums(NamedTuple):
     skipped: int = 0
     clipped: int = 0
     nbytes: int = 0
+    # The errors' sum, the reference's mean, and its squared distances from that. Pickles of version 1 lack them.
+    drift: float = math.nan
+    mean: float = math.nan
+    spread: float = math.nan
+
+    @property
+    def counted(self) -> int:
+        return self.size - self.skipped
 
     def plus(self, other: Sums) -> Sums:
         largest = float(np.maximum(self.largest, other.largest))  # unlike max, it keeps a NaN
-        return Sums._make([largest, *(a + b for a, b in zip(self[1:], other[1:]))])
+        total = Sums._make([largest, *(a + b for a, b in zip(self[1:], other[1:]))])
+        # Chan's update, which keeps the digits of data far from zero.
+        gap, share = other.mean - self.mean, other.counted / max(total.counted, 1)
+        return total._replace(mean=self.mean + gap * share, spread=total.spread + gap * share * self.counted * gap)
 
 
 class Comparison:
@@ -44,7 +55,18 @@ class Comparison:
     @property
     def rmse(self) -> float:
         """The root of the mean squared difference."""
-        return math.sqrt(self._sums.noise / max(self.size - self.skipped, 1))
+        return math.sqrt(self._sums.noise / max(self._sums.counted, 1))
+
+    @property
+    def bias(self) -> float:
+        """The mean of ``q - reference``."""
+        return self._sums.drift / max(self._sums.counted, 1)
+
+    @property
+    def relative_rmse(self) -> float:
+        """``rmse`` over the reference's standard deviation. Unlike ``sqnr_db``, it ignores the distance from zero."""
+        noise, spread = self._sums.noise, self._sums.spread
+        return math.sqrt(noise / spread) if spread else math.inf if noise else 0.0
 
     @property
     def sqnr_db(self) -> float:
@@ -84,11 +106,12 @@ class Comparison:
 
     def _cells(self) -> tuple[str, ...]:
         share = f" ({100 * self.clipped / self.size:.3g}%)" if self.clipped else ""
-        figures = f"{self.bits_per_value:.2f}", f"{self.max_error:.3g}", f"{self.rmse:.3g}", f"{self.sqnr_db:.1f}"
+        errors = (f"{error:.3g}" for error in (self.max_error, self.bias, self.rmse, self.relative_rmse))
+        figures = f"{self.bits_per_value:.2f}", *errors, f"{self.sqnr_db:.1f}"
         return (self._storage, f"{self.size:,}", *figures, f"{self.clipped:,}{share}")
 
     def _table(self) -> tuple[tuple[str, ...], list[tuple[str, ...]], str]:
-        return _COLUMNS, [self._cells()], "<>>>>>>"
+        return _COLUMNS, [self._cells()], "<>>>>>>>>"
 
     def _notes(self) -> list[str]:
         return [f"NaN or infinite in the reference, and left out: {self.skipped:,}"] if self.skipped else []
@@ -115,7 +138,7 @@ class Comparisons(Comparison, Mapping[str, Comparison]):
 
     def _table(self) -> tuple[tuple[str, ...], list[tuple[str, ...]], str]:
         rows = [(printable(name), *self[name]._cells()) for name in list(self)[:_MOST_ROWS]]
-        return ("tensor", *_COLUMNS), [*rows, ("(all)", *self._cells())], "<<>>>>>>"
+        return ("tensor", *_COLUMNS), [*rows, ("(all)", *self._cells())], "<<>>>>>>>>"
 
     def _notes(self) -> list[str]:
         notes = super()._notes()

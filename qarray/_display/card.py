@@ -12,7 +12,7 @@ from .._engine.tensor import Tensor
 from .._formats.format import Format
 from .._ir.view import View
 from .markup import Html, bar, note, output, tag
-from .reading import points_of, sample
+from .reading import Part, points_of, sample, sample_of
 
 _BINS, _WIDTH, _HEIGHT = 32, 256, 56
 _MOST_VALUES, _EDGE = 100, 3
@@ -22,6 +22,7 @@ _RULE = "1px solid rgba(128,128,128,0.45)"
 def card(tensor: Tensor) -> str:
     codes, grid = tensor.codes, tensor.grid
     device = _devices.device_of(codes)
+    part = sample_of(tensor) if codes.size else None
     offset = "0" if grid.offset is None else _extent(grid.offset)
     facts = {
         **(
@@ -29,6 +30,7 @@ def card(tensor: Tensor) -> str:
             if grid.storage.is_affine
             else {}
         ),
+        **(_ranges(tensor, part) if part else {}),
         "bytes": _bytes(codes.nbytes + grid.nbytes, codes.size * 4),
         "device": device if device.kind == "numpy" else f"{device} ({device.name})",
     }
@@ -38,8 +40,8 @@ def card(tensor: Tensor) -> str:
         tag("div", tag("b", f"QArray {grid.storage.name}"), f", shape {codes.shape}", style="margin-bottom:4px"),
         tag("div", *lines, style="display:inline-block;vertical-align:top;margin-right:28px;max-width:460px"),
     ]
-    if codes.size:
-        parts += [_histogram(sample(codes), codes.size, grid.storage), _values(tensor)]
+    if part:
+        parts += [_histogram(part.codes.reshape(-1), codes.size, grid.storage), _values(tensor)]
     frame = f"display:inline-block;max-width:95%;padding:8px 12px;border:{_RULE};border-radius:6px"
     return output(tag("div", *parts, style=frame))
 
@@ -53,6 +55,20 @@ def granularity(tensor: Tensor) -> str:
     count = tensor.grid.scale.size
     kind = f"blocks of {' by '.join(cut)}" if cut else f"per index of ax{'ie'[len(single) > 1]}s {', '.join(single)}"
     return f"{kind}, {count:,} scale{'s' * (count != 1)}"
+
+
+def _ranges(tensor: Tensor, part: Part) -> dict[str, str]:
+    """In real units."""
+    real, storage = part.values(), tensor.format
+    real, where = real[np.isfinite(real)], " in a sample" * (part.codes.size < tensor.codes.size)
+    facts = {"values": f"{real.min():.5g} to {real.max():.5g}{where}" if real.size else f"none finite{where}"}
+    if storage.is_affine:
+        low, high = (part._replace(codes=np.asarray(end)).values() for end in (storage.low, storage.high))
+        count = np.count_nonzero((part.codes == storage.low) | (part.codes == storage.high))
+        facts["limits"] = (
+            f"{low.min():.5g} to {high.max():.5g}; {count:,} of {part.codes.size:,} codes saturated{where}"
+        )
+    return facts
 
 
 def _extent(parameter: View) -> str:

@@ -68,6 +68,15 @@ def sample(view: View) -> Array:
     return _picked(view, sample_index(view))
 
 
+def sample_of(tensor: Tensor) -> Part:
+    """The codes that `sample` gives, with their parameters. The tensor is not empty."""
+    if is_small(tensor.codes):
+        return box_of(tensor, tuple(map(range, tensor.shape)))
+    if tensor.codes.size <= _RUNS:
+        return points_of(tensor, np.indices(tensor.shape, sparse=True))
+    return points_of(tensor, sample_index(tensor.codes))
+
+
 def sample_index(view: View, runs: int = _RUNS) -> list[Array]:
     """Runs follow the axis whose elements are nearest in memory, and wrap, so that every element is as likely."""
     along = min(range(view.ndim), key=lambda axis: (view.shape[axis] == 1, abs(view.strides[axis])))

@@ -20,6 +20,14 @@ def assert_figures(found, reference, values):
     assert found.max_error == np.abs(error).max() and found.size == error.size
     assert found.rmse == pytest.approx(np.sqrt(np.mean(error**2)))
     assert found.sqnr_db == pytest.approx(10 * np.log10(np.sum(reference**2) / np.sum(error**2)))
+    assert found.bias == pytest.approx(error.mean(), abs=1e-12)
+    assert found.relative_rmse == pytest.approx(found.rmse / reference.std() if reference.std() else math.inf)
+
+
+def test_data_far_from_zero_keeps_its_deviation_over_many_pieces():
+    x = 1e9 + np.linspace(0, 3, 300_000)
+    assert_figures(qa.compare(x, x + 0.25), x, x + 0.25)
+    assert qa.compare([5, 5], [5, 5]).relative_rmse == 0
 
 
 def test_by_hand():
@@ -27,7 +35,7 @@ def test_by_hand():
     found = qa.compare(x, qa.quantize(x, "int8", scale=1))
     assert (found.max_error, found.clipped, found.bits_per_value) == (72, 2, 8)
     assert found.rmse == pytest.approx(math.sqrt((0.25**2 + 0.5**2 + 1 + 72**2) / 5))
-    cells = ["int8", "5", "8.00", "72", "32.2", "11.5", "2 (40%)"]
+    cells = ["int8", "5", "8.00", "72", "14.1", "32.2", "0.268", "11.5", "2 (40%)"]
     assert Page(found).rows[1] == cells and repr(found).splitlines()[1].split() == " ".join(cells).split()
 
 
@@ -73,7 +81,7 @@ def test_nothing_to_divide_by():
     for x in (np.zeros((0, 3)), np.zeros(3), np.ones(3)):
         found = qa.compare(x, qa.quantize(x, scale=1))
         assert (found.max_error, found.rmse, found.sqnr_db, found.clipped) == (0, 0, math.inf, 0)
-        assert Page(found).rows[1][5] == "inf"
+        assert Page(found).rows[1][7] == "inf"
     assert qa.compare([0], [1]).sqnr_db == -math.inf
 
 

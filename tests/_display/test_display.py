@@ -32,11 +32,13 @@ def bars(page):
 def test_facts(host):
     codes = np.zeros((100, 64), np.uint8)
     lines = Page(qa.QArray(codes, np.linspace(0.5, 2, 100), np.arange(100), axis=0)).text.splitlines()
-    assert lines[:6] == [
+    assert lines[:8] == [
         "QArray uint8, shape (100, 64)",
         "grid per index of axis 0, 100 scales",
         "scale 0.5 to 2",
         "offset 0 to 99",
+        "values -198 to 0",
+        "limits -198 to 312; 6,400 of 6,400 codes saturated",
         "bytes 6.9 kB, saving 18.7 kB (73%) on float32",
         "device numpy",
     ]
@@ -152,3 +154,10 @@ def test_a_long_trace_stays_short_and_its_text_stays_text():
     assert not page.tags & {"img", "b"}
     pretty = pytest.importorskip("IPython.lib.pretty").pretty
     assert pretty(ran) == str(ran)
+
+
+def test_the_card_gives_real_ranges_and_saturation():
+    html = qa.quantize([[-1, 2, 900], [1, 0, 900]], "uint8", scale=[0.5, 2], offset=[4, 1], axis=0)._repr_html_()
+    assert "-1 to 508" in html and "-2 to 508; 2 of 6 codes saturated" in html
+    assert "1 to 2<" in qa.quantize([1, 2, np.inf], "float16")._repr_html_()
+    assert "none finite" in qa.quantize([np.nan], "float16")._repr_html_()
