@@ -1,4 +1,4 @@
-"""The notebooks run, and their stored copies are fit to read."""
+"""The notebooks run in a Jupyter kernel on the default device, and their stored copies are fit to read."""
 
 import re
 from importlib.util import find_spec
@@ -18,21 +18,13 @@ slider.value = slider.options[-1]
 assert len(set(pictures) - {None}) == 2, "the slider does not change the picture"
 """
 
-# A shell with inline pictures and rich display, but no Jupyter kernel: with widgets, one can stall awaiting a message.
-IN_IPYTHON = """
-import os
-from IPython.core.interactiveshell import InteractiveShell
+IN_A_KERNEL = """
+import nbclient, nbformat
 
-class Shell(InteractiveShell):
-    def enable_gui(self, gui=None):
-        pass
-
-os.chdir(folder)
-shell = Shell.instance()
-shell.enable_matplotlib("inline")
-for cell in cells:
-    shell.run_cell(cell, store_history=True).raise_error()
-print("ran", len(cells), "cells")
+notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+nbclient.execute(notebook, cwd=folder, timeout=200)
+print([output for cell in notebook.cells for output in cell.outputs if output.output_type in ("error", "stream")])
+print("ran", notebook.cells[-1].execution_count, "cells")
 """
 
 
@@ -73,7 +65,7 @@ def test_the_stored_copy(path, nbformat):
 def test_it_runs(path, nbformat, tmp_path):
     notebook = nbformat.read(path, as_version=4)
     source = "\n".join(cell.source for cell in code_cells(notebook))
-    for module in {"IPython", *re.findall(r"^(?:import|from) (\w+)", source, re.MULTILINE)} - {"qarray"}:
+    for module in {"nbclient", "ipykernel", *re.findall(r"^(?:import|from) (\w+)", source, re.MULTILINE)} - {"qarray"}:
         if find_spec(module) is None:
             pytest.skip(f"{module} is not installed")
     for model in re.findall(r'hf_hub_download\("(.+?)", "(.+?)"', source):
@@ -82,7 +74,6 @@ def test_it_runs(path, nbformat, tmp_path):
         except OSError as error:
             pytest.skip(f"{model[0]} cannot be downloaded: {error}")
     cells = [cell.source for cell in code_cells(notebook)] + [MOVE_THE_SLIDER] * ("ipywidgets" in source)
-    # On NumPy, because compiling kernels would take most of the time.
-    settings = {"QARRAY_DEVICE": "numpy", "IPYTHONDIR": tmp_path, "MPLBACKEND": None}
-    shown = script(f"cells, folder = {cells!r}, {str(tmp_path)!r}", IN_IPYTHON, **settings)
+    settings = {"IPYTHONDIR": tmp_path, "JUPYTER_DATA_DIR": tmp_path, "MPLBACKEND": None}
+    shown = script(f"cells, folder = {cells!r}, {str(tmp_path)!r}", IN_A_KERNEL, **settings)
     assert "Traceback" not in shown and shown.endswith(f"ran {len(cells)} cells\n")
