@@ -30,21 +30,21 @@ class Histogram(Samples):
         histogram.low, histogram.high, histogram._first, histogram._counts = (array.copy() for array in arrays)
         return histogram
 
-    def add(self, rows: Array) -> None:
-        self.low, self.high = (
-            np.minimum(self.low, rows.min(1, initial=0)),
-            np.maximum(self.high, rows.max(1, initial=0)),
-        )
-        if not self._counts.size:
+    def add(self, rows: Array, which: slice) -> None:
+        """More values for some of the rows."""
+        low, high, first, counts = (array[which] for array in self.arrays())
+        np.minimum(low, rows.min(1, initial=0), out=low)
+        np.maximum(high, rows.max(1, initial=0), out=high)
+        if not counts.size:
             return
-        first = np.maximum(_bin_of(np.maximum(self.high, -self.low)) + 1 - _BINS, 0)
-        for row in np.flatnonzero(first > self._first):
-            target = np.maximum(np.arange(_BINS) - (first[row] - self._first[row]), 0)
-            self._counts[row] = [np.bincount(target, counts, _BINS) for counts in self._counts[row]]
-        self._first = first
+        lowest = np.maximum(_bin_of(np.maximum(high, -low)) + 1 - _BINS, 0)
+        for row in np.flatnonzero(lowest > first):
+            target = np.maximum(np.arange(_BINS) - (lowest[row] - first[row]), 0)
+            counts[row] = [np.bincount(target, side, _BINS) for side in counts[row]]
+        first[:] = lowest
         sides = 2 * np.arange(len(rows))[:, None] + (rows < 0)
-        bins = sides * _BINS + np.maximum(_bin_of(rows) - first[:, None], 0)
-        self._counts += np.bincount(bins.ravel(), minlength=self._counts.size).reshape(self._counts.shape)
+        bins = sides * _BINS + np.maximum(_bin_of(rows) - lowest[:, None], 0)
+        counts += np.bincount(bins.ravel(), minlength=counts.size).reshape(counts.shape)
 
     def _signed(self) -> tuple[Array, Array]:
         """The middles of the bins in ascending order, and their counts. The lowest bin stands for zero."""

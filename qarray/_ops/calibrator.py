@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -15,8 +14,11 @@ from .._engine.histogram import Histogram
 from .._engine.job import Job
 from .._formats.qtype import QType, as_qtype, pickled_fields
 from .._ir.expr import F32
-from .._ir.view import View
+from .._ir.view import View, boxes
 from .._reference import HOST
+
+# Values taken at once, and rows: each of those has thousands of bins.
+_PIECE, _ROWS = 1 << 18, 256
 
 
 class Calibrator:
@@ -41,15 +43,19 @@ class Calibrator:
 
     def update(self, batch: ArrayLike) -> Calibrator:
         """Takes in a batch of real values, and returns the calibrator."""
+        data = checks.real_array("batch", batch)
         with np.errstate(over="ignore"):
-            data = checks.finite("batch", checks.real_array("batch", batch).astype(np.float32, copy=False))
+            if not np.isfinite(np.array([data.min(initial=0), data.max(initial=0)], F32)).all():
+                checks.finite("batch", data.astype(F32, copy=False))
         axis = self._wanted.axis
         data = data[None] if axis is None else np.moveaxis(data, checks.axis_of(axis, data.ndim), 0)
         if self._seen is not None and len(data) != len(self._seen.low):
             raise ValueError(f"batch has {len(data)} entries on axis {axis}; earlier ones had {len(self._seen.low)}")
         if data.size:
             self._seen = self._seen or Histogram(len(data), binned=self._method.name != "minmax")
-            self._seen.add(data.reshape(len(data), math.prod(data.shape[1:])))
+            for box in boxes(data.shape, min(_PIECE, _ROWS * data[0].size)):
+                spans = tuple(slice(span.start, span.stop) for span in box)
+                self._seen.add(data[spans].astype(F32, copy=False).reshape(len(box[0]), -1), spans[0])
         return self
 
     @property
