@@ -6,7 +6,6 @@ import math
 
 from .._base.checks import Shape
 from .._formats import floats
-from .._formats.table import INT8, UINT8
 from .._ir.primitives import FloatProduct, Product
 from .._ir.view import View, boxes, inverse
 from . import epilogue
@@ -25,7 +24,8 @@ def convolve(job: Job, x: Tensor, w: Tensor, window: Window, groups: int, nhwc: 
     how, is_exact = how.after(x, w), x.format.is_affine and w.format.is_affine
     images = x.transposed(nhwc)
     if is_exact:
-        images, w = narrowed(job, x, UINT8, ()).transposed(nhwc), narrowed(job, w, INT8, (0,))
+        images, w = narrowed(job, x, w, (), (0,))
+        images = images.transposed(nhwc)
     if not is_exact or any(images.varying) or any(w.varying):  # scales along a summed axis
         real = plain(_float_sums(job, images, w, window, groups).transposed(inverse(nhwc)))._replace(order=nhwc)
         is_done = how == Epilogue(target=Grid.unit(floats.plain(real.expr.dtype)), rule=how.rule)

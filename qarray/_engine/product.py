@@ -9,7 +9,7 @@ from typing import TypeVar
 from .._base import settings
 from .._base.checks import Shape
 from .._formats.format import Format
-from .._formats.table import INT8, UINT8
+from .._formats.table import FORMATS
 from .._ir.expr import F32
 from .._ir.primitives import FloatProduct, Product
 from .._ir.view import Key, View
@@ -33,8 +33,7 @@ def matmul(job: Job, a: Tensor, b: Tensor, shape: Shape, how: Epilogue) -> Tenso
     last = len(left.shape) - 1
     is_exact = a.format.is_affine and b.format.is_affine
     if is_exact:
-        # Dynamic quantization: activations usually lean to one side, and weights do not.
-        left, right = narrowed(job, left, UINT8, range(last)), narrowed(job, right, INT8, range(last))
+        left, right = narrowed(job, left, right, range(last), range(last))
     if not is_exact or last in left.varying or last in right.varying:
         return epilogue.rounded(job, _float_product(job, left, right, shape, how), how)
 
@@ -81,8 +80,16 @@ def unpacked(job: Job, factor: Tensor) -> Tensor:
     return Tensor(job.part("unpack").compute(codes, whole.dtype), factor.grid._replace(storage=whole))
 
 
-def narrowed(job: Job, factor: Tensor, storage: Format, axes: Container[int]) -> Tensor:
-    """An int32 factor fitted to `storage`, with a scale per index of `axes`."""
+def narrowed(job: Job, x: Tensor, w: Tensor, x_axes: Container[int], w_axes: Container[int]) -> tuple[Tensor, Tensor]:
+    """An int32 factor is fitted to 8 bits, or to 16 beside a 16-bit one, with a scale per index of its axes.
+
+    Activations usually lean to one side, and weights do not.
+    """
+    bits = 16 if 16 in (x.format.bits, w.format.bits) else 8
+    return _fitted(job, x, FORMATS[f"uint{bits}"], x_axes), _fitted(job, w, FORMATS[f"int{bits}"], w_axes)
+
+
+def _fitted(job: Job, factor: Tensor, storage: Format, axes: Container[int]) -> Tensor:
     if not factor.format.holds_sums:
         return factor
     blocks = tuple(int(axis in axes and n != 1) for axis, n in enumerate(factor.shape))

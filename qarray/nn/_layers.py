@@ -15,7 +15,6 @@ from .._engine import convolution, local, product
 from .._engine.job import Job
 from .._engine.planning import planned, typed
 from .._engine.tensor import Tensor
-from .._formats.table import INT8, UINT8
 from .._ir.expr import F32
 from .._ir.view import inverse
 from .._ops.arguments import clamp_of, delivered, named
@@ -108,7 +107,7 @@ def locally_connected2d(
     how = how._replace(bias=addend)
     job = Job.on("locally_connected2d", [images, filters], product.work(shape, math.prod(filters.shape[2:])))
     if images.format.is_affine and filters.format.is_affine:
-        images, filters = product.narrowed(job, images, UINT8, ()), product.narrowed(job, filters, INT8, (1,))
+        images, filters = product.narrowed(job, images, filters, (), (1,))
     return delivered(local.layer(job, images, filters, window, how), None)
 
 
