@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -222,8 +221,12 @@ def where(recorder: Recorder, condition: Any, *choices: Any) -> Any:
         return NotImplemented
     result = _picking(recorder, operations.WHERE, (condition, *choices))._replace(is_scalar=False)
     numbers = [x for x in choices if is_single(x) and type(x) is not Item]
-    if result.storage and not result.storage.is_float and not all(recorder.holds(math.isfinite, x) for x in numbers):
-        return Item(result.tensor, lengths=result.lengths)  # no code can stand for a mask's -inf
+    if (
+        result.storage
+        and not result.storage.is_float
+        and any(recorder.holds(operations.may_be_mask, x) for x in numbers)
+    ):
+        return Item(result.tensor, lengths=result.lengths)  # a grid that reached the mask would lose the rest
     return result
 
 

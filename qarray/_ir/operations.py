@@ -154,6 +154,11 @@ def for_ufunc(ufunc: Any, inputs: tuple[Any, ...]) -> tuple[Operation, tuple[Any
     return UFUNCS[ufunc], inputs
 
 
+def may_be_mask(number: Any) -> bool:
+    """Of a choice in `np.where`. Programs mask with NaN, infinities, and numbers from -10,000 outwards."""
+    return not -1e4 < number < 1e4
+
+
 def for_clip(x: Any, low: Any, high: Any) -> tuple[Operation, tuple[Any, ...]]:
     """A bound may be None."""
     if low is None or high is None:

@@ -19,10 +19,22 @@ def _where(condition: Any, *choices: Any) -> Any:
         return NotImplemented
     if not any(map(all_quantized, choices)):
         return np.where(condition != 0, *choices)
-    if not holds_floats(*choices) and not all(math.isfinite(x) for x in choices if is_number(x)):
-        # NaN and -inf here are masks, which no code can stand for. As 0-d arrays they make the result plain.
+    if not holds_floats(*choices) and (_masks(*choices) or _masks(*choices[::-1])):
+        # As a 0-d array the mask makes the result plain.
         choices = tuple(np.asarray(x, np.float32) if is_number(x) else x for x in choices)
     return evaluate("where", single(operations.WHERE, 3), {"condition": condition, "x": choices[0], "y": choices[1]})
+
+
+def _masks(number: Any, kept: Any) -> bool:
+    """Whether no code can stand for `number`, or a grid that reached it would leave `kept` under half its bits."""
+    if not is_number(number) or not operations.may_be_mask(number):
+        return False
+    if not math.isfinite(number):
+        return True
+    if not all_quantized(kept) or not kept.size:
+        return False
+    largest = max(float(kept.max()), -float(kept.min()))
+    return 0 < largest * 2 ** (kept._tensor.format.in_bytes.bits / 2) < abs(float(number))
 
 
 @handles(ON_DEVICE, "clip")
