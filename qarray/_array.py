@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from . import _devices
-from ._base import checks
+from ._base import checks, foreign
 from ._base.checks import Array, Shape
-from ._engine import clipping, exact, fitting, indexing, results
+from ._engine import clipping, exact, fitting, indexing, masking, results
 from ._engine.grid import Fit, Grid, Wanted, resolve, wanted
 from ._engine.job import Job, values
 from ._engine.planning import planned, planned_into
@@ -60,6 +60,9 @@ class QArray(Methods):
     ) -> None:
         if scale is None:
             raise TypeError("scale is needed to give the codes their values")
+        if isinstance(codes, np.ma.MaskedArray) and np.ma.is_masked(codes):
+            raise TypeError("codes has masked elements, which qarray cannot hold; fill them first")
+        codes = foreign.as_array(codes) if hasattr(codes, "__dlpack__") else codes
         own = FORMATS.get(np.asarray(codes).dtype.name, INT32)
         kind = format_of(storage) if storage is not None else own if own.is_affine else INT32
         array = kind.checked_codes(codes)
@@ -148,6 +151,8 @@ class QArray(Methods):
         return wrap(planned(_copied, self._tensor))
 
     def __getitem__(self, key: Any) -> Any:
+        if (mask := masking.mask_in(key, self.shape)) is not None:
+            return wrap(masking.gather(self._tensor, mask))
         index = indexing.parse(key, self.shape)
         if index.arrays:
             return wrap(indexing.gather(self._tensor, index))
@@ -156,27 +161,47 @@ class QArray(Methods):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         """Rounds the values onto this array's own grid."""
-        index, source = indexing.parse(key, self.shape), source_for("value", value, self._tensor.format)
+        mask = masking.mask_in(key, self.shape)
+        index = indexing.parse(key if mask is None else ..., self.shape)
+        source = source_for("value", value, self._tensor.format)
         target = writable("the array", self._tensor).indexed(index.basic)
-        shape = index.result_shape(target.shape)
+        shape = index.result_shape(target.shape) if mask is None else (int(np.count_nonzero(mask)),)
         while len(source.shape) > len(shape) and source.shape[0] == 1:
             source = source.indexed([0, *map(range, source.shape[1:])])
         checks.broadcasts_to("value", source.shape, "the indexed array", shape)
-        chosen = indexing.gather(self._tensor, index) if index.arrays else target
-        planned_into(chosen, _assigned, source)
-        if index.arrays:
+        if mask is not None:
+            chosen = planned_into(masking.gather(target, mask), _assigned, source)
+            indexing.written(target.codes, mask, chosen.codes.read())
+        elif index.arrays:
+            chosen = planned_into(indexing.gather(self._tensor, index), _assigned, source)
             indexing.scatter(target.codes, index, chosen.codes)
+        else:
+            planned_into(target, _assigned, source)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("a QArray holds codes, so its values cannot be had without a copy")
         return self.dequantize().astype(F32 if dtype is None else dtype, copy=False)
 
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        """A copy of the values, in the host's memory."""
+        if copy is False:
+            raise BufferError("a QArray holds codes, so its values cannot be had without a copy")
+        return self.dequantize().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         return QArray._ufunc(ufunc, method, inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return QArray._function(function, types, args, kwargs)
+
+    @property
+    def __pandas_priority__(self) -> int:
+        """A DataFrame would take a matrix for a list of rows, so it is told to leave the operation to this array."""
+        return 5000 if self.ndim == 2 else 0
 
     def __sizeof__(self) -> int:
         return object.__sizeof__(self) + self.nbytes

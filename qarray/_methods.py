@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import pickle
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from ._base import checks
 
 _RAW_MEMORY = "its memory holds codes, not float32 values; use q.codes or q.dequantize()"
 REFUSED = {
@@ -57,8 +60,16 @@ class Flat:
 
     def _place(self, key: Any) -> tuple[Any, Any]:
         array = self._array if self._array.ndim else self._array[None]
-        positions = range(array.size)[key] if isinstance(key, (int, slice)) else np.arange(array.size)[key]
-        return array, np.unravel_index(np.asarray(positions, np.intp), array.shape)
+        if isinstance(key, (int, slice)):
+            positions = range(array.size)[key]
+        elif not isinstance(key, tuple) and np.asarray(key).dtype.kind == "i":
+            positions = checks.in_bounds(np.asarray(key, np.intp), 0, array.size)
+        else:
+            positions = np.arange(array.size)[key]
+        # NumPy unravels into fewer axes than an array may have.
+        lengths = [n for n in array.shape if n != 1] or [1]
+        found = np.unravel_index(np.asarray(positions, np.intp).ravel(), lengths)
+        return array.reshape(lengths), tuple(axis.reshape(np.shape(positions))[()] for axis in found)
 
     def __getitem__(self, key: Any) -> Any:
         array, index = self._place(key)
@@ -93,11 +104,37 @@ def _of_values(name: str) -> Callable[..., Any]:
     return method
 
 
+def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
+    """ndarray leaves the operation to a class of higher priority that is no array, such as a sparse matrix."""
+
+    def method(self: Any, other: Any) -> Any:
+        kind = type(other)
+        if kind is not type(self) and kind is not float:
+            protocol = getattr(kind, "__array_ufunc__", False)
+            if protocol is None:
+                return NotImplemented
+            if protocol is False and getattr(other, "__array_priority__", 0) > 0 and not hasattr(kind, "__array__"):
+                return getattr(operator, name)(*(np.asarray(self), other)[:: -1 if reflected else 1])
+        return ufunc(other, self) if reflected else ufunc(self, other)
+
+    method.__name__ = f"__{'r' * reflected}{name}__"
+    return method
+
+
 class Methods(NDArrayOperatorsMixin):
     __slots__ = ()
 
     itemsize = 4
     __array_priority__ = 1.0
+
+    __add__, __sub__ = _operator("add", np.add), _operator("sub", np.subtract)
+    __mul__, __truediv__ = _operator("mul", np.multiply), _operator("truediv", np.divide)
+    __matmul__, __lshift__ = _operator("matmul", np.matmul), _operator("lshift", np.left_shift)
+    __radd__, __rsub__ = _operator("add", np.add, True), _operator("sub", np.subtract, True)
+    __rmul__, __rtruediv__ = _operator("mul", np.multiply, True), _operator("truediv", np.divide, True)
+    __lt__, __le__ = _operator("lt", np.less), _operator("le", np.less_equal)
+    __gt__, __ge__ = _operator("gt", np.greater), _operator("ge", np.greater_equal)
+    _equal, _not_equal = _operator("eq", np.equal), _operator("ne", np.not_equal)
 
     all, any = _function("all"), _function("any")
     argmax, argmin, argpartition, argsort = map(_function, ("argmax", "argmin", "argpartition", "argsort"))
@@ -176,10 +213,10 @@ class Methods(NDArrayOperatorsMixin):
         return iter(self.dequantize()) if self.ndim == 1 else (self[i] for i in range(len(self)))
 
     def __eq__(self, other: Any) -> Any:
-        return NotImplemented if isinstance(other, (str, bytes)) else super().__eq__(other)
+        return NotImplemented if isinstance(other, (str, bytes)) else self._equal(other)
 
     def __ne__(self, other: Any) -> Any:
-        return NotImplemented if isinstance(other, (str, bytes)) else super().__ne__(other)
+        return NotImplemented if isinstance(other, (str, bytes)) else self._not_equal(other)
 
     def __round__(self: Any, digits: int | None = None) -> Any:
         return round(float(self), digits)

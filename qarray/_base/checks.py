@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from . import foreign
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
@@ -37,13 +40,22 @@ def axis_of(value: Any, ndim: int, name: str = "axis") -> int:
     return axis % ndim
 
 
+def in_bounds(index: Any, axis: int, extent: int) -> Any:
+    outside = (index < -extent) | (index >= extent)
+    if outside is True or (outside is not False and outside.any()):
+        raise IndexError(
+            f"index {np.asarray(index)[outside].flat[0]} is out of bounds for axis {axis} with size {extent}"
+        )
+    return index + extent * (index < 0)
+
+
 def shape_of(value: Any) -> Shape:
     return tuple(integer("shape", extent, 0) for extent in (value if np.iterable(value) else (value,)))
 
 
 def real_array(name: str, value: Any) -> Array:
     try:
-        array = np.asarray(value)
+        array = foreign.as_array(value)
     except ValueError as error:
         raise ValueError(f"{name} is not an array: {error}") from None
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
@@ -84,11 +96,12 @@ def broadcast(**shapes: Shape) -> Shape:
     distinct = set(shapes.values()) - {()}
     if len(distinct) <= 1:
         return distinct.pop() if distinct else ()
-    try:
-        return np.broadcast_shapes(*distinct)
-    except ValueError:
+    # np.broadcast_shapes takes only half the axes that an array may have.
+    lengths = [set(axis) - {1} for axis in itertools.zip_longest(*(shape[::-1] for shape in distinct), fillvalue=1)]
+    if any(len(axis) > 1 for axis in lengths):
         listed = " and ".join(f"{name} of shape {shape}" for name, shape in shapes.items())
-        raise ValueError(f"cannot broadcast {listed} together") from None
+        raise ValueError(f"cannot broadcast {listed} together")
+    return tuple(max(axis, default=1) for axis in reversed(lengths))
 
 
 def broadcasts_to(name: str, shape: Shape, target_name: str, target: Shape) -> None:

@@ -151,7 +151,7 @@ def _element(recorder: Recorder, x: Item) -> Item:
 
 
 def _all_within(indices: Array, axis: int, extent: int) -> tuple[()]:
-    indexing.in_bounds(indices, axis, extent)
+    checks.in_bounds(indices, axis, extent)
     return ()
 
 

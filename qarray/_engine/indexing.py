@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._base import tracing
-from .._base.checks import Array, Shape
+from .._base.checks import Array, Shape, broadcast, in_bounds
 from .._ir import expr as e
 from .._ir import writing
 from .._ir.elements import is_nibble
@@ -70,7 +70,9 @@ def parse(key: Any, shape: Shape) -> Index:
     places = [i for i, item in enumerate(items) if isinstance(item, (int, np.ndarray))]
     position = min(arrays) if arrays and places[-1] - places[0] == len(places) - 1 else 0
     try:
-        arrays = dict(zip(arrays, np.broadcast_arrays(*arrays.values()))) if len(arrays) > 1 else arrays
+        if len(arrays) > 1:
+            common = broadcast(**{str(axis): array.shape for axis, array in arrays.items()})
+            arrays = {axis: np.broadcast_to(array, common) for axis, array in arrays.items()}
     except ValueError:
         shapes = " ".join(str(array.shape) for array in arrays.values())
         raise IndexError(
@@ -96,15 +98,6 @@ def axes_used(item: Any) -> int:
     if item is None or item is ...:
         return 0
     return item.ndim if isinstance(item, np.ndarray) and item.dtype == bool else 1
-
-
-def in_bounds(index: Any, axis: int, extent: int) -> Any:
-    outside = (index < -extent) | (index >= extent)
-    if outside is True or (outside is not False and outside.any()):
-        raise IndexError(
-            f"index {np.asarray(index)[outside].flat[0]} is out of bounds for axis {axis} with size {extent}"
-        )
-    return index + extent * (index < 0)
 
 
 def gather(tensor: Tensor, index: Index) -> Tensor:
@@ -151,8 +144,11 @@ def scatter(codes: View, index: Index, chosen: View) -> None:
     picked = next(iter(index.arrays.values())).ndim
     source = np.moveaxis(chosen.read(), range(index.position, index.position + picked), range(picked))
     others = [axis for axis in range(codes.ndim) if axis not in index.arrays]
-    target = codes.transposed([*index.arrays, *others])
-    write = functools.partial(target.write, source, tuple(index.arrays.values()))
+    written(codes.transposed([*index.arrays, *others]), tuple(index.arrays.values()), source)
+
+
+def written(codes: View, where: Any, source: Array) -> None:
+    write = functools.partial(codes.write, source, where)
     tracing.timed(
         "scatter", "numpy", "reference", lambda: writing.whole(codes.buffer, write, not is_nibble(codes.dtype))
     )

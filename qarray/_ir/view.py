@@ -138,7 +138,7 @@ class View(NamedTuple):
         if 0 in self.shape:
             return
         if elements.is_nibble(self.dtype):
-            self.buffer.write(elements.set_nibbles, self.positions()[where], values)
+            self.buffer.write(elements.set_nibbles, self.positions(where), values)
         else:
             self.buffer.write(lambda memory: self._within(memory, self.start).__setitem__(where, np.asarray(values)))
 
@@ -146,9 +146,10 @@ class View(NamedTuple):
         """To be read many times: a device's memory is fetched just once."""
         return self._replace(buffer=Buffer(self.buffer.nbytes, self.buffer.read(0, self.buffer.nbytes)))
 
-    def positions(self) -> Array:
+    def positions(self, where: Any = ...) -> Array:
         lines = np.ix_(*(np.arange(n, dtype=np.int64) * stride for n, stride in zip(self.shape, self.strides)))
-        return np.asarray(sum(lines, np.int64(self.start)))
+        chosen = lines if where is ... else (np.broadcast_to(line, self.shape)[where] for line in lines)
+        return np.asarray(sum(chosen, np.int64(self.start)))
 
     def look_up(self, positions: Array) -> Array:
         """The elements that lie so far after this view's start."""

@@ -17,6 +17,8 @@ def register() -> bool:
     if _registered or register_chunk_type is None:
         return False
     register_chunk_type(QArray)
+    percentile = sys.modules["dask.array.dispatch"].percentile_lookup
+    percentile.register(QArray, lambda q, *args, **kwargs: percentile(q.dequantize(), *args, **kwargs))
     _registered = True
     return True
 

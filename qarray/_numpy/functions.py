@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._array import QArray
-from . import choosing, dask, fallback, gathers, joins, products, reductions, tables, views  # noqa: F401
+from . import choosing, dask, fallback, gathers, joins, products, reductions, scatters, tables, views  # noqa: F401
 from .handlers import ON_DEVICE, REARRANGING, named
 
 _WRITE_THEIR_FIRST = set(named("copyto put putmask place put_along_axis fill_diagonal"))
@@ -24,7 +24,10 @@ def dispatch(function: Any, types: Iterable[type], args: tuple[Any, ...], kwargs
     handler = ON_DEVICE.get(function) or REARRANGING.get(function)
     if handler is not None and (result := handler(*args, **kwargs)) is not NotImplemented:
         return result
-    return fallback.run(name, function, args, kwargs, [_written(function, args, kwargs)])
+    target = _written(function, args, kwargs)
+    if scatters.attempt(name, function, args, kwargs, target):
+        return None
+    return fallback.run(name, function, args, kwargs, [target])
 
 
 def _written(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

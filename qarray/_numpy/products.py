@@ -14,6 +14,7 @@ from .._array import QArray, is_number, wrap
 from .._base.recording import StandIn
 from .._ops.matmul import matmul
 from .handlers import ON_DEVICE, Handler, handles, handles_each, into, is_real
+from .views import einsum_view
 
 Labels = Sequence[Hashable]
 
@@ -105,6 +106,8 @@ def _core_sum(function: Handler, a: Any, b: Any, /, out: Any = None, **others: A
 
 @handles(ON_DEVICE, "einsum")
 def _einsum(*operands: Any, out: Any = None, optimize: Any = False, **others: Any) -> Any:
+    if not others and out is None and (view := einsum_view(*operands)) is not NotImplemented:
+        return view
     if others or len(operands) != 3 or not isinstance(operands[0], str):
         return NotImplemented
     term = r"([a-zA-Z]*(?:\.\.\.)?[a-zA-Z]*)"

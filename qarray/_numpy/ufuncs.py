@@ -11,7 +11,7 @@ from .._ir import operations
 from .._ir.operations import UFUNCS
 from .._ops.evaluation import evaluate, single
 from .._ops.matmul import matmul
-from . import dask, fallback, tables
+from . import dask, fallback, scatters, tables
 from .handlers import ON_DEVICE, is_real
 
 _ONLY_QARRAYS = {QArray}.issuperset
@@ -32,9 +32,13 @@ def dispatch(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict
             return matmul(*inputs)
     outputs = kwargs.get("out", ())
     if any(map(_is_foreign, inputs + outputs)):
+        if any(map(_is_pandas, inputs)) and any(isinstance(x, QArray) and x.__pandas_priority__ for x in inputs):
+            return fallback.run(f"np.{ufunc.__name__}", getattr(ufunc, method), inputs, kwargs, outputs)
         return getattr(ufunc, method)(*inputs, **kwargs) if dask.register() else NotImplemented
     name = f"np.{ufunc.__name__}" + ("" if method == "__call__" else f".{method}")
     tables.check_allowed(ufunc, name)
+    if method == "at" and scatters.attempt(name, ufunc.at, inputs, kwargs, inputs[0]):
+        return None
     result = NotImplemented
     if len(outputs) <= 1 and all(map(is_real, inputs + outputs)):
         options = {**kwargs, "out": outputs[0] if outputs else None}
@@ -57,6 +61,10 @@ def _call(ufunc: np.ufunc, inputs: tuple[Any, ...], out: Any, where: Any = True,
         return NotImplemented
     operation, inputs = operations.for_ufunc(ufunc, inputs)
     return evaluate(operation.name, single(operation, len(inputs)), dict(zip("ab", inputs)), out=out, where=where)
+
+
+def _is_pandas(value: Any) -> bool:
+    return hasattr(type(value), "__pandas_priority__") and not isinstance(value, QArray)
 
 
 def _is_foreign(value: Any) -> bool:

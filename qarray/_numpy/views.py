@@ -36,7 +36,7 @@ def _permute(function: Handler, a: Any, *args: Any, **kwargs: Any) -> Any:
 
 def permutation(function: Handler, ndim: int, *args: Any, **kwargs: Any) -> list[int]:
     # The stand-in's strides name its axes.
-    marked = as_strided(_ORIGIN, (2,) * ndim, range(1, ndim + 1))
+    marked = as_strided(_ORIGIN, (1,) * ndim, range(1, ndim + 1))
     return [stride - 1 for stride in function(marked, *args, **kwargs).strides]
 
 
@@ -118,6 +118,19 @@ def _restride(function: Handler, m: Any = None, *args: Any, **kwargs: Any) -> An
     blocks = tuple(int(stride != 0) for stride in moved(grid.scale).strides)
     kept = [range(n if block else 1) for n, block in zip(codes.shape, blocks)]
     return wrap(Tensor(codes, grid.changed(lambda view: moved(view).indexed(kept), blocks)))
+
+
+def einsum_view(*operands: Any) -> Any:
+    """`np.einsum` of one array, where that sums nothing and so gives a view."""
+    position = int(isinstance(operands[0], str))
+    if len(operands) not in ((2,) if position else (2, 3)) or not all_quantized(a := operands[position]):
+        return NotImplemented
+
+    def of(array: Array) -> Any:
+        return np.einsum(*operands[:position], array, *operands[position + 1 :])
+
+    probe = np.zeros((1,) * a.ndim)
+    return _restride(of, a) if np.may_share_memory(of(probe), probe) else NotImplemented
 
 
 REARRANGING[sliding_window_view] = lambda *args, **kwargs: _restride(sliding_window_view, *args, **kwargs)

@@ -1,5 +1,6 @@
 """Code that was not written for qarray takes QArrays unchanged."""
 
+import operator
 import pickle
 
 import numpy as np
@@ -102,3 +103,42 @@ def test_workers_exchange_codes():
     assert q.nbytes <= sum(memoryview(frame).nbytes for frame in frames) < 1.01 * q.nbytes
     assert len(pickle.dumps(q)) < 1.01 * q.nbytes and q.nbytes <= sizes.sizeof(q) < 1.01 * q.nbytes
     assert_equal(protocol.deserialize(header, frames).codes, q.codes)
+
+
+@pytest.mark.parametrize("op", [operator.matmul, operator.mul, operator.add, operator.sub])
+@pytest.mark.parametrize("kind", ["csr_array", "csr_matrix"])
+def test_sparse_matrices(op, kind):
+    sparse = getattr(pytest.importorskip("scipy.sparse"), kind)(np.eye(8, k=1))
+    for call in (lambda a: op(a, sparse), lambda a: op(sparse, a)):
+        ours, theirs = call(Q[:8]), call(X[:8])
+        assert type(ours) is type(theirs) and abs(ours - theirs).max() == 0
+
+
+def test_pandas_arithmetic():
+    frame = pytest.importorskip("pandas").DataFrame(X[::-1])
+    for call in (lambda a: frame - a, lambda a: a - frame, lambda a: frame > a, lambda a: frame - a[0]):
+        assert call(Q).equals(call(X))
+    assert (frame[0] * Q[:, 0]).equals(frame[0] * X[:, 0])
+
+
+def test_xarray_indexes_by_points_and_writes_outer_products():
+    xarray = pytest.importorskip("xarray")
+    ours, plain = (xarray.DataArray(x.copy(), dims=("time", "band")) for x in (Q, X))
+    points = {"time": xarray.DataArray([1, 5], dims="p"), "band": xarray.DataArray([2, 0], dims="p")}
+    assert_equal(ours.isel(points).values, plain.isel(points).values)
+    ours[[0, 1], [2, 3]] = plain[[0, 1], [2, 3]] = 0
+    assert_equal(ours.values, plain.values)
+
+
+def test_dask_percentiles():
+    da = pytest.importorskip("dask.array")
+    assert_equal(*(da.percentile(da.from_array(a[:, 0], 25), [10, 50]).compute() for a in (Q, X)))
+
+
+def test_pytorch():
+    torch = pytest.importorskip("torch")
+    assert_equal(torch.from_dlpack(Q).numpy(), X)
+    assert_equal(np.asarray(Q * torch.ones(8)), X)
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        parameter = torch.nn.Parameter(torch.tensor([1.0, -3.0], dtype=dtype))
+        assert_equal(qa.quantize(parameter, scale=0.5).codes, np.int8([2, -6]))

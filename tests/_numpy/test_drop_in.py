@@ -1,0 +1,88 @@
+"""Idioms of NumPy programs that a QArray must not get wrong."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from truth import assert_equal, values
+
+import qarray as qa
+
+X = np.random.default_rng(0).normal(size=(6, 6))
+
+
+@pytest.mark.parametrize("layout", [{}, {"axis": 0}, {"axis": 1, "block_size": 4}])
+@pytest.mark.parametrize("call", [("ii->i",), ("ji",), ("...i->i...",), (None, [0, 0], [0])])
+def test_einsum_gives_views_where_numpy_does(layout, call):
+    q = qa.quantize(X, **layout)
+    x = values(q)
+    ours, theirs = (np.einsum(call[0], a) if call[0] else np.einsum(a, *call[1:]) for a in (q, x))
+    assert_equal(values(ours), theirs)
+    ours[:2] = theirs[:2] = 0
+    assert_equal(values(q), x)
+    for summing in ("ii", "ij->i"):
+        assert_equal(np.einsum(summing, q), np.einsum(summing, x))
+
+
+@pytest.mark.parametrize("storage", ["int8", "int16"])
+@pytest.mark.parametrize("mask", [-1e4, -1e9, np.finfo(np.float32).min, 1e20])
+@pytest.mark.parametrize("wrapped", [lambda f: f, qa.compile])
+def test_a_finite_mask_keeps_the_other_values(storage, mask, wrapped):
+    q, keep = qa.quantize(X, storage), X > 0
+    assert_equal(wrapped(lambda q: np.where(keep, q, mask))(q), np.where(keep, values(q), np.float32(mask)))
+    assert_equal(wrapped(lambda q: np.where(keep, mask, q))(q), np.where(keep, np.float32(mask), values(q)))
+
+
+def test_a_large_number_beside_large_values_is_no_mask():
+    assert isinstance(np.where(X > 0, qa.quantize(X * 1e4), -1e5), qa.QArray)
+    assert isinstance(np.where(X > 0, qa.quantize(X), -100), qa.QArray)
+
+
+def test_an_int32_factor_keeps_16_bits_beside_a_16_bit_one(device):
+    rng = np.random.default_rng(1)
+    a = qa.quantize(rng.normal(size=(64, 64)), "int16")
+    x = values(a).astype(float)
+    with qa.options(result="int32"):
+        twice = a + a
+    for ours, truth in ((a @ a @ a, x @ x @ x), (a @ (a @ a), x @ x @ x), (twice @ a, 2 * x @ x)):
+        assert np.linalg.norm(values(ours) - truth) < 1e-4 * np.linalg.norm(truth)
+    filters = qa.quantize(rng.normal(size=(2, 1, 3, 3)), "int16")
+    windows = np.lib.stride_tricks.sliding_window_view(2 * x, (3, 3))
+    truth = np.einsum("yxij,oij->oyx", windows, values(filters)[:, 0])
+    assert np.linalg.norm(values(qa.nn.conv2d(twice[None, None], filters))[0] - truth) < 1e-4 * np.linalg.norm(truth)
+
+
+def test_the_highest_rank():
+    q = qa.quantize(X).reshape((1,) * 62 + X.shape)
+    for call in (np.transpose, np.triu, lambda a: np.roll(a, 1), lambda a: np.roll(a, 1, -1), lambda a: a.flat[[3, 9]]):
+        assert_equal(values(call(q)).ravel(), call(values(q).squeeze()).ravel())
+
+
+def test_masked_codes_are_never_read_as_values():
+    with pytest.raises(TypeError, match="masked elements"):
+        qa.QArray(np.ma.masked_equal(np.int16([100, -32767]), -32767), 0.01)
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2", "int4", "uint4"])
+def test_ml_dtypes_arrays_are_real_numbers(name):
+    x = np.array([0, 1, 3, 6], getattr(ml_dtypes, name))
+    assert_equal(qa.quantize(x, scale=0.5).codes, np.int8([0, 2, 6, 12]))
+
+
+class OnlyDLPack:
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+
+def test_dlpack():
+    q = qa.quantize(OnlyDLPack(X), axis=0)
+    assert_equal(q.codes, qa.quantize(X, axis=0).codes)
+    assert_equal(np.from_dlpack(q.T), values(q).T)
+    assert qa.QArray(OnlyDLPack(np.int16([1, 2])), 0.5).qtype == qa.QType("int16", 0.5)
+    with pytest.raises(BufferError, match="without a copy"):
+        q.__dlpack__(copy=False)
