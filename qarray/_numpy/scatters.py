@@ -30,9 +30,7 @@ def attempt(name: str, function: Any, args: Any, kwargs: Any, target: Any) -> bo
     distinct, places = np.unique(positions.ravel(), return_inverse=True)
     index = np.unravel_index(distinct, target.shape)
     part = target[index]
-    fallback.run(
-        name, function if find is _at else np.put, (part, places.reshape(positions.shape), *values), {}, [part]
-    )
+    fallback.run(name, function if find is _at else np.put, (part, places.ravel(), *values), {}, [part])
     target[index] = part
     return True
 
@@ -47,7 +45,12 @@ def _positions(shape: Shape, key: Any) -> Array | None:
 
 def _at(a: QArray, indices: Any, *values: Any) -> Any:
     positions = _positions(a.shape, indices) if a.ndim > 1 or not _are_integers(indices) else _flat(a, indices)
-    return None if positions is None else (positions, *values)
+    if positions is None:
+        return None
+    # On a 1-D array, NumPy's own `at` misreads values that it must broadcast to indices of several axes.
+    return positions, *(
+        x if np.isscalar(x) else np.broadcast_to(np.asarray(x), positions.shape).ravel() for x in values
+    )
 
 
 def _are_integers(indices: Any) -> bool:
