@@ -48,6 +48,7 @@ WRITES = {
     "put clip": lambda a: np.put(a, [10**6, -5], [1, -1], mode="clip"),
     "at": lambda a: np.add.at(a, ([1, 1, 1, 5], [2, 2, 2, -1]), 0.3),
     "at rows": lambda a: np.maximum.at(a, [4, 4, 0], X[:3]),
+    "at with broadcast values": lambda a: np.add.at(a, [1, 1], np.float32(X[0])),
     "at unary": lambda a: np.negative.at(a, (slice(2, 4), [1, 1, 7])),
     "at mask": lambda a: np.multiply.at(a, FEW, 0.5),
     "diagonal": lambda a: np.fill_diagonal(a, [1, -1]),
