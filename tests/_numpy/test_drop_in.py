@@ -37,7 +37,7 @@ def test_a_large_number_beside_large_values_is_no_mask():
     assert isinstance(np.where(X > 0, qa.quantize(X), -100), qa.QArray)
 
 
-def test_an_int32_factor_keeps_16_bits_beside_a_16_bit_one(device):
+def test_an_int32_factor_keeps_16_bits_beside_a_16_bit_one(host):
     rng = np.random.default_rng(1)
     a = qa.quantize(rng.normal(size=(64, 64)), "int16")
     x = values(a).astype(float)
