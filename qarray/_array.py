@@ -60,8 +60,7 @@ class QArray(Methods):
     ) -> None:
         if scale is None:
             raise TypeError("scale is needed to give the codes their values")
-        if isinstance(codes, np.ma.MaskedArray) and np.ma.is_masked(codes):
-            raise TypeError("codes has masked elements, which qarray cannot hold; fill them first")
+        checks.unmasked("codes", codes)
         codes = foreign.as_array(codes) if hasattr(codes, "__dlpack__") else codes
         own = FORMATS.get(np.asarray(codes).dtype.name, INT32)
         kind = format_of(storage) if storage is not None else own if own.is_affine else INT32

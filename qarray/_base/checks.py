@@ -53,13 +53,17 @@ def shape_of(value: Any) -> Shape:
     return tuple(integer("shape", extent, 0) for extent in (value if np.iterable(value) else (value,)))
 
 
+def unmasked(name: str, value: Any) -> None:
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise TypeError(f"{name} has masked elements, which qarray cannot hold; fill them first")
+
+
 def real_array(name: str, value: Any) -> Array:
     try:
         array = foreign.as_array(value)
     except ValueError as error:
         raise ValueError(f"{name} is not an array: {error}") from None
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise TypeError(f"{name} has masked elements, which qarray cannot hold; fill them first")
+    unmasked(name, value)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} must hold real numbers; got {array.dtype}")
     return array

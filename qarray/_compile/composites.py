@@ -12,6 +12,7 @@ import numpy as np
 from .._array import QArray
 from .._base import checks
 from .._ir.expr import F64
+from .._numpy import views
 from .._numpy.handlers import ON_DEVICE, named
 from . import access
 from .recorder import TRANSPARENT, Handler, Recorder, mapped, traces
@@ -70,8 +71,7 @@ def _along(a: Any, axis: Any, key: Any) -> Any:
 
 def _splitting(function: Handler) -> Handler:
     def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
-        parts = function(np.arange(ary.shape[axis]), indices_or_sections)
-        return [_along(ary, axis, slice(int(part[0]), int(part[-1]) + 1) if part.size else slice(0)) for part in parts]
+        return views.parts(function, ary, indices_or_sections, checks.axis_of(axis, ary.ndim))
 
     return split
 

@@ -271,6 +271,4 @@ def take_along_axis(recorder: Recorder, arr: Any, indices: Any, axis: Any = -1) 
     arr = access.pinned(recorder, lifted(recorder, arr))
     if axis is None or indices.ndim != arr.ndim:
         return NotImplemented
-    key: list[Any] = list(np.indices(arr.shape, sparse=True))
-    key[checks.axis_of(axis, arr.ndim)] = indices
-    return got(recorder, arr, tuple(key))
+    return got(recorder, arr, indexing.along_axis(arr.shape, indices, axis))

@@ -78,11 +78,7 @@ def _position(recorder: Recorder, x: Item, axes: Shape, largest: bool) -> Item:
     if x.dtype not in (I64, F64) and math.prod(x.shape[axis] for axis in axes) <= 2**32:
         tensor = access.settled(recorder, elementwise.cast(recorder, x, I32) if x.dtype == BOOL else x)
         best = _folded(recorder, name, x, ranking.keys(tensor, axes, largest, nan_wins=True), axes, e.at_least)
-        return (
-            _apply(recorder, name, ranking.index, best.dtype, best)
-            if best.dtype == I64
-            else _short_index(recorder, name, best)
-        )
+        return elementwise.as_numpy(recorder, name, ranking.index, [best], [best.dtype, I64])
     real, most = _values(recorder, x), values(_extreme(recorder, x, axes, largest).tensor, "best")
     layout = tuple(n if axis in axes else 1 for axis, n in enumerate(x.shape))
     wins = e.equal(real.expr, most.expr) | e.not_equal(real.expr, real.expr)
@@ -90,10 +86,6 @@ def _position(recorder: Recorder, x: Item, axes: Shape, largest: bool) -> Item:
     return _folded(
         recorder, name, x, real.then(e.select(wins, e.variable("index", I64), 2**62), known), axes, e.at_most
     )
-
-
-def _short_index(recorder: Recorder, name: str, best: Item) -> Item:
-    return elementwise.as_numpy(recorder, name, ranking.index, [best], [I32, I64])
 
 
 def _nonzero(recorder: Recorder, x: Item, axes: Shape, counted: bool = True) -> Item:

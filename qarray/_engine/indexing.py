@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._base import tracing
-from .._base.checks import Array, Shape, broadcast, in_bounds
+from .._base.checks import Array, Shape, axis_of, broadcast, in_bounds
 from .._ir import expr as e
 from .._ir import writing
 from .._ir.elements import is_nibble
@@ -98,6 +98,13 @@ def axes_used(item: Any) -> int:
     if item is None or item is ...:
         return 0
     return item.ndim if isinstance(item, np.ndarray) and item.dtype == bool else 1
+
+
+def along_axis(shape: Shape, indices: Any, axis: Any) -> tuple[Any, ...]:
+    """The key that `np.take_along_axis` and `np.put_along_axis` index with."""
+    key: list[Any] = list(np.indices(shape, sparse=True))
+    key[axis_of(axis, len(shape))] = indices
+    return tuple(key)
 
 
 def gather(tensor: Tensor, index: Index) -> Tensor:

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from .._array import QArray, wrap
 from .._base import checks, tracing
-from .._engine import ranking, results, sorting
+from .._engine import indexing, ranking, results, sorting
 from .._engine.job import Job
 from .._engine.planning import planned
 from .._engine.tensor import Tensor
@@ -38,9 +38,7 @@ def _take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: Any = "
 def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
     if axis is None or not all_quantized(arr) or np.ndim(indices) != arr.ndim or indices.dtype.kind not in "iu":
         return NotImplemented
-    key: list[Any] = list(np.indices(arr.shape, sparse=True))
-    key[checks.axis_of(axis, arr.ndim)] = indices
-    return arr[tuple(key)]
+    return arr[indexing.along_axis(arr.shape, indices, axis)]
 
 
 @handles(ON_DEVICE, "repeat")

@@ -10,6 +10,7 @@ import numpy as np
 from .._array import QArray, writable
 from .._base import checks
 from .._base.checks import Array, Shape
+from .._engine import indexing
 from .._ir.view import dense_strides
 from . import fallback
 
@@ -71,9 +72,7 @@ def _put(a: QArray, ind: Any, v: Any, mode: Any = "raise") -> Any:
 def _put_along_axis(arr: QArray, indices: Any, values: Any, axis: Any) -> Any:
     if axis is None or not isinstance(indices, np.ndarray) or indices.ndim != arr.ndim or not _are_integers(indices):
         return None
-    key: list[Any] = list(np.indices(arr.shape, sparse=True))
-    key[checks.axis_of(axis, arr.ndim)] = indices
-    if (positions := _positions(arr.shape, tuple(key))) is None:
+    if (positions := _positions(arr.shape, indexing.along_axis(arr.shape, indices, axis))) is None:
         return None
     spread = np.empty(positions.shape, np.float32)
     spread[...] = values

@@ -143,11 +143,14 @@ def _split(function: Handler, ary: Any, indices_or_sections: Any, axis: int = 0)
     fixed = {np.hsplit: min(ary.ndim - 1, 1), np.vsplit: 0, np.dsplit: 2}
     function(stand_in(ary), indices_or_sections, *[axis] * (function not in fixed))
     axis = fixed.get(function, axis) % ary.ndim
-    spans = [
-        slice(part[0], part[-1] + 1) if part.size else slice(0)
-        for part in np.array_split(np.arange(ary.shape[axis]), indices_or_sections)
-    ]
-    return [ary[(*[slice(None)] * axis, span)] for span in spans]
+    return parts(np.array_split, ary, indices_or_sections, axis)
+
+
+def parts(split: Handler, ary: Any, indices_or_sections: Any, axis: int) -> list[Any]:
+    """Views of the spans into which `split` cuts the indices of that axis."""
+    before = [slice(None)] * axis
+    found = split(np.arange(ary.shape[axis]), indices_or_sections)
+    return [ary[(*before, slice(int(part[0]), int(part[-1]) + 1) if part.size else slice(0))] for part in found]
 
 
 @handles(REARRANGING, "unstack")

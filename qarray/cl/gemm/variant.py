@@ -26,9 +26,8 @@ class GemmVariant(Variant):
     words: int = 1  # runs that it takes at a time
     rows: int = 12  # that a tile should have a multiple of
     line: int = 0  # packed rows longer than this are padded to a multiple of it
-    gathers: bool = (
-        False  # whether the kernel itself aligns, widens, shifts and sums left rows, and packs plain matrices
-    )
+    # Whether the kernel itself aligns, widens, shifts and sums left rows, and packs plain matrices.
+    gathers: bool = False
     reads_patches: bool = False  # whether the left factor may be a convolution's view of an image
     speed: int = 1  # multiply-adds to a unit of work; see `_ir/work.py`
     defines: Callable[[Tile], dict[str, int]] = lambda _: {}  # with RESIDENT, so many groups per unit do all the tiles
