@@ -89,6 +89,8 @@ def _fill_diagonal(a: QArray, val: Any, wrap: bool = False) -> Any:
 def _place(arr: QArray, mask: Any, vals: Any) -> Any:
     if np.size(mask) != arr.size or not np.size(vals) or np.count_nonzero(mask) > arr.size // _SHARE:
         return None
+    if isinstance(vals, np.ndarray) and not np.can_cast(vals.dtype, arr.dtype):  # NumPy refuses it
+        return None
     return np.flatnonzero(mask), np.asarray(vals)
 
 

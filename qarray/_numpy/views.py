@@ -123,7 +123,7 @@ def _restride(function: Handler, m: Any = None, *args: Any, **kwargs: Any) -> An
 def einsum_view(*operands: Any) -> Any:
     """`np.einsum` of one array, where that sums nothing and so gives a view."""
     position = int(isinstance(operands[0], str))
-    if len(operands) not in ((2,) if position else (2, 3)) or not all_quantized(a := operands[position]):
+    if len(operands) not in ((2,) if position else (2, 3)) or type(a := operands[position]) is not QArray:
         return NotImplemented
 
     def of(array: Array) -> Any:

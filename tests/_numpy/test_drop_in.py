@@ -86,3 +86,8 @@ def test_dlpack():
     assert qa.QArray(OnlyDLPack(np.int16([1, 2])), 0.5).qtype == qa.QType("int16", 0.5)
     with pytest.raises(BufferError, match="without a copy"):
         q.__dlpack__(copy=False)
+
+
+def test_compile_names_an_einsum_view_as_what_it_lacks():
+    with pytest.raises(TypeError, match=r"np\.einsum, which has no kernel"):
+        qa.compile(lambda q: np.einsum("ii->i", q), strict=True)(qa.quantize(X))

@@ -107,3 +107,10 @@ def test_the_calibrator_takes_a_batch_in_bounded_memory():
         for part in np.split(batch, 40, axis=1):
             parts.update(part)
         assert whole.qtype == parts.qtype
+
+
+@pytest.mark.parametrize("write", [np.place, np.putmask])
+def test_float64_values_are_refused_as_by_an_ndarray(write):
+    for array in (np.float32(X), qa.quantize(X)):
+        with pytest.raises(TypeError, match="Cannot cast"):
+            write(array, FEW, X)
