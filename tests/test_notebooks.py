@@ -1,4 +1,4 @@
-"""The notebooks run in a Jupyter kernel on the default device, and their stored copies are fit to read."""
+"""The notebooks run on the default device, and their stored copies are fit to read."""
 
 import re
 from importlib.util import find_spec
@@ -16,6 +16,23 @@ get_ipython().display_pub.publish = lambda data, *args, **kwargs: pictures.appen
 slider.value = slider.options[0]
 slider.value = slider.options[-1]
 assert len(set(pictures) - {None}) == 2, "the slider does not change the picture"
+"""
+
+# A shell with inline pictures and rich display, but no Jupyter kernel: with widgets, one can stall awaiting a message.
+IN_IPYTHON = """
+import os
+from IPython.core.interactiveshell import InteractiveShell
+
+class Shell(InteractiveShell):
+    def enable_gui(self, gui=None):
+        pass
+
+os.chdir(folder)
+shell = Shell.instance()
+shell.enable_matplotlib("inline")
+for cell in cells:
+    shell.run_cell(cell, store_history=True).raise_error()
+print("ran", len(cells), "cells")
 """
 
 IN_A_KERNEL = """
@@ -75,5 +92,6 @@ def test_it_runs(path, nbformat, tmp_path):
             pytest.skip(f"{model[0]} cannot be downloaded: {error}")
     cells = [cell.source for cell in code_cells(notebook)] + [MOVE_THE_SLIDER] * ("ipywidgets" in source)
     settings = {"IPYTHONDIR": tmp_path, "JUPYTER_DATA_DIR": tmp_path, "MPLBACKEND": None}
-    shown = script(f"cells, folder = {cells!r}, {str(tmp_path)!r}", IN_A_KERNEL, **settings)
+    runner = IN_IPYTHON if "ipywidgets" in source else IN_A_KERNEL
+    shown = script(f"cells, folder = {cells!r}, {str(tmp_path)!r}", runner, **settings)
     assert "Traceback" not in shown and shown.endswith(f"ran {len(cells)} cells\n")
