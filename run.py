@@ -22,6 +22,7 @@ TASKS = {
     "resnet": ("models", ["examples/resnet.py"]),
     "chat": ("models", ["examples/chat.py"]),
     "cluster": ("cluster", ["examples/cluster_search.py"]),
+    "climate": ("cluster", ["examples/climate.py"]),
     "benchmark": ("benchmarks", ["benchmarks/run.py"]),
     # One process more than cores, since tests often wait for a child.
     "test": ("test", ["-m", "pytest", "-n", str((os.cpu_count() or 1) + 1), "--dist", "worksteal"]),

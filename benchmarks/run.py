@@ -32,6 +32,7 @@ SUITES = {
         "elementwise",
         "conversions",
         "vectors",
+        "packed",
         "resnet18",
         "encoder",
         "language",
@@ -54,6 +55,7 @@ OPTIONAL = {
     "safetensors",
     "skimage",
     "tokenizers",
+    "xarray",
 }
 THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 

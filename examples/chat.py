@@ -31,6 +31,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("question", nargs="?", default="What is the capital of France?")
     parser.add_argument("--weights", "--gguf", default="int8", help="int8, int4, float32, or a GGUF file of the model")
+    parser.add_argument("--cache", choices=("int8", "float16"), default="int8", help="the storage of keys and values")
     parser.add_argument("--model", default=llama.MODEL, help="a name on huggingface.co, or a folder")
     parser.add_argument("--tokens", type=int, default=256, help="the longest answer")
     args = parser.parse_args()
@@ -43,7 +44,7 @@ def main() -> None:
     try:
         tokenizer = tokenizer_of(args.model)
         tokens = list(tokenizer.encode(prompt(args.question)).ids)
-        model = llama.load(args.model, args.weights, len(tokens) + args.tokens)
+        model = llama.load(args.model, args.weights, len(tokens) + args.tokens, args.cache)
     except (OSError, ValueError) as error:
         sys.exit(f"Cannot load the model: {error}")
     if len(tokens) + args.tokens > (most := model.config["max_position_embeddings"]):

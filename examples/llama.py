@@ -69,16 +69,20 @@ class Model(NamedTuple):
     config: dict[str, Any]
     weights: dict[str, Any]
     forward: Callable[..., Any]
+    cache: str = "float32"
 
     def new_cache(self) -> list[tuple[Any, Any]]:
-        """Keys and values for each layer, with room for the whole context."""
+        """Keys and values for each layer, with room for the whole context.
+
+        In int8, each head's row gets its own scale when it is written.
+        """
         context, *_, half = self.weights["cos"].shape
         shape = (self.config["num_key_value_heads"], context, 2 * half)
-        make = (
-            (lambda: qa.empty(shape, qa.QType("float16")))
-            if self.forward is compiled
-            else lambda: np.empty(shape, np.float32)
-        )
+        make = {
+            "int8": lambda: qa.zeros(shape, "int8", axis=2, block_size=shape[2], elastic=True),
+            "float16": lambda: qa.empty(shape, "float16"),
+            "float32": lambda: np.empty(shape, np.float32),
+        }[self.cache]
         return [(make(), make()) for _ in self.weights["layers"]]
 
     def read(self, tokens: Sequence[int], position: int, cache: Any) -> np.ndarray:
@@ -105,8 +109,8 @@ def file_of(model: str, name: str) -> str:
     return str(Path(model, name)) if Path(model).is_dir() else hf_hub_download(model, name)
 
 
-def load(model: str = MODEL, weights: str = "int8", context: int = 2048) -> Model:
-    """`weights` is one of the `SCHEMES`, or the path of a GGUF file of that model."""
+def load(model: str = MODEL, weights: str = "int8", context: int = 2048, cache: str = "int8") -> Model:
+    """`weights` is one of the `SCHEMES`, or the path of a GGUF file of that model. Float32 has a float32 cache."""
     config = json.loads(Path(file_of(model, "config.json")).read_text(encoding="utf-8"))
     if config.get("model_type") != "llama" or config.get("rope_scaling") or config.get("attention_bias"):
         raise ValueError(f"{model} is not a plain Llama model, with no bias and no scaling of positions")
@@ -127,7 +131,7 @@ def load(model: str = MODEL, weights: str = "int8", context: int = 2048) -> Mode
     if weights == "float32":
         return Model(config, found | tables, forward)
     # As QArrays they stay on the device.
-    return Model(config, found | {name: qa.quantize(x, "float32") for name, x in tables.items()}, compiled)
+    return Model(config, found | {name: qa.quantize(x, "float32") for name, x in tables.items()}, compiled, cache)
 
 
 def rotations(context: int, width: int, theta: float) -> dict[str, np.ndarray]:

@@ -37,6 +37,23 @@ def quantized(encoder: Encoder) -> Encoder:
     return dataclasses.replace(encoder, weights=weights, forward=in_8_bits)
 
 
+class Index:
+    """Takes vectors as they come. Each is stored in int8 at its own scale, and the room doubles when it runs out."""
+
+    def __init__(self, width: int) -> None:
+        self._rows, self._count = qa.zeros((16, width), "int8", axis=0, elastic=True), 0
+
+    def add(self, vectors: np.ndarray) -> None:
+        while self._count + len(vectors) > len(self._rows):
+            self._rows = np.concatenate([self._rows, np.zeros_like(self._rows)])
+        self._rows[self._count : self._count + len(vectors)] = vectors
+        self._count += len(vectors)
+
+    @property
+    def vectors(self) -> qa.QArray:
+        return self._rows[: self._count]
+
+
 def documentation() -> dict[str, str]:
     """The opening paragraph of each NumPy function's docstring."""
     found = {}
@@ -68,11 +85,13 @@ def main() -> None:
     cosines = (vectors["float32"] * vectors["qarray"]).sum(axis=1)
     print(f"\ncosine with the float32 embedding: least {cosines.min():.4f}, mean {cosines.mean():.4f}")
 
-    index, names = qa.quantize(vectors["qarray"], "int8", axis=0), list(texts)
-    print(f"index: {index.nbytes:,} bytes, from {vectors['float32'].nbytes:,}")
+    index, names = Index(vectors["qarray"].shape[1]), list(texts)
+    for batch in np.array_split(vectors["qarray"], 8):
+        index.add(batch)
+    print(f"index: {index.vectors.nbytes:,} bytes, from {vectors['float32'].nbytes:,}")
     for question, vector in zip(args.questions, encoders["qarray"].embed(args.questions)):
         print(f"\n{question}")
-        for score, i in zip(*qa.matmul_topk(index, qa.quantize(vector, "int8"), 3)):
+        for score, i in zip(*qa.matmul_topk(index.vectors, qa.quantize(vector, "int8"), 3)):
             print(f"  {score:.2f}  {names[i]}: {texts[names[i]][:80]}")
 
 

@@ -5,6 +5,7 @@ import typing as _typing
 
 from . import _numpy, nn  # noqa: F401
 from ._array import QArray
+from ._base.notices import RangeWarning
 from ._devices import devices, synchronize
 from ._display.trace import trace
 from ._formats.qtype import QType
@@ -19,8 +20,10 @@ from .nn._ranking import matmul_topk, topk
 if _typing.TYPE_CHECKING:
     from . import lowp, plot
     from . import testing as testing
+    from ._advice import advise
     from ._compare import compare
     from ._compile import CompileWarning, compile
+    from ._io.cf import from_cf, to_cf
     from ._io.files import load, save
 
 __version__ = "0.1.0"
@@ -30,13 +33,16 @@ __all__ = [
     "CompileWarning",
     "QArray",
     "QType",
+    "RangeWarning",
     "add",
+    "advise",
     "compare",
     "compile",
     "dequantize",
     "devices",
     "divide",
     "empty",
+    "from_cf",
     "fuse",
     "load",
     "lowp",
@@ -56,6 +62,7 @@ __all__ = [
     "squared_difference",
     "subtract",
     "synchronize",
+    "to_cf",
     "topk",
     "trace",
     "zeros",
@@ -63,7 +70,8 @@ __all__ = [
 
 # Imported on first use, to keep `import qarray` quick: modules, and the homes of functions.
 _LATER = {"lowp": "", "plot": "", "testing": "", "compare": "_compare", "load": "_io.files", "save": "_io.files"}
-_LATER |= {"compile": "_compile", "CompileWarning": "_compile"}
+_LATER |= {"compile": "_compile", "CompileWarning": "_compile", "advise": "_advice"}
+_LATER |= {"from_cf": "_io.cf", "to_cf": "_io.cf"}
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -11,15 +11,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from . import _devices
-from ._base import checks, foreign
+from ._base import checks, foreign, namespace
 from ._base.checks import Array, Shape
-from ._engine import clipping, exact, fitting, indexing, masking, results
+from ._engine import clipping, exact, fitting, indexing, masking, results, roots, wrapping, writes
 from ._engine.grid import Fit, Grid, Wanted, resolve, wanted
 from ._engine.job import Job, values
-from ._engine.planning import planned, planned_into
+from ._engine.planning import planned
 from ._engine.tensor import Tensor
 from ._formats.format import FLOAT_RULES, INTEGER_RULES, RULES, Format
-from ._formats.qtype import QType, describe, either_offset, pickled_fields
+from ._formats.qtype import QType, additions, describe, either_offset, pickled_fields
 from ._formats.table import FORMATS, INT32, format_of
 from ._ir import graph
 from ._ir.expr import F32, DType
@@ -31,10 +31,11 @@ _INFINITY = np.float32(math.inf).tobytes()
 
 
 class QArray(Methods):
-    """An array of integer codes, each standing for the float32 value ``scale * (code - offset)``, or of floats.
+    """Integer codes, each standing for the float32 value ``scale * (code - offset) + intercept``, or of floats.
 
     The constructor wraps a copy of ``codes``; ``qarray.quantize`` makes one from real values. The storage is the
-    codes' own type unless ``storage`` names another; Python integers and int64 become int32.
+    codes' own type unless ``storage`` names another; Python integers and int64 become int32. ``missing`` is
+    the code that reads as NaN; masked codes get one. ``copy=False`` shares the codes' memory, or raises.
     """
 
     __module__ = "qarray"
@@ -57,18 +58,36 @@ class QArray(Methods):
         block_size: int | None = None,
         storage: Any = None,
         zero_point: ArrayLike | None = None,
+        intercept: ArrayLike | None = None,
+        missing: bool | int | None = None,
+        include_zero: bool | None = None,
+        elastic: bool = False,
+        copy: bool | None = True,
     ) -> None:
         if scale is None:
             raise TypeError("scale is needed to give the codes their values")
-        checks.unmasked("codes", codes)
+        given, mask = (
+            codes,
+            np.ma.getmaskarray(codes) if np.ma.isMaskedArray(codes) and np.ma.is_masked(codes) else None,
+        )
         codes = foreign.as_array(codes) if hasattr(codes, "__dlpack__") else codes
         own = FORMATS.get(np.asarray(codes).dtype.name, INT32)
-        kind = format_of(storage) if storage is not None else own if own.is_affine else INT32
+        kind = format_of(storage) if storage is not None else INT32 if own.is_float else own
+        if mask is not None:
+            codes, missing = wrapping.unmasked(np.asarray(codes), mask, kind, missing)
         array = kind.checked_codes(codes)
-        qtype = QType(kind.name, scale, either_offset(offset, zero_point), axis=axis, block_size=block_size)
+        more: dict[str, Any] = {
+            "intercept": intercept,
+            "missing": missing,
+            "include_zero": include_zero,
+            "elastic": elastic,
+        }
+        qtype = QType(kind.name, scale, either_offset(offset, zero_point), axis=axis, block_size=block_size, **more)
         grid = resolve(qtype, array.shape)
         assert isinstance(grid, Grid)
-        self._tensor = Tensor(View.of(array, kind.dtype), grid)
+        shares = copy is not None and not copy
+        view = wrapping.shared(given, array, grid.storage) if shares else View.of(array, kind.dtype)
+        self._tensor = wrap(Tensor(view, grid))._tensor
 
     @property
     def shape(self) -> Shape:
@@ -102,7 +121,7 @@ class QArray(Methods):
         codes = self._tensor.codes
         dense = [view.try_reshape((view.size,)) for view in (codes, codes.transposed(range(self.ndim)[::-1]))]
         c_order, f_order = (flat is not None and (flat.size < 2 or flat.strides == (1,)) for flat in dense)
-        return Flags(c_order, f_order, not codes.overlaps_itself)
+        return Flags(c_order, f_order, codes.buffer.is_writable and not codes.overlaps_itself)
 
     @property
     def codes(self) -> Array:
@@ -126,9 +145,23 @@ class QArray(Methods):
     zero_point = offset
 
     @property
+    def intercept(self) -> Any:
+        return self.qtype.intercept
+
+    @property
+    def missing(self) -> int | None:
+        """The code that reads as NaN."""
+        return self._tensor.format.missing
+
+    @property
+    def elastic(self) -> bool:
+        """Whether the grid follows what is written."""
+        return self._tensor.format.is_elastic
+
+    @property
     def device(self) -> Device:
         """Where the codes are. Those that no OpenCL device has touched are on ``"numpy"``."""
-        return _devices.device_of(self._tensor.codes)
+        return namespace.device_for(namespace.asker(), _devices.device_of(self._tensor.codes))
 
     def to_device(self, device: str) -> QArray:
         """A copy on that device. Under ``device="auto"``, operations on it run there."""
@@ -137,7 +170,7 @@ class QArray(Methods):
 
     def dequantize(self) -> Array:
         """The values, as a new float32 ndarray."""
-        return planned(_dequantized, self._tensor).read()
+        return planned(writes.dequantized, self._tensor).read()
 
     def requantize(self, qtype: Any, *, rounding: str = "half_even") -> QArray:
         """The values rounded once onto ``qtype``'s grid, or onto a fitted one if it has no scale."""
@@ -147,7 +180,7 @@ class QArray(Methods):
         order = checks.one_of("order", str(order or "C").upper(), ("C", "F", "A", "K"))
         if order == "F" or (order != "C" and self.flags.fnc):
             return self.T.copy().T
-        return wrap(planned(_copied, self._tensor))
+        return wrap(planned(writes.copied, self._tensor))
 
     def __getitem__(self, key: Any) -> Any:
         if (mask := masking.mask_in(key, self.shape)) is not None:
@@ -159,23 +192,10 @@ class QArray(Methods):
         return view.dequantize()[()] if index.is_element else view
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        """Rounds the values onto this array's own grid."""
-        mask = masking.mask_in(key, self.shape)
-        index = indexing.parse(key if mask is None else ..., self.shape)
-        source = source_for("value", value, self._tensor.format)
-        target = writable("the array", self._tensor).indexed(index.basic)
-        shape = index.result_shape(target.shape) if mask is None else (int(np.count_nonzero(mask)),)
-        while len(source.shape) > len(shape) and source.shape[0] == 1:
-            source = source.indexed([0, *map(range, source.shape[1:])])
-        checks.broadcasts_to("value", source.shape, "the indexed array", shape)
-        if mask is not None:
-            chosen = planned_into(masking.gather(target, mask), _assigned, source)
-            indexing.written(target.codes, mask, chosen.codes.read())
-        elif index.arrays:
-            chosen = planned_into(indexing.gather(self._tensor, index), _assigned, source)
-            indexing.scatter(target.codes, index, chosen.codes)
-        else:
-            planned_into(target, _assigned, source)
+        """Rounds the values onto this array's own grid, which follows them if it is elastic."""
+        if type(key) is int and type(value) is QArray and value._tensor.buffers[0] is self._tensor.buffers[0]:
+            foreign.refuse_shuffle(sys._getframe(1))
+        writes.assign(self._tensor, key, source_for("value", value, self._tensor.format))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -187,6 +207,10 @@ class QArray(Methods):
         if copy is False:
             raise BufferError("a QArray holds codes, so its values cannot be had without a copy")
         return self.dequantize().__dlpack__(**options)
+
+    @property
+    def __array_namespace__(self) -> Any:
+        return namespace.method_for(namespace.asker())
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return np.empty(0).__dlpack_device__()
@@ -212,18 +236,26 @@ class QArray(Methods):
         qtype = self.qtype
         fields = {name: getattr(qtype, name) for name in ("storage", "scale", "axis", "block_size")}
         offset = self._tensor.grid.offset and qtype.offset.astype(self._tensor.grid.storage.unpacked)
-        return {"version": self._tensor.format.version, "codes": self.codes, "offset": offset, **fields}
+        return {
+            "version": self._tensor.format.version,
+            "codes": self.codes,
+            "offset": offset,
+            **fields,
+            **additions(qtype),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         QArray.__init__(self, **pickled_fields(state))
 
     def __repr__(self) -> str:
-        from ._display.card import granularity  # here and below, so that `import qarray` need not
+        from ._display.card import granularity, traits  # here and below, so that `import qarray` need not
         from ._display.reading import is_small
 
         grid, summarised = self._tensor.grid, self.size > np.get_printoptions()["threshold"]
         parts = [f"shape={self.shape}"] if summarised or (self.size == 0 and self.ndim > 1) else []
-        parameters = describe(self.qtype) if is_small(grid.scale) else [granularity(self._tensor)]
+        parameters = (
+            describe(self.qtype) if is_small(grid.scale) else [granularity(self._tensor), *traits(grid.storage)]
+        )
         details = ", ".join([*parts, f"storage={grid.storage.name!r}", *parameters])
         text = self._text(summarised, separator=", ", prefix="QArray(")
         gap = "\n       " if "\n" in text or len(text) + len(details) > 90 else " "
@@ -251,23 +283,16 @@ class QArray(Methods):
         return np.array2string(points_of(self._tensor, np.ix_(*corners)).values(), threshold=0, **style)
 
 
-def _dequantized(tensor: Tensor) -> View:
-    return Job.on("dequantize", [tensor]).compute(values(tensor))
-
-
-def _copied(tensor: Tensor) -> Tensor:
-    return exact.copied(Job.on("copy", [tensor]), tensor)
-
-
 def converted(op: str, source: Tensor, qtype: Any, method: clipping.Method, rounding: str) -> Tensor:
     """`quantize` and `requantize`."""
     result = planned(_converted, op, source, target := wanted(qtype), method, rounding)
     # A NaN or an infinity makes a fitted scale infinite.
-    if source.format.is_float and isinstance(target, QType) and target.scale is None and graph.can_wait():
+    if source.format.keeps_nan and isinstance(target, QType) and target.scale is None and graph.can_wait():
         scale = result.grid.scale
         # A product will want the same copy of a single scale.
         if (scale.read().max(initial=0) == math.inf) if scale.shape else scale.buffer.content() == _INFINITY:
-            checks.finite("x", planned(_dequantized, source).read())
+            checks.finite("x", planned(writes.dequantized, source).read(), result.format.keeps_nan)
+            raise ValueError("cannot fit a scale to x: its range is too wide for float32")
     return result
 
 
@@ -278,18 +303,14 @@ def _converted(op: str, source: Tensor, qtype: Wanted, method: clipping.Method, 
     if isinstance(target, Fit) and method.name != "minmax":
         low, high = graph.on_host(clipping.range_of, job.dense(values(source)), target, method, remembers=False)
         target = fitting.from_range(job, low, high, target)
-    elif isinstance(target, Fit) and source.format.is_float:
+    elif isinstance(target, Fit) and source.format.keeps_nan:
         target = fitting.fit(job, values(source), target, strict=True)
     return results.requantize(job, source, target, rule)
 
 
-def _assigned(target: Tensor, source: Tensor) -> Tensor:
-    return results.requantize(Job.on("assign", [target, source], out=target), source, target)
-
-
 def wrap(tensor: Tensor) -> QArray:
     array = object.__new__(QArray)
-    array._tensor = tensor
+    array._tensor = roots.adopted(tensor) if tensor.format.is_elastic and not graph.active.get() else tensor
     return array
 
 
@@ -303,6 +324,8 @@ def operand(name: str, value: Any, dtype: DType | None = None) -> Tensor:
         return value._tensor
     if type(value) is np.ndarray and value.dtype is F32 and (dtype is None or dtype is F32):
         return Tensor.plain(View.borrow(value))
+    if type(held := foreign.unlabelled(value)) is QArray:
+        return held._tensor
     with np.errstate(over="ignore"):
         if is_number(value):
             return Tensor.plain(View.of(float(value), F32 if dtype is None else dtype))
@@ -314,6 +337,7 @@ def operand(name: str, value: Any, dtype: DType | None = None) -> Tensor:
 
 def source_for(name: str, value: Any, storage: Format) -> Tensor:
     """Values that are to be rounded to that format. By way of float32, float64 would be rounded to float16 twice."""
+    value = checks.filled(value) if storage.keeps_nan else value
     if storage.dtype.kind == "f" and not isinstance(value, QArray):
         array = checks.real_array(name, float(value) if is_number(value) else value)
         with np.errstate(over="ignore"):
@@ -328,9 +352,3 @@ def float_rule(rounding: Any) -> str:
             f"for real values use {', '.join(map(repr, FLOAT_RULES))}"
         )
     return checks.one_of("rounding", rounding, FLOAT_RULES)
-
-
-def writable(name: str, tensor: Tensor) -> Tensor:
-    if tensor.codes.overlaps_itself:
-        raise ValueError(f"{name} is read-only: it is a broadcast or windowed view, whose elements overlap")
-    return tensor

@@ -55,6 +55,7 @@ def only_on(device, variant=None, request=None):
     token = tracing.counts.set(ran)
     with qa.options(device=device, variant=variant):
         yield device
+        qa.synchronize()  # a GPU's warnings belong to this test
     tracing.counts.reset(token)
     kernels = [
         (where, how) for op, where, how in ran if how != "fallback" and (op not in ON_THE_HOST or where == device)

@@ -8,7 +8,7 @@ import truth
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
-from truth import F32, assert_equal, assert_within_half_a_step, random_qarray, seeds, values
+from truth import F32, assert_equal, assert_within_half_a_step, random_qarray, saturates, seeds, values
 
 import qarray as qa
 
@@ -54,6 +54,7 @@ def test_views_keep_every_value(host, q, data):
 
 @settings(max_examples=400)
 @given(q=qarrays(), data=st.data())
+@saturates
 def test_advanced_indexing_and_assignment(host, q, data):
     x, key = values(q), data.draw(advanced_keys(q.shape))
     assert_equal(np.asarray(q[key]), x[key])
@@ -95,6 +96,7 @@ def test_reshape_is_a_view_where_parameters_can_follow(device):
     assert_equal(q.ravel().dequantize(), values(q).ravel())
 
 
+@saturates
 def test_assignment_rounds_onto_the_grid(device):
     q = qa.zeros((2, 3), qa.QType("uint8", [0.5, 2], 10, axis=0))
     qtype = q.qtype

@@ -32,6 +32,11 @@ def test_cluster_search():
     assert "the same top 10" in python("examples/cluster_search.py", "--rows", "60000")
 
 
+def test_climate():
+    pytest.importorskip("distributed"), pytest.importorskip("zarr")
+    assert "agrees with xarray" in python("examples/climate.py", "--days", "40")
+
+
 @pytest.mark.model
 def test_semantic_search():
     needs_model("sentence-transformers/all-MiniLM-L6-v2")

@@ -17,7 +17,7 @@ LAYERS = {
         "_display",
         "_array",
         "_ops _compare",
-        "_numpy lowp nn _io plot testing",
+        "_numpy lowp nn _io plot testing _advice",
         "_compile",
         "_selftest _tune",
         "__init__",

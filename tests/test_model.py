@@ -11,7 +11,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
-from truth import F32, assert_equal, assert_within_half_a_step, seeds
+from truth import F32, assert_equal, assert_within_half_a_step, saturates, seeds
 
 import qarray as qa
 
@@ -119,6 +119,7 @@ def machine(storage, layout):
 @pytest.mark.parametrize(
     ("storage", "layout"), [("uint8", ()), ("int16", (0,)), ("int4", (1, 4))], ids=["tensor", "axis", "blocks"]
 )
+@saturates
 def test_against_the_model(device, storage, layout):
     # Each new mix of strides compiles a kernel, so the quick profile gives OpenCL fewer runs.
     runs = settings().max_examples * 5 if device == "numpy" else settings().max_examples // 6

@@ -7,6 +7,7 @@ import tracemalloc
 from fractions import Fraction
 
 import numpy as np
+import pytest
 from hypothesis import strategies as st
 
 import qarray as qa
@@ -15,6 +16,7 @@ from qarray import _devices
 STORAGES = ["uint8", "int8", "uint16", "int16", "int32", "uint4", "int4"]
 F32 = np.float32
 
+saturates = pytest.mark.filterwarnings("ignore::qarray.RangeWarning")
 seeds = st.integers(0, 2**32 - 1).map(np.random.default_rng)
 
 
@@ -49,17 +51,17 @@ def random_qarray(rng, storage, shape, axis=None, block_size=None, offset=True):
     return on_grid(random_codes(rng, storage, shape), random_qtype(rng, storage, shape, axis, block_size, offset))
 
 
+def spread(array, qtype, shape):
+    if qtype.block_size:
+        array = np.repeat(array, qtype.block_size, qtype.axis).take(range(shape[qtype.axis]), qtype.axis)
+    elif qtype.axis is not None:
+        array = array.reshape([-1 if i == qtype.axis % len(shape) else 1 for i in range(len(shape))])
+    return np.broadcast_to(array, shape)
+
+
 def parameters(qtype, shape):
     """Scale and offset, one of each per element."""
-
-    def spread(array):
-        if qtype.block_size:
-            array = np.repeat(array, qtype.block_size, qtype.axis).take(range(shape[qtype.axis]), qtype.axis)
-        elif qtype.axis is not None:
-            array = array.reshape([-1 if i == qtype.axis % len(shape) else 1 for i in range(len(shape))])
-        return np.broadcast_to(array, shape)
-
-    return spread(qtype.scale), spread(qtype.offset).astype(np.int64)
+    return spread(qtype.scale, qtype, shape), spread(qtype.offset, qtype, shape).astype(np.int64)
 
 
 def steps(q):
@@ -67,7 +69,9 @@ def steps(q):
 
 
 def values(q):
-    return steps(q).astype(F32) * parameters(q.qtype, q.shape)[0]
+    real = steps(q).astype(F32) * parameters(q.qtype, q.shape)[0]
+    real = real if q.qtype.include_zero else real + spread(q.intercept, q.qtype, q.shape)
+    return real if q.missing is None else np.where(q.codes == q.missing, F32("nan"), real)
 
 
 def round_fraction(x, away=False):

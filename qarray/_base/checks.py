@@ -55,7 +55,16 @@ def shape_of(value: Any) -> Shape:
 
 def unmasked(name: str, value: Any) -> None:
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise TypeError(f"{name} has masked elements, which qarray cannot hold; fill them first")
+        raise TypeError(
+            f"{name} has masked elements, which need a missing code; quantize with missing=True, or fill them"
+        )
+
+
+def filled(value: Any) -> Any:
+    """With NaN for any masked elements."""
+    if not isinstance(value, np.ma.MaskedArray) or value.dtype.kind not in "biuf":
+        return value
+    return np.ma.filled(value.astype(np.promote_types(value.dtype, np.float32)), np.nan)
 
 
 def real_array(name: str, value: Any) -> Array:
@@ -77,16 +86,18 @@ def integer_array(name: str, value: Any, low: int, high: int, owner: str) -> Arr
     huge = array.dtype == object and all(isinstance(item, int) for item in array.flat)
     if array.dtype.kind not in "iu" and not huge:
         raise TypeError(f"{name} must hold integers; got {array.dtype}")
-    for extreme in (array.min(), array.max()) if array.size else ():
+    is_sure = not huge and low <= np.iinfo(array.dtype).min and np.iinfo(array.dtype).max <= high
+    for extreme in (array.min(), array.max()) if array.size and not is_sure else ():
         if not low <= int(extreme) <= high:
             raise ValueError(f"{name} must lie in {low}..{high} for {owner}; got {extreme}")
     return array
 
 
-def finite(name: str, array: Array) -> Array:
-    if not (good := np.isfinite(array)).all():
-        index = first_index(~good)
-        raise ValueError(f"cannot fit a scale to {name}: it holds {array[index]} (as float32) at index {index}")
+def finite(name: str, array: Array, or_nan: bool = False) -> Array:
+    if (bad := np.isinf(array) if or_nan else ~np.isfinite(array)).any():
+        index = first_index(bad)
+        cure = "; missing=True reserves a code for NaN" * bool(np.isnan(array[index]))
+        raise ValueError(f"cannot fit a scale to {name}: it holds {array[index]} (as float32) at index {index}{cure}")
     return array
 
 

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import opcode
 import sys
+from types import FrameType
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+# The attributes by which the CF conventions describe packed data.
+PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
 
 
 def as_array(value: Any) -> NDArray[Any]:
@@ -28,3 +33,30 @@ def _of_torch(tensor: Any) -> Any:
     tensor = tensor.detach().cpu()
     is_narrow = tensor.is_floating_point() and tensor.element_size() < 4 and str(tensor.dtype) != "torch.float16"
     return (tensor.float() if is_narrow else tensor).numpy(force=True)
+
+
+def is_labelled(value: Any) -> bool:
+    xarray = sys.modules.get("xarray")
+    return isinstance(value, (getattr(xarray, "DataArray", ()), getattr(xarray, "Variable", ())))
+
+
+def unlabelled(value: Any) -> Any:
+    """The array inside one of xarray's."""
+    return value.data if is_labelled(value) else value
+
+
+def relabelled(like: Any, array: Any) -> Any:
+    """With the labels of that DataArray or Variable. How a file packed its old values no longer holds."""
+    result = like.copy(deep=False, data=array)
+    result.encoding = {key: x for key, x in like.encoding.items() if key not in (*PACKING, "dtype")}
+    return result
+
+
+def refuse_shuffle(caller: FrameType) -> None:
+    """NumPy's `shuffle` swaps the rows of anything but an ndarray as if they were copies, and so duplicates some.
+
+    It is compiled code, so the frame that seems to assign a row is in the middle of calling it.
+    """
+    code = caller.f_code
+    if "shuffle" in code.co_names and "CALL" in opcode.opname[code.co_code[caller.f_lasti]]:
+        raise TypeError("NumPy cannot shuffle a QArray's rows in place; write q = q[rng.permutation(len(q))]")

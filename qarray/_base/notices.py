@@ -1,10 +1,26 @@
-"""Warnings that point at the user's line."""
+"""Warnings that point at the user's line, and those that follow `np.errstate`."""
 
 from __future__ import annotations
 
+import contextvars
 import sys
 import warnings
 from types import FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_DEFAULT_ERRORS = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
+# How NumPy names each fault to a callback.
+_FAULTS = {"over": ("overflow", 2), "under": ("underflow", 4), "invalid": ("invalid value", 8)}
+_MOST_LINES = 4096
+_registries: dict[tuple[Any, ...], dict[Any, Any]] = {}
+
+
+class RangeWarning(RuntimeWarning):
+    """Values were lost on their way to codes. ``np.errstate`` governs it: ``over``, ``under`` and ``invalid``."""
+
+    __module__ = "qarray"
 
 
 def is_ours(frame: FrameType) -> bool:
@@ -18,3 +34,64 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     while frame is not None and is_ours(frame):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+class Fault(NamedTuple):
+    kind: str  # as `np.errstate` calls it
+    message: str
+
+
+def _numpy_state() -> Any:
+    """The object in which NumPy keeps its error settings. Each `np.errstate` makes a new one."""
+    return next((x for variable, x in contextvars.copy_context().items() if "extobj" in variable.name), None)
+
+
+_FIRST_STATE = _numpy_state()
+
+
+class Caller:
+    """The user's line and error settings, kept for a warning that may come later."""
+
+    __slots__ = ("_callback", "_file", "_line", "_module", "errors")
+
+    def __init__(self) -> None:
+        frame = sys._getframe()
+        while frame.f_back is not None and is_ours(frame):
+            frame = frame.f_back
+        self._file, self._line, self._module = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__")
+        self.errors: dict[str, Any] = dict(np.geterr())
+        self._callback: Any = None if self.errors == _DEFAULT_ERRORS else np.geterrcall()
+        # NumPy ignores underflow by default, but a coarse grid loses far more. That is quiet only if someone said so:
+        # with `over`, or by settings that change nothing else.
+        is_asked = self.errors == _DEFAULT_ERRORS and _numpy_state() not in (None, _FIRST_STATE)
+        if self.errors["under"] == "ignore" and self.errors["over"] != "ignore" and not is_asked:
+            self.errors["under"] = "warn"
+
+    @property
+    def ignores_all(self) -> bool:
+        return all(self.errors[kind] == "ignore" for kind in _FAULTS)
+
+    @property
+    def can_wait(self) -> bool:
+        return "raise" not in self.errors.values()
+
+    def tell(self, fault: Fault, op: str, line: str = "") -> None:
+        """`line` is `file:number`, where that is not the caller's own."""
+        action, message = self.errors[fault.kind], fault.message
+        if action == "raise":
+            raise FloatingPointError(message)
+        if action == "call":
+            self._callback(*_FAULTS[fault.kind])
+        elif action == "log":
+            self._callback.write(f"Warning: {message}\n")
+        elif action == "print":
+            print(f"Warning: {message}", file=sys.stderr)
+        elif action == "warn":
+            file, _, number = (line or f"{self._file}:{self._line}").rpartition(":")
+            if len(_registries) > _MOST_LINES:
+                _registries.clear()
+            # Python shows each text once for a line. These texts hold counts, so the last one's mark is handed on.
+            registry = _registries.setdefault((file, number, op, fault.kind), {})
+            for key in [key for key in list(registry) if type(key) is tuple]:
+                registry[(message, *key[1:])] = registry.pop(key, True)
+            warnings.warn_explicit(message, RangeWarning, file, int(number), self._module or file, registry)

@@ -45,9 +45,9 @@ def beyond(reference: Array, part: Part, storage: Format) -> Array:
     """Where float64 values lie over half a step outside their grid, or have overflowed."""
     if storage.is_float:
         return np.isfinite(reference) & np.isinf(part.values())
-    offset, scale = part.offset.astype(np.float64), part.scale.astype(np.float64)
-    half = 0.5 + (storage.high - storage.low) * _SLACK
-    return (reference < (storage.low - half - offset) * scale) | (reference > (storage.high + half - offset) * scale)
+    (first, last), places = storage.ends, part.places(reference)
+    half = 0.5 + (storage.high - storage.low + abs(part.intercept / part.scale.astype(np.float64))) * _SLACK
+    return (places < first - half) | (places > last + half)
 
 
 def _measured(reference: Source, q: Source) -> Comparison:

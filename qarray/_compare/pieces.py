@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._array import QArray
-from .._base import checks
+from .._base import checks, foreign
 from .._base.checks import Array
 from .._display.reading import box_of
 from .._ir.view import boxes, inverse
@@ -21,7 +21,8 @@ _PIECE = 1 << 16
 
 
 def source(name: str, value: Any) -> Source:
-    return value if isinstance(value, QArray) else checks.real_array(name, value)
+    value = foreign.unlabelled(value)
+    return value if isinstance(value, QArray) else checks.real_array(name, checks.filled(value))
 
 
 def pair(reference: Any, q: Any, where: str = "") -> tuple[Source, Source]:

@@ -12,16 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from .._base import checks
 from .._base.checks import Shape
 from .._base.recording import Untraceable
 from .._engine.grid import Grid, parameter_shape
-from .._engine.job import Formula, order_of, plain, values
+from .._engine.job import Formula, order_of, values
 from .._engine.tensor import Tensor
-from .._formats.format import encode
 from .._ir import expr as e
-from .._ir.elements import is_nibble
-from .._ir.expr import BOOL, F32, I64, DType, Expr
+from .._ir import graph
+from .._ir.expr import F32, I64, DType
 from .._ir.view import View
 from .numbers import Number
 from .recorder import Recorder
@@ -54,6 +52,8 @@ def viewed(x: Item, change: Callable[[Tensor], Tensor], **fields: Any) -> Item:
     tensor, exact = change(x.tensor), x.exact
     if x.shifts and any(new is not old for new, old in zip(tensor.buffers, x.tensor.buffers)):
         raise Untraceable("a view that cuts blocks, of a slice at a run-time position")
+    if tensor.format.is_elastic and tensor.buffers[1] is not x.tensor.buffers[1] and not x.is_current:
+        fields["is_current"] = graph.active.get().unwritten(tensor)  # type: ignore[union-attr]
     blocks = x.blocks and _blocks_after(x, change)
 
     def exact_view() -> Tensor | None:
@@ -81,14 +81,15 @@ def unrounded(recorder: Recorder, op: str, tensor: Tensor, lengths: Lengths = ()
     """An exact result. It is floats, so that a write to it does not round, and its codes serve until then."""
     item = computed(recorder, op, values(tensor)._replace(order=order_of([tensor], tensor.shape)), F32)
     item = item._replace(storage=tensor.format, blocks=tensor.grid.blocks, lengths=lengths)
-    return with_codes(recorder, item, lambda: tensor)
+    kept = recorder.adopted(tensor)
+    return with_codes(recorder, item, lambda: kept)
 
 
 def with_codes(recorder: Recorder, x: Item, make: Callable[[], Tensor | None], *sources: Item) -> Item:
     """`make` is called only if the codes are wanted, and nothing that they depend on has been written."""
     depth = 1 + max([getattr(source.exact, "depth", 0) for source in sources], default=0)
     is_own, are_sources = recorder.unwritten(x.tensor), recorder.unwritten(*[source.tensor for source in sources])
-    once = functools.cache(lambda: make() if are_sources() else None)
+    once = functools.cache(lambda: recorder.adopted(found) if are_sources() and (found := make()) else None)
     exact: Any = lambda: once() if is_own() else None  # noqa: E731
     exact.depth = depth
     return x._replace(exact=exact) if depth <= _DEEPEST_EXACT else x
@@ -175,14 +176,14 @@ def settled(recorder: Recorder, x: Item) -> Tensor:
     if not x.shifts:
         return x.tensor
     views = []
-    for view, shift in zip(views_of(x.tensor), x.shifts):
+    for view, shift in zip(x.tensor.views, x.shifts):
         if shift is not None:
             known = {"shift": recorder.number(shift, I64), "rest": View.counting(view.shape, view.strides)}
             view = looked_up(
                 recorder, view, Formula(e.variable("shift", I64) + e.variable("rest", I64), known, view.shape)
             )
         views.append(view)
-    return with_views(x.tensor, views)
+    return x.tensor.with_views(views)
 
 
 def looked_up(recorder: Recorder, view: View, position: Formula) -> View:
@@ -193,80 +194,6 @@ def looked_up(recorder: Recorder, view: View, position: Formula) -> View:
     )
 
 
-def views_of(tensor: Tensor) -> list[View]:
-    """In the order of its buffers."""
-    return [tensor.codes, tensor.grid.scale, tensor.grid.offset][: len(tensor.buffers)]  # type: ignore[return-value]
-
-
-def with_views(tensor: Tensor, views: Sequence[View]) -> Tensor:
-    return Tensor(views[0], tensor.grid._replace(**dict(zip(("scale", "offset"), views[1:]))))  # type: ignore[arg-type]
-
-
 def whole(recorder: Recorder, x: Any) -> Tensor:
     """For work that knows nothing of run-time numbers."""
     return settled(recorder, pinned(recorder, lifted(recorder, x)))
-
-
-def store(
-    recorder: Recorder,
-    target: Any,
-    source: Item,
-    where: Item | None = None,
-    rule: str = "half_even",
-    overflow: str = "saturate",
-) -> None:
-    if type(target) is not Item or not target.is_writable or target.tensor.codes.overlaps_itself:
-        raise Untraceable("a write to an array that is read-only, or that was not made with like= or a *_like function")
-    while source.ndim > target.ndim and source.shape[0] == 1:
-        source = pinned(recorder, source, [0])
-        source = viewed(source, lambda x: x.indexed([0, *map(range, x.shape[1:])]), lengths=source.lengths[1:])
-    places = [(x.tensor.codes, tuple(map(id, x.shifts + x.lengths))) for x in (source, target)]
-    if places[0] == places[1] and source.tensor.grid == target.tensor.grid:
-        return
-    (target, source, *masks), lengths = aligned(recorder, [target, source, *([where] if where else ())])
-    for name, x in zip(("value", "where"), (source, *masks)):
-        checks.broadcasts_to(name, x.shape, "the array", target.shape)
-    if any(length is not own for length, own in zip(lengths, target.each_length)):
-        raise Untraceable("a write of a run-time length to an axis of length 1")
-    old, new, out = settled(recorder, target), settled(recorder, source), target.tensor.codes
-    if new.grid == old.grid:
-        codes = plain(new.codes)
-    else:
-        codes = values(new)
-        value = codes.expr.to(F32) if target.storage else codes.expr
-        codes = codes.then(encode(value, old.grid.form("out"), rule, overflow), old.grid.inputs("out", out.shape))
-    tests = [values(settled(recorder, mask), "mask") for mask in masks]
-    for test in filter(None, [*tests, inside(recorder, out.shape, lengths, range(out.ndim))]):
-        chosen: Expr = e.select(test.expr.to(BOOL), codes.expr, e.variable("old", out.dtype))
-        codes = codes.then(chosen, {**test.inputs, "old": old.codes})
-    job, codes = recorder.job("assign"), codes._replace(shape=out.shape)
-    if target.shifts and target.shifts[0] is not None:
-        new_codes, shift = job.compute(codes, out.dtype), target.shifts[0]
-        if is_nibble(out.dtype):
-            if out.strides[-1:] != (1,) or not recorder.holds(
-                _are_even, shift, out.start, out.shape[-1], *out.strides[:-1]
-            ):
-                raise Untraceable("a write of 4-bit codes at a run-time position, in rows that are not whole bytes")
-            new_codes, out, shift = _as_bytes(new_codes), _as_bytes(out), shift // 2
-        codes = plain(new_codes)
-        codes = codes.then(e.shifted(codes.expr, e.variable("shift", I64)), {"shift": recorder.number(shift, I64)})
-    job.store(codes, out)
-
-
-def _are_even(*numbers: int) -> bool:
-    return not any(number % 2 for number in numbers)
-
-
-def _as_bytes(nibbles: View) -> View:
-    shape, strides = (*nibbles.shape[:-1], nibbles.shape[-1] // 2), (*(n // 2 for n in nibbles.strides[:-1]), 1)
-    return View(nibbles.buffer, np.dtype(np.uint8), shape, strides, nibbles.start // 2)
-
-
-def into(recorder: Recorder, out: Any, result: Any) -> Any:
-    """The `out=` of a function that is no ufunc."""
-    if out is None or result is NotImplemented:
-        return result
-    if type(out) is Item and (out.ndim != result.ndim or not np.can_cast(result.dtype, out.dtype, "same_kind")):
-        return NotImplemented
-    store(recorder, out, result)
-    return out

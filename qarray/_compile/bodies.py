@@ -80,7 +80,7 @@ def with_body(primitive: Primitive, body: Body, outputs: tuple[View, ...]) -> Pr
     if isinstance(primitive, Select):
         return primitive._replace(keys=body.exprs[0], inputs=dict(body.inputs))
     if isinstance(primitive, Stage):
-        return Stage(body.exprs, outputs, dict(body.inputs))
+        return Stage(body.exprs, outputs, dict(body.inputs), primitive.note)
     if isinstance(primitive, Reduction):
         every = (*primitive.earlier, *primitive.folds)
         folds = tuple(fold._replace(name=f"r{i}", expr=x) for i, (fold, x) in enumerate(zip(every, body.exprs)))

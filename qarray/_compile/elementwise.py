@@ -24,7 +24,7 @@ from .._ops import creation, evaluation
 from .._ops.arguments import named
 from .._ops.evaluation import Tape, single
 from .._ops.fusion import ON_TRUTH
-from . import access
+from . import access, storing
 from .access import is_single, lifted
 from .numbers import Number
 from .recorder import HANDLERS, Recorder, traces
@@ -95,7 +95,7 @@ def _ufunc(recorder: Recorder, ufunc: np.ufunc, method: str, *inputs: Any, **opt
     if ufunc in UFUNCS and any(map(_is_quantized, (*inputs, out))):
         operation, inputs = operations.for_ufunc(ufunc, inputs)
         tape = single(operation, len(inputs))
-        return evaluated(recorder, operation.name, tape, dict(zip("ab", inputs)), out=out, where=where)
+        return evaluated(recorder, operation.name, tape, dict(zip("ab", inputs)), out=out, where=where, warns=True)
     result = _on_ndarrays(recorder, ufunc, inputs)
     return result if out is None else _written(recorder, out, result, where)
 
@@ -128,12 +128,12 @@ def _is_positive(x: Any) -> bool:
     return bool(x > 0)
 
 
-def _written(recorder: Recorder, out: Any, result: Item, where: Any, *how: str) -> Any:
+def _written(recorder: Recorder, out: Any, result: Item, where: Any, *how: Any) -> Any:
     if type(out) is Item and not np.can_cast(result.dtype, out.dtype, "same_kind"):
         raise TypeError(f"cannot cast the result from {result.dtype} to {out.dtype}")
     if type(out) is Item and result.ndim > out.ndim:
         raise ValueError(f"cannot broadcast the result of shape {result.shape} to out of shape {out.shape}")
-    access.store(recorder, out, result, None if where is True else lifted(recorder, where), *how)
+    storing.store(recorder, out, result, None if where is True else lifted(recorder, where), *how)
     return out
 
 
@@ -148,6 +148,7 @@ def evaluated(
     rounding: str = "acl",
     overflow: str = "saturate",
     where: Any = True,
+    warns: bool = False,
 ) -> Any:
     """By the result rules, but that a result which would be fitted stays unrounded."""
     given, counted, truth = list(arguments.values()), evaluation.value_arguments(tape), evaluation.gives_truth(tape)
@@ -170,11 +171,13 @@ def evaluated(
         return Item(found, found.format)
     result = access.computed(recorder, name, real, real.expr.dtype)._replace(lengths=lengths)
     if out is not None:
-        return _written(recorder, out, result, where, *how)
+        updates = type(out) is Item and any(storing.is_same(x, out) for x in given)
+        kind = evaluation.write_kind(tape, list(map(is_single, given)), updates) if warns else None
+        return _written(recorder, out, result, where, *how, kind, name, updates)
     if truth or not arrays or not all(x.storage for x in arrays):
         return result._replace(is_scalar=not real.shape)
     layouts = {_layout(items[i], real.shape) for i in are_arrays} - {()}
-    storage = recorder.result_option or results.widest_of([x.storage for x in arrays if x.storage])
+    storage = results.widest_of([x.storage for x in arrays if x.storage], recorder.result_option)
     result = result._replace(storage=storage, blocks=layouts.pop() if len(layouts) == 1 else ())
     if len(tape) > 1:
         return result
@@ -193,9 +196,9 @@ def _exactly(recorder: Recorder, operation: Operation, items: list[Item], shape:
         return None
     tensors = [access.coded(x).tensor for x in items]
     choices = list(zip(items, tensors))[operation.conditions :]
-    if not all(x.format.is_affine or (item.is_scalar and recorder.can_read(x.codes.buffer)) for item, x in choices):
+    if not all(not x.format.is_float or (item.is_scalar and recorder.can_read(x.codes.buffer)) for item, x in choices):
         return None
-    grids = [x.grid for _, x in choices if x.format.is_affine]
+    grids = [x.grid for _, x in choices if not x.format.is_float]
     needs_values = len(set(grids)) > 1 or not operation.picks
     if needs_values and not all(recorder.can_read(buffer) for grid in grids for buffer in grid.buffers):
         return None
@@ -206,7 +209,7 @@ def _picking(recorder: Recorder, operation: Operation, operands: Sequence[Any], 
     choices = operands[operation.conditions :]
     if any(map(_is_quantized, (*choices, out))):
         arguments = dict(zip("abc", operands))
-        return evaluated(recorder, operation.name, single(operation, len(operands)), arguments, out=out)
+        return evaluated(recorder, operation.name, single(operation, len(operands)), arguments, out=out, warns=True)
     dtype = np.result_type(*[x() if type(x) is type else x for x in map(_type_of, choices)])
     # A Python int may lie outside a narrow type, as a bound that clips nothing.
     wide = I32 if dtype == BOOL or (dtype.kind in "iu" and dtype.itemsize < 4 and not operation.conditions) else dtype
@@ -224,10 +227,14 @@ def where(recorder: Recorder, condition: Any, *choices: Any) -> Any:
     if (
         result.storage
         and not result.storage.is_float
-        and any(recorder.holds(operations.may_be_mask, x) for x in numbers)
+        and any(recorder.holds(_masks, x, result.storage.keeps_nan) for x in numbers)
     ):
         return Item(result.tensor, lengths=result.lengths)  # a grid that reached the mask would lose the rest
     return result
+
+
+def _masks(number: Any, keeps_nan: bool) -> bool:
+    return operations.may_be_mask(number) and not (keeps_nan and number != number)
 
 
 @traces(np.clip)

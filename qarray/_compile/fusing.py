@@ -47,6 +47,11 @@ class Node:
         return {view.buffer for view in self.outputs}
 
     @property
+    def is_checked(self) -> bool:
+        """Only a stage of its own keeps a tally."""
+        return isinstance(self.primitive, Stage) and self.primitive.note is not None
+
+    @property
     def finished(self) -> Primitive:
         return with_body(self.primitive, self.body, self.outputs)
 
@@ -145,7 +150,7 @@ class _Pass:
         return False
 
     def _inlined(self, node: Node) -> bool:
-        if not isinstance(node.primitive, Stage):
+        if not isinstance(node.primitive, Stage) or node.is_checked:
             return False
         out, readers = node.outputs[0], _living(node.readers)
         uses = [reader.uses(out.buffer) for reader in readers]
@@ -173,7 +178,12 @@ class _Pass:
             return False
         reader = readers[0]
         names = reader.uses(out.buffer)
-        if not names or not self._can_wait(node, reader) or any(view.buffer in reader.writes for view in node.factors):
+        if (
+            not names
+            or reader.is_checked
+            or not self._can_wait(node, reader)
+            or any(view.buffer in reader.writes for view in node.factors)
+        ):
             return False
         found = _with_epilogue(node, reader, names) or _with_rounds(node, reader, names)
         if found is None or not _is_sound(*found):

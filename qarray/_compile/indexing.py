@@ -21,7 +21,7 @@ from .._ir import expr as e
 from .._ir import graph
 from .._ir.expr import BOOL, F32, I64
 from .._ir.view import View
-from . import access
+from . import access, storing
 from .access import lifted
 from .numbers import Number, linear
 from .recorder import HANDLERS, Recorder, traces
@@ -127,7 +127,7 @@ def _basic(recorder: Recorder, x: Item, key: Any) -> tuple[Item, Index, list[Any
         x = access.viewed(x._replace(exact=None), lambda tensor: tensor.unblocked(sliced))
     shifts = list(x.shifts or [None] * len(x.tensor.buffers))
     for axis, number, _ in moves:
-        for i, view in enumerate(access.views_of(x.tensor)):
+        for i, view in enumerate(x.tensor.views):
             block = 1 if i == 0 else x.tensor.grid.blocks and x.tensor.grid.blocks[axis]
             if block and view.shape[axis] > 1 and view.strides[axis]:
                 before = 0 if shifts[i] is None else shifts[i]
@@ -207,11 +207,11 @@ def _gathered(recorder: Recorder, x: Item, index: Index, sources: list[Any], key
         return access.looked_up(recorder, view, Formula(functools.reduce(e.add, terms), inputs, shape, order=order))
 
     x = access.coded(x)
-    tensor, shifts, layout = x.tensor, x.shifts or (None,) * 3, access.layout_of(x)
+    tensor, shifts, layout = x.tensor, x.shifts or (None,) * 4, access.layout_of(x)
     codes, grid = taken(tensor.codes, shifts[0], dict.fromkeys(arrays, 1), picked), tensor.grid
     varying = {axis: layout[axis] for axis in arrays if layout and 0 < layout[axis] < x.shape[axis]}
     blocks = layout and placed(moving(varying), [layout[axis] for axis in others])
-    parameters = list(zip(access.views_of(tensor), shifts))[1:]
+    parameters = list(zip(tensor.views, shifts))[1:]
     if grid.blocks:
         extents = tuple(n if moves else 1 for n, moves in zip(picked, moving(varying)))
         moved = iter([taken(view, shift, varying, extents) for view, shift in parameters])
@@ -239,11 +239,11 @@ def assign(recorder: Recorder, x: Item, key: Any, value: Any) -> None:
         (first, *_), _ = access.aligned(recorder, [_leading(mask, x.ndim), x])
         if mask.ndim > x.ndim or first.shape[: mask.ndim] != access.bucketed(recorder, x).shape[: mask.ndim]:
             raise Untraceable("a mask of another shape than the array's")
-        return access.store(recorder, x, source, _leading(mask, x.ndim))
+        return storing.store(recorder, x, source, _leading(mask, x.ndim))
     view, index, _ = _basic(recorder, x, key)
     if index.arrays:
         raise Untraceable("assignment through an index array, which has no kernel")
-    return access.store(recorder, view, source)
+    return storing.store(recorder, view, source)
 
 
 def _leading(mask: Item, ndim: int) -> Item:
@@ -261,9 +261,9 @@ def _take(recorder: Recorder, a: Any, indices: Any, axis: Any = None, out: Any =
     if access.is_single(indices):  # unlike an index, it gives a copy
         indices = access.viewed(lifted(recorder, indices), lambda x: x.indexed([None]))
         found = _take(recorder, a, indices, axis)
-        return access.into(recorder, out, got(recorder, found, (*[_ALL] * checks.axis_of(axis or 0, found.ndim), 0)))
+        return storing.into(recorder, out, got(recorder, found, (*[_ALL] * checks.axis_of(axis or 0, found.ndim), 0)))
     a = HANDLERS[np.ravel](recorder, a) if axis is None else a
-    return access.into(recorder, out, got(recorder, a, (*[_ALL] * checks.axis_of(axis or 0, a.ndim), indices)))
+    return storing.into(recorder, out, got(recorder, a, (*[_ALL] * checks.axis_of(axis or 0, a.ndim), indices)))
 
 
 @traces(np.take_along_axis)

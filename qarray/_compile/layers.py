@@ -21,11 +21,11 @@ from .._formats.table import INT32
 from .._ir.expr import BOOL, F32, F64, I64
 from .._ops import creation
 from .._ops.arguments import named as named_grid
-from .._ops.matmul import matmul
+from .._ops.matmul import matmul, product_of
 from ..nn import _attention
 from ..nn._normalization import dim_of
 from ..nn._ranking import TopK, matmul_topk
-from . import access, elementwise
+from . import access, elementwise, storing
 from .access import lifted
 from .recorder import Handler, Recorder, mapped, traces, traces_each
 from .value import Item, tidy
@@ -42,9 +42,9 @@ def _real(recorder: Recorder, x: Item) -> Item:
 def _factor(recorder: Recorder, x: Any) -> Item:
     """Sums that would be narrowed for a product stay as they are, as floats."""
     x = _real(recorder, lifted(recorder, x))
-    if x.storage is not INT32:
+    if not (x.storage and x.storage.holds_sums):
         x = access.coded(x)
-    return elementwise.cast(recorder, x, F32)._replace(storage=INT32) if x.tensor.format.holds_sums else x
+    return elementwise.cast(recorder, x, F32)._replace(storage=x.storage) if x.tensor.format.holds_sums else x
 
 
 def _run(recorder: Recorder, function: Handler, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -67,7 +67,7 @@ def _of_product(recorder: Recorder, factors: Sequence[Item], bias: Any = None) -
         return None
     widest = results.widest_of([x.storage for x in (*factors, bias) if type(x) is Item and x.storage])
     chosen = recorder.result_option
-    return chosen if chosen and chosen.is_float else widest if widest.is_float else INT32
+    return chosen if chosen and chosen.is_float else widest if widest.is_float else INT32.inheriting(widest)
 
 
 @traces_each(*_PRODUCTS)
@@ -78,14 +78,14 @@ def _weighted(recorder: Recorder, function: Handler, x: Any, w: Any, bias: Any =
 
 
 @traces(matmul)
-def _matmul(recorder: Recorder, a: Any, b: Any, *, out: Any = None, **options: Any) -> Any:
+def _matmul(recorder: Recorder, a: Any, b: Any, *, out: Any = None, warns: bool = False, **options: Any) -> Any:
     a, b = _factor(recorder, a), _factor(recorder, b)
     storage, lengths = _of_product(recorder, (a, b), options.get("bias")), ()
-    if type(out) is Item and out.is_coded:
+    if type(out) is Item and out.is_coded and not out.tensor.format.is_elastic:
         target = access.pinned(recorder, out)
         if target.shifts or not target.is_writable:
             raise Untraceable("matmul with such an out=")
-        _run(recorder, matmul, (a, b), {**options, "out": target})
+        _run(recorder, product_of, (a, b), {**options, "out": target, "warns": warns})
         return out
     if (
         (a.lengths or b.lengths)
@@ -95,9 +95,16 @@ def _matmul(recorder: Recorder, a: Any, b: Any, *, out: Any = None, **options: A
     ):
         a, b, lengths = _masked_factors(recorder, a, b)
     found = _item(recorder, "matmul", _run(recorder, matmul, (a, b), options), options.get("qtype"), storage)
-    if found.storage is INT32 and not found.is_coded and not found.exact and a.ndim == found.ndim and b.ndim == 2:
+    if (
+        found.storage
+        and found.storage.holds_sums
+        and not found.is_coded
+        and not found.exact
+        and a.ndim == found.ndim
+        and b.ndim == 2
+    ):
         found = found._replace(blocks=_of_sums(a, b))
-    return access.into(recorder, out, found._replace(lengths=lengths))
+    return storing.into(recorder, out, found._replace(lengths=lengths))
 
 
 def _of_sums(a: Item, b: Item) -> tuple[int, ...]:
@@ -135,10 +142,10 @@ def _numpy_matmul(recorder: Recorder, a: Any, b: Any, /, out: Any = None, **othe
         return NotImplemented
     dtype = np.result_type(a.dtype, b.dtype)
     if a.storage or b.storage or dtype in (F32, F64):
-        return _matmul(recorder, a, b, out=out)
+        return _matmul(recorder, a, b, out=out, warns=True)
     if dtype.kind != "f":
         return NotImplemented
-    return access.into(recorder, out, elementwise.cast(recorder, _matmul(recorder, a, b), dtype))
+    return storing.into(recorder, out, elementwise.cast(recorder, _matmul(recorder, a, b), dtype))
 
 
 @traces_each(matmul_topk)
@@ -151,7 +158,7 @@ def _search(recorder: Recorder, function: Handler, a: Any, b: Any, k: Any, **opt
 
 
 def _of_layer(recorder: Recorder, x: Item) -> Format | None:
-    return x.storage and (recorder.result_option or x.storage.in_bytes)
+    return x.storage and results.widest_of([x.storage], recorder.result_option)
 
 
 @traces_each(*_LAYERS)
@@ -205,7 +212,7 @@ def _attend(recorder: Recorder, function: Handler, *args: Any, **kwargs: Any) ->
     how = _attention.causality(recorder.pin(dropout), is_causal), bool(groups), named_grid(qtype)
     result = _attention.attended(*tensors, *numbers, *how)  # type: ignore[call-arg, arg-type]
     kinds = [x.storage for x in operands[:3] if x.storage]
-    storage = (recorder.result_option or results.widest_of(kinds)) if len(kinds) == 3 else None
+    storage = results.widest_of(kinds, recorder.result_option) if len(kinds) == 3 else None
     return _item(recorder, "attention", wrap(result), qtype, storage)
 
 
@@ -218,7 +225,7 @@ def _quantize(recorder: Recorder, function: Handler, x: Any, *args: Any, **optio
         source = elementwise.cast(recorder, x, np.float16 if is_half else F32)
     tensor = _run(recorder, function, (source, *args), options)._tensor
     scale = tensor.grid.scale
-    if not source.tensor.format.is_affine and not recorder.can_read(scale.buffer) and scale.size:
+    if source.tensor.format.keeps_nan and not recorder.can_read(scale.buffer) and scale.size:
         error = ValueError("cannot fit a scale to x: it holds NaN or an infinity")
         recorder.require(plain(scale).then(~(plain(scale).expr < math.inf)), error)
     return Item(tensor, tensor.format)

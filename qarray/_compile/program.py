@@ -67,6 +67,7 @@ class Program:
             self._runs += backend.chained(alike) if is_launch else list(map(_deriving, alike))
         self._fresh = [(new(place), backend.allocator(nbytes)) for place, nbytes in results.items()]
         own = [(numbers["slot", slot], backend.allocator(nbytes)) for slot, nbytes in enumerate(slots)]
+        self._audit = (audit := builder.audit) and audit._replace(page=new(audit.page), slot=new(audit.slot))
         self.kept = list(map(self.place, kept))
         constants = {new(place): buffer for place, buffer in builder.constants.items()}
         if sum(slots) <= (_KEPT_ON_GPU if backend.device.kind == "gpu" else _KEPT_BYTES):
@@ -103,6 +104,8 @@ class Program:
             places[place] = derive(pick(places))
         for place, allocate in self._fresh:
             places[place] = allocate(())
+        if audit := self._audit:
+            places[audit.page], places[audit.slot] = audit.ledger.open(len(audit.notes))
         with self._lock:
             for run in self._runs:
                 run(places)
@@ -111,6 +114,8 @@ class Program:
         if self._errors and any(flags := places[self.kept[-1]].read(0, 4 * len(self._errors)).tobytes()[::4]):
             error = self._errors[flags.index(1)]
             raise type(error)(*error.args)
+        if audit := self._audit:
+            audit.ledger.close((places[audit.page], places[audit.slot]), audit.notes, places[: self._given])
 
 
 def _number(value: Any, dtype: Any) -> Buffer:

@@ -19,7 +19,7 @@ from .._array import QArray
 from .._base import notices, recording, settings
 from .._base.checks import Array, Shape
 from .._base.recording import StandIn, Untraceable
-from .._engine import decisions
+from .._engine import decisions, roots
 from .._engine.job import Formula, Job
 from .._engine.tensor import Tensor
 from .._formats import floats
@@ -79,6 +79,9 @@ class Recorder(Graph):
         self.errors: list[Exception] = []
         self.flags = self.placeholder(backend.home)
         self.result_option: Any = None
+        self.line = ""  # of the call at hand
+        # Of elastic arrays, by their codes. None stands for one that the program cannot write.
+        self.roots: dict[Buffer, Tensor | None] = {}
         # Arrays that the function made for itself, or reached in a way that `captures` cannot see.
         self.strangers: dict[int, tuple[weakref.ref[Array], Array]] = {}
         self.coded_strangers: dict[Buffer, Any] = {}
@@ -145,21 +148,39 @@ class Recorder(Graph):
         def opened(x: Any) -> Any:
             item = item_of(x) if type(x) is Value else x
             if type(item) is Item and item.is_current and not item.is_current():
-                raise Untraceable("a view at a traced index, after a write to its array")
+                raise Untraceable(
+                    "a view at a traced index, or across an elastic array's blocks, after a write to the array"
+                )
             return item
 
+        def owning(x: Any) -> Any:
+            is_new = type(x) is Item and (tensor := self.adopted(x.tensor)) is not x.tensor
+            if is_new and (x.lengths or x.shifts):
+                self.roots[tensor.codes.buffer] = None
+            return x._replace(tensor=tensor) if is_new else x
+
         self._options = options = entry.options or {}
+        self.line = entry.line
         self.result_option = options.get("result", settings.defaults["result"])
         unrounded = {"device": self.backend.device, "result": floats.plain(F32)}
         tokens = settings.overrides.set(options | unrounded), graph.active.set(self), recording.recorder.set(None)
         try:
-            return entry.handler(self, *mapped(opened, entry.args), **mapped(opened, entry.kwargs))
+            return mapped(owning, entry.handler(self, *mapped(opened, entry.args), **mapped(opened, entry.kwargs)))
         except UnreadableError:
             raise Untraceable("a traced array as an option, such as a scale; pass a QType or a number") from None
         finally:
             for token in tokens:
                 token.var.reset(token)  # type: ignore[arg-type]
             self.origins += [entry] * (len(self.nodes) - len(self.origins))
+
+    def adopted(self, tensor: Tensor) -> Tensor:
+        """A new elastic array gets parameters of its own."""
+        buffer = tensor.codes.buffer
+        if not tensor.format.is_elastic or buffer in self.roots or type(buffer) is not Placeholder or 0 in tensor.shape:
+            return tensor
+        root, view = roots.split(self.job("copy"), tensor, True)
+        self.roots[root.codes.buffer] = root
+        return view
 
     def _snapshot(self, x: Any) -> Any:
         if type(x) is QArray:

@@ -23,7 +23,7 @@ from .._ir.primitives import Fold
 from .._ir.view import View, dense_strides
 from ..nn._normalization import dim_of
 from ..nn._ranking import TopK
-from . import access, elementwise, indexing, shapes
+from . import access, elementwise, indexing, shapes, storing
 from .recorder import Handler, Recorder, traces, traces_each
 from .value import Item, tidy
 
@@ -50,7 +50,7 @@ def _count(x: Item, axes: Shape) -> Any:
 
 
 def _sum(recorder: Recorder, x: Item, axes: Shape, dtype: DType) -> Item:
-    if x.tensor.format.is_affine and dtype == F32 and not x.lengths:
+    if not x.tensor.format.is_float and dtype == F32 and not x.lengths:
         return Item(Tensor.plain(reductions.total(recorder.job("sum"), access.settled(recorder, x), axes)))
     return _folded(recorder, "sum", x, _values(recorder, x, dtype), axes, e.add)
 
@@ -60,6 +60,12 @@ def _mean(recorder: Recorder, x: Item, axes: Shape, dtype: DType) -> Item:
 
 
 def _variance(recorder: Recorder, x: Item, axes: Shape, dtype: DType, ddof: Any) -> Item:
+    if x.tensor.format.has_intercept and dtype == F32 and not x.lengths:
+        return Item(
+            Tensor.plain(
+                reductions.variance(recorder.job("var"), access.settled(recorder, x), axes, recorder.pin(ddof), False)
+            )
+        )
     squares = _apply(recorder, "var", lambda a, b: (a - b) * (a - b), dtype, x, _mean(recorder, x, axes, dtype))
     total = _sum(recorder, squares, axes, dtype)
     return _apply(recorder, "var", lambda a, n: a / e.at_least(n, 0), dtype, total, _count(x, axes) - ddof)
@@ -142,7 +148,45 @@ def _reduce(recorder: Recorder, function: Handler, a: Any, *args: Any, **kwargs:
         found = _picked(recorder, found, x, axes, name == "max")
     if not keeps:
         found = indexing.got(recorder, found, tuple(0 if i in axes else slice(None) for i in range(x.ndim)))
-    return access.into(recorder, given.get("out"), found)
+    return storing.into(recorder, given.get("out"), found)
+
+
+@traces_each(np.nansum, np.nanmean, np.nanvar, np.nanstd, np.nanmax, np.nanmin)
+def _skipping_nan(recorder: Recorder, function: Handler, a: Any, *args: Any, **kwargs: Any) -> Any:
+    name, x = function.__name__.removeprefix("nan"), access.pinned(recorder, access.lifted(recorder, a))
+    ordinary = getattr(np, name)
+    if x.dtype.kind != "f" or not (x.storage or x.tensor.format).keeps_nan:
+        return _reduce(recorder, ordinary, x, *args, **kwargs)
+    given = {key: y for key, y in (dict(zip(_PARAMETERS[ordinary], args)) | kwargs).items() if y is not None}
+    if given.keys() - {"axis", "keepdims", "ddof"} or x.dtype != F32 or 0 in x.shape or not x.ndim:
+        return NotImplemented
+    axes = tuple(sorted(normalize_axis_tuple(given.get("axis", range(x.ndim)), x.ndim)))
+    job, tensor, keeps = (
+        recorder.job(function.__name__),
+        access.settled(recorder, access.coded(x)),
+        given.get("keepdims"),
+    )
+    if name in ("max", "min"):
+        picked = reductions.extreme(job, tensor, axes, name == "max", True)
+        found = access.computed(recorder, name, values(picked), F32)
+        if x.storage and (keeps or len(axes) < x.ndim):
+            is_exact = not picked.format.is_plain
+            found = (
+                access.unrounded(recorder, name, picked)
+                if is_exact
+                else found._replace(storage=INT32.inheriting(x.storage))
+            )
+    elif name in ("sum", "mean"):
+        found = Item(Tensor.plain((reductions.total if name == "sum" else reductions.mean)(job, tensor, axes, True)))
+    else:
+        found = Item(
+            Tensor.plain(
+                reductions.variance(job, tensor, axes, recorder.pin(given.get("ddof", 0)), name == "std", True)
+            )
+        )
+    return (
+        found if keeps else indexing.got(recorder, found, tuple(0 if i in axes else slice(None) for i in range(x.ndim)))
+    )
 
 
 def _picked(recorder: Recorder, found: Item, x: Item, axes: Shape, largest: bool) -> Item:
@@ -150,13 +194,13 @@ def _picked(recorder: Recorder, found: Item, x: Item, axes: Shape, largest: bool
 
     def exactly() -> Tensor | None:
         tensor = access.coded(x).tensor
-        if not tensor.format.is_affine or set(axes) & set(tensor.varying) or x.lengths or x.shifts:
+        if tensor.format.is_float or set(axes) & set(tensor.varying) or x.lengths or x.shifts:
             return None
         return reductions.extreme(recorder.job("max" if largest else "min"), tensor, axes, largest)
 
     blocks = access.layout_of(x)
     if blocks and any(0 < blocks[axis] < x.shape[axis] for axis in axes):
-        return found._replace(storage=INT32)
+        return found._replace(storage=INT32.inheriting(*filter(None, [x.storage])))
     return access.with_codes(recorder, found._replace(storage=x.storage, blocks=blocks), exactly, x)
 
 

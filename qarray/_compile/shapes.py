@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,8 @@ from .._array import wrap
 from .._base import checks
 from .._base.checks import Shape
 from .._base.recording import Untraceable
-from .._engine import exact, joining, results, shaping
-from .._engine.grid import Grid, parameter_shape
+from .._engine import exact, fitting, joining, results, shaping
+from .._engine.grid import Fit, Grid, parameter_shape
 from .._engine.job import order_of, plain
 from .._engine.tensor import Tensor
 from .._formats.table import FLOAT32, INT32
@@ -19,7 +20,7 @@ from .._ir.expr import F32, DType
 from .._ir.view import View, matched_axes
 from .._numpy import views
 from .._numpy.handlers import REARRANGING, named
-from . import access, elementwise, indexing
+from . import access, elementwise, indexing, storing
 from .access import lifted
 from .numbers import Number
 from .recorder import Handler, Recorder, mapped, traces, traces_each
@@ -79,7 +80,7 @@ def _reshaped(recorder: Recorder, a: Item, shape: Shape) -> Item:
     if lengths is None:
         raise Untraceable("a reshape that mixes an axis of run-time length with others")
     if a.is_coded and a.tensor.grid_under(shape) is None:
-        a = elementwise.cast(recorder, access.pinned(recorder, a), F32)._replace(storage=INT32)
+        a = elementwise.cast(recorder, access.pinned(recorder, a), F32)._replace(storage=results.wide(a.tensor))
     if a.tensor.codes.try_reshape(shape) is None or a.is_scalar:
         a = copy(recorder, a, "C")
         shape = tuple(
@@ -97,7 +98,7 @@ def _reshaped(recorder: Recorder, a: Item, shape: Shape) -> Item:
         layout = parameter_shape(a.blocks, a.shape)
         marks = Grid(a.storage, View.counting(layout, (0,) * len(layout)), None, a.blocks)
         grid = Tensor(a.tensor.codes, marks).grid_under(shape)
-        item = item._replace(blocks=grid.blocks) if grid else item._replace(storage=INT32)
+        item = item._replace(blocks=grid.blocks) if grid else item._replace(storage=INT32.inheriting(a.storage))
     return item._replace(exact=codes and exactly)
 
 
@@ -141,13 +142,13 @@ def _copyto(recorder: Recorder, dst: Any, src: Any, casting: Any = "same_kind", 
     source = lifted(recorder, src, dst.dtype if type(src) is int else None)
     if not np.can_cast(source.dtype, dst.dtype, casting):
         return NotImplemented
-    return access.store(recorder, dst, source, None if where is True else lifted(recorder, where))
+    return storing.store(recorder, dst, source, None if where is True else lifted(recorder, where))
 
 
 def new(recorder: Recorder, shape: Shape, dtype: DType, fill: Any = None, order: Shape | None = None) -> Item:
     item = Item(Tensor.plain(recorder.job("empty").allocate(shape, recorder.checked(dtype), order)))
     if fill is not None:
-        access.store(recorder, item, lifted(recorder, fill, dtype))
+        storing.store(recorder, item, lifted(recorder, fill, dtype))
     return item
 
 
@@ -163,9 +164,9 @@ def _made(recorder: Recorder, function: Handler, shape: Any, *args: Any, **kwarg
     given = dict(zip(("dtype", "order"), args)) | kwargs
     if given.get("order", "C") != "C":
         return NotImplemented
-    usual = lifted(recorder, fill).dtype if function is np.full else float
+    default = lifted(recorder, fill).dtype if function is np.full else float
     return new(
-        recorder, _shape(recorder, shape), np.dtype(usual if given.get("dtype") is None else given["dtype"]), fill
+        recorder, _shape(recorder, shape), np.dtype(default if given.get("dtype") is None else given["dtype"]), fill
     )
 
 
@@ -196,6 +197,15 @@ def _like(recorder: Recorder, function: Handler, a: Any, *args: Any, **kwargs: A
         return NotImplemented
     shape, dtype = a.shape if given.get("shape") is None else _shape(recorder, given["shape"]), given.get("dtype")
     keeps_grid = dtype is None and given.get("subok", True) and (shape == a.shape or not access.layout_of(a))
+    if a.storage and keeps_grid and a.storage.is_elastic:
+        job, blocks = recorder.job(function.__name__), access.layout_of(a)
+        is_symmetric = a.tensor.grid.offset is None if a.is_coded else a.storage.signed
+        grid = fitting.blank(Fit(a.storage, is_symmetric, blocks), shape)
+        item = Item(recorder.adopted(results.filled(job, results.destination(job, grid, shape))), a.storage)
+        if function not in (np.empty_like, np.zeros_like):
+            storing.store(recorder, item, lifted(recorder, fill, F32))
+        return item
+    keeps_grid = keeps_grid and not (a.storage and a.storage.has_intercept and function is np.zeros_like)
     if not (a.storage and keeps_grid and function in (np.empty_like, np.zeros_like)):
         keeps_order = given.get("order", "K") == "K" and not a.storage and len(shape) == a.ndim
         order = order_of([a.tensor], a.shape) if keeps_order else None
@@ -224,15 +234,19 @@ def concatenate(recorder: Recorder, arrays: Any, axis: Any = 0, out: Any = None,
     for x, end in zip(items, ends):
         indexing.assign(recorder, result, (*[slice(None)] * axis, slice(end - x.shape[axis], end)), x)
     if out is not None or not all(x.storage for x in items):
-        return access.into(recorder, out, result)
+        return storing.into(recorder, out, result)
 
     def exactly() -> Tensor | None:
         tensors = [access.settled(recorder, access.coded(x)) for x in items]
-        is_known = all(x.format.is_affine and all(map(recorder.can_read, x.grid.buffers)) for x in tensors)
+        is_known = all(not x.format.is_float and all(map(recorder.can_read, x.grid.buffers)) for x in tensors)
         return joining.concatenate(axis, shape, *tensors) if is_known else None
 
     kinds = {x.storage for x in items if x.storage}
-    storage = (kinds.pop() if len(kinds) == 1 else FLOAT32) if any(kind.is_float for kind in kinds) else INT32
+    storage = (
+        (kinds.pop() if len(kinds) == 1 else FLOAT32)
+        if any(kind.is_float for kind in kinds)
+        else INT32.inheriting(*kinds)
+    )
     layouts, blocks = {access.layout_of(x) for x in items}, access.layout_of(items[0])
     if len(kinds) == len(layouts) == 1 and blocks and blocks[axis]:  # their parameters could be joined too
         result, storage = result._replace(blocks=blocks), kinds.pop()
@@ -257,8 +271,11 @@ def _pad(recorder: Recorder, array: Item, pad_width: Any, mode: Any = "constant"
     )
     if not array.storage or array.storage.is_float:
         return result._replace(storage=array.storage)
-    if type(fill) not in (int, float) or fill != 0:
-        return result._replace(storage=INT32)
+    is_missing = type(fill) is float and fill != fill and array.storage.keeps_nan
+    if not is_missing and type(fill) is not Item and not recorder.holds(math.isfinite, fill):
+        return result
+    if not is_missing and (type(fill) not in (int, float) or fill != 0 or array.storage.has_intercept):
+        return result._replace(storage=INT32.inheriting(array.storage))
 
     def exactly() -> Tensor | None:
         found = access.coded(array)
@@ -269,7 +286,7 @@ def _pad(recorder: Recorder, array: Item, pad_width: Any, mode: Any = "constant"
             or not all(map(recorder.can_read, found.tensor.grid.buffers))
         ):
             return None
-        return joining.pad(recorder.job("pad"), found.tensor, np.array(pairs), np.zeros(1))
+        return joining.pad(recorder.job("pad"), found.tensor, np.array(pairs), np.full(1, fill))
 
     blocks = tuple(min(block, 1) if any(pair) else block for block, pair in zip(access.layout_of(array), pairs))
     return access.with_codes(recorder, result._replace(storage=array.storage, blocks=blocks), exactly, array)

@@ -15,6 +15,7 @@ from numpy.lib.array_utils import byte_bounds
 from .._array import QArray
 from .._base.checks import Array
 from .._base.recording import StandIn, Untraceable
+from .._engine import roots
 from .._engine.tensor import Tensor
 from .._ir.buffer import Buffer, address_of
 from .._ir.plan import Placeholder
@@ -107,6 +108,8 @@ class Call:
                 self.arrays.append(x)
                 self.tensors.append(tensor)
                 self.buffers += tensor.buffers
+                if tensor.format.is_elastic:
+                    key.append(_root_key(tensor))
             elif kind is tuple or kind is list:
                 key += kind, len(x)
                 self.add(x, is_captured)
@@ -166,14 +169,24 @@ class Call:
                     )
             self.buffers.append(_borrowed(np.asarray(_Span(low, high, arrays)) if high else np.zeros(16, np.uint8)))
 
-    def items(self, home: Any) -> list[Item]:
-        """For each of the arrays. A single scale or offset is a number on the host, wherever it lies."""
+    def items(self, home: Any, elastic: dict[Buffer, Tensor | None]) -> list[Item]:
+        """For each of the arrays; and the roots of those that are `elastic`.
+
+        A single scale or offset that cannot change is a number on the host, wherever it lies.
+        """
         found, spans, shared, place = [], iter(self.spans), dict[Any, Placeholder](), 0
         for x in self.arrays:
             if type(x) is QArray:
                 tensor, count = x._tensor, len(x._tensor.buffers)
                 codes = shared.setdefault(tensor.buffers[0], Placeholder(place, home))
                 parameters = [Placeholder(place + i, home, not tensor.grid.blocks) for i in range(1, count)]
+                if tensor.format.is_elastic and _root_key(tensor):
+                    parameters = [
+                        shared.setdefault(x, Placeholder(place + i, home)) for i, x in enumerate(tensor.buffers[1:], 1)
+                    ]
+                    elastic.setdefault(codes, roots.root_of(tensor).with_buffers(iter([codes, *parameters])))
+                elif tensor.format.is_elastic:
+                    elastic[codes] = None
                 found.append(Item(tensor.with_buffers(iter([codes, *parameters])), tensor.format))
                 place += count
             else:
@@ -182,6 +195,12 @@ class Call:
                 view = View(shared.setdefault(own, Placeholder(own, home)), x.dtype, x.shape, strides, skipped // size)
                 found.append(Item(Tensor.plain(view), is_writable=x.flags.writeable))
         return found
+
+
+def _root_key(view: Tensor) -> Hashable:
+    """None unless it has its root's own parameters."""
+    owner = getattr(view.codes.buffer, "owner", None)
+    return owner.signature if owner and owner.grid.scale.buffer is view.grid.scale.buffer else None
 
 
 def _hashable(x: Any) -> Hashable:

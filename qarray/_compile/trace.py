@@ -13,11 +13,11 @@ from .._array import wrap
 from .._base import recording, settings
 from .._base.checks import Array
 from .._base.recording import StandIn, Untraceable
-from .._engine import results
+from .._engine import results, roots
 from .._engine.grid import usual
 from .._engine.job import order_of, values
 from .._engine.tensor import Tensor
-from .._ir.buffer import Buffer
+from .._ir.buffer import Buffer, SharedBuffer
 from .._ir.plan import picker
 from .._ir.primitives import Backend
 from .._ir.view import View
@@ -55,7 +55,7 @@ class Trace:
         """`given` has the arguments, the keywords, and what the `search` has found."""
         self._backend, self._book = backend, Book(call.numbers)
         recorder = Recorder(backend, self._book, call.buffers)
-        self._arguments = [Value(recorder, item) for item in call.items(backend.home)]
+        self._arguments = [Value(recorder, item) for item in call.items(backend.home, recorder.roots)]
         arrays, numbers, same = iter(self._arguments), iter(self._book.arguments), dict[int, Value]()
 
         def stand_in(x: Any, is_captured: bool) -> Any:
@@ -121,7 +121,7 @@ class Trace:
         """Adds the program for that call."""
         self._book.values = self._book.evaluated(call.numbers)
         recorder = Recorder(self._backend, self._book, call.buffers)
-        items = dict(zip(map(id, self._arguments), call.items(self._backend.home)))
+        items = dict(zip(map(id, self._arguments), call.items(self._backend.home, recorder.roots)))
         for entry in self._tape:
             old, new = list[Any](), list[Any]()
             mapped(old.append, entry.result)
@@ -166,9 +166,17 @@ class Trace:
     def run(self, call: Call, ready: Ready, places: list[Any], numbers: list[Any]) -> Any:
         program = ready.program
         memory = {place: call.buffers[place].host for place, _ in call.spans}
+        written = [call.buffers[place] for place in program.written]
+        if not all([buffer.is_writable for buffer in written]):
+            raise ValueError("the array is read-only: it shares the memory of a read-only array")
         try:
             program.run(places)
         finally:
+            for shared in [buffer for buffer in call.buffers if type(buffer) is SharedBuffer]:
+                shared.give_back()
+            for buffer in written:
+                if (owner := getattr(buffer, "owner", None)) and owner.cuts:
+                    roots.refresh(buffer)
             if memory and getattr(self._backend, "shares_host", False):
                 self._backend.synchronize()  # the user may change an ndarray as soon as the call returns
         for place in program.written:
@@ -202,18 +210,16 @@ def _guards(recorder: Recorder) -> list[tuple[Array, bytes]]:
 
 def _finished(recorder: Recorder, items: Sequence[Item]) -> list[Item]:
     """An unrounded result is its exact codes if it has any, or else is fitted."""
-    found = []
+    found, job = [], recorder.job("quantize")._replace(name="rounding the result")
     for x in map(access.coded, items):
         if x.storage and not x.is_coded:
-            x = access.bucketed(recorder, x)
+            x = access.pinned(recorder, x) if x.storage.has_intercept else access.bucketed(recorder, x)
             tensor = access.settled(recorder, x)
             real = access.masked(recorder, x, values(tensor), range(x.ndim), 0)._replace(
                 order=order_of([tensor], x.shape)
             )
             assert x.storage is not None
-            x = Item(
-                results.quantize(recorder.job("quantize"), real, usual(x.storage, x.blocks), "acl"), lengths=x.lengths
-            )
+            x = Item(results.quantize(job, real, usual(x.storage, x.blocks), "acl"), lengths=x.lengths)
         found.append(x)
     return found
 
@@ -232,10 +238,8 @@ def _result(output: _Output, call: Call, places: list[Buffer], numbers: list[Any
         return call.arrays[output.argument]
     tensor = output.tensor.with_buffers(iter([places[place] for place in output.places]))
     if output.shifts:
-        pairs = zip(access.views_of(tensor), output.shifts)
-        tensor = access.with_views(
-            tensor, [x if i is None else x._replace(start=x.start + numbers[i]) for x, i in pairs]
-        )
+        pairs = zip(tensor.views, output.shifts)
+        tensor = tensor.with_views([x if i is None else x._replace(start=x.start + numbers[i]) for x, i in pairs])
     if output.lengths:
         tensor = tensor.indexed([range(n if i is None else numbers[i]) for n, i in zip(tensor.shape, output.lengths)])
     if not tensor.format.is_plain:

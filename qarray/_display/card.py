@@ -10,6 +10,7 @@ from .. import _devices
 from .._base.checks import Array
 from .._engine.tensor import Tensor
 from .._formats.format import Format
+from .._formats.qtype import traits_of
 from .._ir.view import View
 from .markup import Html, bar, note, output, tag
 from .reading import Part, points_of, sample, sample_of
@@ -26,15 +27,20 @@ def card(tensor: Tensor) -> str:
     offset = "0" if grid.offset is None else _extent(grid.offset)
     facts = {
         **(
-            {"grid": granularity(tensor), "scale": _extent(grid.scale), "offset": offset}
-            if grid.storage.is_affine
+            {
+                "grid": granularity(tensor) + ", elastic" * grid.storage.is_elastic,
+                "scale": _extent(grid.scale),
+                "offset": offset,
+            }
+            if not grid.storage.is_float
             else {}
         ),
+        **({"intercept": _extent(grid.intercept)} if grid.intercept else {}),
         **(_ranges(tensor, part) if part else {}),
         "bytes": _bytes(codes.nbytes + grid.nbytes, codes.size * 4),
         "device": device if device.kind == "numpy" else f"{device} ({device.name})",
     }
-    label = "display:inline-block;width:56px;opacity:0.75"
+    label = "display:inline-block;width:64px;opacity:0.75"
     lines = (tag("div", tag("span", f"{name} ", style=label), fact) for name, fact in facts.items())
     parts = [
         tag("div", tag("b", f"QArray {grid.storage.name}"), f", shape {codes.shape}", style="margin-bottom:4px"),
@@ -44,6 +50,10 @@ def card(tensor: Tensor) -> str:
         parts += [_histogram(part.codes.reshape(-1), codes.size, grid.storage), _values(tensor)]
     frame = f"display:inline-block;max-width:95%;padding:8px 12px;border:{_RULE};border-radius:6px"
     return output(tag("div", *parts, style=frame))
+
+
+def traits(storage: Format) -> list[str]:
+    return [f"{name}={value}" for name, value in traits_of(storage).items()]
 
 
 def granularity(tensor: Tensor) -> str:
@@ -62,9 +72,11 @@ def _ranges(tensor: Tensor, part: Part) -> dict[str, str]:
     real, storage = part.values(), tensor.format
     real, where = real[np.isfinite(real)], " in a sample" * (part.codes.size < tensor.codes.size)
     facts = {"values": f"{real.min():.5g} to {real.max():.5g}{where}" if real.size else f"none finite{where}"}
-    if storage.is_affine:
-        low, high = (part._replace(codes=np.asarray(end)).values() for end in (storage.low, storage.high))
-        count = np.count_nonzero((part.codes == storage.low) | (part.codes == storage.high))
+    if storage.missing is not None:
+        count = np.count_nonzero(part.codes == storage.missing)
+        facts["missing"] = f"{count:,} of {part.codes.size:,} codes are {storage.missing}{where}"
+    if not storage.is_float:
+        (low, high), count = part.limits(), np.count_nonzero(np.isin(part.codes, storage.ends))
         facts["limits"] = (
             f"{low.min():.5g} to {high.max():.5g}; {count:,} of {part.codes.size:,} codes saturated{where}"
         )
@@ -100,7 +112,9 @@ def _histogram(codes: Array, size: int, storage: Format) -> Html:
     """Codes go over the storage's whole range, to show how much of it is used. Sums and floats never fill theirs."""
     low: float
     high: float
-    if storage.is_affine:
+    seen = codes.size
+    codes = codes if storage.missing is None or (codes == storage.missing).all() else codes[codes != storage.missing]
+    if not storage.is_float:
         low, high = (int(codes.min()), int(codes.max())) if storage.holds_sums else (storage.low, storage.high)
         each = -(-(high - low + 1) // _BINS)
         counts = np.bincount((codes.astype(np.int64) - low) // each, minlength=(high - low) // each + 1)
@@ -121,7 +135,9 @@ def _histogram(codes: Array, size: int, storage: Format) -> Html:
         for span, count in zip(spans, counts)
     ]
     ends = tag("span", low), tag("span", high if high > low else "", style="float:right")
-    caption = f"a sample of {codes.size:,} codes" if codes.size < size else f"all {size:,} codes"
+    caption = (f"a sample of {seen:,} codes" if seen < size else f"all {size:,} codes") + ", less the missing" * (
+        codes.size < seen
+    )
     return tag(
         "div",
         tag("div", *bars, style=f"font-size:0;line-height:0;white-space:nowrap;border-bottom:{_RULE}"),

@@ -29,9 +29,22 @@ class Part(NamedTuple):
     scale: Array
     offset: Array
     storage: Format
+    intercept: Array
 
     def values(self) -> Array:
-        return self.storage.values(self.codes, self.scale, self.offset)
+        return self.storage.values(self.codes, self.scale, self.offset, self.intercept)
+
+    def limits(self) -> tuple[Array, Array]:
+        """The least and greatest values that integer codes could have."""
+        first, last = (
+            self._replace(codes=np.asarray(end), storage=self.storage.variety(missing=None)).values()
+            for end in self.storage.ends
+        )
+        return np.minimum(first, last), np.maximum(first, last)
+
+    def places(self, values: Array) -> Array:
+        """Where float64 values lie among integer codes."""
+        return (values - self.intercept) / self.scale + self.offset
 
 
 def box_of(tensor: Tensor, box: Sequence[range]) -> Part:
@@ -104,7 +117,8 @@ def _read(view: View) -> Array:
 def _part(tensor: Tensor, codes: Array, parameter: Callable[[View], Array]) -> Part:
     grid = tensor.grid
     offset = np.zeros((), np.int8) if grid.offset is None else parameter(grid.offset)
-    return Part(codes, parameter(grid.scale), offset, grid.storage)
+    intercept = np.zeros((), np.float32) if grid.intercept is None else parameter(grid.intercept)
+    return Part(codes, parameter(grid.scale), offset, grid.storage, intercept)
 
 
 def _picked(view: View, index: Sequence[Array]) -> Array:

@@ -44,15 +44,19 @@ class Samples:
 
     def __init__(self, rows: Array) -> None:
         self.rows = rows
-        self.low, self.high = rows.min(1, initial=0), rows.max(1, initial=0)
+        self.low, self.high = np.fmin.reduce(rows, 1, initial=0), np.fmax.reduce(rows, 1, initial=0)
 
     def percentile(self, percent: float, absolute: bool) -> Array:
-        return np.percentile(np.abs(self.rows) if absolute else self.rows, percent, axis=1)
+        rows = np.abs(self.rows) if absolute else self.rows
+        if not (gaps := np.isnan(rows)).any():
+            return np.percentile(rows, percent, axis=1)
+        return np.nanpercentile(np.where(gaps.all(1, keepdims=True), 0, rows), percent, axis=1)
 
     def error(self, step: Array, least: Array, most: Array) -> Array:
         """The squared error, counted in each row's greatest value, with `least..most` steps to choose from."""
         x, reach = self.rows, np.maximum(np.maximum(self.high, -self.low), TINY)[:, None]
-        return np.square((np.rint(x / step).clip(least, most) * step - x) / reach).sum(1, dtype=np.float64)
+        squares = np.square((np.rint(x / step).clip(least, most) * step - x) / reach)
+        return np.fmax(squares, 0).sum(1, dtype=np.float64)  # NaN counts as no error
 
 
 def clipped(samples: Samples, wanted: Fit, method: Method) -> Range:
@@ -66,6 +70,15 @@ def clipped(samples: Samples, wanted: Fit, method: Method) -> Range:
     bottom, top = bottom.clip(low, 0), top.clip(0, high)
     sparse = bottom == top  # nearly all zeros: the few others are all there is to keep
     return np.where(sparse, low, bottom), np.where(sparse, high, top)
+
+
+def _of_values(rows: Array, wanted: Fit, method: Method) -> Range:
+    """With an intercept, the search is around each row's median in the place of zero."""
+    if not wanted.storage.has_intercept:
+        return clipped(Samples(rows), wanted, method)
+    middle = Samples(rows).percentile(50, False).astype(np.float32)
+    low, high = clipped(Samples(rows - middle[:, None]), wanted, method)
+    return low + middle, high + middle
 
 
 def _least_error(error: Callable[[Array, Array, Array], Array], low: Array, high: Array, wanted: Fit) -> Range:
@@ -92,7 +105,7 @@ def _least_error(error: Callable[[Array, Array, Array], Array], low: Array, high
 
 def range_of(data: Array, wanted: Fit, method: Method) -> Range:
     """The range for each of the scales that `wanted` gives `data`."""
-    blocks, data = wanted.blocks, checks.finite("x", data)
+    blocks, data = wanted.blocks, checks.finite("x", data, wanted.storage.keeps_nan)
     if data.size == 0:
         return (np.zeros(parameter_shape(blocks, data.shape), np.float32),) * 2
 
@@ -100,7 +113,7 @@ def range_of(data: Array, wanted: Fit, method: Method) -> Range:
         shape, rows = rows.shape[:-1], rows.reshape(-1, rows.shape[-1])
         pieces = np.array_split(rows, min(math.ceil(rows.size / _ROW_ELEMENTS), len(rows)))
         with np.errstate(over="ignore"):
-            return np.concatenate([clipped(Samples(piece), wanted, method) for piece in pieces], 1).reshape(2, *shape)
+            return np.concatenate([_of_values(piece, wanted, method) for piece in pieces], 1).reshape(2, *shape)
 
     def find() -> Array:
         if 0 in blocks or not blocks:

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
+import numpy as np
+
+from .._base import checks
 from .._base.checks import Shape
 from .._formats import floats
+from .._formats.table import INT8
+from .._ir import expr as e
+from .._ir.expr import F32, I32
 from .._ir.primitives import FloatProduct, Product
 from .._ir.view import View, boxes, inverse
-from . import epilogue
+from . import epilogue, moments
 from .epilogue import Epilogue
 from .grid import Grid
-from .job import Job, Sums, float_type, plain, values
-from .product import narrowed, unpacked
+from .job import Formula, Job, Sums, float_type, plain, values
+from .product import Terms, expanded, narrowed, unpacked
 from .tensor import Tensor
 from .windows import Window, patches, patches_within
 
@@ -21,14 +28,14 @@ _FLOAT_TILE = 1 << 15
 
 def convolve(job: Job, x: Tensor, w: Tensor, window: Window, groups: int, nhwc: Shape, how: Epilogue) -> Tensor:
     """`x` and the result have the axes N, H, W, C at `nhwc`. `w` is (O, C / groups, height, width)."""
-    how, is_exact = how.after(x, w), x.format.is_affine and w.format.is_affine
+    how, is_exact = how.after(x, w), not (x.format.is_float or w.format.is_float)
     images = x.transposed(nhwc)
     if is_exact:
         images, w = narrowed(job, x, w, (), (0,))
         images = images.transposed(nhwc)
     if not is_exact or any(images.varying) or any(w.varying):  # scales along a summed axis
         real = plain(_float_sums(job, images, w, window, groups).transposed(inverse(nhwc)))._replace(order=nhwc)
-        is_done = how == Epilogue(target=Grid.unit(floats.plain(real.expr.dtype)), rule=how.rule)
+        is_done = how == Epilogue(target=Grid.unit(floats.plain(real.expr.dtype)), rule=how.rule, wide=how.wide)
         return Tensor.plain(real.inputs["x"]) if is_done else epilogue.rounded(job.part("epilogue"), real, how)
     images, w = unpacked(job, images).unblocked([0]), unpacked(job, w).unblocked([0])
     x_scale, x_offset = (view and view.reshape((view.size, 1, 1, 1)) for view in images.grid[1:3])
@@ -50,7 +57,59 @@ def convolve(job: Job, x: Tensor, w: Tensor, window: Window, groups: int, nhwc: 
     shape = (*a.shape[1:4], w.shape[0])
     sums = Sums(product, lambda view: by_group(view.transposed(nhwc)))
     acc = epilogue.accumulators(sums, tuple(shape[axis] for axis in inverse(nhwc)))._replace(order=nhwc)
-    return epilogue.finish(job, acc, x_scale.transposed(inverse(nhwc)), w_scale.transposed(inverse(nhwc)), how)
+    scales = [scale.transposed(inverse(nhwc)) for scale in (x_scale, w_scale)]
+    if images.format.is_affine and w.format.is_affine:
+        return epilogue.finish(job, acc, scales[0], scales[1], how)
+    return epilogue.rounded(job, _expanded(job, acc, images, w, scales, window, groups, nhwc), how)
+
+
+def _expanded(
+    job: Job, acc: Formula, images: Tensor, w: Tensor, scales: list[View], window: Window, groups: int, nhwc: Shape
+) -> Formula:
+    """With intercepts and missing codes. Padding has no intercept, so each total is a convolution with ones."""
+
+    def ones(shape: Shape) -> Tensor:
+        return Tensor(job.full(shape, View.of(1, INT8.dtype)), Grid.of(INT8, np.ones(())))
+
+    def summed(x: Tensor, filters: Tensor) -> View:
+        """With an index for each of the result's channels."""
+        how = Epilogue(target=Grid.unit(floats.plain(F32)))
+        found = convolve(job.part("sum"), x, filters, window, groups, (0, 1, 2, 3), how).codes
+        each = found.indexed([*map(range, found.shape), None]).broadcast_to(
+            (*found.shape, w.shape[0] // found.shape[3])
+        )
+        shape = (*found.shape[:3], w.shape[0])
+        return (each.try_reshape(shape) or job.copy(each).reshape(shape)).transposed(inverse(nhwc))
+
+    def with_nan(total: View | None, x: Tensor, count: Callable[[Tensor], View]) -> View | None:
+        if x.format.missing is None:
+            return total
+        marks = plain(x.codes).then(e.equal(plain(x.codes).expr, x.format.missing).to(I32))
+        found = plain(count(Tensor(job.compute(marks, INT8.dtype), Grid.of(INT8, np.ones(())))), "count")
+        known = plain(total or View.of(0, F32))
+        return job.compute(found.then(e.select(found.expr > 0, np.nan, known.expr), known.inputs))
+
+    def of_images(x: Tensor) -> View:
+        return summed(x, ones((groups, *w.shape[1:])))
+
+    def of_filters(x: Tensor) -> View:
+        return summed(ones((1, *images.shape[1:])), x)
+
+    def of_whole_filters(x: Tensor) -> View:
+        return moments.total(job.part("sum"), x, (1, 2, 3)).reshape((1, 1, 1, w.shape[0])).transposed(inverse(nhwc))
+
+    a, b = images.grid.intercept, w.grid.intercept
+    x_total, w_total = b and of_images(images.without(True, True)), a and of_filters(w.without(True, True))
+    if w.format.missing is not None:  # NaN times the padding is NaN too
+        flags = plain(of_whole_filters(w.without(intercept=True)), "flags")
+        known = plain(w_total or View.of(0, F32))
+        shape = checks.broadcast(flags=flags.shape, known=known.shape)
+        w_total = job.compute(flags.then(flags.expr * 0 + known.expr, known.inputs)._replace(shape=shape))
+    left = Terms(
+        scales[0], a and a.reshape((a.size, 1, 1, 1)).transposed(inverse(nhwc)), with_nan(x_total, images, of_images)
+    )
+    right = Terms(scales[1], b and b.reshape((1, 1, 1, b.size)).transposed(inverse(nhwc)), w_total)
+    return expanded(acc, left, right, of_images(ones((1, *images.shape[1:]))) if a and b else View.of(0, F32))
 
 
 def _float_sums(job: Job, x: Tensor, w: Tensor, window: Window, groups: int) -> View:

@@ -28,7 +28,18 @@ def are_zero(*arrays: Array) -> tuple[bool]:
 
 def scaled(scale: Array, number: Array, ufunc: np.ufunc) -> tuple[Array | None, bool]:
     """The scale after multiplying or dividing by the number, if float32 holds it, and whether the signs flip."""
-    return _if_normal(ufunc(scale, abs(number.astype(np.float32)))), bool(number < 0)
+    found = np.asarray(ufunc(scale, abs(number.astype(np.float32))))
+    return None if _if_normal(abs(found)) is None else found, bool(number < 0)
+
+
+def moved(intercept: Array, number: Array, ufunc: np.ufunc, flips: bool) -> tuple[Array | None]:
+    """The intercept after that arithmetic with the number, if float32 holds it, but for any flip of its sign."""
+    found = np.asarray(ufunc(intercept, (-number if flips else number).astype(np.float32)) + np.float32(0))
+    return (found if np.isfinite(found).all() else None,)
+
+
+def are_nan(*arrays: Array) -> tuple[bool, ...]:
+    return tuple(bool(np.isnan(array).all()) for array in arrays)
 
 
 def accumulators(
@@ -36,16 +47,16 @@ def accumulators(
 ) -> tuple[Array | None, bool, Array | None]:
     """The accumulators' scale if float32 holds it; whether the bias is whole steps of it; and those, unless all are 0.
 
-    The steps are int32 if they fit in the `room` that the sums leave. `bias` is its format, codes, scale and offset.
+    The steps are int32 if they fit in the `room` that the sums leave. `bias` is its format, codes and parameters.
     """
     scale = _if_normal(np.array(a_scale * b_scale, ndmin=rank))
     if scale is None or not bias:
         return scale, True, None
-    storage, codes, bias_scale, offset = bias
+    storage, codes, bias_scale, offset, intercept = bias
     if storage.is_affine and (bias_scale == scale).all():
         steps = codes.astype(np.int64) - offset
     else:
-        real = storage.values(codes, bias_scale, offset)
+        real = storage.values(codes, bias_scale, offset, intercept)
         whole = np.rint(real / scale.astype(np.float64))
         if not ((rounds or (whole.astype(np.float32) * scale == real).all()) and (abs(whole) <= 2**32).all()):
             return scale, False, None
@@ -73,14 +84,13 @@ def taken(parameter: Array, axis: int, indices: range, block: int) -> tuple[Arra
     return (parameter.take(np.arange(indices.start, indices.stop, indices.step) // block, axis),)
 
 
-def joined(axis: int, offset_type: Any, *pieces: Any) -> tuple[Array, Array | None]:
-    """Each piece is the shape of its parameters, its scale and its offset. Offsets that are all equal become one."""
-    scale, offset = (
-        np.concatenate([np.broadcast_to(x, shape) for shape, x in zip(pieces[::3], pieces[i::3])], axis) for i in (1, 2)
-    )
-    if not offset.any():
-        return scale, None
-    return scale, np.asarray(offset.flat[0] if offset.min() == offset.max() else offset).astype(offset_type)
+def joined(axis: int, dtype: Any, *pieces: Any) -> tuple[Array | None]:
+    """Each piece is a shape, and a parameter that broadcasts to it. Equal integers become one, or none if 0."""
+    found = np.concatenate([np.broadcast_to(x, shape) for shape, x in zip(pieces[::2], pieces[1::2])], axis)
+    if dtype.kind != "f" and not found.any():
+        return (None,)
+    is_one = dtype.kind != "f" and found.min() == found.max()
+    return (np.asarray(found.flat[0] if is_one else found).astype(dtype),)
 
 
 def padded(parameter: Array, margins: tuple[Shape, ...]) -> tuple[Array]:

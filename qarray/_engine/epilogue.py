@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from .._base.checks import Shape
-from .._formats.format import FLOAT_RULES, INTEGER_RULES, encode
+from .._formats.format import FLOAT_RULES, INTEGER_RULES, Format, encode
 from .._formats.table import INT32
 from .._ir import expr as e
 from .._ir import graph
@@ -34,10 +34,12 @@ class Epilogue(NamedTuple):
     clamp: Clamp | None = None
     target: Target | None = None
     rule: str = "half_even"
+    wide: Format = INT32
 
     def after(self, *factors: Tensor) -> Epilogue:
-        """With the target that the result rules give a floating result."""
-        return self._replace(target=self.target or results.unfitted(list(factors), self.bias))
+        """With the target that the result rules give a floating result, and the int32 of any other."""
+        wide = results.wide(*factors, self.bias) if self.wide is INT32 else self.wide
+        return self._replace(target=self.target or results.unfitted(list(factors), self.bias), wide=wide)
 
 
 def accumulators(sums: Sums, shape: Shape) -> Formula:
@@ -53,7 +55,12 @@ def finish(job: Job, acc: Formula, a_scale: View, b_scale: View, how: Epilogue) 
     on_one_side = any(all(m in (1, n) for n, m in zip(*pair)) for pair in (shapes, shapes[::-1]))
     bias = () if how.bias is None else (how.bias.format, how.bias.codes, *how.bias.parameters)
     is_readable = graph.can_read(a_scale, b_scale, *bias)
-    if on_one_side and is_readable and (how.target is None or results.format_in(how.target).is_affine):
+    if (
+        on_one_side
+        and is_readable
+        and how.wide.is_affine
+        and (how.target is None or results.format_in(how.target).is_affine)
+    ):
         room = INT32_MAX - (acc.sums.product.depth if acc.sums else 0) * 255 * 255 if acc.expr.dtype == I32 else 0
         scale, is_whole, steps = graph.on_host(
             decisions.accumulators, a_scale, b_scale, rank, room, how.rule in INTEGER_RULES, *bias
@@ -61,7 +68,7 @@ def finish(job: Job, acc: Formula, a_scale: View, b_scale: View, how: Epilogue) 
     if scale is None:
         real = acc.expr.to(F32) * e.variable("a_scale", F32) * e.variable("b_scale", F32)
         return rounded(job, acc.then(real, {"a_scale": a_scale, "b_scale": b_scale}), how)
-    grid = Grid(INT32, scale, None).changed(lambda view: view, tuple(int(n != 1) for n in scale.shape))
+    grid = Grid(how.wide, scale, None).changed(lambda view: view, tuple(int(n != 1) for n in scale.shape))
     if is_whole:
         acc, total = _within_int32(job, acc, steps)
         if total is not None:
@@ -71,7 +78,7 @@ def finish(job: Job, acc: Formula, a_scale: View, b_scale: View, how: Epilogue) 
 
 def rounded(job: Job, real: Formula, how: Epilogue, blocks: Shape = ()) -> Tensor:
     """The bias and the activation in floating point, and then the result's grid."""
-    dtype, wide = real.expr.dtype, usual(INT32, blocks)
+    dtype, wide = real.expr.dtype, usual(how.wide, blocks)
     if how.bias is not None:
         bias = values(how.bias, "bias")
         real = real.then(real.expr + bias.expr.to(dtype), bias.inputs)
@@ -79,8 +86,8 @@ def rounded(job: Job, real: Formula, how: Epilogue, blocks: Shape = ()) -> Tenso
         low, high = (e.variable(name, F32).to(dtype) for name in ("low", "high"))
         real = real.then(e.minimum(e.maximum(real.expr, low), high), {"low": how.clamp.low, "high": how.clamp.high})
     if how.target is None:
-        return results.quantize(job, real, usual(results.float_option() or INT32, blocks))
-    if how.rule in INTEGER_RULES and results.format_in(how.target).is_affine:
+        return results.quantize(job, real, usual(results.float_option() or how.wide, blocks))
+    if how.rule in INTEGER_RULES and not results.format_in(how.target).is_float:
         return results.requantize(job, results.quantize(job, real, wide), how.target, how.rule)
     return results.quantize(job, real, how.target, how.rule)
 
@@ -111,7 +118,7 @@ def _from_integers(job: Job, acc: Formula, grid: Grid, how: Epilogue) -> Tensor:
         exact = Tensor(job.compute(acc), grid)
         return exact if how.target is None else results.requantize(job.part("requantize"), exact, how.target, how.rule)
     out = results.destination(job, how.target, acc.shape, acc.order)
-    codes = results.output_stage(acc, grid.scale, out, how.rule)
+    codes = results.output_stage(job, acc, grid.scale, out, how.rule)
     if how.clamp is not None:
         # Rounding never changes the order of values, so clamping codes is clamping before it.
         rule = how.rule if how.rule in FLOAT_RULES else "half_away"

@@ -17,43 +17,83 @@ from .job import Formula, Job, plain
 
 
 def fit(job: Job, formula: Formula, wanted: Fit, strict: bool = False) -> Grid:
-    """NaN and infinities are skipped, or with `strict` make the scale infinite for the caller to find."""
+    """NaN and infinities are skipped. With `strict`, any that the format cannot hold make the scale infinite."""
     job, storage, blocks = job.part("range"), wanted.storage, wanted.blocks
     job.check_room(formula.shape, storage.dtype)
     grid, outputs = _allocated(job, wanted, parameter_shape(blocks, formula.shape))
     for part, axes, views in _parts(job, formula, blocks, outputs):
-        job.fold(part, axes, *_range(part.expr, storage, wanted.symmetric, strict), views)
+        folds, low, high = _range(part.expr, storage, wanted.symmetric, strict)
+        job.fold(part, axes, folds, _fitted(storage, low, high, wanted.symmetric), views)
     return grid
+
+
+def ranges(job: Job, formula: Formula, storage: Format, blocks: Shape) -> tuple[View, View]:
+    """The range that each part's grid must cover."""
+    job, layout = job.part("range"), parameter_shape(blocks, formula.shape)
+    outputs = job.allocate(layout, F32), job.allocate(layout, F32)
+    for part, axes, views in _parts(job, formula, blocks, outputs):
+        folds, *ends = _range(part.expr, storage, False, False)
+        job.fold(part, axes, folds, tuple(ends), views)
+    return outputs
 
 
 def from_range(job: Job, low: View, high: View, wanted: Fit) -> Grid:
     """The grid for ranges found elsewhere, laid out as its parameters are."""
-    exprs = wanted.storage.fitted(e.variable("low", F32), e.variable("high", F32), wanted.symmetric)
+    exprs = _fitted(wanted.storage, e.variable("low", F32), e.variable("high", F32), wanted.symmetric)
     grid, outputs = _allocated(job, wanted, low.shape)
     if low.size:
-        job.map("range", Stage(exprs[: len(outputs)], outputs, {"low": low, "high": high}))
+        job.map("range", Stage(exprs, outputs, {"low": low, "high": high}))
     return grid
+
+
+def blank(wanted: Fit, shape: Shape) -> Grid:
+    """What zeros of that shape are fitted to."""
+    storage, layout = wanted.storage, parameter_shape(wanted.blocks, shape)
+    code = storage.anchor if storage.has_intercept else storage.middle if wanted.symmetric else storage.span[0]
+    offset = View.of(code, storage.unpacked) if code or not (wanted.symmetric or storage.has_intercept) else None
+    grid = Grid(storage, View.of(1, F32), offset, wanted.blocks, View.of(0, F32) if storage.has_intercept else None)
+    return grid.changed(lambda view: view.broadcast_to(layout), wanted.blocks)
+
+
+def blank_like(grid: Grid, shape: Shape) -> Grid:
+    """For a new array: the same grid, unless it is elastic."""
+    return blank(Fit(grid.storage, grid.offset is None, grid.blocks), shape) if grid.storage.is_elastic else grid
 
 
 def _allocated(job: Job, wanted: Fit, layout: Shape) -> tuple[Grid, tuple[View, ...]]:
     """The grid, and those of its parameters that are still to be computed."""
     storage, scale = wanted.storage, job.allocate(layout, F32)
-    if not wanted.symmetric:
+    if not wanted.symmetric and not storage.has_intercept:
         offset = job.allocate(layout, storage.unpacked)
         return Grid(storage, scale, offset, wanted.blocks), (scale, offset)
-    middle = View.of(storage.middle, storage.unpacked).broadcast_to(layout) if storage.middle else None
-    return Grid(storage, scale, middle, wanted.blocks), (scale,)
+    code = storage.anchor if storage.has_intercept else storage.middle
+    fixed = View.of(code, storage.unpacked).broadcast_to(layout) if code else None
+    intercept = job.allocate(layout, F32) if storage.has_intercept else None
+    return Grid(storage, scale, fixed, wanted.blocks, intercept), (scale, intercept) if intercept else (scale,)
 
 
 @functools.cache
-def _range(value: Expr, storage: Format, symmetric: bool, strict: bool) -> tuple[tuple[Fold, ...], tuple[Expr, ...]]:
+def _fitted(storage: Format, low: Expr, high: Expr, symmetric: bool) -> tuple[Expr, ...]:
+    return storage.fitted(low, high, symmetric)[: 1 if symmetric else 2]
+
+
+@functools.cache
+def _range(value: Expr, storage: Format, symmetric: bool, strict: bool) -> tuple[tuple[Fold, ...], Expr, Expr]:
+    """The folds, and the ends of the range in terms of them."""
     value = value.to(F32)
-    value = e.select(abs(value) < math.inf, value, math.inf if strict else 0)
+    is_finite, is_flagged = abs(value) < math.inf, e.equal(abs(value), math.inf) if storage.keeps_nan else None
+    if storage.has_intercept:
+        wild = e.constant(math.inf if strict else -math.inf, F32)
+        wild = wild if is_flagged is None or not strict else e.select(is_flagged, wild, -math.inf)
+        top = Fold("high", e.at_least, e.select(is_finite, value, wild))
+        bottom = Fold("low", e.at_most, e.select(is_finite, value, math.inf))
+        has_any, has_finite = top.result > -math.inf, bottom.result < math.inf
+        return (top, bottom), e.select(has_finite, bottom.result, 0), e.select(has_any, top.result, 0)
+    wild = e.constant(math.inf if strict else 0, F32)
+    value = e.select(is_finite, value, wild if is_flagged is None or not strict else e.select(is_flagged, wild, 0))
     folds = (Fold("high", e.at_least, abs(value) if symmetric else value), Fold("low", e.at_most, value))
     high = e.at_least(folds[0].result, 0)
-    low = e.constant(0, F32) if symmetric else e.at_most(folds[1].result, 0)
-    scale, offset = storage.fitted(low, high, symmetric)
-    return (folds[:1], (scale,)) if symmetric else (folds, (scale, offset))
+    return (folds[:1], e.constant(0, F32), high) if symmetric else (folds, e.at_most(folds[1].result, 0), high)
 
 
 def _parts(

@@ -1,9 +1,9 @@
-"""The one parameter layout: scale and offset at the array's rank, with a block extent per axis."""
+"""The one parameter layout: scale, offset and intercept at the array's rank, with a block extent per axis."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,10 +12,10 @@ from .._base import checks
 from .._base.checks import Array, Shape
 from .._base.lru import token
 from .._formats.format import Format, GridForm
-from .._formats.qtype import QType, as_qtype
+from .._formats.qtype import QType, as_qtype, traits_of
 from .._ir import graph
 from .._ir.buffer import Buffer
-from .._ir.expr import F32
+from .._ir.expr import F32, DType
 from .._ir.view import View
 from . import decisions
 
@@ -23,25 +23,30 @@ _ZERO = View.of(0, np.dtype(np.int32))
 
 
 class Grid(NamedTuple):
-    """The parameters of an array. They are never written, so arrays and views share them freely.
+    """The parameters of an array. Only an elastic array's own are ever written, so all others are shared freely.
 
     `blocks[axis]` neighbouring codes share a scale, or all of them if it is 0. With one scale in all, `blocks` is
     empty and the views are 0-d. `offset` has the scale's shape, or is None where every offset is known to be zero.
+    So has `intercept`, which is None unless the format has one.
     """
 
     storage: Format
     scale: View
     offset: View | None
     blocks: Shape = ()
+    intercept: View | None = None
 
     @staticmethod
-    def of(storage: Format, scale: Array, offset: Array | int = 0, blocks: Shape = ()) -> Grid:
-        offset = np.asarray(offset)
-        if not offset.any():
-            return Grid(storage, View.of(scale, F32), None, blocks)
-        if offset.size > 1 and (offset == offset.flat[0]).all():
-            offset = offset.flat[0]
-        return Grid(storage, View.of(scale, F32), View.of(offset, storage.unpacked).broadcast_to(scale.shape), blocks)
+    def of(storage: Format, scale: Array, offset: Array | int = 0, blocks: Shape = (), intercept: Any = 0) -> Grid:
+        def shared(numbers: Any, dtype: DType) -> View:
+            numbers = np.asarray(numbers)
+            is_one = numbers.size > 1 and (numbers == numbers.flat[0]).all()
+            return View.of(numbers.flat[0] if is_one else numbers, dtype).broadcast_to(scale.shape)
+
+        offsets = shared(offset, storage.unpacked) if np.any(offset) else None
+        return Grid(
+            storage, View.of(scale, F32), offsets, blocks, shared(intercept, F32) if storage.has_intercept else None
+        )
 
     @staticmethod
     @functools.cache
@@ -50,32 +55,39 @@ class Grid(NamedTuple):
         return Grid(storage, View.of(1, F32), None)
 
     @property
+    def parameters(self) -> dict[str, View]:
+        """Those that it has, by the names of their fields, in the order of its buffers."""
+        found = {"scale": self.scale, "offset": self.offset, "intercept": self.intercept}
+        return {} if self.storage.is_float else {name: view for name, view in found.items() if view is not None}
+
+    def with_parameters(self, views: Iterable[View]) -> Grid:
+        return self._replace(**dict(zip(self.parameters, views)))  # type: ignore[arg-type]
+
+    @property
     def buffers(self) -> tuple[Buffer, ...]:
-        storage, scale, offset, _ = self
-        return () if not storage.is_affine else (scale[0],) if offset is None else (scale[0], offset[0])
+        storage, scale, offset, _, intercept = self
+        found = () if storage.is_float else (scale[0],) if offset is None else (scale[0], offset[0])
+        return found if intercept is None else (*found, intercept[0])
 
     @property
     def layout(self) -> tuple[Any, ...]:
         """All but the buffers."""
-        return self.storage, self.scale[1:], self.offset and self.offset[1:], self.blocks
+        storage, scale, offset, blocks, intercept = self
+        return storage, scale[1:], offset and offset[1:], blocks, intercept and intercept[1:]
 
     def with_buffers(self, buffers: Iterator[Buffer]) -> Grid:
-        storage, scale, offset, blocks = self
-        if not storage.is_affine:
+        storage, scale, offset, blocks, intercept = self
+        if storage.is_float:
             return self
-        return tuple.__new__(
-            Grid, (storage, scale.with_buffers(buffers), offset and offset.with_buffers(buffers), blocks)
-        )
+        scale, offset = scale.with_buffers(buffers), offset and offset.with_buffers(buffers)
+        return tuple.__new__(Grid, (storage, scale, offset, blocks, intercept and intercept.with_buffers(buffers)))
 
     def form(self, name: str) -> GridForm:
         return GridForm(name, self.storage, self.offset is not None)
 
     def inputs(self, name: str, shape: Shape) -> dict[str, View]:
         """The views behind the variables of `form(name)`, for an array of `shape`."""
-        inputs = {f"{name}_scale": self.spread(self.scale, shape)} if self.storage.is_affine else {}
-        if self.offset is not None:
-            inputs[f"{name}_offset"] = self.spread(self.offset, shape)
-        return inputs
+        return {f"{name}_{field}": self.spread(view, shape) for field, view in self.parameters.items()}
 
     def spread(self, parameter: View, shape: Shape) -> View:
         if not self.blocks or max(self.blocks) == 1:
@@ -84,49 +96,59 @@ class Grid(NamedTuple):
         return parameter.spread(tuple(block or 1 for block in self.blocks), spread)
 
     def changed(self, change: Callable[[View], View], blocks: Shape) -> Grid:
-        """The same change made to scale and offset."""
-        if not self.storage.is_affine:
+        """The same change made to each parameter."""
+        if self.storage.is_float:
             return self
-        scale, offset = change(self.scale), self.offset and change(self.offset)
+        views = [change(view) for view in self.parameters.values()]
         if not any(blocks):
-            return Grid(self.storage, scale.reshape(()), offset and offset.reshape(()))
-        return Grid(self.storage, scale, offset, blocks)
+            views, blocks = [view.reshape(()) for view in views], ()
+        return self.with_parameters(views)._replace(blocks=blocks)
 
     def transposed(self, order: Sequence[int]) -> Grid:
         if not self.blocks:
             return self
         return self.changed(lambda view: view.transposed(order), tuple(self.blocks[axis] for axis in order))
 
-    def offsets(self) -> Array:
-        return np.zeros((), np.int32) if self.offset is None else self.offset.read().astype(np.int32)
-
     def equals(self, *others: Grid) -> bool:
+        """Whether each code stands for the same value in all."""
         pairs = []
         for other in (other for other in others if other != self):
-            if (self.storage, self.blocks, self.scale.shape) != (other.storage, other.blocks, other.scale.shape):
+            if (self.storage.rigid, self.blocks, self.scale.shape) != (
+                other.storage.rigid,
+                other.blocks,
+                other.scale.shape,
+            ):
                 return False
             pairs += [self.scale, other.scale, self.offset or _ZERO, other.offset or _ZERO]
+            pairs += filter(None, [self.intercept, other.intercept])
         return not pairs or graph.on_host(decisions.are_equal, *pairs)[0]
+
+    def beside(self, *others: Grid) -> Grid:
+        """Elastic if any of the others is."""
+        is_elastic = any(grid.storage.is_elastic for grid in (self, *others))
+        return self._replace(storage=self.storage.variety(is_elastic=is_elastic))
 
     @property
     def nbytes(self) -> int:
         """Of the parameter arrays. A single number is part of the array's description, like its shape."""
-        views = (view for view in (self.scale, self.offset) if view is not None and any(view.strides))
-        return sum(view.nbytes for view in views)
+        return sum(view.nbytes for view in self.parameters.values() if any(view.strides))
 
     def qtype(self, shape: Shape) -> QType:
         """In ONNX's terms. Parameters that vary along several axes are blocks along one more."""
-        scale, offset = self.scale.read(), self.offsets()
-        varying = [axis for axis, block in enumerate(self.blocks) if block]
-        if not varying:
-            return QType(self.storage.name, scale, offset)
+        arrays: dict[str, Any] = {
+            "scale": self.scale.read(),
+            **{name: view.read() for name, view in self.parameters.items()},
+        }
+        varying, fields = [axis for axis, block in enumerate(self.blocks) if block], traits_of(self.storage)
         if len(varying) == 1 and max(self.blocks) == 1:
-            return QType(self.storage.name, scale.reshape(-1), offset.reshape(-1), axis=varying[0])
-        sizes = [block or max(n, 1) for block, n in zip(self.blocks, shape)]
-        axis = max(range(len(shape)), key=lambda axis: (self.blocks[axis] > 1, sizes[axis], axis))
-        full = tuple(-(-n // sizes[axis]) if i == axis else n for i, n in enumerate(shape))
-        scale, offset = np.broadcast_to(scale, full), np.broadcast_to(offset, full)
-        return QType(self.storage.name, scale, offset, axis=axis, block_size=sizes[axis])
+            arrays, fields["axis"] = {name: x.reshape(-1) for name, x in arrays.items()}, varying[0]
+        elif varying:
+            sizes = [block or max(n, 1) for block, n in zip(self.blocks, shape)]
+            axis = max(range(len(shape)), key=lambda axis: (self.blocks[axis] > 1, sizes[axis], axis))
+            full = tuple(-(-n // sizes[axis]) if i == axis else n for i, n in enumerate(shape))
+            arrays = {name: np.broadcast_to(x, full) for name, x in arrays.items()}
+            fields |= {"axis": axis, "block_size": sizes[axis]}
+        return QType(self.storage.name, **arrays, **fields)
 
 
 class Fit(NamedTuple):
@@ -183,9 +205,9 @@ Wanted = NamedGrid | QType
 def wanted(value: Any) -> Wanted:
     qtype = value if type(value) is QType else as_qtype(value)
     if qtype._named is None:
-        if qtype.scale is None or not qtype._storage.is_affine:
+        if qtype.scale is None or qtype._storage.is_float:
             return qtype
-        parameters = Grid.of(qtype._storage, np.asarray(qtype.scale), qtype.offset)
+        parameters = Grid.of(qtype._storage, np.asarray(qtype.scale), qtype.offset, (), qtype.intercept)
         qtype._named = NamedGrid(parameters, qtype.axis, qtype.block_size)
     return qtype._named
 
@@ -196,7 +218,7 @@ def resolve(qtype: Wanted, shape: Shape) -> Grid | Fit:
     blocks = blocks_of(qtype.axis, qtype.block_size, len(shape))
     if isinstance(qtype, QType):
         storage = qtype._storage
-        return Fit(storage, bool(qtype.symmetric), blocks) if storage.is_affine else Grid.unit(storage)
+        return Grid.unit(storage) if storage.is_float else Fit(storage, bool(qtype.symmetric), blocks)
     layout, given = parameter_shape(blocks, shape), qtype.grid.scale.shape
     if not blocks:
         return qtype.grid
@@ -208,4 +230,6 @@ def resolve(qtype: Wanted, shape: Shape) -> Grid | Fit:
 
 def usual(storage: Format, blocks: Shape = ()) -> Grid | Fit:
     """Where a result in that format goes if the caller names no grid."""
-    return Fit(storage, storage.signed, blocks if any(blocks) else ()) if storage.is_affine else Grid.unit(storage)
+    if storage.is_float:
+        return Grid.unit(storage)
+    return Fit(storage, storage.signed and not storage.has_intercept, blocks if any(blocks) else ())

@@ -33,8 +33,8 @@ class Histogram(Samples):
     def add(self, rows: Array, which: slice) -> None:
         """More values for some of the rows."""
         low, high, first, counts = (array[which] for array in self.arrays())
-        np.minimum(low, rows.min(1, initial=0), out=low)
-        np.maximum(high, rows.max(1, initial=0), out=high)
+        np.fmin(low, np.fmin.reduce(rows, 1), out=low)
+        np.fmax(high, np.fmax.reduce(rows, 1), out=high)
         if not counts.size:
             return
         lowest = np.maximum(_bin_of(np.maximum(high, -low)) + 1 - _BINS, 0)
@@ -44,7 +44,9 @@ class Histogram(Samples):
         first[:] = lowest
         sides = 2 * np.arange(len(rows))[:, None] + (rows < 0)
         bins = sides * _BINS + np.maximum(_bin_of(rows) - lowest[:, None], 0)
-        counts += np.bincount(bins.ravel(), minlength=counts.size).reshape(counts.shape)
+        counts += np.bincount(
+            bins.ravel() if not (gaps := np.isnan(rows)).any() else bins[~gaps], minlength=counts.size
+        ).reshape(counts.shape)
 
     def _signed(self) -> tuple[Array, Array]:
         """The middles of the bins in ascending order, and their counts. The lowest bin stands for zero."""

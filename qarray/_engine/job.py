@@ -15,6 +15,7 @@ from .._ir import graph, work
 from .._ir.buffer import Buffer
 from .._ir.elements import bytes_for, is_nibble
 from .._ir.expr import F32, F64, DType, Expr
+from .._ir.losses import Check, Note
 from .._ir.primitives import Backend, FloatProduct, Fold, Gemm, Product, Reduction, Stage
 from .._ir.view import View, inverse
 from .tensor import Tensor
@@ -31,6 +32,7 @@ class Formula(NamedTuple):
     """An expression with the views it reads, which broadcast to `shape`.
 
     A new result has its axes in memory in `order`, outermost first; by default that is C order.
+    An expression that has a check comes with its `note`.
     """
 
     expr: Expr
@@ -38,9 +40,10 @@ class Formula(NamedTuple):
     shape: Shape
     sums: Sums | None = None
     order: Shape | None = None
+    note: Note | None = None
 
     def then(self, expr: Expr, inputs: Mapping[str, View] | None = None) -> Formula:
-        return Formula(expr, {**self.inputs, **inputs} if inputs else self.inputs, self.shape, self.sums, self.order)
+        return Formula(expr, {**self.inputs, **inputs} if inputs else self.inputs, *self[2:])
 
 
 def plain(view: View, name: str = "x") -> Formula:
@@ -76,12 +79,16 @@ def order_of(operands: Iterable[Tensor], shape: Shape) -> Shape | None:
 class Job(NamedTuple):
     """One operation's work: the name it has in a trace, and the backend that does all of it.
 
-    `target` is the buffer of the existing array that it writes to, if any.
+    `target` is the buffer of the existing array that it writes to, if any. What that write loses is reported if
+    there is a `check`.
     """
 
     op: str
     backend: Backend
     target: Buffer | None = None
+    check: Check | None = None
+    whole: View | None = None  # the codes of which the target is a few, picked out to be written
+    name: str = ""  # of the whole operation, in a `part` of it
 
     @staticmethod
     def on(op: str, operands: Iterable[Tensor | View], size: int | None = None, out: Tensor | None = None) -> Job:
@@ -95,7 +102,7 @@ class Job(NamedTuple):
         )
 
     def part(self, op: str) -> Job:
-        return self._replace(op=op)
+        return self._replace(op=op, name=self.name or self.op)
 
     def allocate(self, shape: Shape, dtype: DType, order: Shape | None = None) -> View:
         if order is None:
@@ -175,8 +182,11 @@ class Job(NamedTuple):
         if 0 in out.shape:
             return
         exprs = (formula.expr,)
+        if formula.sums is not None and formula.note is not None:  # only a map keeps a tally
+            acc = self.compute(Formula(formula.sums.product.acc, {}, out.shape, formula.sums, formula.order))
+            formula = formula.then(formula.expr, {"acc": acc})._replace(sums=None)
         if formula.sums is None:
-            self.map(self.op, Stage(exprs, (out,), formula.inputs))
+            self.map(self.op, Stage(exprs, (out,), formula.inputs, formula.note))
             return
         product, arrange = formula.sums
         inputs = {name: arrange(self._unblocked(view).broadcast_to(out.shape)) for name, view in formula.inputs.items()}

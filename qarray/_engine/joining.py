@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from .._base.checks import Array, Shape
 from .._formats.table import FLOAT32, INT32
 from .._ir import expr as e
 from .._ir import graph
-from .._ir.expr import F32
+from .._ir.expr import F32, DType
 from .._ir.view import View
 from . import decisions, fitting, results
 from .grid import Fit, Grid, parameter_shape, usual
@@ -22,6 +24,7 @@ def concatenate(axis: int, shape: Shape, *given: Tensor) -> Tensor:
     job = Job.on("concatenate", given, math.prod(shape))
     pieces = [piece for piece in given if piece.shape[axis]] or given[:1]
     joined = _joined_grid(pieces, axis)
+    joined = joined and joined.beside(*[piece.grid for piece in given])
     wider = joined or (Grid.unit(FLOAT32) if any(piece.format.is_float for piece in pieces) else None)
     job.check_room(shape, (wider.storage if wider else INT32).dtype)
     out = results.destination(job, wider or _covering(job, pieces), shape)
@@ -43,12 +46,12 @@ def _covering(job: Job, pieces: Sequence[Tensor]) -> Grid:
         real, axes = values(piece), tuple(range(len(piece.shape)))
         reach = job.part("range").folded(real.then(abs(real.expr)), axes, e.at_least)
         job.store(plain(reach.reshape((1,))), reaches.sliced(0, i, i + 1))
-    return fitting.fit(job, plain(reaches), Fit(INT32, symmetric=True))
+    return fitting.fit(job, plain(reaches), Fit(results.wide(*pieces), symmetric=True))
 
 
 def _joined_grid(pieces: Sequence[Tensor], axis: int) -> Grid | None:
     grids = [piece.grid for piece in pieces]
-    if any(grid.storage is not grids[0].storage for grid in grids):
+    if any(grid.storage.rigid is not grids[0].storage.rigid for grid in grids):
         return None
     along = {grid.blocks[axis] if grid.blocks else 0 for grid in grids}
     if along == {0}:
@@ -62,22 +65,33 @@ def _joined_grid(pieces: Sequence[Tensor], axis: int) -> Grid | None:
         pieces, block = [piece.unblocked([axis]) for piece in pieces], 1
     blocks = (*others[:axis], block, *others[axis:])
 
-    parameters = [x for p in pieces for x in (parameter_shape(blocks, p.shape), p.grid.scale, p.grid.offset or 0)]
-    scale, offset = graph.on_host(decisions.joined, axis, grids[0].storage.unpacked, *parameters)
-    return Grid(grids[0].storage, scale, offset and offset.broadcast_to(scale.shape), blocks)
+    def joined(field: str, dtype: DType) -> View | None:
+        given = [x for p in pieces for x in (parameter_shape(blocks, p.shape), getattr(p.grid, field) or 0)]
+        return graph.on_host(decisions.joined, axis, dtype, *given)[0]
+
+    storage, scale = grids[0].storage, joined("scale", F32)
+    assert scale is not None
+    offset = joined("offset", storage.unpacked) if any(grid.offset for grid in grids) else None
+    intercept = joined("intercept", F32) if storage.has_intercept else None
+    return Grid(storage, scale, offset and offset.broadcast_to(scale.shape), blocks, intercept)
 
 
 def pad(job: Job, x: Tensor, widths: Array, constants: Array) -> Tensor:
-    """`widths` and `constants` are (before, after) for each axis. Zeros keep the grid; other numbers need int32."""
+    """`widths` and `constants` are (before, after) for each axis. A zero or NaN that has a code keeps the grid."""
     shape = tuple(int(n + before + after) for n, (before, after) in zip(x.shape, widths))
     inside = [range(before, before + n) for n, (before, _) in zip(x.shape, widths.tolist())]
-    if not constants.any() and x.codes.size:
+    is_missing = x.format.missing is not None and np.isnan(constants).all()
+    if x.codes.size and (is_missing or not (constants.any() or x.format.has_intercept)):
         x = x.unblocked([axis for axis, pair in enumerate(widths) if pair.any()])
         margins = tuple(tuple(pair) if block else (0, 0) for pair, block in zip(widths.tolist(), x.grid.blocks))
         grid = x.grid
         if margins:
             grid = grid.changed(lambda view: graph.on_host(decisions.padded, view, margins)[0], grid.blocks)
-        out = results.filled(job, results.destination(job, grid, shape))
+        out = results.destination(job, grid, shape)
+        if is_missing:
+            job.store(plain(View.of(x.format.missing, x.codes.dtype)), out.codes)
+        else:
+            results.filled(job, out)
         job.store(plain(x.codes), out.codes.indexed(inside))
         return out
     real = job.allocate(shape, F32)
@@ -85,4 +99,4 @@ def pad(job: Job, x: Tensor, widths: Array, constants: Array) -> Tensor:
     for axis, (span, pair) in enumerate(zip(inside, constants)):
         for (start, stop), constant in zip(((0, span.start), (span.stop, shape[axis])), pair):
             job.store(plain(View.of(constant, F32)), real.sliced(axis, start, stop))
-    return results.quantize(job, plain(real), usual(x.format if x.format.is_float else INT32))
+    return results.quantize(job, plain(real), usual(x.format if x.format.is_float else results.wide(x)))

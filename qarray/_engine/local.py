@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-from .._formats.table import INT32
 from .._ir.view import View
 from . import product, results, shaping
 from .epilogue import Epilogue
@@ -18,7 +17,9 @@ _NHWC = (0, 2, 3, 1)
 
 def im2col(job: Job, x: Tensor, window: Window, ones: bool = False) -> Tensor:
     """(N, C, H, W) to (N, P, K), or with `ones` to (N, P, K + 1). Quantized images are padded with their offset."""
-    images = (results.as_int32(job, x) if any(x.varying) else x).transposed(_NHWC).unblocked([0])
+    images = (
+        (results.as_int32(job, x) if any(x.varying) else results.with_zero(job, x)).transposed(_NHWC).unblocked([0])
+    )
     codes = images.codes
     fill = images.grid.offset or View.of(0, codes.dtype)
     windows = patches(job, codes, window, fill).transposed((0, 1, 2, 5, 3, 4))
@@ -33,11 +34,13 @@ def im2col(job: Job, x: Tensor, window: Window, ones: bool = False) -> Tensor:
 
 def layer(job: Job, x: Tensor, w: Tensor, window: Window, how: Epilogue) -> Tensor:
     """`w` is (P, O, C, kh, kw), the bias (P, O), and the result (N, O, rows, columns)."""
-    if any(x.varying) or max(w.varying, default=0) > 1:
-        # Scales along a summed axis cannot follow the codes into rows, so those sums are taken in floating point.
+    is_loose = any(x.varying) or x.format.has_intercept
+    if is_loose or max(w.varying, default=0) > 1:
+        # Scales along a summed axis cannot follow the codes into rows, and padding may have no code. So those sums
+        # are taken in floating point.
         how = how.after(x, w)
-        how = how._replace(target=how.target or usual(results.float_option() or INT32))
-        x = Tensor.plain(job.dense(values(x))) if any(x.varying) else x
+        how = how._replace(target=how.target or usual(results.float_option() or how.wide))
+        x = Tensor.plain(job.dense(values(x))) if is_loose else x
         w = Tensor.plain(job.dense(values(w))) if max(w.varying, default=0) > 1 else w
     sides = window.positions(x.shape[2:])
     columns = shaping.reshape(im2col(job.part("im2col"), x, window), (x.shape[0], *sides, math.prod(w.shape[2:])), job)

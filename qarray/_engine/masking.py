@@ -30,7 +30,7 @@ def gather(tensor: Tensor, mask: Array) -> Tensor:
     if not grid.blocks and mask.flags.c_contiguous and (flat := tensor.codes.try_reshape((mask.size,))):
         tensor, mask = Tensor(flat, grid), mask.reshape(-1)  # NumPy finds one index many times faster than several
     codes, done = job.allocate((count,), tensor.codes.dtype), 0
-    varying = [view for view in (grid.scale, grid.offset) if view and tensor.varying]
+    varying = list(grid.parameters.values()) if tensor.varying else []
     parameters = [np.empty(count, view.dtype) for view in varying]
     for box in boxes(mask.shape, _PIECE):
         part = mask[tuple(slice(span.start, span.stop) for span in box)]
@@ -39,8 +39,7 @@ def gather(tensor: Tensor, mask: Array) -> Tensor:
         piece = indexing.gather(tensor.indexed(box), indexing.parse(part, part.shape))
         start, done = done, done + piece.shape[0]
         job.store(plain(piece.codes), codes.sliced(0, start, done))
-        for whole, view in zip(parameters, (piece.grid.scale, piece.grid.offset)):
-            assert view is not None
+        for whole, view in zip(parameters, piece.grid.parameters.values()):
             whole[start:done] = view.read()
     if parameters:
         return Tensor(codes, grid.changed(lambda _: View.of(parameters.pop(0)), (1,)))

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 from .. import _devices
 from .._base import settings
 from .._base.lru import LRU
-from .._ir import graph, writing
+from .._ir import graph
 from .._ir.buffer import Buffer
-from .._ir.elements import is_nibble
 from .._ir.graph import Graph, HostCall, Outcome
 from .._ir.plan import Placeholder, Plan, picker
 from .._ir.view import View
@@ -58,14 +57,6 @@ if hasattr(os, "register_at_fork"):
 def typed(*details: Any) -> tuple[tuple[Any, ...], tuple[type, ...]]:
     """Unchecked details with their types, so that a plan for 1 does not let 1.0 or True through."""
     return details, tuple([type(x) for item in details for x in (item if type(item) is tuple else (item,))])
-
-
-def planned_into(out: Tensor | None, work: Callable[..., R], *args: Any) -> R:
-    """`planned`, with `out` as the first argument. Neither Ctrl-C nor another thread breaks into the write."""
-    if out is None or graph.active.get():
-        return planned(work, out, *args)
-    small = max([x.codes.size for x in (out, *args) if type(x) is Tensor]) <= writing.ONE_STEP
-    return writing.whole(out.codes.buffer, lambda: planned(work, out, *args), small and not is_nibble(out.codes.dtype))
 
 
 def planned(work: Callable[..., R], *args: Any) -> R:
@@ -149,18 +140,20 @@ def _rebuilder(result: Tensor | View, at: list[int], args: Sequence[Any]) -> Cal
     if (i := next((i for i, x in enumerate(args) if x is result), None)) is not None:
         return lambda _, args: args[i]
     owner = next((i for i, x in enumerate(args) if type(x) in (Tensor, NamedGrid) and x.grid == grid), None)
-    pick, (storage, scale, offset, blocks) = picker(at), grid
+    pick, (storage, scale, offset, blocks, intercept) = picker(at), grid
     scale_layout, offset_layout = scale[1:], offset[1:] if offset else ()
 
     def rebuild(places: list[Buffer], args: Any) -> Tensor:
         tensor, buffers = _new(Tensor), pick(places)
         tensor.codes, tensor.format = _view((buffers[0], *layout)), storage
         tensor.buffers, tensor.signature = buffers, signature  # type: ignore[assignment]
-        if owner is not None or not storage.is_affine:
+        if owner is not None or storage.is_float:
             tensor.grid = grid if owner is None else args[owner].grid
+        elif intercept:
+            tensor.grid = grid.with_buffers(iter(buffers[1:]))
         else:
             offsets = offset and _view((buffers[2], *offset_layout))
-            tensor.grid = _grid((storage, _view((buffers[1], *scale_layout)), offsets, blocks))
+            tensor.grid = _grid((storage, _view((buffers[1], *scale_layout)), offsets, blocks, None))
         return tensor
 
     return rebuild

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from .._base import settings
 from .._base.checks import Shape
 from .._formats.format import Format
 from .._formats.table import FORMATS
+from .._ir import expr as e
 from .._ir.expr import F32
 from .._ir.primitives import FloatProduct, Product
 from .._ir.view import Key, View
-from . import epilogue, results
+from . import epilogue, moments, results
 from .epilogue import Epilogue
-from .grid import Grid, usual
+from .grid import Grid
 from .job import Formula, Job, Sums, float_type, order_of, plain, values
 from .tensor import Tensor
 
@@ -31,7 +32,7 @@ def matmul(job: Job, a: Tensor, b: Tensor, shape: Shape, how: Epilogue) -> Tenso
     """`a @ b`, whose result has `shape`."""
     (left, right), how = matrices(a, b), how.after(a, b)
     last = len(left.shape) - 1
-    is_exact = a.format.is_affine and b.format.is_affine
+    is_exact = not (a.format.is_float or b.format.is_float)
     if is_exact:
         left, right = narrowed(job, left, right, range(last), range(last))
     if not is_exact or last in left.varying or last in right.varying:
@@ -46,8 +47,40 @@ def matmul(job: Job, a: Tensor, b: Tensor, shape: Shape, how: Epilogue) -> Tenso
             return View.of(1, F32)
         return scale.reshape(tuple(n for axis, n in enumerate(scale.shape) if axis not in gained))
 
-    acc = sums(left, right, shape)
-    return epilogue.finish(job, acc, in_result(left.grid.scale), in_result(_swapped(right.grid.scale)), how)
+    acc, scales = sums(left, right, shape), (in_result(left.grid.scale), in_result(_swapped(right.grid.scale)))
+    if left.format.is_affine and right.format.is_affine:
+        return epilogue.finish(job, acc, *scales, how)
+    intercepts = left.grid.intercept, right.grid.intercept and _swapped(right.grid.intercept)
+    terms = [Terms(scale, view and in_result(view), None) for scale, view in zip(scales, intercepts)]
+    for i, (x, other) in enumerate(((left, right), (right, left))):
+        if other.format.has_intercept or x.format.keeps_nan:
+            total = moments.total(job.part("sum"), x.without(intercept=True), (last,))
+            terms[i] = terms[i]._replace(total=in_result(_swapped(total) if i else total))
+    return epilogue.rounded(job, expanded(acc, terms[0], terms[1], View.of(left.shape[-1], F32)), how)
+
+
+class Terms(NamedTuple):
+    """Of one factor: its parameters, and its values less the intercept, summed as they are in each result."""
+
+    scale: View
+    intercept: View | None
+    total: View | None
+
+
+def expanded(acc: Formula, a: Terms, b: Terms, count: View) -> Formula:
+    """`sum((x + i) * (y + j)) = sum(x * y) + j * sum(x) + i * sum(y) + count * i * j`.
+
+    A missing code makes its factor's total NaN, and so the result.
+    """
+    inputs = {f"{side}_{name}": x for side, terms in zip("ab", (a, b)) for name, x in terms._asdict().items() if x}
+    known = {name: e.variable(name, F32) for name in inputs}
+    real = acc.expr.to(F32) * known["a_scale"] * known["b_scale"]
+    for own, other in ("ab", "ba"):
+        if f"{own}_total" in known:
+            real += known[f"{own}_total"] * known.get(f"{other}_intercept", 0)
+    if a.intercept and b.intercept:
+        real += e.variable("count", F32) * known["a_intercept"] * known["b_intercept"]
+    return acc.then(real, inputs | {"count": count})
 
 
 def sums(left: Tensor, right: Tensor, shape: Shape) -> Formula:
@@ -94,7 +127,7 @@ def _fitted(job: Job, factor: Tensor, storage: Format, axes: Container[int]) -> 
         return factor
     blocks = tuple(int(axis in axes and n != 1) for axis, n in enumerate(factor.shape))
     real = values(factor)._replace(order=order_of([factor], factor.shape))
-    return results.quantize(job.part("quantize"), real, usual(storage, blocks))
+    return results.refitted(job.part("quantize"), real, storage.inheriting(factor.format), blocks)
 
 
 def _float_product(job: Job, left: Tensor, right: Tensor, shape: Shape, how: Epilogue) -> Formula:

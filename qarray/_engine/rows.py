@@ -32,7 +32,8 @@ def scaled(
     whole = Reduction(real.shape, axes, folds[-1:], real.inputs, Stage((real.expr,), (), {}), folds[:-1])
     first, rest = whole.stored(job, len(folds))
     exprs, outputs, last, earlier = first.then.exprs, first.then.outputs, first.folds, first.earlier
-    if not target.blocks:
+    by_rows = not target.blocks and not target.storage.has_intercept
+    if by_rows:
         ends: tuple[Expr, ...] = (largest,) if largest else ()
         if largest is None:
             value = e.select(abs(real.expr.to(F32)) < math.inf, real.expr.to(F32), 0)
@@ -42,5 +43,5 @@ def scaled(
         exprs += ends
         outputs += tuple(ranges.indexed([i, *map(range, whole.kept)]) for i in range(len(ends)))
     job.fold(real, axes, last, exprs, outputs, first.then.inputs, earlier)
-    grid = target if target.blocks else fitting.fit(job, plain(ranges), target)
-    return results.quantize(job, real.then(rest.then.exprs[0], rest.then.inputs), grid)
+    grid = fitting.fit(job, plain(ranges), target) if by_rows else target
+    return results.quantize(job, real.then(rest.then.exprs[0], rest.then.inputs), grid, is_fitted=True)

@@ -58,7 +58,9 @@ def best(job: Job, a: Tensor, b: Tensor, mask: View | None, indices: View, large
             known = {"key": keys.sliced(*place), "left": View.of(left, I64)}
             job.store(ranking.picked(part, position, known), held.sliced(*place))
         _finish(job, keys, held, indices.sliced(last - 1, top, bottom), codes.sliced(last - 1, top, bottom))
-    return Tensor(codes, _grid_of_sums(job, a.grid.scale, b.grid.scale, indices) if exact else grid)
+    return Tensor(
+        codes, _grid_of_sums(job, a.grid.scale, b.grid.scale, indices).beside(a.grid, b.grid) if exact else grid
+    )
 
 
 def _whole_blocks(x: Tensor, axis: int, size: int) -> int:

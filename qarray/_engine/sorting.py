@@ -15,12 +15,17 @@ def is_on_gpu(x: Tensor) -> bool:
     return 0 < x.codes.size < 2**32 and Job.on("sort", [x]).backend.device.kind == "gpu"
 
 
+def rises(x: Tensor) -> bool:
+    """Whether larger codes stand for larger values."""
+    return not x.format.has_intercept or bool((x.grid.scale.read() > 0).all())
+
+
 def takes(x: Tensor) -> bool:
     return _is_counted(x) or is_on_gpu(x)
 
 
 def _is_counted(x: Tensor) -> bool:
-    return x.format.is_affine and x.format.is_ordered and x.format.bits <= 8 and x.codes.size > 0
+    return not x.format.is_float and x.format.is_ordered and x.format.bits <= 8 and x.codes.size > 0
 
 
 def sorted_along(x: Tensor, axis: int) -> Tensor:

@@ -46,10 +46,25 @@ class Tensor:
         return Tensor(self.codes.with_buffers(buffers), self.grid.with_buffers(buffers), self.signature)
 
     @property
-    def parameters(self) -> tuple[View, View | int]:
-        """The scale and the offset, which broadcast to the codes."""
+    def parameters(self) -> tuple[View | int, ...]:
+        """The scale, the offset and the intercept, which broadcast to the codes."""
         grid = self.grid
-        return grid.spread(grid.scale, self.shape), grid.spread(grid.offset, self.shape) if grid.offset else 0
+        return tuple(grid.spread(view, self.shape) if view else 0 for view in (grid.scale, grid.offset, grid.intercept))
+
+    @property
+    def views(self) -> list[View]:
+        """In the order of its buffers."""
+        return [self.codes, *self.grid.parameters.values()]
+
+    def with_views(self, views: Sequence[View]) -> Tensor:
+        return Tensor(views[0], self.grid.with_parameters(views[1:]))
+
+    def without(self, intercept: bool = False, missing: bool = False) -> Tensor:
+        """The same codes, with no intercept added to their values, or with none missing."""
+        grid = self.grid
+        if intercept:
+            grid = grid._replace(storage=grid.storage.variety(has_intercept=False), intercept=None)
+        return Tensor(self.codes, grid._replace(storage=grid.storage.variety(missing=None)) if missing else grid)
 
     @property
     def shape(self) -> Shape:

@@ -11,6 +11,7 @@ from .._base import checks
 from .._base.checks import Array
 from .._ir import expr as e
 from .._ir.expr import F32, I32, DType, Expr
+from .._ir.losses import Check
 from .format import Format, GridForm
 
 
@@ -27,14 +28,14 @@ class Float(Format):
     def decode(self, grid: GridForm) -> Expr:
         return grid.codes
 
-    def encode(self, value: Expr, grid: GridForm, rule: str, overflow: str) -> Expr:
+    def encode(self, value: Expr, grid: GridForm, rule: str, overflow: str, check: Check | None = None) -> Expr:
         return value.to(grid.codes.dtype)
 
     def checked_codes(self, codes: Any) -> Array:
         array = checks.real_array("codes", codes)
         with np.errstate(over="ignore"):
-            held = array.astype(self.dtype)
-        if not np.array_equal(held, array, equal_nan=True):
+            held = array.astype(self.dtype, copy=False)
+        if held is not array and not np.array_equal(held, array, equal_nan=True):
             raise ValueError(f"codes must be values that {self.name} holds exactly; `quantize` rounds other values")
         return held
 
@@ -63,7 +64,7 @@ class BFloat16(Float):
     def decode(self, grid: GridForm) -> Expr:
         return e.from_bits(grid.codes << 16)
 
-    def encode(self, value: Expr, grid: GridForm, rule: str, overflow: str) -> Expr:
+    def encode(self, value: Expr, grid: GridForm, rule: str, overflow: str, check: Check | None = None) -> Expr:
         value = value.to(F32)
         bits = e.bits_of(e.select(e.equal(value, value), value, np.inf))
         rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16

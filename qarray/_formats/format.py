@@ -13,6 +13,7 @@ from .._ir import elements
 from .._ir import expr as e
 from .._ir.evaluation import evaluate
 from .._ir.expr import F32, I32, DType, Expr
+from .._ir.losses import Check
 
 FLOAT_RULES = ("half_even", "acl", "half_away")
 INTEGER_RULES = ("gemmlowp", "single")
@@ -28,22 +29,43 @@ class Format(abc.ABC):
     low: int
     high: int
 
-    is_affine = False  # a code is an integer that stands for `scale * (code - offset)`; otherwise it has no parameters
+    is_affine = False  # every code is an integer that stands for `scale * (code - offset)`, and no more
     is_ordered = True  # codes sort as their values do
-    is_float = False  # it keeps NaN and infinities, and nothing is fitted
+    is_float = False  # it keeps NaN and infinities, has no parameters, and nothing is fitted
     is_plain = False  # it is an ndarray's, not a QArray's
     holds_sums = False  # it is that of a product's accumulators, and has room to spare
     version = 1  # of the first files and pickles that can hold it
 
+    # What an array may have beside its storage. A format with any of these is a *variety* of its `base`.
+    missing: int | None = None  # the code that reads as NaN
+    has_intercept = False  # so zero may have no code, and the scale may be negative
+    is_elastic = False  # its arrays' grids follow what is written to them
+
     def __repr__(self) -> str:
         return f"<format {self.name}>"
+
+    @property
+    def base(self) -> Format:
+        return self
+
+    def variety(self, **traits: Any) -> Format:
+        """With other values of `missing`, `has_intercept` or `is_elastic`."""
+        return self
+
+    @property
+    def rigid(self) -> Format:
+        return self.variety(is_elastic=False) if self.is_elastic else self
+
+    def inheriting(self, *operands: Format) -> Format:
+        """The format of a result in this storage, which has what any of the operands has."""
+        return self
 
     @abc.abstractmethod
     def decode(self, grid: GridForm) -> Expr:
         """The value of the variable that is named as the grid is."""
 
     @abc.abstractmethod
-    def encode(self, value: Expr, grid: GridForm, rule: str, overflow: str) -> Expr:
+    def encode(self, value: Expr, grid: GridForm, rule: str, overflow: str, check: Check | None = None) -> Expr:
         """The code for a float."""
 
     @abc.abstractmethod
@@ -51,7 +73,7 @@ class Format(abc.ABC):
         """A user's codes, or the error that says what is wrong with them."""
 
     def fitted(self, low: Expr, high: Expr, symmetric: bool) -> tuple[Expr, Expr]:
-        """The scale and offset for values in `low..high`, a range that includes 0."""
+        """The scale and the intercept for `low..high`. With no intercept, the offset, and 0 is in the range."""
         raise TypeError(f"{self.name} has no grid to fit")
 
     def ranks(self, codes: Array) -> Array:
@@ -69,9 +91,31 @@ class Format(abc.ABC):
         return self.low < 0
 
     @property
+    def keeps_nan(self) -> bool:
+        return self.is_float or self.missing is not None
+
+    @property
+    def ends(self) -> tuple[int, int]:
+        """The lowest and highest codes that stand for numbers."""
+        return self.low + (self.missing == self.low), self.high - (self.missing == self.high)
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The codes that a fit uses: the longer run beside any missing one."""
+        if self.missing is None:
+            return self.low, self.high
+        return max((self.low, self.missing - 1), (self.missing + 1, self.high), key=lambda run: run[1] - run[0])
+
+    @property
     def middle(self) -> int:
-        """The offset of a symmetric grid."""
-        return (self.low + self.high + 1) // 2
+        """The offset of a symmetric grid. It is the storage's usual one, unless a missing code lies well inside."""
+        (first, last), usual = self.span, (self.low + self.high + 1) // 2
+        return usual if 5 * min(usual - first, last - usual) >= 2 * (last - first) else (first + last + 1) // 2
+
+    @property
+    def anchor(self) -> int:
+        """The offset of a grid that is fitted with an intercept."""
+        return min(max(self.span[0], 0), self.span[1])
 
     @property
     def unpacked(self) -> DType:
@@ -88,9 +132,11 @@ class Format(abc.ABC):
         """What other programs should take the codes in a file for."""
         return self.dtype
 
-    def values(self, codes: Array, scale: Array, offset: Array) -> Array:
+    def values(self, codes: Array, scale: Array, offset: Array, intercept: Any = 0) -> Array:
         """`decode`, on the host."""
-        given = {"x": np.asarray(codes), "x_scale": np.asarray(scale), "x_offset": np.asarray(offset)}
+        given = dict(
+            zip(("x", "x_scale", "x_offset", "x_intercept"), map(np.asarray, (codes, scale, offset, intercept)))
+        )
         with np.errstate(over="ignore"):
             return np.asarray(evaluate((decode(GridForm("x", self, bool(np.any(offset)))),), given)[0])
 
@@ -105,7 +151,7 @@ class Format(abc.ABC):
 class GridForm(NamedTuple):
     """What an expression must know of a grid: everything but the numbers.
 
-    A grid called `g` brings the variables `g_scale` and, unless every offset is zero, `g_offset`.
+    A grid called `g` brings the variables `g_scale`, `g_offset` unless every offset is zero, and any `g_intercept`.
     """
 
     name: str
@@ -124,6 +170,10 @@ class GridForm(NamedTuple):
     def offset(self) -> Expr:
         return e.variable(f"{self.name}_offset", I32) if self.has_offset else e.constant(0, I32)
 
+    @property
+    def intercept(self) -> Expr:
+        return e.variable(f"{self.name}_intercept", F32) if self.storage.has_intercept else e.constant(0, F32)
+
 
 @functools.cache
 def decode(grid: GridForm) -> Expr:
@@ -131,5 +181,5 @@ def decode(grid: GridForm) -> Expr:
 
 
 @functools.cache
-def encode(value: Expr, grid: GridForm, rule: str, overflow: str = "saturate") -> Expr:
-    return grid.storage.encode(value, grid, rule, overflow)
+def encode(value: Expr, grid: GridForm, rule: str, overflow: str = "saturate", check: Check | None = None) -> Expr:
+    return grid.storage.encode(value, grid, rule, overflow, check)

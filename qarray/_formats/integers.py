@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from typing import Any
 
@@ -11,13 +12,17 @@ from .._base import checks
 from .._base.checks import Array
 from .._ir import expr as e
 from .._ir.expr import F32, I32, I64, DType, Expr
-from .format import Format, GridForm
+from .._ir.losses import Check
+from .format import INTEGER_RULES, Format, GridForm
 
 TINY = float(np.finfo(np.float32).tiny)
 _LARGEST = float(np.finfo(np.float32).max)
 _NEARLY_LARGEST = _LARGEST * (1 - 2.0**-22)
 # Adding this, not 0.5, carries exactly the ties and what lies above them.
 _ALMOST_HALF = float(np.nextafter(np.float32(0.5), np.float32(0)))
+
+
+_varieties: dict[tuple[Any, ...], Integer] = {}
 
 
 class Integer(Format):
@@ -27,40 +32,111 @@ class Integer(Format):
         self.name, self.dtype, self._in_bytes = name, np.dtype(name) if dtype is None else dtype, in_bytes
         self.low = 0 if name.startswith("u") else -(1 << self.bits - 1)
         self.high = self.low + (1 << self.bits) - 1
+        self._base = _varieties[self, None, False, False] = self
+
+    @property
+    def base(self) -> Format:
+        return self._base
 
     @property
     def in_bytes(self) -> Format:
-        return self._in_bytes or self
+        return self._in_bytes.variety(**self._traits()) if self._in_bytes else self
+
+    @property
+    def usual_missing(self) -> int:
+        """The code that a symmetric fit leaves over, or for unsigned storage the one that leaves zero its own."""
+        return self.low if self.signed else self.high
+
+    def _traits(self) -> dict[str, Any]:
+        return {"missing": self.missing, "has_intercept": self.has_intercept, "is_elastic": self.is_elastic}
+
+    def variety(self, **traits: Any) -> Format:
+        traits = self._traits() | traits
+        if (key := (self._base, *traits.values())) not in _varieties:
+            new = copy.copy(self._base)
+            vars(new).update(traits, version=3)
+            new.is_ordered = new.missing is None
+            new.is_affine = new.missing is None and not new.has_intercept
+            _varieties.setdefault(key, new)
+        return _varieties[key]
+
+    def inheriting(self, *operands: Format) -> Format:
+        """Fitted int32 is as fine as float32 wherever the values lie, so it needs no intercept."""
+        return self.variety(
+            missing=self.usual_missing if any(x.missing is not None for x in operands) else None,
+            has_intercept=not self.holds_sums and any(x.has_intercept for x in operands),
+            is_elastic=any(x.is_elastic for x in operands),
+        )
 
     def decode(self, grid: GridForm) -> Expr:
-        return steps(grid).to(F32) * grid.scale
+        value = steps(grid).to(F32) * grid.scale
+        value = value + grid.intercept if self.has_intercept else value
+        return value if self.missing is None else e.select(e.equal(grid.codes, self.missing), np.nan, value)
 
-    def encode(self, value: Expr, grid: GridForm, rule: str, overflow: str) -> Expr:
-        divide = e.divide if self.holds_sums or overflow == "wrap" else e.small_divide
-        return round_steps(divide(value.to(F32), grid.scale), grid, rule, overflow)
+    def encode(self, value: Expr, grid: GridForm, rule: str, overflow: str, check: Check | None = None) -> Expr:
+        if not self.is_affine and rule in INTEGER_RULES:
+            raise ValueError(f"rounding={rule!r} works in integers, and has no place for an intercept or missing code")
+        divide, value = e.divide if self.holds_sums or overflow == "wrap" else e.small_divide, value.to(F32)
+        t = divide(value - grid.intercept if self.has_intercept else value, grid.scale)
+        if self.missing is None:
+            return round_steps(t, grid, rule, overflow, check, value)
+        is_number = e.equal(value, value)
+        check = check and check._replace(old=check.old and e.select(is_number, check.old, 0))
+        codes = round_steps(e.nan_to_zero(t), grid, rule, overflow, check, value)
+        if overflow == "wrap" or self.ends == (self.low, self.high) or self.holds_sums:
+            # A number that lands on the missing code takes the nearer of its neighbours.
+            below, above = (min(max(self.missing + side, self.ends[0]), self.ends[1]) for side in (-1, 1))
+            nearer = e.select(t + grid.offset.to(F32) < self.missing, e.constant(below, I32), above)
+            codes = e.select(e.equal(codes, self.missing), nearer, codes)
+        else:
+            codes = e.clamp(codes, *self.ends)
+        return e.select(is_number, codes, self.missing)
 
     def checked_codes(self, codes: Any) -> Array:
         return checks.integer_array("codes", codes, self.low, self.high, self.name)
 
+    def ranks(self, codes: Array) -> Array:
+        """NaN comes last."""
+        ranks = codes.astype(np.int64)
+        return ranks if self.missing is None else np.where(codes == self.missing, self.high + 1, ranks)
+
     def fitted(self, low: Expr, high: Expr, symmetric: bool) -> tuple[Expr, Expr]:
-        reach, count = e.at_least(high, -low), self.high - self.low
+        first, last = self.span
+        reach, count = e.at_least(high, -low), last - first
+        if self.has_intercept:
+            # The intercept is rounded first, so that the scale makes up for that.
+            down, up = self.anchor - first, last - self.anchor
+            centre = e.clamp(low * (up / count) + high * (down / count), low, high)
+            scale = functools.reduce(e.at_least, [x / n for x, n in ((high - centre, up), (centre - low, down)) if n])
+            return e.select(high < np.inf, _usable(scale, high - low), np.inf), centre
         if symmetric:
-            most = e.constant(self.high - self.middle, F32)
+            most = e.constant(min(last - self.middle, self.middle - first), F32)
             return _finite(_usable(reach / most, reach), most, reach), e.constant(self.middle, I32)
         scale = _usable(e.select(high - low < np.inf, (high - low) / count, high / count - low / count), reach)
         below = e.nearest(e.clamp(-low / scale, 0, count))
-        return _finite(scale, e.at_least(below, count - below).to(F32), reach), below + self.low
+        return _finite(scale, e.at_least(below, count - below).to(F32), reach), below + first
 
 
 class Accumulator(Integer):
     holds_sums = True
 
+    @property
+    def middle(self) -> int:
+        return 0 if self.missing is None or abs(self.missing) > 2**24 else super().middle
+
+    @property
+    def anchor(self) -> int:
+        return self.middle
+
     def fitted(self, low: Expr, high: Expr, symmetric: bool) -> tuple[Expr, Expr]:
         """A power of two makes both conversions exact. This one puts the largest code in 2**22..2**23."""
-        reach = e.at_least(high, -low)
+        centre = e.clamp(low * 0.5 + high * 0.5, low, high)
+        reach = e.at_least(high - centre, centre - low) if self.has_intercept else e.at_least(high, -low)
         power = e.from_bits(e.bits_of(reach) & 0x7F800000)
         scale = e.select(reach < _LARGEST, power, power * 0.5) * 2.0**-22  # the largest float would round to 2**128
-        return _usable(scale, reach), e.constant(0, I32)
+        return e.select(high < np.inf, _usable(scale, reach), np.inf), centre if self.has_intercept else e.constant(
+            self.middle, I32
+        )
 
 
 @functools.cache
@@ -73,9 +149,20 @@ def steps(grid: GridForm) -> Expr:
 
 
 @functools.cache
-def round_steps(t: Expr, grid: GridForm, rule: str, overflow: str = "saturate") -> Expr:
-    """The code for a real number of steps `t`. NaN counts as no steps; infinities always saturate."""
-    t = e.nan_to_zero(t)
+def round_steps(
+    t: Expr,
+    grid: GridForm,
+    rule: str,
+    overflow: str = "saturate",
+    check: Check | None = None,
+    value: Expr | None = None,
+) -> Expr:
+    """The code for `t`, the real number of steps in `value`. NaN counts as no steps; infinities always saturate."""
+    if check is None:
+        t = e.nan_to_zero(t)
+    else:
+        low, high = (e.constant(end, F32) - grid.offset.to(F32) for end in grid.storage.ends)
+        t = check.of(t, value or t, low, high, grid.storage.bits)
     if rule != "acl" or not grid.has_offset:
         return _rounded(t, grid, rule, overflow)
     codes = _rounded(t + grid.offset.to(F32), grid._replace(has_offset=False), "half_even", overflow)

@@ -13,20 +13,22 @@ from .._base.checks import Array
 from .format import Format
 from .table import format_of
 
-PICKLE_VERSION = 2  # the newest; each pickle has the oldest that can hold it
+PICKLE_VERSION = 3  # the newest; each pickle has the oldest that can hold it
 
 
 class QType:
-    """A storage and, optionally, the grid on it: a code stands for ``scale * (code - offset)``.
+    """A storage and, optionally, the grid on it: a code stands for ``scale * (code - offset) + intercept``.
 
     Without a scale, the grid is fitted to the data. ``axis`` alone gives one scale per index of that
     axis. With ``block_size``, that axis is cut into blocks and the scale has the array's rank.
     ``symmetric`` chooses how to fit: by default signed storage is symmetric and unsigned is not.
+    ``include_zero=False`` fits the data's own range, with an intercept. ``missing`` is the code that reads as NaN, or
+    True to have one chosen. An ``elastic`` array's grid follows what is written to it.
     A float storage has scale 1, and nothing to fit.
     """
 
     __module__ = "qarray"
-    __slots__ = ("_axis", "_block_size", "_hash", "_named", "_offset", "_scale", "_storage", "_symmetric")
+    __slots__ = ("_axis", "_block_size", "_hash", "_intercept", "_named", "_offset", "_scale", "_storage", "_symmetric")
 
     def __init__(
         self,
@@ -38,38 +40,57 @@ class QType:
         block_size: int | None = None,
         symmetric: bool | None = None,
         zero_point: ArrayLike | None = None,
+        intercept: ArrayLike | None = None,
+        include_zero: bool | None = None,
+        missing: bool | int | None = None,
+        elastic: bool | None = False,
     ) -> None:
-        self._storage = format_of(storage)
+        base = format_of(storage)
         self._axis = None if axis is None else checks.integer("axis", axis)
         self._block_size = None if block_size is None else checks.integer("block_size", block_size, 1)
         self._hash: int | None = None
-        self._named: Any = None  # the engine's views of the scale and offset
+        self._named: Any = None  # the engine's views of the parameters
         self._scale: Array | None = None
         self._offset: Array | None = None
+        self._intercept: Array | None = None
         self._symmetric: bool | None = None
         offset = either_offset(offset, zero_point)
         if block_size is not None and axis is None:
             raise ValueError("block_size needs the axis to cut into blocks")
-        if symmetric is not None and not isinstance(symmetric, (bool, np.bool_)):
-            raise TypeError(f"symmetric must be True, False or None; got {symmetric!r}")
-        if not self._storage.is_affine:
+        for name, flag in (("symmetric", symmetric), ("include_zero", include_zero), ("elastic", elastic)):
+            if flag is not None and not isinstance(flag, (bool, np.bool_)):
+                raise TypeError(f"{name} must be True, False or None; got {flag!r}")
+        if base.is_float:
             if axis is not None or not np.array_equal(1 if scale is None else scale, 1) or np.any(offset):
-                raise ValueError(f"{self.storage} holds values as they are: its scale is 1, with no offset or axis")
-            scale = 1
+                raise ValueError(f"{base.name} holds values as they are: its scale is 1, with no offset or axis")
+            if np.any(intercept) or not isinstance(missing, (bool, np.bool_, type(None))):
+                raise ValueError(f"{base.name} holds values as they are, NaN too: it has no intercept or missing code")
+            scale, missing = 1, None
+        lacks_zero = include_zero is not None and not include_zero
+        if lacks_zero and symmetric:
+            raise ValueError("symmetric=True fits a range around zero, which include_zero=False leaves out")
+        code = _checked_missing(missing, base)
+        self._storage = base.variety(missing=code, has_intercept=lacks_zero, is_elastic=bool(elastic))
         if scale is None:
-            if offset is not None:
-                raise ValueError("offset needs a scale; leave both out to fit them to the data")
-            self._symmetric = self._storage.signed if symmetric is None else bool(symmetric)
-            if self._storage.holds_sums and not self._symmetric:
+            if offset is not None or np.any(intercept):
+                name = "intercept" if offset is None else "offset"
+                raise ValueError(f"{name} needs a scale; leave both out to fit them to the data")
+            self._symmetric = base.signed and not lacks_zero if symmetric is None else bool(symmetric)
+            if base.holds_sums and not self._symmetric and not lacks_zero:
                 raise ValueError("symmetric=False is not available for int32, which is always fitted around 0")
             return
-        middle = self._storage.middle
         if offset is None:
-            offset = middle if symmetric else 0
-        self._scale = _checked_scale(scale, self._axis, self._block_size)
-        self._offset = _checked_offset(offset, self._scale, self._storage)
-        if symmetric and (self._offset != middle).any():
-            raise ValueError(f"symmetric {self.storage} has offset {middle}; got offset {offset}")
+            offset = base.middle if symmetric else 0
+        self._scale = _checked_scale(scale, self._axis, self._block_size, lacks_zero or intercept is not None)
+        self._offset = _checked_offset(offset, self._scale, base)
+        self._intercept = _checked_intercept(0 if intercept is None else intercept, self._scale)
+        if symmetric and (self._offset != base.middle).any():
+            raise ValueError(f"symmetric {base.name} has offset {base.middle}; got offset {offset}")
+        is_shifted = intercept is not None and (self._intercept.any() or (self._scale < 0).any())
+        if is_shifted or (code is not None and (self._offset == code).any()):
+            if include_zero:
+                raise ValueError("include_zero=True needs a positive scale, no intercept, and an offset not missing")
+            self._storage = self._storage.variety(has_intercept=True)
 
     @property
     def storage(self) -> str:
@@ -89,6 +110,25 @@ class QType:
     zero_point = offset
 
     @property
+    def intercept(self) -> Any:
+        """A float32 number or read-only array shaped like the scale; None when it is to be fitted."""
+        return None if self._intercept is None else self._intercept[()]
+
+    @property
+    def include_zero(self) -> bool:
+        """Whether zero has a code, and keeps one in results."""
+        return not self._storage.has_intercept
+
+    @property
+    def missing(self) -> int | None:
+        """The code that reads as NaN."""
+        return self._storage.missing
+
+    @property
+    def elastic(self) -> bool:
+        return self._storage.is_elastic
+
+    @property
     def axis(self) -> int | None:
         return self._axis
 
@@ -102,8 +142,8 @@ class QType:
         return self._symmetric
 
     def _key(self) -> tuple[Any, ...]:
-        arrays = [(array.shape, array.tobytes()) for array in (self._scale, self._offset) if array is not None]
-        return (self.storage, self._axis, self._block_size, self._symmetric, *arrays)
+        arrays = [(x.shape, x.tobytes()) for x in (self._scale, self._offset, self._intercept) if x is not None]
+        return (self.storage, *traits_of(self._storage).items(), self._axis, self._block_size, self._symmetric, *arrays)
 
     def __eq__(self, other: object) -> bool:
         return self._key() == other._key() if isinstance(other, QType) else NotImplemented
@@ -118,10 +158,23 @@ class QType:
 
     def __getstate__(self) -> dict[str, Any]:
         names = ("storage", "scale", "offset", "axis", "block_size", "symmetric")
-        return {"version": self._storage.version} | {name: getattr(self, name) for name in names}
+        return {"version": self._storage.version} | {name: getattr(self, name) for name in names} | additions(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         QType.__init__(self, **pickled_fields(state))
+
+
+def traits_of(storage: Format) -> dict[str, Any]:
+    """The keywords of QType that give a variety. Those that have their defaults are left out."""
+    found: dict[str, Any] = {"include_zero": False} if storage.has_intercept else {}
+    if storage.missing is not None:
+        found["missing"] = storage.missing
+    return found | ({"elastic": True} if storage.is_elastic else {})
+
+
+def additions(qtype: QType) -> dict[str, Any]:
+    """The keywords that pickles of version 1 lack."""
+    return ({} if qtype.include_zero else {"intercept": qtype.intercept}) | traits_of(qtype._storage)
 
 
 def pickled_fields(state: dict[str, Any]) -> dict[str, Any]:
@@ -135,17 +188,20 @@ def pickled_fields(state: dict[str, Any]) -> dict[str, Any]:
 def describe(qtype: QType) -> list[str]:
     """The `name=value` parts of a repr that follow the storage."""
     parts = []
-    if not qtype._storage.is_affine:
+    if qtype._storage.is_float:
         return []
+    named = {"axis": qtype.axis, "block_size": qtype.block_size} | traits_of(qtype._storage)
     if qtype.scale is not None:
         offset: Any = qtype.offset if np.any(qtype.offset) else np.int32(0)
-        for name, value in (("scale", qtype.scale), ("offset", offset)):
+        numbers = {"scale": qtype.scale, "offset": offset}
+        if not qtype.include_zero:
+            numbers["intercept"], named["include_zero"] = qtype.intercept, None if np.any(qtype.intercept) else False
+        for name, value in numbers.items():
             text = np.array2string(value, separator=", ", threshold=6, edgeitems=2) if value.ndim else str(value)
             parts.append(f"{name}={' '.join(text.split())}")
-    elif qtype.symmetric != qtype._storage.signed:
+    elif qtype.include_zero and qtype.symmetric != qtype._storage.signed:
         parts.append(f"symmetric={qtype.symmetric}")
-    layout = (("axis", qtype.axis), ("block_size", qtype.block_size))
-    return parts + [f"{name}={value}" for name, value in layout if value is not None]
+    return parts + [f"{name}={value}" for name, value in named.items() if value is not None]
 
 
 def as_qtype(value: Any) -> QType:
@@ -161,14 +217,16 @@ def either_offset(offset: Any, zero_point: Any) -> Any:
     return zero_point if offset is None else offset
 
 
-def _checked_scale(value: ArrayLike, axis: int | None, block_size: int | None) -> Array:
+def _checked_scale(value: ArrayLike, axis: int | None, block_size: int | None, may_be_negative: bool) -> Array:
     given = checks.real_array("scale", value)
     with np.errstate(over="ignore", under="ignore"):
         scale = given.astype(np.float32)
-    bad = ~(np.isfinite(scale) & (scale > 0))
+    bad = ~(np.isfinite(scale) & (scale != 0 if may_be_negative else scale > 0))
     if bad.any():
         where = f" at index {checks.first_index(bad)}" if scale.ndim else ""
-        raise ValueError(f"scale must be positive and finite in float32; got {given[bad][0]}{where}")
+        hint = ". Beside an intercept it may be negative" * bool(not may_be_negative and -np.inf < scale[bad][0] < 0)
+        sign = "nonzero" if may_be_negative else "positive"
+        raise ValueError(f"scale must be {sign} and finite in float32; got {given[bad][0]}{where}{hint}")
     if axis is None:
         if scale.size != 1:
             raise ValueError(f"a scale of shape {scale.shape} needs an axis")
@@ -182,9 +240,29 @@ def _checked_scale(value: ArrayLike, axis: int | None, block_size: int | None) -
 
 def _checked_offset(value: ArrayLike, scale: Array, storage: Format) -> Array:
     offset = checks.integer_array("offset", value, storage.low, storage.high, storage.name).astype(np.int32)
-    if offset.size != 1 and offset.shape != scale.shape:
-        raise ValueError(f"offset must be one number or have the scale's shape {scale.shape}; got {offset.shape}")
-    return _frozen(offset.reshape(()) if offset.size == 1 else offset, scale.shape)
+    return _like_the_scale("offset", offset, scale)
+
+
+def _checked_intercept(value: ArrayLike, scale: Array) -> Array:
+    with np.errstate(over="ignore", under="ignore"):
+        intercept = checks.real_array("intercept", value).astype(np.float32) + np.float32(0)  # which turns -0 into 0
+    if not np.isfinite(intercept).all():
+        raise ValueError(f"intercept must be finite in float32; got {np.asarray(value)[~np.isfinite(intercept)][0]}")
+    return _like_the_scale("intercept", np.asarray(intercept), scale)
+
+
+def _checked_missing(value: Any, storage: Any) -> int | None:
+    if value is None or isinstance(value, (bool, np.bool_)):
+        return storage.usual_missing if value else None
+    return int(
+        checks.integer_array("missing", checks.integer("missing", value), storage.low, storage.high, storage.name)
+    )
+
+
+def _like_the_scale(name: str, array: Array, scale: Array) -> Array:
+    if array.size != 1 and array.shape != scale.shape:
+        raise ValueError(f"{name} must be one number or have the scale's shape {scale.shape}; got {array.shape}")
+    return _frozen(array.reshape(()) if array.size == 1 else array, scale.shape)
 
 
 def _frozen(array: Array, shape: tuple[int, ...]) -> Array:

@@ -14,6 +14,7 @@ from .._base import checks
 from .._base.checks import Array, Shape
 from .._engine.grid import Grid, blocks_of, parameter_shape
 from .._engine.tensor import Tensor
+from .._formats.qtype import QType, traits_of
 from .._formats.table import format_of
 from .._ir import elements
 from .._ir.buffer import Buffer
@@ -23,7 +24,7 @@ from . import atomic, safetensors
 from .entries import Contents, Entry, Source, blaming, granularity, unused
 from .safetensors import Outgoing, Reader, Stored
 
-VERSION = 2  # the newest; each file has the oldest that can hold it
+VERSION = 3  # the newest; each file has the oldest that can hold it
 _VERSION_KEY, _CONTENTS_KEY = "qarray.version", "qarray.contents"
 _PIECE = 1 << 22  # elements written at a time
 
@@ -50,12 +51,15 @@ def save(path: str, value: Any) -> None:
             qtype = array.qtype
             record |= {"storage": qtype.storage, "shape": array.shape, "axis": qtype.axis}
             record |= {"block_size": qtype.block_size, "offset": None}
-            has_scale = array._tensor.format.is_affine
+            has_scale = not array._tensor.format.is_float
             record["scale"] = add(f"{name}.scale", _plain(np.asarray(qtype.scale))) if has_scale else None
             offset = np.asarray(qtype.offset, format_of(qtype.storage).unpacked)
             if offset.any():
                 offset = np.asarray(offset.flat[0]) if offset.min() == offset.max() else offset
                 record["offset"] = add(f"{name}.offset", _plain(offset))
+            if not qtype.include_zero:
+                record["intercept"] = add(f"{name}.intercept", _plain(np.asarray(qtype.intercept)))
+            record |= {key: x for key, x in traits_of(qtype._storage).items() if key != "include_zero"}
         records.append(record)
     contents = json.dumps({"bare": bare, "arrays": records}, ensure_ascii=False, separators=(",", ":"))
     version = max([1, *(array._tensor.format.version for array in arrays.values() if isinstance(array, QArray))])
@@ -168,8 +172,8 @@ def _quantized(reader: Reader, record: dict[str, Any], data: Stored, unclaimed: 
         _expect("data", data, np.dtype(np.uint8), (elements.bytes_for(math.prod(shape), storage.dtype),))
     else:
         _expect("data", data, storage.file_dtype, shape)
-    if not storage.is_affine:
-        if any(record.get(field) is not None for field in ("scale", "offset", "axis")):
+    if storage.is_float:
+        if any(record.get(field) is not None for field in ("scale", "offset", "axis", "intercept", "missing")):
             raise ValueError(f"it has a scale, an offset or an axis, which {storage.name} does not take")
         unit = Grid.unit(storage)
         return Entry(
@@ -180,20 +184,30 @@ def _quantized(reader: Reader, record: dict[str, Any], data: Stored, unclaimed: 
     offset = None if record.get("offset") is None else _claim(unclaimed, record, "offset")
     if offset is not None:
         _expect("offset", offset, storage.unpacked, offset.shape and scale.shape)
+    intercept = None if record.get("intercept") is None else _claim(unclaimed, record, "intercept")
+    if intercept is not None:
+        _expect("intercept", intercept, np.dtype(np.float32), scale.shape)
+    if isinstance(missing := record.get("missing"), bool):
+        raise ValueError(f"its missing code is {missing!r}")
+    storage = QType(storage.name, include_zero=not intercept, missing=missing, elastic=record.get("elastic"))._storage
 
     def read() -> QArray:
         for piece in reader.scan(scale):
-            if not (piece.min() > 0 and piece.max() < np.inf):
-                raise ValueError("its scales are not all positive and finite")
+            if not ((abs(piece) if intercept else piece).min() > 0 and abs(piece).max() < np.inf):
+                raise ValueError(f"its scales are not all {'nonzero' if intercept else 'positive'} and finite")
+        if intercept and not all(np.isfinite(piece).all() for piece in reader.scan(intercept)):
+            raise ValueError("its intercepts are not all finite")
         offsets = None
         if offset is not None:
             for piece in reader.scan(offset) if storage.in_bytes is not storage else ():
                 checks.integer_array("offset", piece, storage.low, storage.high, storage.name)
             offsets = _view(reader, offset, storage.unpacked, offset.shape and layout).broadcast_to(layout)
-        grid = Grid(storage, _view(reader, scale, np.dtype(np.float32), layout), offsets, blocks)
+        scales, intercepts = (x and _view(reader, x, np.dtype(np.float32), layout) for x in (scale, intercept))
+        assert scales is not None
+        grid = Grid(storage, scales, offsets, blocks, intercepts)
         return wrap(Tensor(_view(reader, data, storage.dtype, shape), grid))
 
-    nbytes = data.nbytes + scale.nbytes + (offset.nbytes if offset else 0)
+    nbytes = data.nbytes + scale.nbytes + sum(x.nbytes for x in (offset, intercept) if x)
     return Entry(storage.name, shape, nbytes, read, granularity(axis, block_size))
 
 

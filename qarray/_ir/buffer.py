@@ -9,6 +9,8 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
+import numpy as np
+
 from .._base.checks import Array
 
 T = TypeVar("T")
@@ -18,6 +20,8 @@ _KEEP_BYTES = 1 << 18
 _MOST_DERIVED = 64
 # Held while any buffer changes place or is written, by the host or by a launch.
 moving = threading.RLock()
+# Called once each, when the host has next waited for a device.
+after_wait: list[Callable[[], None]] = []
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +64,10 @@ class Buffer:
     from the old bytes goes into a table that nothing reads. Its identity also tells whether a write has begun.
     """
 
-    __slots__ = ("__weakref__", "borrowed", "derived", "handle", "home", "host", "memory", "nbytes")
+    __slots__ = ("__weakref__", "borrowed", "derived", "handle", "home", "host", "memory", "nbytes", "owner")
+
+    owner: Any  # set only on the codes of an elastic array
+    is_writable = True
 
     def __init__(
         self, nbytes: int, host: Array | None, memory: Memory | None = None, handle: Any = None, home: Any = None
@@ -88,11 +95,21 @@ class Buffer:
             if self.host is None:
                 assert memory is not None
                 if self.nbytes > _KEEP_BYTES:
-                    return memory.download(self.handle, start, stop)
-                self.host = memory.download(self.handle, 0, self.nbytes)
-            elif memory is not None and memory.shares_host:
-                memory.finish()
-            return self.host[start:stop]
+                    found = memory.download(self.handle, start, stop)
+                else:
+                    self.host = memory.download(self.handle, 0, self.nbytes)
+                    found = self.host[start:stop]
+            else:
+                if memory is not None and memory.shares_host:
+                    memory.finish()
+                return self.host[start:stop]
+        waited()
+        return found
+
+    def give_back(self) -> None:
+        """At the end of a call that borrowed the bytes, which the user may then change."""
+        if (memory := self.memory) is not None and memory.shares_host:
+            memory.finish()
 
     def content(self) -> bytes:
         """A copy of a small buffer. It is the same object until the buffer is written, so it compares fast."""
@@ -151,6 +168,43 @@ class Buffer:
                     del kept[next(iter(kept.copy()))]
                 kept[key] = entry
         return entry[0]
+
+
+class FrozenBuffer(Buffer):
+    """A user's memory that nothing can write, such as a file mapped for reading."""
+
+    __slots__ = ()
+    is_writable = False
+
+
+class SharedBuffer(Buffer):
+    """A user's memory, which may change between any two calls. So nothing that is computed from it is kept."""
+
+    __slots__ = ("bytes", "is_writable")
+
+    def __init__(self, host: Array) -> None:
+        super().__init__(host.nbytes, host)
+        self.bytes, self.borrowed, self.is_writable = host, True, host.flags.writeable
+
+    derived = property(lambda _: {}, lambda *_: None)
+
+    def give_back(self) -> None:
+        with moving:
+            if (memory := self.memory) is None or memory.shares_host:
+                return super().give_back()
+            if self.host is None or not np.may_share_memory(self.host, self.bytes):
+                self.bytes[:] = self.read(0, self.nbytes)
+            memory.finish()
+            self.host, self.memory, self.handle = self.bytes, None, None
+
+
+def waited() -> None:
+    while after_wait:
+        try:
+            call = after_wait.pop()
+        except IndexError:  # another thread took the last
+            return
+        call()
 
 
 def numbers(buffers: Sequence[Buffer], elements: Sequence[tuple[int, Element]]) -> list[Any]:

@@ -31,6 +31,7 @@ _OPERATORS: dict[Any, Callable[..., Any]] = {
 
 Evaluate = Callable[..., Sequence[Any]]
 # The register that gets the result, the function, and the registers of its one to three arguments.
+# With -1, the function takes all the registers.
 _Instruction = tuple[int, Callable[..., Any], int, int | None, int | None]
 
 
@@ -52,6 +53,7 @@ def evaluator(exprs: tuple[Expr, ...], numbers: tuple[str, ...] = ()) -> Callabl
     early: list[_Instruction] = []
     late: list[_Instruction] = []
     passed: set[int] = set()
+    many: dict[int, list[int]] = {}
     for node in e.ordered(exprs):
         args = [register[arg] for arg in node.args]
         here = register[node] = variables.index(node.name) if node.name in numbers else len(initial)
@@ -59,6 +61,10 @@ def evaluator(exprs: tuple[Expr, ...], numbers: tuple[str, ...] = ()) -> Callabl
         if node.name is not None and node.name not in numbers:
             load = functools.partial(_look_up, node.dtype) if args else _cast(node.dtype)
             late.append(_instruction(here, load, variables.index(node.name), *args))
+        elif len(args) > 3 and node.op is not None:  # a check, which is made each time
+            late.append(_instruction(here, node.op.numpy, -1))
+            many[here] = args
+            passed |= known.intersection(args)
         elif known.issuperset(args):
             known.add(here)
             early += [_instruction(here, _on_numbers(node), *args)] if node.op else []
@@ -69,7 +75,8 @@ def evaluator(exprs: tuple[Expr, ...], numbers: tuple[str, ...] = ()) -> Callabl
             passed |= known.intersection(args)
     early += [_instruction(i, np.asarray, i) for i in passed]  # ufuncs take a 0-d array faster than a number
     read = {*(i for instruction in late for i in instruction[2:]), *(register[expr] for expr in exprs)}
-    late = [instruction for instruction in late if instruction[0] in read]
+    read.update(*many.values())
+    late = [_spread(x, many[x[0]]) if x[0] in many else x for x in late if x[0] in read]
     results, first, last = picker([register[expr] for expr in exprs]), len(numbers), len(variables)
 
     def prepare(*given: Any) -> Evaluate:
@@ -88,7 +95,7 @@ def evaluator(exprs: tuple[Expr, ...], numbers: tuple[str, ...] = ()) -> Callabl
 def _run(instructions: list[_Instruction], registers: list[Any]) -> list[Any]:
     for here, function, a, b, c in instructions:
         if b is None:
-            registers[here] = function(registers[a])
+            registers[here] = function(registers[a] if a >= 0 else registers)
         elif c is None:
             registers[here] = function(registers[a], registers[b])
         else:
@@ -98,6 +105,11 @@ def _run(instructions: list[_Instruction], registers: list[Any]) -> list[Any]:
 
 def _instruction(here: int, function: Any, a: int, b: int | None = None, c: int | None = None) -> _Instruction:
     return here, function, a, b, c
+
+
+def _spread(instruction: _Instruction, args: list[int]) -> _Instruction:
+    function, pick = instruction[1], picker(args)
+    return _instruction(instruction[0], lambda registers: function(*pick(registers)), -1)
 
 
 def _on_numbers(node: Expr) -> Callable[..., Any]:

@@ -9,12 +9,13 @@ import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from .._base.checks import Shape
 from .._base.lru import token
 from .buffer import Buffer
 from .elements import DType, bytes_for
+from .losses import Note
 from .primitives import Backend, Stage
 from .view import View, dense_strides
 
@@ -96,11 +97,25 @@ class Derive:
 Step = Allocate | Launch | Derive
 
 
+class Audit(NamedTuple):
+    """The checked launches of a plan keep their tallies in a page of a device's ledger, from a slot on.
+
+    Those two are places. Each note comes with the places of its views.
+    """
+
+    ledger: Any
+    page: int
+    slot: int
+    notes: list[tuple[Note, tuple[int, ...]]]
+
+
 class Plan:
     """`kept` are the places that the caller reads afterwards. Any other buffer is let go after its last use."""
 
-    def __init__(self, given: int, others: list[Buffer | None], steps: list[Step], kept: Sequence[int]) -> None:
-        self.steps, self._others = tuple(steps), others
+    def __init__(
+        self, given: int, others: list[Buffer | None], steps: list[Step], kept: Sequence[int], audit: Audit | None
+    ) -> None:
+        self.steps, self._others, self._audit = tuple(steps), others, audit
         self.constants = {place: buffer for place, buffer in enumerate(others, given) if buffer is not None}
         self._borrowed = [buffer for buffer in self.constants.values() if buffer.borrowed]
         needed = set(kept)
@@ -114,6 +129,8 @@ class Plan:
 
     def run(self, buffers: Sequence[Buffer]) -> list[Any]:
         places: list[Any] = [*buffers, *self._others]
+        if audit := self._audit:
+            entry = places[audit.page], places[audit.slot] = audit.ledger.open(len(audit.notes))
         for run, pick, gives, spent in self._schedule:
             if gives is None:
                 run(pick(places))
@@ -122,9 +139,10 @@ class Plan:
             for i in spent:
                 places[i] = None
         for buffer in (*buffers, *self._borrowed):
-            # The user may change an ndarray as soon as the call returns.
-            if buffer is not None and buffer.borrowed and buffer.memory is not None and buffer.memory.shares_host:
-                buffer.memory.finish()
+            if buffer is not None and buffer.borrowed and buffer.memory is not None:
+                buffer.give_back()
+        if audit:
+            audit.ledger.close(entry, audit.notes, buffers)
         return places
 
     def __eq__(self, other: object) -> bool:
@@ -142,6 +160,7 @@ class Builder:
 
     def __init__(self, given: int, named: int) -> None:
         self.steps: list[Step] = []
+        self.audit: Audit | None = None
         self._given = given
         self._others: list[Buffer | None] = [None] * (named - given)
         self._constants: dict[Buffer, int] = {}
@@ -166,7 +185,7 @@ class Builder:
         return {place: buffer for buffer, place in self._constants.items()}
 
     def plan(self, kept: Sequence[int]) -> Plan:
-        return Plan(self._given, self._others, self.steps, kept)
+        return Plan(self._given, self._others, self.steps, kept, self.audit)
 
 
 class Lowering:
@@ -189,8 +208,15 @@ class Lowering:
         takes, writes = (tuple(map(self._builder.place, x)) for x in (buffers, [view.buffer for view in written]))
         self._builder.steps.append(Launch(op, self._backend.device, variant, kernel, takes, run, writes))
 
+    def tallied(self, ledger: Any, note: Note) -> tuple[Buffer, Buffer, int]:
+        """The page, the plan's first slot as a number on the host, and how far after that this note's is."""
+        builder = self._builder
+        audit = builder.audit = builder.audit or Audit(ledger, builder.new_place(), builder.new_place(), [])
+        audit.notes.append((note, tuple(builder.place(view.buffer) for view in note.views)))
+        return Placeholder(audit.page), Placeholder(audit.slot, is_on_host=True), len(audit.notes) - 1
+
     def derived(self, make: Callable[..., View], details: tuple[Hashable, ...], *views: View) -> View:
-        """`make(lowering, *details, *views)`, done once. All views but the first are parameters, which never change."""
+        """`make(lowering, *details, *views)`, done once. The views after the first change only with it."""
         inner = Builder(len(views), len(views))
         operands = [View(Placeholder(i), *view[1:]) for i, view in enumerate(views)]
         made = make(type(self)(self._backend, inner), *details, *operands)

@@ -13,6 +13,7 @@ from . import expr as e
 from .buffer import Buffer
 from .elements import on_host
 from .expr import I32, I64, DType, Expr
+from .losses import Note
 from .view import View
 
 # No sum of this many products of 8-bit steps leaves int32.
@@ -39,11 +40,13 @@ class Stage(NamedTuple):
     """Expressions, the views that receive them, and the views their variables stand for.
 
     The outputs have one shape, to which the inputs broadcast. An input overlaps an output only if it is that very view.
+    Only a stage by itself may have a check in its expression, and then it has a `note` of that.
     """
 
     exprs: tuple[Expr, ...]
     outputs: tuple[View, ...]
     inputs: Mapping[str, View]
+    note: Note | None = None
 
 
 class Fold(NamedTuple):

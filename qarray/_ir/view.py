@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import mmap
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from .._base.checks import Array, Shape
 from . import elements
-from .buffer import Buffer
+from .buffer import Buffer, FrozenBuffer, SharedBuffer
 from .expr import DType
 
 # Copying this little costs less than waiting for a device to finish with a user's memory.
@@ -67,6 +68,16 @@ class View(NamedTuple):
         else:
             view = View.of(dense, dense.dtype.newbyteorder("="))
         return view.transposed(inverse(order)).broadcast_to(shape)
+
+    @staticmethod
+    def share(array: Array) -> View:
+        """A lasting view of a user's array, which is aligned and not empty."""
+        strides = tuple(stride // array.itemsize if n > 1 else 0 for stride, n in zip(array.strides, array.shape))
+        low, high = View(_NOTHING, array.dtype, array.shape, strides).extent
+        rising = np.flip(np.atleast_1d(array), [axis for axis, stride in enumerate(strides) if stride < 0])
+        host = np.lib.stride_tricks.as_strided(rising, (high - low,), (array.itemsize,)).view(np.uint8)
+        buffer = FrozenBuffer(host.nbytes, host) if _is_frozen(array) else SharedBuffer(host)
+        return View(buffer, array.dtype, array.shape, strides, -low)
 
     @property
     def buffers(self) -> tuple[Buffer]:
@@ -232,6 +243,12 @@ class View(NamedTuple):
         view = self.try_reshape(shape)
         assert view is not None
         return view
+
+
+def _is_frozen(owner: Any) -> bool:
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    return isinstance(owner, (bytes, mmap.mmap)) and memoryview(owner).readonly
 
 
 def _over(array: Array) -> View:

@@ -19,10 +19,11 @@ ONE_STEP = 1 << 13
 _locks: list[threading.RLock] = []
 
 
-def whole(target: Buffer, write: Callable[[], T], in_one_step: bool = False) -> T:
+def whole(target: Buffer, write: Callable[[], T], in_one_step: bool | None = False) -> T:
     """Writes to one buffer take turns, since a masked one also stores back the elements that it keeps.
 
     Ctrl-C is raised at once until `write` first touches the target, and from then on at its end, as during a ufunc.
+    With None it always waits for the end, for a write that changes more than the target.
     """
     with _locks[hash(target) % len(_locks)]:
         if in_one_step or threading.current_thread() is not threading.main_thread():
@@ -30,7 +31,7 @@ def whole(target: Buffer, write: Callable[[], T], in_one_step: bool = False) -> 
         handler = signal.getsignal(signal.SIGINT)
         if not callable(handler):
             return write()
-        untouched, arrived = target.derived, list[Any]()
+        untouched, arrived = {} if in_one_step is None else target.derived, list[Any]()
         try:
             signal.signal(
                 signal.SIGINT, lambda *args: handler(*args) if target.derived is untouched else arrived.append(args)

@@ -11,6 +11,7 @@ from .._array import is_number
 from .._ir import operations
 from .._ops.evaluation import evaluate, single
 from .handlers import ON_DEVICE, all_quantized, handles, holds_floats, is_real
+from .reductions import skipping
 
 
 @handles(ON_DEVICE, "where")
@@ -30,10 +31,17 @@ def _masks(number: Any, kept: Any) -> bool:
     if not is_number(number) or not operations.may_be_mask(number):
         return False
     if not math.isfinite(number):
-        return True
+        return not (math.isnan(number) and all_quantized(kept) and kept.missing is not None)
     if not all_quantized(kept) or not kept.size:
         return False
-    largest = max(float(kept.max()), -float(kept.min()))
+    largest = max(
+        abs(float(end))
+        for end in (
+            [kept.max(), kept.min()]
+            if kept.missing is None
+            else [skipping(name, kept, quietly=True) for name in ("max", "min")]
+        )
+    )
     return 0 < largest * 2 ** (kept._tensor.format.in_bytes.bits / 2) < abs(float(number))
 
 
@@ -42,4 +50,4 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **optio
     operation, inputs = operations.for_clip(a, options.pop("min", a_min), options.pop("max", a_max))
     if options or not all(map(is_real, inputs)):
         return NotImplemented
-    return evaluate("clip", single(operation, len(inputs)), dict(zip(("a", "min", "max"), inputs)), out=out)
+    return evaluate("clip", single(operation, len(inputs)), dict(zip(("a", "min", "max"), inputs)), out=out, warns=True)

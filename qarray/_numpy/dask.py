@@ -28,5 +28,17 @@ def token(q: QArray) -> tuple[Any, ...]:
 
     register()
     qtype = q.qtype
-    digests = [hashlib.sha256(array.tobytes()).hexdigest() for array in (q.codes, qtype.scale, qtype.offset)]
-    return ("qarray.QArray", q.shape, qtype.storage, qtype.axis, qtype.block_size, *digests)
+    digests = [
+        hashlib.sha256(array.tobytes()).hexdigest() for array in (q.codes, qtype.scale, qtype.offset, qtype.intercept)
+    ]
+    return (
+        "qarray.QArray",
+        q.shape,
+        qtype.storage,
+        qtype.axis,
+        qtype.block_size,
+        qtype.include_zero,
+        qtype.missing,
+        qtype.elastic,
+        *digests,
+    )

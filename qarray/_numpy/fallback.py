@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from .._array import QArray, writable
+from .._array import QArray
 from .._base import notices, settings, tracing
 from .._base.checks import Array
+from .._engine.writes import writable
 
 
 def run(
@@ -50,11 +51,15 @@ def run(
     before = [plain(target).copy() for target in targets]
     result = tracing.timed(name, "numpy", "fallback", lambda: function(*args, **kwargs))
     for target, old in zip(targets, before):
-        # Only what changed is rounded again: float32 cannot tell all int32 codes apart.
         new = stand_ins[id(target)]
-        changed = new != old
+        changed = changes(new, old)
         if np.all(changed):
             target[...] = new
         else:
             target[changed] = new[changed]
     return restored(result)
+
+
+def changes(new: Array, old: Array) -> Array:
+    """Only these are rounded again: float32 cannot tell all int32 codes apart."""
+    return (new != old) & ((new == new) | (old == old))

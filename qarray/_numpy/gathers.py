@@ -117,7 +117,11 @@ def _sort(function: Handler, a: Any, *args: Any, **kwargs: Any) -> Any:
 @handles(REARRANGING, "argsort")
 def _argsort(a: Any, axis: Any = -1, *args: Any, **kwargs: Any) -> Any:
     varying = a._tensor.varying
-    if not a.ndim or (varying and (axis is None or checks.axis_of(axis, a.ndim) in varying)):
+    if (
+        not a.ndim
+        or not sorting.rises(a._tensor)
+        or (varying and (axis is None or checks.axis_of(axis, a.ndim) in varying))
+    ):
         return NotImplemented
     if sorting.is_on_gpu(a._tensor):
         np.argsort(np.empty(0), -1, *args, **kwargs)  # checks the arguments; the stable order serves for every kind
@@ -131,7 +135,11 @@ def _argsort(a: Any, axis: Any = -1, *args: Any, **kwargs: Any) -> Any:
 def _ordered_along(a: QArray, axis: Any) -> tuple[Tensor, int]:
     a, axis = (a.ravel(), 0) if axis is None else (a, checks.axis_of(axis, a.ndim))
     tensor = a._tensor
-    return (results.as_int32(Job.on("sort", [tensor]), tensor) if axis in tensor.varying else tensor), axis
+    return (
+        results.as_int32(Job.on("sort", [tensor]), tensor)
+        if axis in tensor.varying or not sorting.rises(tensor)
+        else tensor
+    ), axis
 
 
 @handles_each(ON_DEVICE, "tril triu")

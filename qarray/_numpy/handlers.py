@@ -60,6 +60,10 @@ def holds_floats(*arrays: Any) -> bool:
     return any(isinstance(x, QArray) and x._tensor.format.is_float for x in arrays)
 
 
+def holds_nan(*arrays: Any) -> bool:
+    return any(isinstance(x, QArray) and x._tensor.format.keeps_nan for x in arrays)
+
+
 def is_real(value: Any) -> bool:
     """Subclasses of ndarray, such as masked arrays, are left to NumPy, which keeps their behaviour."""
     if isinstance(value, (QArray, StandIn)) or (is_number(value) and not isinstance(value, np.longdouble)):

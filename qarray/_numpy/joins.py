@@ -14,7 +14,17 @@ from .._engine import joining
 from .._engine.job import Job
 from .._engine.planning import planned
 from .gathers import along
-from .handlers import ON_DEVICE, Handler, all_quantized, handles, handles_each, holds_floats, into, is_float32
+from .handlers import (
+    ON_DEVICE,
+    Handler,
+    all_quantized,
+    handles,
+    handles_each,
+    holds_floats,
+    holds_nan,
+    into,
+    is_float32,
+)
 
 _BY_INDEX = ("edge", "reflect", "symmetric", "wrap")
 
@@ -90,7 +100,7 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> 
     widths = np.broadcast_to(widths, (array.ndim, 2))
     if mode == "constant" and options.keys() <= {"constant_values"}:
         constants = np.broadcast_to(np.asarray(options.get("constant_values", 0), np.float32), widths.shape)
-        if holds_floats(array) or np.isfinite(constants).all():
+        if holds_floats(array) or (np.isfinite(constants) | np.isnan(constants) & holds_nan(array)).all():
             size = math.prod(widths.sum(1) + array.shape)
             return wrap(joining.pad(Job.on("pad", [array._tensor], size), array._tensor, widths, constants))
     if mode not in _BY_INDEX or options not in ({}, {"reflect_type": "even"}):

@@ -12,7 +12,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from .._array import QArray, is_number, wrap
 from .._base.recording import StandIn
-from .._ops.matmul import matmul
+from .._ops.matmul import matmul, product_of
 from .handlers import ON_DEVICE, Handler, handles, handles_each, into, is_real
 from .views import einsum_view
 
@@ -21,7 +21,9 @@ Labels = Sequence[Hashable]
 
 @handles(ON_DEVICE, "matmul linalg.matmul")
 def _matmul(a: Any, b: Any, /, out: Any = None, **others: Any) -> Any:
-    return NotImplemented if others or not (is_real(a) and is_real(b)) else matmul(a, b, out=out)
+    if others or not (is_real(a) and is_real(b)):
+        return NotImplemented
+    return matmul(a, b) if out is None else product_of(a, b, out=out, warns=True)
 
 
 def _contract(a: Any, left: Labels, b: Any, right: Labels, result: Labels) -> Any:

@@ -1,4 +1,4 @@
-"""NumPy's reductions. Integer codes hold no NaN, so for them the functions that skip it are the ordinary ones."""
+"""NumPy's reductions. Where a format holds no NaN, the functions that skip it are the ordinary ones."""
 
 from __future__ import annotations
 
@@ -9,13 +9,14 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from .._array import QArray, wrap
+from .._base import notices
 from .._base.checks import Shape
 from .._engine import reductions, results
 from .._engine.job import Job, values
 from .._engine.planning import planned
 from .._engine.tensor import Tensor
 from .._ir.view import View
-from .handlers import ON_DEVICE, Handler, all_quantized, handles, handles_each, holds_floats, into, is_float32
+from .handlers import ON_DEVICE, Handler, all_quantized, handles, handles_each, holds_nan, into, is_float32
 
 Result = Tensor | View
 
@@ -81,11 +82,11 @@ def _extreme(
     return NotImplemented if more else _reduce(name, a, axis, out, keepdims, others, _picked, name == "max", keepdims)
 
 
-def _picked(job: Job, x: Tensor, axes: Shape, largest: bool, keepdims: bool) -> Result:
-    found = reductions.extreme(job, x, axes, largest)
+def _picked(job: Job, x: Tensor, axes: Shape, largest: bool, keepdims: bool, skips: bool = False) -> Result:
+    found = reductions.extreme(job, x, axes, largest, skips)
     if len(axes) == len(x.shape) and not keepdims:
         return job.dense(values(found))
-    return results.as_int32(job, found) if found.format.is_plain else found
+    return results.as_int32(job, found, x) if found.format.is_plain else found
 
 
 @handles(ON_DEVICE, "ptp")
@@ -135,7 +136,46 @@ def _norm(x: QArray, ord: Any = None, axis: Any = None, keepdims: Any = False) -
     return _vector_norm(x, axis=axis, keepdims=keepdims, ord=ord) if count == 1 else NotImplemented
 
 
+_SUMMING, _NO_NUMBER = ("axis", "dtype", "out", "keepdims"), "All-NaN slice encountered"
+_SPREAD = reductions.variance, ("axis", "dtype", "out", "ddof", "keepdims"), "Degrees of freedom <= 0 for slice."
+# What computes each, its parameters, and NumPy's words for a slice that has too few numbers.
+_SKIPPING: dict[str, tuple[Handler, tuple[str, ...], str]] = {
+    "sum": (reductions.total, _SUMMING, ""),
+    "mean": (reductions.mean, _SUMMING, "Mean of empty slice"),
+    "var": _SPREAD,
+    "std": _SPREAD,
+    **{name: (_picked, ("axis", "out", "keepdims"), _NO_NUMBER) for name in ("max", "min")},
+    **{name: (reductions.position, ("axis", "out"), _NO_NUMBER) for name in ("argmax", "argmin")},
+}
+
+
 @handles_each(ON_DEVICE, "nansum nanmean nanvar nanstd nanmax nanmin nanargmax nanargmin")
 def _skipping_nan(function: Handler, a: Any, *args: Any, **kwargs: Any) -> Any:
-    ordinary = getattr(np, function.__name__.removeprefix("nan"))
-    return NotImplemented if holds_floats(a) else ON_DEVICE[ordinary](a, *args, **kwargs)
+    name = function.__name__.removeprefix("nan")
+    if not holds_nan(a):
+        return ON_DEVICE[getattr(np, name)](a, *args, **kwargs)
+    return skipping(name, a, *args, **kwargs)
+
+
+def skipping(name: str, a: QArray, *args: Any, quietly: bool = False, **kwargs: Any) -> Any:
+    """With NumPy's warning, or error, where nothing is left."""
+    compute, parameters, complaint = _SKIPPING[name]
+    given = dict(zip(parameters, args)) | kwargs
+    axis, out, keepdims = given.pop("axis", None), given.pop("out", None), given.pop("keepdims", False)
+    is_position = compute is reductions.position
+    if len(args) > len(parameters) or (is_position and (isinstance(axis, tuple) or a.size > 2**32)):
+        return NotImplemented
+    details: tuple[Any, ...] = ()
+    if compute is reductions.variance:
+        details = given.pop("ddof", 0), name == "std"
+    elif name.endswith(("max", "min")):
+        details = (name.endswith("max"), keepdims)[: 2 - is_position]
+    result = _reduce(f"nan{name}", a, axis, None, keepdims, given, compute, *details, True)
+    if result is not NotImplemented and complaint and not quietly:
+        if is_position and np.any(result < 0):
+            raise ValueError(complaint)
+        # Infinities also give NaN, and only a float storage holds those.
+        least = details[0] if compute is reductions.variance else 0
+        if np.isnan(result).any() and (a.missing is not None or np.any(np.count_nonzero(a == a, axis) <= least)):
+            notices.warn(complaint, RuntimeWarning)
+    return into(out, result)

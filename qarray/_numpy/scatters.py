@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from .._array import QArray, writable
+from .._array import QArray
 from .._base import checks
 from .._base.checks import Array, Shape
 from .._engine import indexing
+from .._engine.writes import writable
 from .._ir.view import dense_strides
 from . import fallback
 
@@ -30,9 +31,11 @@ def attempt(name: str, function: Any, args: Any, kwargs: Any, target: Any) -> bo
     positions, *values = found
     distinct, places = np.unique(positions.ravel(), return_inverse=True)
     index = np.unravel_index(distinct, target.shape)
-    part = target[index]
-    fallback.run(name, function if find is _at else np.put, (part, places.ravel(), *values), {}, [part])
-    target[index] = part
+    old = target[index].dequantize()
+    new = old.copy()
+    fallback.run(name, function if find is _at else np.put, (new, places.ravel(), *values), {})
+    changed = fallback.changes(new, old)
+    target[tuple(i[changed] for i in index)] = new[changed]
     return True
 
 

@@ -60,7 +60,9 @@ def _call(ufunc: np.ufunc, inputs: tuple[Any, ...], out: Any, where: Any = True,
     if others or (where is not True and out is None):
         return NotImplemented
     operation, inputs = operations.for_ufunc(ufunc, inputs)
-    return evaluate(operation.name, single(operation, len(inputs)), dict(zip("ab", inputs)), out=out, where=where)
+    return evaluate(
+        operation.name, single(operation, len(inputs)), dict(zip("ab", inputs)), out=out, where=where, warns=True
+    )
 
 
 def _is_pandas(value: Any) -> bool:

@@ -10,12 +10,12 @@ from numpy.lib.stride_tricks import as_strided, sliding_window_view
 from .._array import QArray, wrap
 from .._base import checks
 from .._base.checks import Array
-from .._engine import results, shaping
+from .._engine import fitting, results, shaping
 from .._engine.job import Job, order_of
 from .._engine.tensor import Tensor
 from .._ir.view import View
 from .._ops.arguments import delivered
-from .handlers import REARRANGING, Handler, all_quantized, handles, handles_each, stand_in
+from .handlers import REARRANGING, Handler, all_quantized, handles, handles_each, holds_nan, stand_in
 
 _ORIGIN = np.zeros(1, np.uint8)
 
@@ -196,18 +196,30 @@ def _zeros_like(
     shape: Any = None,
     **rest: Any,
 ) -> Any:
-    """On the same grid, unless another type is asked for, or a shape that the parameters do not fit."""
+    """On the same grid, unless another type is asked for, or a shape that the parameters do not fit.
+
+    Zeros are an ndarray where the grid may have no code for them.
+    """
     a = rest.pop("prototype", a)
     shape = a.shape if shape is None else checks.shape_of(shape)
-    if dtype is not None or not subok or (shape != a.shape and a._tensor.grid.blocks):
+    grid, storage = a._tensor.grid, a._tensor.format
+    lacks_zero = storage.has_intercept and not storage.is_elastic and function is np.zeros_like
+    if dtype is not None or not subok or (shape != a.shape and grid.blocks) or lacks_zero:
         return function(stand_in(a), dtype, "C" if order == "K" else order, shape=shape, **rest)
     job = Job.on(function.__name__, [a._tensor], int(np.prod(shape)))
-    return wrap(results.filled(job, results.destination(job, a._tensor.grid, shape)))
+    return wrap(results.filled(job, results.destination(job, fitting.blank_like(grid, shape), shape)))
 
 
 @handles_each(REARRANGING, "ones_like full_like")
 def _filled_like(function: Handler, a: Any, *args: Any, **kwargs: Any) -> Any:
-    """An ndarray: the grid of `a` may have no code for the value."""
+    """An ndarray, unless `a` is elastic: its grid may have no code for the value."""
+    if all_quantized(a) and a.elastic:
+        fill = 1 if function is np.ones_like else args[0] if args else kwargs["fill_value"]
+        rest = {key: x for key, x in kwargs.items() if key != "fill_value"}
+        result = _zeros_like(np.empty_like, a, *args[function is np.full_like :], **rest)
+        if np.all(np.isfinite(fill) | np.isnan(fill) & holds_nan(a)):
+            result[...] = fill
+            return result
     return function(stand_in(a), *args, **kwargs)
 
 

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from .._array import QArray, is_number, wrap, writable
+from .._array import QArray, is_number, wrap
 from .._base import checks
 from .._base.checks import Array, Shape
 from .._engine.grid import Grid, Wanted, resolve, wanted
 from .._engine.results import Target
 from .._engine.tensor import Tensor
+from .._engine.writes import writable
 from .._formats.qtype import as_qtype
 from .._ir import graph
 from .._ir.expr import F32
@@ -33,7 +34,7 @@ def tensor_out(out: Any, qtype: Any) -> Tensor | None:
     tensor = writable("out", out._tensor)
     if qtype is not None:
         given = resolve(wanted(qtype), out.shape)
-        if not (given.equals(tensor.grid) if isinstance(given, Grid) else given.storage is tensor.format):
+        if not (given.equals(tensor.grid) if isinstance(given, Grid) else given.storage.base is tensor.format.base):
             raise ValueError(f"qtype is {as_qtype(qtype)} but out has {out.qtype}; writing never changes a grid")
     return tensor
 

@@ -12,7 +12,7 @@ from .._engine import clipping, fitting
 from .._engine.grid import Fit
 from .._engine.histogram import Histogram
 from .._engine.job import Job
-from .._formats.qtype import QType, as_qtype, pickled_fields
+from .._formats.qtype import QType, as_qtype, pickled_fields, traits_of
 from .._ir.expr import F32
 from .._ir.view import View, boxes
 from .._reference import HOST
@@ -40,19 +40,29 @@ class Calibrator:
             raise ValueError(f"qtype already has a scale, so there is nothing to calibrate: {self._wanted}")
         if self._wanted.block_size is not None:
             raise ValueError("qtype has a block_size, but blocks belong to one array; use quantize")
+        if not self._wanted.include_zero and self._method.name != "minmax":
+            raise ValueError(f"with include_zero=False a calibrator takes only method='minmax'; got {method!r}")
 
     def update(self, batch: ArrayLike) -> Calibrator:
         """Takes in a batch of real values, and returns the calibrator."""
-        data = checks.real_array("batch", batch)
+        keeps_nan = self._wanted._storage.keeps_nan
+        data = checks.real_array("batch", checks.filled(batch) if keeps_nan else batch)
         with np.errstate(over="ignore"):
-            if not np.isfinite(np.array([data.min(initial=0), data.max(initial=0)], F32)).all():
-                checks.finite("batch", data.astype(F32, copy=False))
+            ends = [
+                end.reduce(data, None, initial=0)
+                for end in ((np.fmin, np.fmax) if keeps_nan else (np.minimum, np.maximum))
+            ]
+            if not np.isfinite(np.array(ends, F32)).all():
+                checks.finite("batch", data.astype(F32, copy=False), keeps_nan)
         axis = self._wanted.axis
         data = data[None] if axis is None else np.moveaxis(data, checks.axis_of(axis, data.ndim), 0)
         if self._seen is not None and len(data) != len(self._seen.low):
             raise ValueError(f"batch has {len(data)} entries on axis {axis}; earlier ones had {len(self._seen.low)}")
         if data.size:
-            self._seen = self._seen or Histogram(len(data), binned=self._method.name != "minmax")
+            if self._seen is None:
+                self._seen = Histogram(len(data), binned=self._method.name != "minmax")
+                if not self._wanted.include_zero:
+                    self._seen.low[:] = self._seen.high[:] = np.nan
             for box in boxes(data.shape, min(_PIECE, _ROWS * data[0].size)):
                 spans = tuple(slice(span.start, span.stop) for span in box)
                 self._seen.add(data[spans].astype(F32, copy=False).reshape(len(box[0]), -1), spans[0])
@@ -64,9 +74,10 @@ class Calibrator:
         if self._seen is None:
             raise ValueError("the calibrator has seen no values yet; call update first")
         wanted = Fit(self._wanted._storage, bool(self._wanted.symmetric), (1,))
-        low, high = (View.of(end, F32) for end in clipping.clipped(self._seen, wanted, self._method))
+        low, high = (View.of(np.nan_to_num(end), F32) for end in clipping.clipped(self._seen, wanted, self._method))
         grid = fitting.from_range(Job("range", HOST), low, high, wanted)
-        return QType(wanted.storage.name, grid.scale.read(), grid.offsets(), axis=self._wanted.axis)
+        parameters: dict[str, Any] = {name: view.read() for name, view in grid.parameters.items()}
+        return QType(wanted.storage.name, **parameters, axis=self._wanted.axis, **traits_of(wanted.storage))
 
     def __getstate__(self) -> dict[str, Any]:
         seen = self._seen and self._seen.arrays()

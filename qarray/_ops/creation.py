@@ -5,17 +5,18 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from .._array import QArray, converted, source_for, wrap
-from .._base import checks
+from .._base import checks, foreign
 from .._base.checks import Array
 from .._base.recording import traceable
-from .._engine import clipping, results
-from .._engine.grid import Grid, resolve
+from .._engine import clipping, fitting, results
+from .._engine.grid import Fit, resolve
 from .._engine.job import Job
 from .._engine.tensor import Tensor
-from .._formats.qtype import QType, as_qtype, either_offset
+from .._formats.qtype import QType, as_qtype, either_offset, traits_of
 
 
 @traceable
@@ -32,19 +33,26 @@ def quantize(
     rounding: str = "half_even",
     zero_point: ArrayLike | None = None,
     percentile: float | None = None,
+    intercept: ArrayLike | None = None,
+    include_zero: bool | None = None,
+    missing: bool | int | None = None,
+    elastic: bool | None = None,
 ) -> QArray:
     """Rounds real values to a QArray.
 
     ``qtype`` is a QType or a storage, and the keywords are those of QType. Without a scale the grid is fitted to
-    ``x``, which must then be finite. With one, infinities saturate and NaN becomes the offset.
+    ``x``, which must then be finite. With one, infinities saturate and NaN becomes the offset. With
+    ``missing``, NaN and masked elements become that code. An xarray DataArray gives one that holds the QArray.
 
     ``method`` chooses the range to fit: ``"minmax"`` clips nothing, ``"percentile"`` clips what lies beyond
     ``percentile`` (99.99 by default), and ``"mse"`` seeks the least squared error.
     """
     given = {"scale": scale, "offset": either_offset(offset, zero_point), "axis": axis, "block_size": block_size}
-    qtype = _completed(qtype, given | {"symmetric": symmetric})
+    traits = {"include_zero": include_zero, "missing": missing, "elastic": elastic}
+    qtype = _completed(qtype, given | {"symmetric": symmetric, "intercept": intercept} | traits)
     how = clipping.checked_method(method, percentile)
-    return wrap(converted("quantize", source_for("x", x, qtype._storage), qtype, how, rounding))
+    result = wrap(converted("quantize", source_for("x", x, qtype._storage), qtype, how, rounding))
+    return result if type(x) is np.ndarray or not foreign.is_labelled(x) else foreign.relabelled(x, result)
 
 
 @traceable
@@ -60,15 +68,29 @@ def requantize(q: QArray, qtype: Any, *, rounding: str = "half_even") -> QArray:
 
 
 @traceable
-def empty(shape: Any, qtype: QType) -> QArray:
-    """A QArray with unset codes on ``qtype``'s grid."""
-    return wrap(_allocated("empty", shape, qtype)[1])
+def empty(shape: Any, qtype: Any, **keywords: Any) -> QArray:
+    """A QArray with unset codes on ``qtype``'s grid. The keywords are those of QType. An elastic one holds zeros."""
+    job, out = _allocated("empty", shape, _completed(qtype, keywords))
+    return wrap(results.filled(job, out) if out.format.is_elastic else out)
 
 
 @traceable
-def zeros(shape: Any, qtype: QType) -> QArray:
-    """A QArray of zeros on ``qtype``'s grid: every code is the offset."""
-    return wrap(results.filled(*_allocated("zeros", shape, qtype)))
+def zeros(shape: Any, qtype: Any, **keywords: Any) -> QArray:
+    """A QArray of zeros on ``qtype``'s grid. The keywords are those of QType. An elastic one needs no scale."""
+    job, out = _allocated("zeros", shape, qtype := _completed(qtype, keywords))
+    if out.format.has_intercept and qtype.scale is not None:
+        nearest = quantize(np.zeros(np.shape(qtype.scale), np.float32), _per_scale(qtype)).dequantize()
+        if not (abs(nearest) <= abs(qtype.scale) / 2).all():
+            raise ValueError(
+                f"zero lies outside the grid of {qtype}; use empty, or leave out the scale and make it elastic"
+            )
+    return wrap(results.filled(job, out))
+
+
+def _per_scale(qtype: QType) -> QType:
+    """For an array that has one element for each of its scales."""
+    layout: dict[str, Any] = {"axis": 0, "block_size": 1} if np.ndim(qtype.scale) else {}
+    return QType(qtype.storage, qtype.scale, qtype.offset, intercept=qtype.intercept, missing=qtype.missing, **layout)
 
 
 def _completed(qtype: Any, keywords: dict[str, Any]) -> QType:
@@ -77,29 +99,42 @@ def _completed(qtype: Any, keywords: dict[str, Any]) -> QType:
     base = as_qtype(qtype)
     if not given:
         return base
-    if not base._storage.is_affine:
+    if base._storage.is_float:
         return QType(base.storage, **given)
     fields = {name: getattr(base, name) for name in ("axis", "block_size") if getattr(base, name) is not None}
-    if base.symmetric != QType(base.storage).symmetric:
+    if base.scale is not None:
+        fields |= {
+            "scale": base.scale,
+            "offset": base.offset,
+            "intercept": None if base.include_zero else base.intercept,
+        }
+    elif base.include_zero and base.symmetric != QType(base.storage).symmetric:
         fields["symmetric"] = base.symmetric
-    for name in given:
-        if base.scale is not None or (name in fields and fields[name] != given[name]):
+    fields |= traits_of(base._storage)
+    if given.get("missing") is True and base.missing is not None:
+        del given["missing"]
+    for name in given.keys() - {"elastic"}:
+        is_open = base.scale is None or name in ("missing", "include_zero")
+        if not is_open or (name in fields and fields[name] != given[name]):
             raise ValueError(f"{name} cannot be given beside qtype={base}, which already settles it")
     return QType(base.storage, **(fields | given))
 
 
 def _quantized(q: Any) -> QArray:
-    if not isinstance(q, QArray):
-        raise TypeError(f"q must be a QArray; got {type(q).__name__}")
-    return q
+    if not isinstance(held := foreign.unlabelled(q), QArray):
+        raise TypeError(f"q must be a QArray; got {type(held).__name__}")
+    return held
 
 
 def _allocated(op: str, shape: Any, qtype: Any) -> tuple[Job, Tensor]:
     shape = checks.shape_of(shape)
     grid = resolve(as_qtype(qtype), shape)
-    if not isinstance(grid, Grid):
-        raise ValueError(
-            f"qtype needs a scale, as in QType({grid.storage.name!r}, 0.1): there is no data to fit one to"
-        )
     job = Job.on(op, [], math.prod(shape))
+    if isinstance(grid, Fit):
+        if not grid.storage.is_elastic:
+            raise ValueError(
+                f"qtype needs a scale, as in QType({grid.storage.name!r}, 0.1), or elastic=True: "
+                "there is no data to fit one to"
+            )
+        grid = fitting.blank(grid, shape)
     return job, results.destination(job, grid, shape)

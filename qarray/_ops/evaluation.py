@@ -17,12 +17,14 @@ from .._base.recording import traceable
 from .._engine import decisions, exact, results
 from .._engine.grid import Fit, Grid, Wanted, usual
 from .._engine.job import Formula, Job, order_of, plain, values
-from .._engine.planning import planned, planned_into
+from .._engine.planning import planned
 from .._engine.tensor import Tensor
+from .._engine.writes import planned_into
 from .._formats.format import OVERFLOWS
 from .._ir import expr as e
 from .._ir import graph
 from .._ir.expr import BOOL, F32, F64, I32, DType, Expr
+from .._ir.losses import FINITE, INCREMENT, RANGE, UPDATE, WRITE
 from .._ir.operations import Operation
 from .._ir.view import View
 from .arguments import check_plain_out, delivered, named, target_of, tensor_out
@@ -47,10 +49,11 @@ def evaluate(
     rounding: str = "acl",
     overflow: str = "saturate",
     where: Any = True,
+    warns: bool = False,
 ) -> Any:
-    """`where` needs `out`."""
+    """`where` needs `out`. If it `warns`, the call is NumPy's, and what a write to `out` loses was not asked for."""
     if out is None and _ONLY_QARRAYS(map(type, arguments.values())):  # the usual call, with nothing to convert
-        call = (name, tape, tuple(arguments), F32, True, rounding, overflow)
+        call = (name, tape, tuple(arguments), F32, True, rounding, overflow, False)
         return delivered(planned(_evaluated, None, None, named(qtype), call, *map(_TENSOR, arguments.values())), None)
     given = list(arguments.values())
     counted, truth = value_arguments(tape), gives_truth(tape)
@@ -61,14 +64,23 @@ def evaluate(
         check_plain_out(out, qtype, _shape(arguments, operands), broadcasts=True, truth=truth)
     mask = None if where is True else _mask(where, out.shape)
     arrays = [isinstance(given[i], QArray) for i in counted if not is_number(given[i])]
-    call = (name, tape, tuple(arguments), dtype, out is None and any(arrays) and all(arrays), rounding, overflow)
-    result = planned_into(target, _evaluated, target and mask, None if target else named(qtype), call, *operands)
+    call = (name, tape, tuple(arguments), dtype, out is None and any(arrays) and all(arrays), rounding, overflow, warns)
+    result = planned_into(
+        name,
+        target,
+        _evaluated,
+        target and mask,
+        None if target else named(qtype),
+        call,
+        *operands,
+        is_masked=mask is not None,
+    )
     return delivered(result, out, where)
 
 
 def _evaluated(out: Tensor | None, mask: View | None, qtype: Wanted | None, call: Any, *operands: Tensor) -> Tensor:
     """In the call, `quantized` says that no array is a plain one."""
-    name, tape, names, dtype, quantized, rounding, overflow = call
+    name, tape, names, dtype, quantized, rounding, overflow, warns = call
     rule, overflow = float_rule(rounding), checks.one_of("overflow", overflow, OVERFLOWS)
     shape = _shape(names, operands)
     target = target_of(qtype, out, shape, broadcasts=True)
@@ -78,18 +90,27 @@ def _evaluated(out: Tensor | None, mask: View | None, qtype: Wanted | None, call
         counted = [operands[i] for i in value_arguments(tape)]
         target, storage = fitted_like(counted, shape), results.widest(counted)
         taken = [operands[~i] for i in tape[0][1]]
-        if len(tape) == 1 and storage.is_affine and (result := exact.attempt(job, tape[0][0], taken, shape)):
+        if len(tape) == 1 and not storage.is_float and (result := exact.attempt(job, tape[0][0], taken, shape)):
             return result
     real = _by_table(tape, operands) or _formula(tape, operands, dtype, shape)
     real = real._replace(order=order_of(operands, shape))
     if target is None:
         return Tensor.plain(job.compute(real))
-    if mask is None or out is None:
+    if out is None:
         return results.quantize(job, real, target, rule, overflow)
-    new = results.quantize(job, real._replace(shape=out.shape, order=None), out.grid, rule, overflow)
-    chosen = e.select(e.variable("mask", BOOL), *(e.variable(name, out.codes.dtype) for name in ("new", "old")))
-    job.store(Formula(chosen, {"mask": mask, "new": new.codes, "old": out.codes}, out.shape), out.codes)
+    own = next((f"x{i}" for i, x in enumerate(operands) if x.codes == out.codes), None)
+    kind = write_kind(tape, [x.format.is_plain and not x.shape for x in operands], own is not None) if warns else None
+    where = None if mask is None else plain(mask, "mask")
+    job.store(results.written(job, real, out, out, rule, overflow, kind, where, own or "old"), out.codes)
     return out
+
+
+def write_kind(tape: Tape, are_numbers: Sequence[bool], is_in_place: bool) -> int:
+    """What to check. A bound that cuts values off, or leaves only small ones, does what it was asked to."""
+    operation = tape[-1][0]
+    if operation.picks:
+        return FINITE if is_in_place and sum(are_numbers) == len(are_numbers) - 1 else RANGE
+    return WRITE if not is_in_place else INCREMENT if operation.formula in (e.add, e.subtract) else UPDATE
 
 
 def _shape(names: Iterable[str], operands: Sequence[Tensor]) -> Shape:
@@ -99,7 +120,7 @@ def _shape(names: Iterable[str], operands: Sequence[Tensor]) -> Shape:
 def fitted_like(operands: Sequence[Tensor], shape: Shape) -> Grid | Fit:
     """The widest operand's storage, and the layout on which the operands that have one agree."""
     layouts = {x.broadcast_to(shape).grid.blocks for x in operands if x.grid.blocks} - {()}
-    return usual(settings.get("result") or results.widest(operands), layouts.pop() if len(layouts) == 1 else ())
+    return usual(results.widest(operands, settings.get("result")), layouts.pop() if len(layouts) == 1 else ())
 
 
 def finished(job: Job, real: Formula, x: Tensor, target: results.Target | None, blocks: Shape = ()) -> Tensor:
@@ -108,7 +129,7 @@ def finished(job: Job, real: Formula, x: Tensor, target: results.Target | None, 
 
 
 def storage_like(x: Tensor, blocks: Shape = ()) -> Grid | Fit:
-    return usual(x.format if x.format.is_plain else settings.get("result") or x.format.in_bytes, blocks)
+    return usual(x.format if x.format.is_plain else results.widest([x], settings.get("result")), blocks)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -12,11 +12,13 @@ from .._engine import product, results
 from .._engine.epilogue import Clamp, Epilogue
 from .._engine.grid import Grid, Wanted
 from .._engine.job import Job, float_type, values
-from .._engine.planning import planned, planned_into
+from .._engine.planning import planned
 from .._engine.tensor import Tensor
+from .._engine.writes import planned_into
 from .._formats import floats
 from .._formats.format import RULES
 from .._ir.expr import F32
+from .._ir.losses import WRITE, Check
 from .._ir.view import View
 from .arguments import check_plain_out, clamp_of, delivered, named, target_of, tensor_out
 
@@ -39,24 +41,41 @@ def matmul(
     wherever those can hold the result), and an ndarray factor gives an ndarray. A factor with a float
     storage gives a QArray of that storage.
     """
+    return product_of(a, b, bias, activation, qtype, out, rounding)
+
+
+def product_of(
+    a: Any,
+    b: Any,
+    bias: Any = None,
+    activation: Any = None,
+    qtype: Any = None,
+    out: Any = None,
+    rounding: str = "half_even",
+    warns: bool = False,
+) -> Any:
+    """If it `warns`, the call is NumPy's, and what a write to `out` loses was not asked for."""
     left, right = operand("a", a), operand("b", b)
     if bias is activation is out is None:
         how: Any = (None, None, None, False, named(qtype), rounding)
-        return delivered(planned(_multiplied, None, left, right, False, *how), None)
+        return delivered(planned(_multiplied, None, left, right, False, False, *how), None)
     addend = None if bias is None else operand("bias", bias, float_type(left, right))
     target = tensor_out(out, qtype)
     plain_out = out is not None and target is None
     if plain_out:
         check_plain_out(out, qtype, result_shape(left.shape, right.shape))
     how = (addend, *clamp_of(activation), None if target else named(qtype), rounding)
-    return delivered(planned_into(target, _multiplied, left, right, plain_out, *how), out)
+    return delivered(planned_into("matmul", target, _multiplied, left, right, plain_out, warns, *how), out)
 
 
-def _multiplied(out: Tensor | None, left: Tensor, right: Tensor, plain_out: bool, *arguments: Any) -> Tensor:
+def _multiplied(
+    out: Tensor | None, left: Tensor, right: Tensor, plain_out: bool, warns: bool, *arguments: Any
+) -> Tensor:
     shape = result_shape(left.shape, right.shape)
     how, unrounded = epilogue_of([left, right], out, shape, *arguments), Grid.unit(floats.plain(F32))
     job = Job.on("matmul", [left, right], product.work(shape, left.shape[-1]), out)
-    if plain_out and float_type(left, right) == F32 and not (left.format.is_affine and right.format.is_affine):
+    job = job._replace(check=Check(WRITE)) if warns else job
+    if plain_out and float_type(left, right) == F32 and (left.format.is_float or right.format.is_float):
         how = how._replace(target=unrounded)
     result = product.matmul(job, left, right, shape, how)
     if plain_out and not result.format.is_plain:

@@ -12,10 +12,22 @@ from typing import Any
 import numpy as np
 
 from .._base import tracing
+from .._ir import losses
 from .._ir.buffer import Buffer
 from .._ir.expr import Expr
 from .._ir.plan import Builder, Launch, Lowering, Run
-from .._ir.primitives import Backend, Device, FloatProduct, Gemm, Primitive, Product, Reduction, Select, outputs_of
+from .._ir.primitives import (
+    Backend,
+    Device,
+    FloatProduct,
+    Gemm,
+    Primitive,
+    Product,
+    Reduction,
+    Select,
+    Stage,
+    outputs_of,
+)
 from .._ir.view import View
 from . import boxed, direct
 
@@ -52,6 +64,8 @@ class Reference:
             primitive = primitive._replace(product=primitive.product.without_border(lowering))
         elif isinstance(primitive, Gemm) and isinstance(primitive.product, FloatProduct):
             primitive = primitive._replace(product=primitive.product.with_floats(lowering)._replace(a_inputs={}))
+        note = primitive.note if isinstance(primitive, Stage) else None
+        primitive = primitive._replace(note=None) if isinstance(primitive, Stage) else primitive
         taken: list[Buffer] = []
         layout = _with_buffers(primitive, taken.append)
 
@@ -68,7 +82,9 @@ class Reference:
             else:
                 quiet(buffers)
 
-        lowering.launch(op, "reference", layout, run, buffers, outputs_of(primitive))
+        outputs, seen = outputs_of(primitive), [view.buffer for view in note.views] if note else []
+        checked = run if note is None else _checking(run, note, outputs[0].size, len(buffers))
+        lowering.launch(op, "reference", layout, checked, [*buffers, *seen], outputs)
 
     def chained(self, launches: Sequence[Launch]) -> list[Run]:
         return [launch.run_on for launch in launches]
@@ -81,6 +97,18 @@ class Reference:
 
 
 NUMPY, HOST = Reference(claims=True), Reference(claims=False)
+
+
+def _checking(run: Run, note: losses.Note, size: int, count: int) -> Run:
+    """The first `count` buffers are those that `run` takes, and the rest are the note's."""
+
+    def checking(buffers: Sequence[Buffer]) -> None:
+        losses.current.tally, losses.current.size = tally, _ = losses.Tally(), size
+        run(buffers)
+        if tally.beyond or tally.not_finite or not tally.is_settled:
+            note.report(tally, buffers[count:])
+
+    return checking
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from .._base.checks import Array, Shape
 from .._ir import expr as e
+from .._ir import losses
 from .._ir.evaluation import evaluate
 from .._ir.expr import Expr
 from .._ir.primitives import Attention, FloatProduct, Fold, Primitive, Product, Reduction, Select, Sort, Stage, Term
@@ -75,6 +77,7 @@ class _Inputs:
 def finish(stage: Stage, given: Mapping[str, Array]) -> None:
     inputs = _Inputs(stage.exprs, stage.inputs, given)
     for box in boxes(stage.outputs[0].shape, _BOX):
+        losses.current.size = math.prod(map(len, box))
         _store(stage, box, inputs.within(box))
 
 

@@ -25,11 +25,11 @@ _SMALL = 1 << 16
 
 def bound(primitive: Primitive) -> tuple[Run, list[Buffer]] | None:
     """The work and the buffers that it takes, if the primitive is of this kind."""
-    if isinstance(primitive, Stage) and _takes(primitive.outputs[0].shape, *primitive):
+    if isinstance(primitive, Stage) and _takes(primitive.outputs[0].shape, *primitive[:3]):
         return _mapping(primitive)
     if isinstance(primitive, Reduction):
         terms = tuple(fold.expr for fold in primitive.folds)
-        if _takes(primitive.shape, terms, (), primitive.inputs) and _takes((), *primitive.then):
+        if _takes(primitive.shape, terms, (), primitive.inputs) and _takes((), *primitive.then[:3]):
             return _reduction(*primitive[:5])
     return None
 

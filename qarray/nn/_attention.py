@@ -78,6 +78,6 @@ def attended(
     shape = attention.result_shape(query.shape, key.shape, value.shape, mask.shape if mask else None, groups)
     job = Job.on("attention", operands, product.work((*shape[:-1], key.shape[-2]), query.shape[-1] + shape[-1]))
     target = resolve(qtype, shape) if qtype else results.unfitted([*operands])
-    target = target or usual(settings.get("result") or results.widest(operands))
+    target = target or usual(results.widest(operands, settings.get("result")))
     scale = scale or View.of(1 / math.sqrt(query.shape[-1]), F32)
     return attention.attend(job, operands, mask, shape, scale, causal, target, length)

@@ -12,6 +12,7 @@ from .._base import checks
 from .._base.checks import Shape
 from .._base.recording import traceable
 from .._engine import reductions, results
+from .._engine.grid import Grid
 from .._engine.job import Formula, Job, plain, values
 from .._engine.planning import planned, typed
 from .._engine.tensor import Tensor
@@ -53,6 +54,12 @@ def _max_pooled(source: Tensor, geometry: Any) -> Tensor:
     if images.format.is_affine:
         windows = patches(job, images.codes, window, View.of(images.format.low, images.codes.dtype))
         pooled = Tensor(_greatest(job, windows), images.grid)
+    elif not images.format.is_float:
+        windows = patches(job, job.dense(values(images)), window, View.of(-np.inf, F32))
+        pooled = results.quantize(
+            job, plain(job.folded(plain(windows), _WINDOW_AXES, e.maximum)), _with_window_axes(images.grid)
+        )
+        pooled = Tensor(pooled.codes, images.grid)
     else:
         lowest = View.of(images.format.nearest_codes(np.array(-np.inf)), images.codes.dtype)
         pooled = reductions.extreme(
@@ -60,6 +67,13 @@ def _max_pooled(source: Tensor, geometry: Any) -> Tensor:
         )
     codes = pooled.codes.reshape((*pooled.shape[:3], pooled.shape[5]))
     return Tensor(codes, pooled.grid).transposed(inverse(axes))
+
+
+def _with_window_axes(grid: Grid) -> Grid:
+    if not grid.blocks:
+        return grid
+    blocks = (*grid.blocks[:3], 0, 0, grid.blocks[3])
+    return grid.changed(lambda view: view.reshape((*view.shape[:3], 1, 1, view.shape[3])), blocks)
 
 
 def _greatest(job: Job, windows: View) -> View:
@@ -104,6 +118,9 @@ def _averaged(source: Tensor, geometry: Any, qtype: Any) -> Tensor:
 
     job = Job.on("avg_pool2d", [source])
     images = _one_grid_per_plane(job, source.transposed(axes))
+    blocks = images.grid.transposed(back).blocks
+    if not images.format.is_affine and not images.format.is_float:  # padding may have no code, or some codes no value
+        images = Tensor.plain(job.dense(values(images)))
     offset = images.grid.offset or View.of(0, images.codes.dtype)
     windows, grid = patches(job, images.codes, window, offset), images.grid.transposed(back)
     inputs = {"divisor": View.of(divisor, F32).transposed(back), "scale": grid.scale}
@@ -115,9 +132,7 @@ def _averaged(source: Tensor, geometry: Any, qtype: Any) -> Tensor:
         terms = values(Tensor(windows, images.grid))
     sums = plain(job.folded(terms, _WINDOW_AXES, e.add).reshape(nhwc).transposed(back))._replace(order=axes)
     total = sums.expr.to(F32) * e.variable("scale", F32) if images.format.is_affine else sums.expr
-    return finished(
-        job, sums.then(total / e.variable("divisor", F32).to(total.dtype), inputs), source, target, grid.blocks
-    )
+    return finished(job, sums.then(total / e.variable("divisor", F32).to(total.dtype), inputs), source, target, blocks)
 
 
 def _window(shape: Shape, axes: Shape, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Window:

@@ -75,8 +75,8 @@ def matmul_topk(a: Any, b: Any, k: int, *, largest: bool = True, where: Any = No
     found = best(is_exact := search.is_exact(left, right) and results.float_option() is None and indices.size > 0)
     if is_exact and not ((scale := found.grid.scale.read()).min() >= TINY and scale.max() < np.inf):
         found = best(is_exact := False)
-    if not is_exact and left.format.is_affine and right.format.is_affine and results.float_option() is None:
-        found = results.as_int32(job, found)
+    if not is_exact and not (left.format.is_float or right.format.is_float) and results.float_option() is None:
+        found = results.as_int32(job, found, left, right)
     if is_vector:
         found = found.indexed([*map(range, full[:-2]), 0, range(k)])
     return TopK(delivered(found, None), delivered(Tensor.plain(indices.reshape(found.shape)), None))

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import ArrayLike
 
 from .._array import QArray
 from .._base import checks
-from .._base.checks import Array
+from .._base.checks import Array, Shape
 from .._compare.measuring import beyond
 from .._compare.pieces import Source, pair, pieces, read, source
 from .._display.reading import Part, box_of, points_of, sample_index
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MOST_VALUES, _RUNS = 1 << 20, 1 << 11
-_MOST_ERRORS, _MOST_CELLS = 1 << 24, 128
+_MOST_ERRORS, _MOST_CELLS, _SHORT = 1 << 24, 128, 8
 _MOST_CHANNELS, _MOST_LINES = 1024, 64
 
 
@@ -44,23 +44,28 @@ def values(
     true, part = _sample(real, quantized)
     grid = quantized._tensor.grid
     clipped = beyond(true, part, grid.storage).mean()
-    if not grid.storage.is_affine:
+    if grid.storage.is_float:
         ax = prepared(ax, title, sampled("value", true.size, quantized.size), "values")
         drawn = {"reference": true, grid.storage.name: part.values()} if q is not None else {grid.storage.name: true}
         finite = [x[np.isfinite(x)].astype(float) for x in drawn.values()]
         ax.hist(finite, 128, histtype="step", log=log, label=list(drawn))
         ax.legend(fontsize="small")
         return ax
-    placed = (true / part.scale + part.offset)[np.isfinite(true)]
-    codes = part.codes.reshape(-1).astype(np.int64)
-    low, high = (grid.storage.low, grid.storage.high) if not grid.storage.holds_sums else (codes.min(), codes.max())
-    step, zero = (1.0, 0.0) if grid.blocks else (float(part.scale), float(part.offset))
+    placed = part.places(true)[np.isfinite(true)]
+    codes = part.codes[part.codes != grid.storage.missing].astype(np.int64)
+    if not codes.size:
+        raise ValueError("every code of q is missing, so there is nothing to plot")
+    (first, last), low, high = grid.storage.ends, codes.min(), codes.max()
+    # Data that uses little of its grid, as it does far from zero, is shown over its own range.
+    is_narrow = grid.storage.holds_sums or (last - first > _MOST_LINES and 4 * (high - low) < last - first)
+    low, high = (low, high) if is_narrow else (first, last)
+    step, zero, intercept = (1.0, 0.0, 0.0) if grid.blocks else map(float, (part.scale, part.offset, part.intercept))
 
     def at(code: Any) -> Any:
-        return (code - zero) * step
+        return (code - zero) * step + intercept
 
     xlabel = "code, each value on its own grid" if grid.blocks else "value"
-    ax = prepared(ax, title, sampled(xlabel, codes.size, quantized.size), "share of the values, per step")
+    ax = prepared(ax, title, sampled(xlabel, part.codes.size, quantized.size), "share of the values, per step")
     if q is not None and placed.size:
         # A far outlier must not squeeze the grid out of sight.
         reach = 2 * (high - low + 1)
@@ -77,10 +82,11 @@ def values(
         ax.plot(levels[shares > 0], shares[shares > 0], "o", color="C1", markersize=4, label="codes")
     else:
         ax.stairs(shares, at(low - 0.5 + each * np.arange(len(shares) + 1)), color="C1", label="codes")
-    if not grid.storage.holds_sums:
-        label = f"grid's ends: {100 * clipped:.3g}% clipped" if clipped else "grid's ends"
-        ax.axvline(at(low), color="C3", linestyle="--", linewidth=1, label=label)
-        ax.axvline(at(high), color="C3", linestyle="--", linewidth=1)
+    label = f"grid's ends: {100 * clipped:.3g}% clipped" if clipped else "grid's ends"
+    for i, end in enumerate([end for end in (first, last) if low <= end <= high and not grid.storage.holds_sums]):
+        ax.axvline(at(end), color="C3", linestyle="--", linewidth=1, label=None if i else label)
+    if is_narrow and not grid.storage.holds_sums:
+        ax.set_xlabel(f"{ax.get_xlabel()} ({(high - low + 1) / (last - first + 1):.1%} of the grid)")
     if grid.blocks:
         ax.locator_params("x", integer=True)
     if log:
@@ -91,11 +97,18 @@ def values(
 
 
 def error_map(
-    reference: ArrayLike, q: ArrayLike, *, vmax: float | None = None, title: str | None = None, ax: Axes | None = None
+    reference: ArrayLike,
+    q: ArrayLike,
+    *,
+    axes: tuple[int, int] | None = None,
+    vmax: float | None = None,
+    title: str | None = None,
+    ax: Axes | None = None,
 ) -> Axes:
-    """An image of ``abs(q - reference)``, with the first axis down and the others across.
+    """An image of ``abs(q - reference)``, with one of the ``axes`` down and the other across.
 
-    Where a cell covers several values it shows the worst. Of over 16 million values, evenly spaced rows are read.
+    By default those are the last two that are not short, such as a field's latitude and longitude. A cell shows the
+    worst of the values that it covers, along any other axes too. Of over 16 million values, spaced rows are read.
     ``vmax`` fixes the top of the colour scale, so that two maps can be compared.
     """
     real, quantized = pair(reference, q)
@@ -103,23 +116,28 @@ def error_map(
     ndim = real.ndim
     if ndim < 2:
         real, quantized = (x[(None,) * (2 - ndim)] for x in (real, quantized))
-    rows, *others = real.shape
-    columns = math.prod(others)
+    shown = _image_axes(real.shape) if axes is None else normalize_axis_tuple(axes, ndim, "axes")
+    if len(shown) != 2:
+        raise ValueError(f"axes must name two axes; got {axes!r}")
+    real, quantized = (x.transpose([*(i for i in range(x.ndim) if i not in shown), *shown]) for x in (real, quantized))
+    *others, rows, columns = real.shape
     skip = -(-real.size // _MOST_ERRORS)
     chosen = range(0, rows, max(1, min(skip, rows // _MOST_CELLS)))
     worst = np.zeros((min(len(chosen), _MOST_CELLS), min(columns, _MOST_CELLS)))
-    for box in pieces(quantized, (chosen, *map(range, others))):
+    for box in pieces(quantized, (*map(range, others), chosen, range(columns))):
         true = read(real, box).astype(np.float64)
         with np.errstate(invalid="ignore"):
-            error = np.abs(read(quantized, box) - true).reshape(len(box[0]), -1)
-        down = np.arange(box[0].start, box[0].stop, box[0].step) // chosen.step * len(worst) // len(chosen)
-        flat = np.ravel_multi_index(np.ix_(*(np.arange(r.start, r.stop) for r in box[1:])), others).reshape(-1)
-        error[~np.isfinite(error)] = 0
-        (down, tops), (across, lefts) = _runs(down), _runs(flat * worst.shape[1] // columns)
+            error = np.abs(read(quantized, box) - true).reshape(-1, len(box[-2]), len(box[-1]))
+        error = np.where(np.isfinite(error), error, 0).max(0)
+        down = np.arange(box[-2].start, box[-2].stop, box[-2].step) // chosen.step * len(worst) // len(chosen)
+        (down, tops), (across, lefts) = (
+            _runs(down),
+            _runs(np.arange(box[-1].start, box[-1].stop) * worst.shape[1] // columns),
+        )
         cells = np.ix_(down, across)
         worst[cells] = np.maximum(worst[cells], np.maximum.reduceat(np.maximum.reduceat(error, lefts, 1), tops, 0))
-    xlabel = "index" if ndim < 2 else "axis 1" if ndim == 2 else f"axes 1 to {ndim - 1}, flattened"
-    ax = prepared(ax, title, sampled(xlabel, len(chosen) * columns, real.size), "axis 0" if ndim > 1 else "")
+    xlabel = sampled("index" if ndim < 2 else f"axis {shown[1]}", real.size // rows * len(chosen), real.size)
+    ax = prepared(ax, title, xlabel, f"axis {shown[0]}" if ndim > 1 else "")
     extent = (-0.5, columns - 0.5, rows - 0.5, -0.5)
     top = (worst.max() or 1) if vmax is None else vmax
     image = ax.imshow(worst, cmap="magma", vmin=0, vmax=top, extent=extent, aspect="auto", interpolation="nearest")
@@ -129,6 +147,10 @@ def error_map(
         image, ax=ax, label=label, extend="max" if vmax is not None and worst.max() > vmax else "neither"
     )
     return ax
+
+
+def _image_axes(shape: Shape) -> Shape:
+    return tuple(sorted(sorted(range(len(shape)), key=lambda axis: min(shape[axis], _SHORT))[-2:]))
 
 
 def ranges(x: ArrayLike, axis: int = 0, *, title: str | None = None, ax: Axes | None = None) -> Axes:

@@ -61,10 +61,10 @@ def code_range(draw: st.DrawFn, name: str, option: Any, storage: Format) -> tupl
     """The lowest and highest code wanted, of those that the storage has. For floats they are values."""
     value = drawn(draw, option)
     if value is None:
-        return (storage.low, storage.high) if storage.is_affine else (-_data.FLOAT_REACH, _data.FLOAT_REACH)
+        return (storage.low, storage.high) if not storage.is_float else (-_data.FLOAT_REACH, _data.FLOAT_REACH)
     if not isinstance(value, (tuple, list)) or len(value) != 2:
         raise InvalidArgument(f"{name} must be a (low, high) pair; got {value!r}")
-    if not storage.is_affine:
+    if storage.is_float:
         if not all(isinstance(end, numbers.Real) for end in value) or not -math.inf < value[0] <= value[1] < math.inf:
             raise InvalidArgument(f"for {storage.name}, {name} must be finite values, low then high; got {value!r}")
         return value[0], value[1]

@@ -15,7 +15,7 @@ from .._base.checks import Array, Shape
 from .._formats.qtype import QType
 from .._formats.table import FORMATS
 from . import _diagnosis
-from ._parameters import per_element
+from ._parameters import intercepts, per_element
 
 
 def assert_codes_equal(
@@ -34,7 +34,7 @@ def assert_codes_equal(
     __tracebackhide__ = True
     atol = checks.integer("atol", atol, 0)
     grids = [side.qtype for side in (expected, actual) if isinstance(side, QArray)]
-    if any(not qtype._storage.is_affine for qtype in grids):
+    if any(qtype._storage.is_float for qtype in grids):
         return _assert_floats_close(actual, expected, atol)
     got, wanted = _codes("actual", actual), _codes("expected", expected)
     _same_shape("expected", got.shape, wanted.shape)
@@ -44,10 +44,12 @@ def assert_codes_equal(
             raise TypeError("unrounded needs a grid to be rounded onto: make actual or expected a QArray")
         if unrounded.shape != got.shape:
             raise ValueError(f"unrounded must have the codes' shape {got.shape}; got {unrounded.shape}")
-    parameters = [per_element(qtype, got.shape) for qtype in grids]
-    same_grid = len(grids) < 2 or all(map(np.array_equal, *parameters))
+    parameters = [(*per_element(qtype, got.shape), intercepts(qtype, got.shape)) for qtype in grids]
+    same_grid = len(grids) < 2 or (all(map(np.array_equal, *parameters)) and grids[0].missing == grids[1].missing)
     distance = np.maximum(got, wanted).astype(np.uint64).ravel() - np.minimum(got, wanted).astype(np.uint64).ravel()
     wrong = distance > atol
+    if grids and grids[0].missing is not None:  # no tolerance reaches NaN
+        wrong |= ((got == grids[0].missing) != (wanted == grids[0].missing)).ravel()
     if same_grid and not wrong.any():
         return
 
@@ -84,17 +86,21 @@ def assert_within_steps(q: QArray | ArrayLike, reference: QArray | ArrayLike, st
         raise TypeError(f"steps must be a number; got {steps!r}")
     if not 0 <= steps < math.inf:
         raise ValueError(f"steps must be finite and at least 0; got {steps}")
-    if isinstance(q, QArray) and not q._tensor.format.is_affine:
+    if isinstance(q, QArray) and q._tensor.format.is_float:
         return _assert_within_spacings(q, _values(reference), steps)
     codes, wanted = _codes("q", q), _values(reference)
     _same_shape("the reference", codes.shape, wanted.shape)
     qtype = next((side.qtype for side in (q, reference) if isinstance(side, QArray)), QType("int32", 1))
     scale, offset = per_element(qtype, codes.shape)
     with np.errstate(all="ignore"):
-        exact = wanted / scale
+        exact = (wanted - (intercept := intercepts(qtype, codes.shape))) / scale
         distance = np.abs(codes - exact - offset)
         # An output stage rounds to float32 four times on the way to its steps, and "acl" once more with the offset.
         slack = 2.0**-22 * np.abs(exact) + 2.0**-24 * np.abs(exact + offset)
+        slack = slack if qtype.include_zero else slack + 2.0**-23 * np.abs(wanted / scale)
+        if qtype.missing is not None:
+            distance = np.where(codes == qtype.missing, np.where(np.isnan(wanted), 0, np.inf), distance)
+            slack = np.nan_to_num(slack)
         wrong = ~(np.isfinite(distance) & (distance <= steps + slack))
     if not wrong.any():
         return
@@ -103,7 +109,7 @@ def assert_within_steps(q: QArray | ArrayLike, reference: QArray | ArrayLike, st
     lines = [
         f"{_share(wrong)} values are more than {steps:g} steps from the reference. "
         f"The worst is at index {worst}, off by {distance[worst]:.6g} steps of {scale[worst]!s}:",
-        f"  actual:    {_element(codes, worst, (scale, offset))}",
+        f"  actual:    {_element(codes, worst, (scale, offset, intercept))}",
         f"  reference: code {exact[worst] + offset[worst]:.12g}, value {wanted[worst]:.9g}",
     ]
     storage, place = FORMATS[qtype.storage], exact + offset
@@ -166,10 +172,11 @@ def _codes(name: str, value: Any) -> Array:
 def _values(reference: Any) -> Array:
     if not isinstance(reference, QArray):
         return checks.real_array("reference", reference).astype(np.float64)
-    if not reference._tensor.format.is_affine:
+    if reference._tensor.format.is_float:
         return reference.dequantize().astype(np.float64)
-    scale, offset = per_element(reference.qtype, reference.shape)
-    return np.asarray((reference.codes - offset) * scale.astype(np.float64))
+    (scale, offset), codes = per_element(qtype := reference.qtype, reference.shape), reference.codes
+    real = (codes - offset) * scale.astype(np.float64) + intercepts(qtype, codes.shape)
+    return np.where(codes == qtype.missing, np.nan, real)
 
 
 def _same_shape(other: str, actual: Shape, expected: Shape) -> None:
@@ -186,9 +193,9 @@ def _index(flat: Any, shape: Shape) -> Shape:
     return tuple(map(int, np.unravel_index(flat, shape)))
 
 
-def _element(codes: Array, index: Shape, parameters: tuple[Array, Array] | None) -> str:
+def _element(codes: Array, index: Shape, parameters: tuple[Array, ...] | None) -> str:
     code = int(codes[index])
     if parameters is None:
         return f"code {code}"
-    scale, offset = (parameter[index].item() for parameter in parameters)
-    return f"code {code}, value {(code - offset) * scale:.8g}"
+    scale, offset, intercept = (parameter[index].item() for parameter in parameters)
+    return f"code {code}, value {(code - offset) * scale + intercept:.8g}"

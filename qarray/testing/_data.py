@@ -18,7 +18,7 @@ from .._base.checks import Array, Shape
 from .._formats.format import Format
 from .._formats.qtype import QType
 from .._formats.table import FORMATS
-from ._parameters import per_element
+from ._parameters import intercepts, per_element
 
 T = TypeVar("T")
 Window = Sequence[range]
@@ -127,7 +127,7 @@ def _between_floats(draw: st.DrawFn, window: Window, storage: Format) -> Array:
 def reals(draw: st.DrawFn, window: Window, qtype: QType) -> Array:
     """Finite float32 values on the grid, at its ties, a hair from its ties, in between, and past its ends."""
     kind, (scale, offset) = FORMATS[qtype.storage], per_element(qtype, shape_of(window))
-    if not kind.is_affine:
+    if kind.is_float:
         return _between_floats(draw, window, kind)
     steps = codes(draw, window, qtype, kind.low, kind.high) - offset
     kinds = pick(draw, 1, 2, 4, 6, 7, 8, 8, 8, 8, 8, 8, 8)  # how many of the eight below are in use
@@ -137,6 +137,8 @@ def reals(draw: st.DrawFn, window: Window, qtype: QType) -> Array:
     steps = steps + np.choose(which, [0, half, half, half, half, half, between, 2 * half * far])
     largest = np.finfo(np.float32).max
     with np.errstate(over="ignore", under="ignore"):
-        x = np.clip(steps * scale.astype(np.float64), -largest, largest).astype(np.float32)
+        x = np.clip(steps * scale.astype(np.float64) + intercepts(qtype, shape_of(window)), -largest, largest).astype(
+            np.float32
+        )
         nudged = np.nextafter(x, np.where(which == 4, -largest, largest))
     return np.where((which == 4) | (which == 5), nudged, x)

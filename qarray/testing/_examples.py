@@ -13,7 +13,7 @@ import numpy as np
 
 from .._array import QArray
 from .._base.checks import Array, Shape
-from .._formats.qtype import QType
+from .._formats.qtype import QType, traits_of
 from .._formats.table import FORMATS
 
 # The ways that one axis of a view can lie in its base: its source text, and the slice.
@@ -58,21 +58,22 @@ class DrawnReals(tuple[Array, QType]):
 
 def laid_out(codes: Array, qtype: QType, order: Shape, cuts: Sequence[str]) -> QArray:
     """The codes as a view, of a base whose axes are theirs in `order` and are each cut in one of the CUTS."""
-    scale, offset, axis = qtype.scale, qtype.offset, qtype.axis
+    parameters, axis = [qtype.scale, qtype.offset, qtype.intercept], qtype.axis
     kind = FORMATS[qtype.storage]
     codes = codes.transpose(order)
     if axis is not None:
         axis = order.index(axis % codes.ndim)
         if qtype.block_size is None:
-            scale, offset = (_uncut(numbers, [cuts[axis]]) for numbers in (scale, offset))
+            parameters = [_uncut(numbers, [cuts[axis]]) for numbers in parameters]
         else:
             cuts = [":" if i == axis else cut for i, cut in enumerate(cuts)]  # blocks start where the base does
-            scale, offset = (_uncut(numbers.transpose(order), cuts) for numbers in (scale, offset))
+            parameters = [_uncut(numbers.transpose(order), cuts) for numbers in parameters]
     key = tuple(CUTS[cut] for cut in cuts)
     # What lies between the view's codes differs from its neighbours, so that reading it shows.
     whole = np.array(kind.codes_of(kind.low + kind.high - kind.ranks(_uncut(codes, cuts))))
     whole[key] = codes
-    base = QArray(whole, scale, offset, axis=axis, block_size=qtype.block_size, storage=qtype.storage)
+    more = traits_of(qtype._storage) | ({} if qtype.include_zero else {"intercept": parameters[2]})
+    base = QArray(whole, *parameters[:2], axis=axis, block_size=qtype.block_size, storage=qtype.storage, **more)
 
     view, steps = base, ""
     if set(cuts) - {":"}:
@@ -105,6 +106,7 @@ def _unless_long(source: str, summary: str) -> str:
 def _parameters(qtype: QType) -> str:
     layout = {"axis": qtype.axis, "block_size": qtype.block_size}
     parts = {"scale": _literal(qtype.scale, True), "offset": _literal(qtype.offset), **layout}
+    parts |= traits_of(qtype._storage) | {"intercept": None if qtype.include_zero else _literal(qtype.intercept, True)}
     return ", ".join(f"{name}={value}" for name, value in parts.items() if value is not None)
 
 

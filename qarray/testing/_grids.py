@@ -11,7 +11,7 @@ from hypothesis.errors import InvalidArgument
 from .._base import checks
 from .._engine.grid import resolve
 from .._formats.format import Format
-from .._formats.qtype import QType
+from .._formats.qtype import QType, additions, traits_of
 from .._formats.table import format_of
 from . import _data
 from ._arguments import checking, drawn
@@ -46,7 +46,7 @@ def wanted(draw: st.DrawFn, name: str, option: Any, storages: tuple[str, ...]) -
             return Recipe(format_of(value, f"{name}, if not a QType,"))
     if value.scale is not None:
         return value
-    storage = format_of(value.storage)
+    storage = value._storage
     return Recipe(storage, value.axis, value.block_size, offset=storage.middle if value.symmetric else None)
 
 
@@ -64,9 +64,10 @@ def qtype_on(draw: st.DrawFn, name: str, recipe: Recipe | QType, window: Window)
     if isinstance(recipe, QType):
         with checking(misfit):
             resolve(recipe, shape)
-        return DrawnQType(recipe.storage, recipe.scale, recipe.offset, axis=recipe.axis, block_size=recipe.block_size)
+        layout: dict[str, Any] = {"axis": recipe.axis, "block_size": recipe.block_size}
+        return DrawnQType(recipe.storage, recipe.scale, recipe.offset, **layout, **additions(recipe))
     storage, axis, block_size = recipe[:3]
-    if not storage.is_affine:
+    if storage.is_float:
         with checking():
             return DrawnQType(storage.name, drawn(draw, recipe.scale), drawn(draw, recipe.offset), axis=axis)
     if axis is None:
@@ -80,8 +81,11 @@ def qtype_on(draw: st.DrawFn, name: str, recipe: Recipe | QType, window: Window)
         count = pick(draw, 1, 2, 3, 3, 5, 5, 5, 5)
         numbers = [(_scale(draw, recipe), _offset(draw, recipe)) for _ in range(count)]
         scale, offset = (_data.scattered(draw, column, places) for column in zip(*numbers))
+    traits = traits_of(storage)
+    if storage.has_intercept:
+        traits["intercept"] = np.asarray(scale) * pick(draw, 0, 1, -0.5, 1000, -30000.25)
     with checking():
-        return DrawnQType(storage.name, scale, offset, axis=axis, block_size=block_size)
+        return DrawnQType(storage.name, scale, offset, axis=axis, block_size=block_size, **traits)
 
 
 def _scale(draw: st.DrawFn, recipe: Recipe) -> Any:

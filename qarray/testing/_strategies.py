@@ -246,7 +246,7 @@ def _operand(
 
 def _array(draw: st.DrawFn, prefix: str, window: Window, qtype: QType, code_range: Any, views: Any) -> QArray:
     low, high = _arguments.code_range(draw, f"{prefix}code_range", code_range, FORMATS[qtype.storage])
-    if qtype._storage.is_affine:
+    if not qtype._storage.is_float:
         codes = _data.codes(draw, window, qtype, low, high)
     else:
         codes = _data.floats(draw, window, qtype._storage, low, high)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from conftest import OPENCL
-from truth import F32, assert_equal, values
+from truth import F32, assert_equal, saturates, values
 
 import qarray as qa
 from qarray import _devices
@@ -149,6 +149,7 @@ def test_a_shape_that_was_looked_at_is_never_stale(host):
         assert compiled(x, np.int64(3)) == 3.5
 
 
+@saturates
 def test_writes_at_a_position_use_that_rows_scale(device):
     compiled = qa.compile(lambda q, i, x: q.__setitem__(i, x) or q[i].dequantize(), strict=True)
     ours, theirs = (qa.zeros((4, 20), qa.QType("uint8", [1, 0.1, 0.01, 0.5], [3, 9, 27, 81], axis=0)) for _ in range(2))
@@ -167,6 +168,7 @@ def test_explain_runs_nothing_and_shows_text_as_text(host):
     assert "<table" in plan._repr_html_() and "<b>" not in plan._repr_html_()
 
 
+@saturates
 def test_4_bit_arrays_take_rows_and_products(device):
     def function(cache, out, i, x):
         cache[i] = x[0]

@@ -5,7 +5,7 @@ import weakref
 
 import numpy as np
 import pytest
-from truth import F32, assert_equal, on_grid, random_codes, random_qarray, steps, untraced
+from truth import F32, assert_equal, on_grid, random_codes, random_qarray, saturates, steps, untraced
 
 import qarray as qa
 from qarray._base.lru import LRU
@@ -48,6 +48,7 @@ def unplanned(call, operands, patch):
 
 
 @pytest.mark.parametrize("name", CALLS)
+@saturates
 def test_other_operands_get_their_own_answers(device, name):
     rng = np.random.default_rng(0)
 

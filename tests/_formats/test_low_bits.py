@@ -3,12 +3,13 @@ import functools
 import numpy as np
 import pytest
 import truth
-from truth import F32, assert_equal, assert_within_half_a_step, random_qarray, steps, values
+from truth import F32, assert_equal, assert_within_half_a_step, random_qarray, saturates, steps, values
 
 import qarray as qa
 
 
 @pytest.mark.parametrize("key", [np.s_[:, :], np.s_[1:, 3:-2], np.s_[::-1, ::3]], ids=["whole", "odd start", "strided"])
+@saturates
 def test_writing_nibbles_leaves_their_neighbours(device, key):
     check_writing(key)
 

@@ -369,7 +369,7 @@ def test_foreign_files(tmp_path, suffix):
 @pytest.mark.parametrize(
     ("where", "change", "cause"),
     [
-        ("__metadata__", {"qarray.version": "3", "qarray.contents": "?"}, "version 3; upgrade qarray"),
+        ("__metadata__", {"qarray.version": "99", "qarray.contents": "?"}, "version 99; upgrade qarray"),
         ("__metadata__", {"qarray.version": "one"}, "not a format version"),
         ("__metadata__", {"qarray.version": 1}, "map of strings"),
         ("__metadata__", {"qarray.contents": "[" * 100_000}, "not valid JSON"),

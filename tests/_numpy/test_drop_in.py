@@ -58,8 +58,27 @@ def test_the_highest_rank():
 
 
 def test_masked_codes_are_never_read_as_values():
-    with pytest.raises(TypeError, match="masked elements"):
-        qa.QArray(np.ma.masked_equal(np.int16([100, -32767]), -32767), 0.01)
+    q = qa.QArray(np.ma.masked_equal(np.int16([100, -32767]), -32767), 0.01)
+    assert q.missing == -32767 and np.array_equal(q, [1, np.nan], equal_nan=True)
+    q = qa.QArray(np.ma.array(np.int8([5, 5, -128]), mask=[0, 1, 0]), 1)  # the hidden code and the usual one are in use
+    assert np.array_equal(q, [5, np.nan, -128], equal_nan=True)
+    with pytest.raises(ValueError, match="every uint4 code is in use"):
+        qa.QArray(np.ma.masked_greater(np.arange(17), 15), 1, storage="uint4")
+    with pytest.raises(TypeError, match="missing=True"):
+        qa.quantize(np.ma.masked_equal([1.0, 2.0], 2))
+
+
+@pytest.mark.filterwarnings("ignore:you are shuffling")
+def test_shuffling_gives_a_permutation_or_an_error():
+    q = qa.quantize(X)
+    for rng in (np.random.default_rng(0), np.random.RandomState(0)):
+        with pytest.raises(TypeError, match="permutation"):
+            rng.shuffle(q)
+    assert_equal(q.codes, qa.quantize(X).codes)
+    q[0] = q[1]
+    assert_equal(q.codes[0], q.codes[1])
+    rng.shuffle(row := q[2])
+    assert sorted(row.codes) == sorted(qa.quantize(X).codes[2])
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2", "int4", "uint4"])

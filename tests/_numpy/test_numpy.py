@@ -10,7 +10,7 @@ import pytest
 import truth
 from children import ROOT
 from numpy_calls import ELSEWHERE, calls
-from truth import F32, assert_equal, assert_within_half_a_step, random_qarray, values
+from truth import F32, assert_equal, assert_within_half_a_step, random_qarray, saturates, values
 
 import qarray as qa
 from qarray import _methods
@@ -118,6 +118,7 @@ def check_call(name, arguments, layout):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", dict.fromkeys(name for name, _ in CALLS))
+@saturates
 def test_function(host, name, layout):
     for arguments in (arguments for called, arguments in CALLS if called == name):
         check_call(name, arguments, layout)

@@ -142,3 +142,40 @@ def test_pytorch():
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         parameter = torch.nn.Parameter(torch.tensor([1.0, -3.0], dtype=dtype))
         assert_equal(qa.quantize(parameter, scale=0.5).codes, np.int8([2, -6]))
+
+
+def test_the_array_api():
+    xp = Q.__array_namespace__(api_version="2023.12")
+    assert xp == X.__array_namespace__() and isinstance(xp.permute_dims(xp.concat([Q, Q]), (1, 0)), qa.QArray)
+    assert_equal(xp.asarray(Q, device=Q.device) + xp.zeros(8, dtype=Q.dtype, device=Q.device), X)
+    assert_equal(xp.from_dlpack(Q), X)
+    assert xp.finfo(Q.dtype).bits == 32 and xp.linalg.vector_norm(Q) == pytest.approx(np.linalg.norm(X))
+    with pytest.raises(ValueError, match="1999"):
+        Q.__array_namespace__(api_version="1999.12")
+
+
+def test_scikit_learn_and_scipy_with_their_array_api_switch_on():
+    pytest.importorskip("sklearn")
+    shown = script(
+        """
+        import numpy as np, qarray as qa, sklearn
+        from scipy import signal, special, stats
+        from sklearn import decomposition, linear_model, metrics, preprocessing
+        sklearn.set_config(array_api_dispatch=True)
+        q = qa.quantize(np.random.default_rng(0).normal(size=(60, 8)), "int16")
+        x, y = np.asarray(q), np.arange(60.0)
+        for call in (
+            lambda a: decomposition.PCA(2, svd_solver="full").fit_transform(a),
+            lambda a: linear_model.Ridge(solver="svd").fit(a, y).predict(a),
+            lambda a: preprocessing.StandardScaler().fit(a).transform(a),
+            lambda a: metrics.r2_score(x[:, 0], a[:, 1]),
+            lambda a: signal.fftconvolve(x, a),
+            stats.zscore,
+            special.softmax,
+        ):
+            print(np.allclose(call(q), call(x), atol=1e-3))
+        """,
+        SCIPY_ARRAY_API="1",
+        QARRAY_DEVICE="numpy",
+    )
+    assert shown.split() == ["True"] * 7

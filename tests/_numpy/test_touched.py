@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import truth
-from truth import assert_equal
+from truth import assert_equal, saturates
 
 import qarray as qa
 from qarray._engine import masking
@@ -26,6 +26,7 @@ def rounded(x, like):
 
 @pytest.mark.parametrize(("storage", "layout"), GRIDS)
 @pytest.mark.parametrize("piece", [50, 1000])
+@saturates
 def test_a_mask_in_pieces(device, monkeypatch, storage, layout, piece):
     monkeypatch.setattr(masking, "_PIECE", piece)
     q = qa.quantize(X[:20], storage, **layout)
@@ -61,6 +62,7 @@ WRITES = {
 
 @pytest.mark.parametrize(("storage", "layout"), GRIDS)
 @pytest.mark.parametrize("write", WRITES)
+@saturates
 def test_scattered_writes(storage, layout, write):
     q = qa.quantize(X, storage, **layout)
     x = values(q)
@@ -87,6 +89,7 @@ def peak(call):
 
 
 @pytest.mark.parametrize("storage", ["int8", "int4"])
+@saturates
 def test_memory_follows_what_is_touched(storage):
     with qa.options(device="numpy"):
         q = qa.zeros((3000, 3000), qa.QType(storage, 1))

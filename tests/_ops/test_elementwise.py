@@ -4,7 +4,7 @@ import truth
 from drawing import vectors, with_offset
 from hypothesis import given
 from hypothesis import strategies as st
-from truth import F32, assert_equal, assert_within_half_a_step, random_qarray, values
+from truth import F32, assert_equal, assert_within_half_a_step, random_qarray, saturates, values
 
 import qarray as qa
 from qarray.testing import assert_codes_equal
@@ -113,6 +113,7 @@ def test_results_are_fitted_in_the_widest_storage(device, left, right, storage):
     assert_within_half_a_step(result, values(a) - values(b))
 
 
+@saturates
 def test_fitting_skips_nan_and_infinities(device):
     result = qa.QArray(np.int8([4, -4, 0, 6]), 1) / qa.QArray(np.int8([0, 0, 0, 2]), 1)
     assert result.scale == F32(3) / F32(127)
@@ -151,6 +152,7 @@ def test_what_can_be_exact_is(device, storage, offset):
     assert_equal((np.float64(0.3) * q).codes, q.codes)
 
 
+@saturates
 def test_scaling_that_no_scale_can_hold_is_fitted(host):
     q = qa.quantize([1, -2])
     assert_equal(values(q * 0), [0, 0])
@@ -174,6 +176,7 @@ def test_a_plain_array_wins(device, dtype):
         assert_equal(result, truth_)
 
 
+@saturates
 def test_a_named_grid_beats_a_plain_array(device):
     q = qa.quantize([1, 2, 3], scale=0.5)
     before = q

@@ -78,15 +78,24 @@ def test_values():
 def test_error_map():
     q = qa.quantize(X, "int4", axis=0)
     image = plot.error_map(X.reshape(24, 4, 25), q.reshape(24, 4, 25), ax=axes()).images[0]
-    assert np.allclose(image.get_array(), np.abs(q.dequantize() - X))
+    assert np.allclose(image.get_array(), np.abs(q.dequantize() - X).reshape(24, 4, 25).max(1))
+    image = plot.error_map(X.reshape(24, 4, 25), q.reshape(24, 4, 25), axes=(2, 1), ax=axes()).images[0]
+    assert np.allclose(image.get_array(), np.abs(q.dequantize() - X).reshape(24, 4, 25).max(0).T)
+
+
+@pytest.mark.parametrize("options", [{}, {"include_zero": False, "missing": True}])
+def test_values_far_from_zero_fill_the_picture(options):
+    x = np.linspace(95_000, 105_000, 999)
+    low, high = plot.values(x, qa.quantize(x, "int16", **options), ax=axes()).get_xlim()
+    assert 93_000 < low <= 95_000 and 105_000 <= high < 107_000
 
 
 @pytest.mark.parametrize("order", "CF")
 def test_a_cell_shows_its_worst_error(order):
-    x = np.random.default_rng(0).uniform(-0.5, 0.5, (384, 20, 32))
+    x = np.random.default_rng(0).uniform(-0.5, 0.5, (9, 384, 640))
     q = qa.QArray(np.zeros(x.shape, np.int8), 1).copy(order)
     image = plot.error_map(x, q, vmax=2, ax=axes()).images[0]
-    assert np.array_equal(image.get_array(), np.abs(x).reshape(128, 3, 128, 5).max((1, 3)))
+    assert np.array_equal(image.get_array(), np.abs(x).reshape(9, 128, 3, 128, 5).max((0, 2, 4)))
     assert image.get_clim() == (0, 2)
 
 

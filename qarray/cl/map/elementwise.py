@@ -6,7 +6,7 @@ import functools
 
 from ..._base.checks import Shape
 from ..._ir import work
-from ..._ir.expr import Expr, names, variable
+from ..._ir.expr import I32, Expr, names, variable
 from ..._ir.primitives import Stage
 from ..._ir.view import View
 from ..codegen import geometry, writer
@@ -21,7 +21,12 @@ _STRIDED_SPAN = 64
 def run(lowering: Lowering, op: str, stage: Stage, variant: str = "portable") -> None:
     inputs = [stage.inputs[name] for name in names(stage.exprs)]
     launch, bound, sizes = _plan(lowering.tuning, stage.exprs, geometry.layouts(inputs, stage.outputs))
-    lowering.run(op, variant, launch, [sizes, *bound.arguments([*inputs, *stage.outputs])], stage.outputs)
+    arguments, written = [sizes, *bound.arguments([*inputs, *stage.outputs])], list(stage.outputs)
+    if stage.note is not None:
+        page, first, later = lowering.tallied(lowering.ledger, stage.note)
+        arguments += [page, geometry.Struct([geometry.field(View(first, I32, (), ()))], geometry.struct_of(later))]
+        written.append(View(page, I32, (), ()))
+    lowering.run(op, variant, launch, arguments, written)
 
 
 def copy(lowering: Lowering, op: str, source: View, target: View) -> None:

@@ -4,16 +4,28 @@
 // different generated `stage`. Columns are the output's nearest axis; rows are all its other axes.
 // With LOOPS a work-item takes `rows_each` rows of `span` columns; without, it takes one vector, and if SKEWED
 // a row's first is short, so that the rest are aligned.
-// It starts fetching what lies `rows_ahead` and `columns_ahead` further on.
+// It starts fetching what lies `rows_ahead` and `columns_ahead` further on. If CHECKED, the stage keeps a tally.
 
 typedef struct { long rows, columns, rows_each, span, spans, rows_ahead, columns_ahead; } Sizes;
 
-kernel void map(SLICE, const Sizes sizes, stage_PARAMETERS) {
+#ifdef CHECKED
+#define LEDGER , global Slot *page, const SlotNumber number
+#define STAGE(row, column, count) stage(stage_ARGUMENTS, row, column, count, &tally)
+#else
+#define LEDGER
+#define STAGE(row, column, count) stage(stage_ARGUMENTS, row, column, count)
+#endif
+
+kernel void map(SLICE, const Sizes sizes, stage_PARAMETERS LEDGER) {
     RETURN_IF_IDLE;
     const index id = GLOBAL_ID, rows = sizes.rows, columns = sizes.columns;
     const index first_row = QUOTIENT(id, sizes.spans) * (index)sizes.rows_each;
     const index first_column = REMAINDER(id, sizes.spans) * (index)sizes.span;
     if (first_row >= rows) return;
+#ifdef CHECKED
+    global Slot *slot = page + number.first + number.later;
+    Tally tally = new_tally(slot);
+#endif
 #if LOOPS
     const index end_row = min(first_row + (index)sizes.rows_each, rows);
     const index end = min(first_column + (index)sizes.span, columns);
@@ -21,16 +33,19 @@ kernel void map(SLICE, const Sizes sizes, stage_PARAMETERS) {
         index column = first_column;
         for (; column + LANES <= end; column += LANES) {
             stage_ahead(stage_ARGUMENTS, row, column + (index)sizes.columns_ahead);
-            stage(stage_ARGUMENTS, row, column, LANES);
+            STAGE(row, column, LANES);
         }
-        if (column < end) stage(stage_ARGUMENTS, row, column, end - column);
+        if (column < end) STAGE(row, column, end - column);
     }
 #else
     const index later_row = first_row + (index)sizes.rows_ahead, later = first_column + (index)sizes.columns_ahead;
     if (later_row < rows && later < columns) stage_ahead(stage_ARGUMENTS, later_row, later);
     const index start = first_column - (SKEWED ? stage_skew(stage_ARGUMENTS, first_row) : 0);
     const index column = max(start, (index)0), end = min(start + LANES, columns);
-    if (end - column == LANES) stage(stage_ARGUMENTS, first_row, column, LANES);
-    else if (column < end) stage(stage_ARGUMENTS, first_row, column, end - column);
+    if (end - column == LANES) STAGE(first_row, column, LANES);
+    else if (column < end) STAGE(first_row, column, end - column);
+#endif
+#ifdef CHECKED
+    hand_in(tally, slot);
 #endif
 }

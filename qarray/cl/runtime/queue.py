@@ -19,6 +19,7 @@ from .. import tuning
 from ..codegen.geometry import Struct
 from ..drivers.hardware import Hardware
 from . import chain, team
+from .ledger import Ledger
 from .lowering import Kernel, Pointer, Work
 from .pool import Pool
 from .programs import BuildError, Programs
@@ -60,6 +61,7 @@ class Runtime:
         self._in_flight: list[Any] = []
         self._queued_work = 0
         self._abandoned = False
+        self.ledger = Ledger(defers=self.device.kind == "gpu")
         atexit.register(self._at_exit)
 
     @property
@@ -111,6 +113,7 @@ class Runtime:
     def abandon(self) -> None:
         """In a forked child, where any call into the driver may hang."""
         self._abandoned = True
+        self.ledger.abandon()
 
     def _compiled(self, described: Kernel) -> tuple[Any, list[Any], list[int | None], list[int]]:
         """The kernel, its arguments and their sizes, and which of them go through memory."""
@@ -294,6 +297,7 @@ class Runtime:
         if not self._abandoned:
             self.finish()
             self.programs.wait()
+            self.ledger.settle()
 
 
 def _size(arg: Any) -> int | None:

@@ -1,0 +1,164 @@
+"""What rounding to codes loses: the check in an expression, the tally that it keeps, and the warning that follows.
+
+A checked stage counts, as it writes, the values that are not finite and those that lie over a step outside the grid.
+Until it meets a value that uses half the storage's bits, it also keeps the maxima that show a grid to be too coarse.
+`cl/map/tally.cl` does the same on a device.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._base import notices
+from .._base.notices import Fault
+from . import expr as e
+from .buffer import Buffer
+from .elements import bits_of
+from .expr import F32, Expr
+from .view import View
+
+# Each kind also checks what those before it do. An update reads the old values, and an increment adds to them.
+FINITE, RANGE, WRITE, UPDATE, INCREMENT = range(5)
+
+_LARGEST = float(np.finfo(np.float32).max)
+_NEGLIGIBLE = 2.0**-10  # steps
+_RUNS, _RUN_LENGTH = 64, 1 << 14
+_WIDER = "Make it with elastic=True, or with a grid that suits its later values"
+
+
+class Check(NamedTuple):
+    """`old` is the steps that each element had."""
+
+    kind: int
+    old: Expr | None = None
+
+    def of(self, t: Expr, value: Expr, low: Expr, high: Expr, bits: int) -> Expr:
+        """`nan_to_zero(t)`, for the steps `t` in `value`, on a grid that has `low..high` steps."""
+        ends = (low - 1, high + 1) if self.kind >= RANGE else (-_LARGEST, _LARGEST)
+        enough = half_of(bits) * (self.kind >= WRITE), 0.5 * (self.kind >= INCREMENT)
+        return CHECKED(t, value, *ends, self.old or e.constant(0, F32), *enough)
+
+
+def half_of(bits: int) -> float:
+    """The steps that use half the bits. int32 has 24 that float32 can use."""
+    return 2 ** ((min(bits, 24) - 1) / 2)
+
+
+class Tally:
+    """Unless it `is_settled`, the maxima are of all the elements' steps: new, old, their difference, and the error."""
+
+    beyond = not_finite = 0
+    is_settled = False
+    reach = before = moved = error = 0.0
+
+
+class _Current(threading.local):
+    tally: Tally
+    size: int  # of the piece at hand, to which its values broadcast
+
+
+current = _Current()
+
+
+def _checked(t: Any, value: Any, low: Any, high: Any, old: Any, reach: Any, move: Any) -> Any:
+    """On the host. The tally is the thread's `current` one."""
+    tally, t = current.tally, np.asarray(t)
+    least, most = t.item(t.argmin()), t.item(t.argmax())  # these stop at a NaN, and are quicker than min and max
+    is_inside = not low.ndim and float(low) <= least and most <= float(high)
+    if not is_inside and (count := np.count_nonzero(outside := ~((low <= t) & (t <= high)))):
+        wild = np.count_nonzero(outside & ~np.isfinite(value))
+        tally.not_finite += wild / outside.size * current.size
+        tally.beyond += (count - wild) / outside.size * current.size
+        t = e.nan_to_zero.numpy(t)
+        least, most = t.min(), t.max()
+    if tally.is_settled:
+        return t
+    is_large = max(most, -least) >= float(reach)
+    if is_large and (not move or abs(t.item(0) - old.item(0)) >= float(move)):
+        tally.is_settled = True
+        return t
+    for name, steps in (("reach", t), ("before", old), ("moved", t - old), ("error", t - np.rint(t))):
+        setattr(tally, name, max(getattr(tally, name), float(np.abs(steps).max())))
+    return t
+
+
+CHECKED = e.Op("checked", _checked, "checked(tally, count, {0}, {1}, {2}, {3}, {4}, {5}, {6})")
+
+
+@functools.cache
+def is_checked(exprs: tuple[Expr, ...]) -> bool:
+    return any(node.op is CHECKED for node in e.ordered(exprs))
+
+
+class Note(NamedTuple):
+    """What a checked stage does. `views` are the codes that it writes to, their scale, and any offset."""
+
+    op: str
+    kind: int
+    size: int
+    storage: Any
+    views: tuple[View, ...] = ()
+    line: str = ""  # of the user's code, if that is not the caller's
+
+    def faults(self, tally: Tally, buffers: Sequence[Buffer | None]) -> Iterator[Fault]:
+        """`buffers` are those of the `views`, as far as they can still be read."""
+        name = self.storage.name
+
+        def share(count: float) -> str:
+            return f"{round(count):,} of {self.size:,} values"
+
+        if tally.not_finite:
+            what = f"turned NaN or infinity into a finite {name} code for {share(tally.not_finite)}"
+            cure = "A float storage keeps both" + ", and missing=True keeps NaN" * (self.storage.missing is None)
+            yield Fault("invalid", f"{self.op} {what}. {cure}")
+        if tally.beyond:
+            cure = _WIDER if self.kind >= RANGE else "Use a float storage"
+            yield Fault("over", f"{self.op} saturated {share(tally.beyond)} at the ends of the {name} grid. {cure}")
+        if tally.is_settled or self.kind < WRITE:
+            return
+        views = [view._replace(buffer=buffer) for view, buffer in zip(self.views, buffers) if buffer is not None]
+        views = views if len(views) == len(self.views) else []
+        half = half_of(self.storage.bits)
+        is_lost = tally.reach < min(half, 4) and tally.error > tally.reach / 8
+        has_shrunk = 8 * tally.reach <= tally.before and tally.reach < half <= tally.before and tally.error > 1 / 8
+        if (is_lost or has_shrunk) and self._is_unused(half if has_shrunk else min(half, 4), *views):
+            what = f"the largest is {tally.reach:.2g} steps of the {name} grid"
+            yield Fault("under", f"{self.op} lost most of the precision of {self.size:,} values: {what}. {_WIDER}")
+        elif self.kind >= INCREMENT and _NEGLIGIBLE < tally.moved < 0.5 and 2 * self.size >= _count(*views[:1]):
+            what = f"the largest change is {tally.moved:.2g} of a step of the {name} grid"
+            yield Fault("under", f"{self.op} changed none of {self.size:,} values: {what}. Use a wider storage")
+
+    def _is_unused(self, steps: float, *views: View) -> bool:
+        """Small values are no loss beside large ones, which no fit could serve better. So the rest is looked at."""
+        if not views:
+            return not self.storage.has_intercept
+        codes, scale, *offset = views
+        is_blank = scale.size > 0 and bool((scale.read() == 1).all())  # as a fit leaves a part with nothing in it
+        if self.storage.has_intercept and not is_blank:
+            return False
+        if 1 < scale.size < self.size or (is_blank and scale.buffer.nbytes > F32.itemsize):
+            return True
+        count, zero = _count(codes), int(offset[0].read().flat[0]) if offset else 0
+        for start in range(0, count, max(count // _RUNS, _RUN_LENGTH)):
+            run = View(codes.buffer, codes.dtype, (min(_RUN_LENGTH, count - start),), (1,), start).read()
+            run = run if self.storage.missing is None else run[run != self.storage.missing]
+            if max(int(run.max(initial=zero)) - zero, zero - int(run.min(initial=zero))) >= math.ceil(steps):
+                return False
+        return True
+
+    def report(self, tally: Tally, buffers: Sequence[Buffer | None], caller: notices.Caller | None = None) -> None:
+        caller = caller or notices.Caller()
+        if not caller.ignores_all:
+            for fault in self.faults(tally, buffers):
+                caller.tell(fault, self.op, self.line)
+
+
+def _count(codes: View | None = None) -> int:
+    """Of the elements in its buffer."""
+    return 0 if codes is None else 8 * codes.buffer.nbytes // bits_of(codes.dtype)

@@ -1,0 +1,87 @@
+"""Where a device's checked launches keep their tallies, until the host has judged them."""
+
+from __future__ import annotations
+
+import struct
+import threading
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..._base.notices import Caller
+from ..._ir import buffer
+from ..._ir.buffer import Buffer
+from ..._ir.expr import I32
+from ..._ir.losses import Note, Tally
+from ..._ir.view import View
+
+# As `map/tally.cl` has it.
+_SLOT = struct.Struct("IIi4x4f")
+_FIELDS = ("beyond", "not_finite", "is_settled", "reach", "before", "moved", "error")
+_SLOTS, _MOST_WAITING = 256, 1024
+_NUMBERS = [View.of(i, I32).buffer for i in range(_SLOTS)]
+_NUMBER_OF = {number: i for i, number in enumerate(_NUMBERS)}
+
+Notes = Sequence[tuple[Note, tuple[int, ...]]]
+
+
+class Ledger:
+    """Each call takes fresh slots in a page of zeros, so none is ever cleared, and one download serves many calls.
+
+    If it `defers`, it waits for no kernel: the tallies are judged when the host next waits for another reason.
+    """
+
+    def __init__(self, defers: bool) -> None:
+        self._defers, self._lock = defers, threading.Lock()
+        self._page, self._used = Buffer(0, None), _SLOTS
+        self._waiting: deque[tuple[Any, ...]] = deque()
+
+    def open(self, count: int) -> tuple[Buffer, Buffer]:
+        """A page, and the first of that many slots in it."""
+        with self._lock:
+            first = self._used
+            if first + count > _SLOTS:
+                zeros, first = np.zeros(max(count, _SLOTS) * _SLOT.size, np.uint8), 0
+                self._page = Buffer(zeros.size, zeros)
+            self._used = first + count
+            return self._page, _NUMBERS[first]
+
+    def close(self, entry: tuple[Buffer, Buffer], notes: Notes, given: Sequence[Buffer]) -> None:
+        """Once the launches are made. `given` are the buffers of the first places, which outlive the call."""
+        if not self._defers:
+            return _judge(entry, notes, given, None)
+        if (caller := Caller()).ignores_all:
+            return None
+        seen = {i: given[i] for _, places in notes for i in places if i < len(given)}
+        self._waiting.append((entry, notes, seen, caller))
+        if not caller.can_wait or len(self._waiting) > _MOST_WAITING:
+            self.settle()
+        elif self.settle not in buffer.after_wait:
+            buffer.after_wait.append(self.settle)
+        return None
+
+    def settle(self) -> None:
+        with self._lock:
+            waiting, self._waiting = self._waiting, deque()
+        try:
+            while waiting:
+                _judge(*waiting.popleft())
+        finally:
+            if waiting:  # a warning was raised as an error
+                self._waiting.extendleft(reversed(waiting))
+                buffer.after_wait.append(self.settle)
+
+    def abandon(self) -> None:
+        self._lock, self._waiting = threading.Lock(), deque()
+
+
+def _judge(entry: tuple[Buffer, Buffer], notes: Notes, given: Any, caller: Caller | None) -> None:
+    start = _NUMBER_OF[entry[1]] * _SLOT.size
+    for i, found in enumerate(_SLOT.iter_unpack(entry[0].read(start, start + len(notes) * _SLOT.size).data)):
+        if found[0] or found[1] or (not found[2] and (found[5] or found[6])):
+            tally, (note, places) = Tally(), notes[i]
+            vars(tally).update(zip(_FIELDS, found))
+            known = given if isinstance(given, dict) else dict(enumerate(given))
+            note.report(tally, [known.get(place) for place in places], caller)
