@@ -318,17 +318,24 @@ def is_number(value: Any) -> bool:
     return isinstance(value, (int, float, np.integer, np.floating, np.bool_))
 
 
+def number(value: float, dtype: DType = F32) -> Tensor:
+    if -6e4 < value < 6e4:
+        return Tensor.plain(View.of(value, dtype))
+    with np.errstate(over="ignore"):
+        return Tensor.plain(View.of(value, dtype))
+
+
 def operand(name: str, value: Any, dtype: DType | None = None) -> Tensor:
     """An argument as the engine takes it. Plain values become `dtype`, or what NumPy makes of them and float32."""
     if isinstance(value, QArray):
         return value._tensor
     if type(value) is np.ndarray and value.dtype is F32 and (dtype is None or dtype is F32):
         return Tensor.plain(View.borrow(value))
-    if type(held := foreign.unlabelled(value)) is QArray:
-        return held._tensor
+    if is_number(value):
+        return number(float(value), F32 if dtype is None else dtype)
+    if type(value := foreign.unlabelled(value)) is QArray:
+        return value._tensor
     with np.errstate(over="ignore"):
-        if is_number(value):
-            return Tensor.plain(View.of(float(value), F32 if dtype is None else dtype))
         array = checks.real_array(name, value)
         if dtype is None:
             dtype = F32 if np.promote_types(array.dtype, F32) == F32 else np.dtype(np.float64)

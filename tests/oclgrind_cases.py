@@ -1,6 +1,7 @@
 """Small, ragged work for each portable kernel, checked against NumPy. test_oclgrind.py runs it under Oclgrind."""
 
 import sys
+import warnings
 
 import numpy as np
 import pyopencl
@@ -42,7 +43,11 @@ def shared_bytes(rng):
         q = random_qarray(rng, "uint4", (5, 37), 0)
         codes, view = q.codes.copy(), q[key]
         codes[key] = np.clip(2 * steps(view) + view.offset[:, None], 0, 15)
-        view += view
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            view += view
+            qa.synchronize()
+        assert "saturated" in str(caught[0].message)
         assert_equal(q.codes, codes)
 
 
@@ -156,6 +161,8 @@ def main(sizes, *names):
     backend.tuning = getattr(tuning, sizes)
     backend.features |= {"cpu"}
     allocate_exactly(backend)
+    # The one race that is meant: a tally's stale reading only costs time.
+    plant("PEEK(field) (slot->field)", "PEEK(field) atomic_add((global int *)&slot->field, 0)")
     for name in FAULTS.keys() & names:
         plant(*FAULTS[name])
     for name in (name for name in names if name not in FAULTS):

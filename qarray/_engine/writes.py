@@ -69,6 +69,9 @@ def dequantized(tensor: Tensor) -> View:
 
 
 def assign(tensor: Tensor, key: Any, source: Tensor) -> None:
+    if key is ... and source.shape in (tensor.shape, ()) and source.codes != tensor.codes:
+        planned_into("assign", writable("the array", tensor), _assigned, source, None)
+        return
     mask = masking.mask_in(key, tensor.shape)
     if mask is not None and tensor.format.is_elastic and _SPARSE * np.count_nonzero(mask) < mask.size:
         mask = None

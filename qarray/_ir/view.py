@@ -74,7 +74,7 @@ class View(NamedTuple):
         """A lasting view of a user's array, which is aligned and not empty."""
         strides = tuple(stride // array.itemsize if n > 1 else 0 for stride, n in zip(array.strides, array.shape))
         low, high = View(_NOTHING, array.dtype, array.shape, strides).extent
-        rising = np.flip(np.atleast_1d(array), [axis for axis, stride in enumerate(strides) if stride < 0])
+        rising = np.flip(np.atleast_1d(array), tuple(i for i, stride in enumerate(strides) if stride < 0))
         host = np.lib.stride_tricks.as_strided(rising, (high - low,), (array.itemsize,)).view(np.uint8)
         buffer = FrozenBuffer(host.nbytes, host) if _is_frozen(array) else SharedBuffer(host)
         return View(buffer, array.dtype, array.shape, strides, -low)
@@ -171,12 +171,7 @@ class View(NamedTuple):
 
     @property
     def overlaps_itself(self) -> bool:
-        reach = 0
-        for stride, n in sorted((abs(stride), n) for stride, n in zip(self.strides, self.shape) if n > 1):
-            if stride <= reach:
-                return 0 not in self.shape
-            reach += stride * (n - 1)
-        return False
+        return _overlaps(self.shape, self.strides)
 
     def _within(self, memory: Array, start: int) -> Array:
         dtype = elements.on_host(self.dtype)
@@ -243,6 +238,16 @@ class View(NamedTuple):
         view = self.try_reshape(shape)
         assert view is not None
         return view
+
+
+@functools.lru_cache(maxsize=1024)
+def _overlaps(shape: Shape, strides: Shape) -> bool:
+    reach = 0
+    for stride, n in sorted((abs(stride), n) for stride, n in zip(strides, shape) if n > 1):
+        if stride <= reach:
+            return 0 not in shape
+        reach += stride * (n - 1)
+    return False
 
 
 def _is_frozen(owner: Any) -> bool:

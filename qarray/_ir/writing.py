@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, which take longer than a small write
 import os
-import signal
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -28,18 +28,18 @@ def whole(target: Buffer, write: Callable[[], T], in_one_step: bool | None = Fal
     with _locks[hash(target) % len(_locks)]:
         if in_one_step or threading.current_thread() is not threading.main_thread():
             return write()
-        handler = signal.getsignal(signal.SIGINT)
+        handler = _signal.getsignal(_signal.SIGINT)
         if not callable(handler):
             return write()
         untouched, arrived = {} if in_one_step is None else target.derived, list[Any]()
         try:
-            signal.signal(
-                signal.SIGINT, lambda *args: handler(*args) if target.derived is untouched else arrived.append(args)
+            _signal.signal(
+                _signal.SIGINT, lambda *args: handler(*args) if target.derived is untouched else arrived.append(args)
             )
             return write()
         finally:
             untouched = {}
-            signal.signal(signal.SIGINT, handler)
+            _signal.signal(_signal.SIGINT, handler)
             if arrived:
                 handler(*arrived[0])
 

@@ -144,8 +144,10 @@ _SKIPPING: dict[str, tuple[Handler, tuple[str, ...], str]] = {
     "mean": (reductions.mean, _SUMMING, "Mean of empty slice"),
     "var": _SPREAD,
     "std": _SPREAD,
-    **{name: (_picked, ("axis", "out", "keepdims"), _NO_NUMBER) for name in ("max", "min")},
-    **{name: (reductions.position, ("axis", "out"), _NO_NUMBER) for name in ("argmax", "argmin")},
+    "max": (_picked, ("axis", "out", "keepdims"), _NO_NUMBER),
+    "min": (_picked, ("axis", "out", "keepdims"), _NO_NUMBER),
+    "argmax": (reductions.position, ("axis", "out"), _NO_NUMBER),
+    "argmin": (reductions.position, ("axis", "out"), _NO_NUMBER),
 }
 
 

@@ -15,6 +15,7 @@ from . import dask, fallback, scatters, tables
 from .handlers import ON_DEVICE, is_real
 
 _ONLY_QARRAYS = {QArray}.issuperset
+_ARRAYS_AND_NUMBERS = {QArray, float, int}.issuperset
 _REDUCTIONS: dict[Any, Any] = {
     np.add: np.sum,
     np.maximum: np.max,
@@ -31,6 +32,9 @@ def dispatch(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict
         if ufunc is np.matmul:
             return matmul(*inputs)
     outputs = kwargs.get("out", ())
+    is_simple = len(kwargs) == len(outputs) == 1 and _ARRAYS_AND_NUMBERS(map(type, inputs + outputs))
+    if is_simple and method == "__call__" and ufunc in UFUNCS:  # as from an in-place operator
+        return _call(ufunc, inputs, outputs[0])
     if any(map(_is_foreign, inputs + outputs)):
         if any(map(_is_pandas, inputs)) and any(isinstance(x, QArray) and x.__pandas_priority__ for x in inputs):
             return fallback.run(f"np.{ufunc.__name__}", getattr(ufunc, method), inputs, kwargs, outputs)

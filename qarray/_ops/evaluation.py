@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .._array import QArray, float_rule, is_number, operand
+from .._array import QArray, float_rule, is_number, number, operand
 from .._base import checks, settings
 from .._base.checks import Shape
 from .._base.recording import traceable
@@ -19,7 +19,7 @@ from .._engine.grid import Fit, Grid, Wanted, usual
 from .._engine.job import Formula, Job, order_of, plain, values
 from .._engine.planning import planned
 from .._engine.tensor import Tensor
-from .._engine.writes import planned_into
+from .._engine.writes import planned_into, writable
 from .._formats.format import OVERFLOWS
 from .._ir import expr as e
 from .._ir import graph
@@ -32,6 +32,7 @@ from .arguments import check_plain_out, delivered, named, target_of, tensor_out
 # Steps, the last of which is the result. Each names its inputs: i for step i's result, and ~i for argument i.
 Tape = tuple[tuple[Operation, tuple[int, ...]], ...]
 _ONLY_QARRAYS, _TENSOR = {QArray}.issuperset, operator.attrgetter("_tensor")
+_ARRAYS_AND_FLOATS = {QArray, float}.issuperset
 
 
 @functools.cache
@@ -56,6 +57,11 @@ def evaluate(
         call = (name, tape, tuple(arguments), F32, True, rounding, overflow, False)
         return delivered(planned(_evaluated, None, None, named(qtype), call, *map(_TENSOR, arguments.values())), None)
     given = list(arguments.values())
+    if type(out) is QArray and qtype is None and where is True and _ARRAYS_AND_FLOATS(map(type, given)):  # in place
+        operands = [x._tensor if type(x) is QArray else number(x) for x in given]
+        call = (name, tape, tuple(arguments), F32, False, rounding, overflow, warns)
+        planned_into(name, writable("out", out._tensor), _evaluated, None, None, call, *operands)
+        return out
     counted, truth = value_arguments(tape), gives_truth(tape)
     has_grid = qtype is not None or isinstance(out, QArray)
     operands, dtype = _operands(arguments, counted, has_grid, truth and len(tape) == 1)

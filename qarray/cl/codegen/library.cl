@@ -41,7 +41,9 @@
 #define CALL_2(T, f, x, y) ((V(T))(IN_PIECES(T, BINARY, f, x, y, )))
 #define FMA(x, y, z) ((V(float))(IN_PIECES(float, TERNARY, fma, x, y, z)))
 
-#if defined(HAS_AVX2) && defined(__AVX__) && LANES == 16
+#if defined(HAS_AVX2) && defined(__AVX512F__) && LANES == 16
+#define NEAREST(x) as_int16(__builtin_ia32_cvtps2dq512_mask(x, (int16)0, 0xFFFF, 4))  // 4: the usual rounding
+#elif defined(HAS_AVX2) && defined(__AVX__) && LANES == 16
 #define NEAREST_8(x) as_int8(__builtin_ia32_cvtps2dq256(x))
 #define NEAREST(x) ((int16)(NEAREST_8((x).lo), NEAREST_8((x).hi)))
 #else

@@ -24,6 +24,18 @@ int BUILTIN atomic_add(volatile global int *, int), BUILTIN atomic_max(volatile 
 #define ANY any
 #endif
 
+// Whether low <= t <= high in every lane. 2 and 13 are x86's names for <= and >=.
+#if defined(HAS_AVX2) && defined(__AVX512F__) && LANES == 16
+#define ALL_WITHIN(t, low, high) \
+    (__builtin_ia32_cmpps512_mask(t, high, 2, __builtin_ia32_cmpps512_mask(t, low, 13, 0xFFFF, 4), 4) == 0xFFFF)
+#elif defined(HAS_AVX2) && defined(__AVX__) && LANES == 16
+#define WITHIN_8(t, low, high) ((low <= t) & (t <= high))
+#define ALL_WITHIN(t, low, high) \
+    (__builtin_ia32_movmskps256(as_float8(WITHIN_8(t.lo, low.lo, high.lo) & WITHIN_8(t.hi, low.hi, high.hi))) == 0xFF)
+#else
+#define ALL_WITHIN(t, low, high) !ANY(~((low <= t) & (t <= high)))
+#endif
+
 // Another work-item may be writing it. An old value only costs time.
 #define PEEK(field) (slot->field)
 
@@ -35,9 +47,9 @@ INLINE Tally new_tally(global const Slot *slot) {
 // Lanes beyond `count` repeat the last, so only the counts need leave them out.
 INLINE V(float) checked(Tally *tally, int count, V(float) t, V(float) value, V(float) low, V(float) high,
                         V(float) old, V(float) enough, V(float) far_enough) {
-    const V(int) outside = ~((low <= t) & (t <= high));
     const bool measures = enough.s0 > 0 && !tally->is_settled;
-    if (__builtin_expect(!measures && !ANY(outside), true)) return t;
+    if (__builtin_expect(!measures && ALL_WITHIN(t, low, high), true)) return t;
+    const V(int) outside = ~((low <= t) & (t <= high));
     const V(int) counted = outside & (LANE_NUMBERS < count), is_finite = ABS_float(value) < INFINITY;
     tally->beyond -= counted & is_finite;
     tally->not_finite -= counted & ~is_finite;
