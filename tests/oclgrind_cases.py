@@ -137,6 +137,11 @@ CASES = {
         compiled,
     )
 }
+# A stale reading of a tally only costs time, and all who mark it write the same.
+MEANT_RACES = [
+    ("PEEK(field) (slot->field)", "PEEK(field) atomic_add((global int *)&slot->field, 0)"),
+    ("MARK(field) slot->field = 1", "MARK(field) atomic_max(&slot->field, 1)"),
+]
 FAULTS = {
     "overrun": ("i++) if (i < count)", "i++) if (i <= count)"),
     "race": ("atomic_or(word, ", "*word = *word | ("),
@@ -149,9 +154,14 @@ def allocate_exactly(backend):
     pool.take = lambda nbytes: Lease(pool._new(max(nbytes, 1), nbytes), nbytes)
 
 
-def plant(right, wrong):
-    program = pyopencl.Program
-    pyopencl.Program = lambda context, source: program(context, source.replace(right, wrong))
+def plant(changes):
+    class Program(pyopencl.Program):
+        def __init__(self, context, source=None):
+            for right, wrong in changes if source else ():
+                source = source.replace(right, wrong)
+            super().__init__(context, source)
+
+    pyopencl.Program = Program
 
 
 def main(sizes, *names):
@@ -161,10 +171,7 @@ def main(sizes, *names):
     backend.tuning = getattr(tuning, sizes)
     backend.features |= {"cpu"}
     allocate_exactly(backend)
-    # The one race that is meant: a tally's stale reading only costs time.
-    plant("PEEK(field) (slot->field)", "PEEK(field) atomic_add((global int *)&slot->field, 0)")
-    for name in FAULTS.keys() & names:
-        plant(*FAULTS[name])
+    plant([*MEANT_RACES, *(FAULTS[name] for name in FAULTS.keys() & names)])
     for name in (name for name in names if name not in FAULTS):
         print(f"case {name}", file=sys.stderr, flush=True)
         with qa.options(device=device, fallback="error"), qa.trace() as ran:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import functools
 import sys
 import warnings
 from types import FrameType
@@ -25,7 +26,12 @@ class RangeWarning(RuntimeWarning):
 
 def is_ours(frame: FrameType) -> bool:
     """Whether it runs qarray's code or NumPy's, and not the user's."""
-    return frame.f_globals.get("__name__", "").partition(".")[0] in ("qarray", "numpy", "contextlib")
+    return _is_our_module(frame.f_globals.get("__name__", ""))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_our_module(name: str) -> bool:
+    return name.partition(".")[0] in ("qarray", "numpy", "contextlib")
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
@@ -41,39 +47,42 @@ class Fault(NamedTuple):
     message: str
 
 
-def _numpy_state() -> Any:
-    """The object in which NumPy keeps its error settings. Each `np.errstate` makes a new one."""
-    return next((x for variable, x in contextvars.copy_context().items() if "extobj" in variable.name), None)
+def _numpy_variable() -> Any:
+    """The context variable in which NumPy keeps its error settings. Each `np.errstate` gives it a new object."""
+    with np.errstate(all="raise"):
+        inside = contextvars.copy_context()
+    outside = contextvars.copy_context()
+    return next(variable for variable, x in inside.items() if outside.get(variable) is not x)
 
 
-_FIRST_STATE = _numpy_state()
+_STATE = _numpy_variable()
+_FIRST_STATE = _STATE.get()
+
+
+@functools.lru_cache(maxsize=16)
+def _settings(state: Any) -> tuple[dict[str, Any], Any, bool, bool]:
+    """Those in force, which `state` stands for: the action for each fault, the callback, and two summaries."""
+    errors: dict[str, Any] = dict(np.geterr())
+    # NumPy ignores underflow by default, but a coarse grid loses far more. That is quiet only if someone said so:
+    # with `over`, or by settings that change nothing else.
+    is_asked = errors == _DEFAULT_ERRORS and state is not _FIRST_STATE
+    if errors["under"] == "ignore" and errors["over"] != "ignore" and not is_asked:
+        errors["under"] = "warn"
+    actions = {errors[kind] for kind in _FAULTS}
+    return errors, np.geterrcall(), actions == {"ignore"}, "raise" not in actions
 
 
 class Caller:
     """The user's line and error settings, kept for a warning that may come later."""
 
-    __slots__ = ("_callback", "_file", "_line", "_module", "errors")
+    __slots__ = ("_callback", "_file", "_line", "_module", "can_wait", "errors", "ignores_all")
 
     def __init__(self) -> None:
-        frame = sys._getframe()
-        while frame.f_back is not None and is_ours(frame):
+        frame = sys._getframe(1)
+        while _is_our_module(module := frame.f_globals.get("__name__", "")) and frame.f_back is not None:
             frame = frame.f_back
-        self._file, self._line, self._module = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__")
-        self.errors: dict[str, Any] = dict(np.geterr())
-        self._callback: Any = None if self.errors == _DEFAULT_ERRORS else np.geterrcall()
-        # NumPy ignores underflow by default, but a coarse grid loses far more. That is quiet only if someone said so:
-        # with `over`, or by settings that change nothing else.
-        is_asked = self.errors == _DEFAULT_ERRORS and _numpy_state() not in (None, _FIRST_STATE)
-        if self.errors["under"] == "ignore" and self.errors["over"] != "ignore" and not is_asked:
-            self.errors["under"] = "warn"
-
-    @property
-    def ignores_all(self) -> bool:
-        return all(self.errors[kind] == "ignore" for kind in _FAULTS)
-
-    @property
-    def can_wait(self) -> bool:
-        return "raise" not in self.errors.values()
+        self._file, self._line, self._module = frame.f_code.co_filename, frame.f_lineno, module
+        self.errors, self._callback, self.ignores_all, self.can_wait = _settings(_STATE.get())
 
     def tell(self, fault: Fault, op: str, line: str = "") -> None:
         """`line` is `file:number`, where that is not the caller's own."""

@@ -158,14 +158,15 @@ def round_steps(
     value: Expr | None = None,
 ) -> Expr:
     """The code for `t`, the real number of steps in `value`. NaN counts as no steps; infinities always saturate."""
+    is_clamped = check is not None and overflow == "saturate" and not grid.storage.holds_sums
     if check is None:
         t = e.nan_to_zero(t)
     else:
         low, high = (e.constant(end, F32) - grid.offset.to(F32) for end in grid.storage.ends)
-        t = check.of(t, value or t, low, high, grid.storage.bits)
+        t = check.of(t, value or t, low, high, grid.storage.bits, is_clamped)
     if rule != "acl" or not grid.has_offset:
-        return _rounded(t, grid, rule, overflow)
-    codes = _rounded(t + grid.offset.to(F32), grid._replace(has_offset=False), "half_even", overflow)
+        return _rounded(t, grid, rule, overflow, is_clamped)
+    codes = _rounded(t + grid.offset.to(F32), grid._replace(has_offset=False), "half_even", overflow, is_clamped)
     if not grid.storage.holds_sums:
         return codes
     # float32 cannot add a fraction to a larger offset than this, or soon even a whole step. Integers can.
@@ -173,7 +174,7 @@ def round_steps(
     return e.select(is_far, _rounded(t, grid, "even_sum", overflow), codes)
 
 
-def _rounded(t: Expr, grid: GridForm, rule: str, overflow: str) -> Expr:
+def _rounded(t: Expr, grid: GridForm, rule: str, overflow: str, is_clamped: bool = False) -> Expr:
     storage, offset = grid.storage, grid.offset
     if overflow == "wrap":
         # From 2**62 up a float32 is a multiple of 2**32, which wraps to 0.
@@ -182,7 +183,8 @@ def _rounded(t: Expr, grid: GridForm, rule: str, overflow: str) -> Expr:
         saturated = e.select(t < 0, e.constant(storage.low, I32), storage.high)
         return e.select(abs(t) < np.inf, wrapped.to(I32), saturated)
     if not storage.holds_sums:
-        whole = _to_int32(e.clamp(t, (storage.low - offset).to(F32), (storage.high - offset).to(F32)), rule)
+        t = t if is_clamped else e.clamp(t, (storage.low - offset).to(F32), (storage.high - offset).to(F32))
+        whole = _to_int32(t, rule)
         return whole + offset if grid.has_offset else whole
     if grid.has_offset:
         return saturate(_to_int64(e.clamp(t, -(2.0**33), 2.0**33), rule, offset), grid)

@@ -38,11 +38,14 @@ class Check(NamedTuple):
     kind: int
     old: Expr | None = None
 
-    def of(self, t: Expr, value: Expr, low: Expr, high: Expr, bits: int) -> Expr:
-        """`nan_to_zero(t)`, for the steps `t` in `value`, on a grid that has `low..high` steps."""
-        ends = (low - 1, high + 1) if self.kind >= RANGE else (-_LARGEST, _LARGEST)
+    def of(self, t: Expr, value: Expr, low: Expr, high: Expr, bits: int, clamps: bool) -> Expr:
+        """`nan_to_zero(t)`, for the steps `t` in `value`, on a grid that has `low..high` steps.
+
+        If it `clamps`, the result rounds to one of those. That saves as much time as the check takes.
+        """
+        slack = 1 if self.kind >= RANGE else _LARGEST
         enough = half_of(bits) * (self.kind >= WRITE), 0.5 * (self.kind >= INCREMENT)
-        return CHECKED(t, value, *ends, self.old or e.constant(0, F32), *enough)
+        return CHECKED(t, value, low, high, slack, float(clamps), self.old or e.constant(0, F32), *enough)
 
 
 def half_of(bits: int) -> float:
@@ -66,17 +69,18 @@ class _Current(threading.local):
 current = _Current()
 
 
-def _checked(t: Any, value: Any, low: Any, high: Any, old: Any, reach: Any, move: Any) -> Any:
+def _checked(t: Any, value: Any, low: Any, high: Any, slack: Any, clamps: Any, old: Any, reach: Any, move: Any) -> Any:
     """On the host. The tally is the thread's `current` one."""
     tally, t = current.tally, np.asarray(t)
     least, most = t.item(t.argmin()), t.item(t.argmax())  # these stop at a NaN, and are quicker than min and max
-    is_inside = not low.ndim and float(low) <= least and most <= float(high)
-    if not is_inside and (count := np.count_nonzero(outside := ~((low <= t) & (t <= high)))):
-        wild = np.count_nonzero(outside & ~np.isfinite(value))
-        tally.not_finite += wild / outside.size * current.size
-        tally.beyond += (count - wild) / outside.size * current.size
-        t = e.nan_to_zero.numpy(t)
-        least, most = t.min(), t.max()
+    if low.ndim or not (float(low) - 0.25 <= least and most <= float(high) + 0.25):
+        if count := np.count_nonzero(outside := ~((low - slack <= t) & (t <= high + slack))):
+            wild = np.count_nonzero(outside & ~np.isfinite(value))
+            tally.not_finite += wild / outside.size * current.size
+            tally.beyond += (count - wild) / outside.size * current.size
+            t = e.nan_to_zero.numpy(t)
+        t = np.asarray(np.minimum(np.maximum(t, low), high) if clamps else t)
+        least, most = t.item(t.argmin()), t.item(t.argmax())
     if tally.is_settled:
         return t
     is_large = max(most, -least) >= float(reach)
@@ -88,7 +92,7 @@ def _checked(t: Any, value: Any, low: Any, high: Any, old: Any, reach: Any, move
     return t
 
 
-CHECKED = e.Op("checked", _checked, "checked(tally, count, {0}, {1}, {2}, {3}, {4}, {5}, {6})")
+CHECKED = e.Op("checked", _checked, "checked(tally, count, {0}, {1}, {2}, {3}, {4}, {5}, {6}, {7}, {8})")
 
 
 @functools.cache

@@ -118,3 +118,9 @@ def test_a_loop_warns_once(host):
         for _ in range(5):
             q *= 1.5
     assert [w.filename for w in found] == [__file__] and issubclass(qa.RangeWarning, RuntimeWarning)
+
+
+def test_with_work_groups(gpu_sizes):
+    test_the_counts_are_exact(None, (37, 141))
+    assert "lost most of the precision" in caught(lambda: ramp().__imul__(0.01))[0]
+    assert not caught(lambda: ramp().__imul__(0.5))

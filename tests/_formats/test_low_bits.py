@@ -14,6 +14,7 @@ def test_writing_nibbles_leaves_their_neighbours(device, key):
     check_writing(key)
 
 
+@saturates
 def test_writing_nibbles_with_work_groups(gpu_sizes):
     check_writing(np.s_[1:, 3:-2])
 

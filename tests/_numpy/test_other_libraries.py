@@ -135,6 +135,7 @@ def test_dask_percentiles():
     assert_equal(*(da.percentile(da.from_array(a[:, 0], 25), [10, 50]).compute() for a in (Q, X)))
 
 
+@pytest.mark.filterwarnings("ignore:__array_wrap__ must accept")  # as with an ndarray
 def test_pytorch():
     torch = pytest.importorskip("torch")
     assert_equal(torch.from_dlpack(Q).numpy(), X)

@@ -1,20 +1,43 @@
-// checked(t) = t, or 0 for NaN; and a tally of what rounding t to a code will lose. See _ir/losses.py.
+// checked(t) = t, or 0 for NaN, and if it `clamps` within a quarter of low..high. It tallies what rounding t to a code
+// will lose: a value is beyond the grid if it is outside by more than `slack`. See _ir/losses.py.
 //
 // A vector that lies within low..high costs one test, once the tally is settled: some value has `enough` steps, and
 // some has moved far enough from its old ones. A work-item keeps its own tally, and at its end adds that to a Slot.
 
 typedef struct { int beyond, not_finite, is_settled, unused, reach, before, moved, error; } Slot;
 typedef struct { long first, later; } SlotNumber;
-typedef struct {
-    V(int) beyond, not_finite;
-    V(float) reach, before, moved, error;
-    bool is_used, is_settled;
-} Tally;
 
 #ifdef HAS_OWN_HEADER
 int BUILTIN atomic_add(volatile global int *, int), BUILTIN atomic_max(volatile global int *, int);
+float PURE fabs(float), PURE fmin(float, float), PURE fmax(float, float), PURE rint(float);
 #endif
 
+// Another work-item may be writing the field. An old value only costs time, and all who mark it write the same.
+#define PEEK(field) (slot->field)
+#define MARK(field) slot->field = 1
+
+// Lanes beyond `count` repeat the last, so only the counts need leave them out.
+#if LOOPS
+// A work-item that takes many vectors keeps a tally for each lane.
+typedef V(int) Count;
+typedef V(float) Most;
+#define AS_COUNT(x) AS(int, x)
+#define FOLD(f, total, x) EACH_LANE(i, LANES) total = f(total, LANE(int, x, i))
+#else
+// One that takes a single vector is short of registers.
+typedef int Count;
+typedef float Most;
+#define AS_COUNT as_int
+#define FOLD(f, total, x) total = x
+#endif
+
+typedef struct { Count beyond, not_finite; Most reach, before, moved, error; bool is_used, is_settled; } Tally;
+
+INLINE Tally new_tally(global const Slot *slot) {
+    return (Tally){(Count)0, (Count)0, (Most)0, (Most)0, (Most)0, (Most)0, false, PEEK(is_settled) != 0};
+}
+
+#if LOOPS
 #define ANY_4(m) (as_int(CONVERT(char, m)) != 0)
 #define ANY_8(m) (as_long(CONVERT(char, m)) != 0)
 #define ANY_16(m) ((as_long2(CONVERT(char, m)).x | as_long2(CONVERT(char, m)).y) != 0)
@@ -36,25 +59,18 @@ int BUILTIN atomic_add(volatile global int *, int), BUILTIN atomic_max(volatile 
 #define ALL_WITHIN(t, low, high) !ANY(~((low <= t) & (t <= high)))
 #endif
 
-// Another work-item may be writing it. An old value only costs time.
-#define PEEK(field) (slot->field)
-
-INLINE Tally new_tally(global const Slot *slot) {
-    const V(float) zero = 0;
-    return (Tally){(V(int))0, (V(int))0, zero, zero, zero, zero, false, PEEK(is_settled) != 0};
-}
-
-// Lanes beyond `count` repeat the last, so only the counts need leave them out.
 INLINE V(float) checked(Tally *tally, int count, V(float) t, V(float) value, V(float) low, V(float) high,
-                        V(float) old, V(float) enough, V(float) far_enough) {
+                        V(float) slack, V(float) clamps, V(float) old, V(float) enough, V(float) far_enough) {
     const bool measures = enough.s0 > 0 && !tally->is_settled;
-    if (__builtin_expect(!measures && ALL_WITHIN(t, low, high), true)) return t;
-    const V(int) outside = ~((low <= t) & (t <= high));
-    const V(int) counted = outside & (LANE_NUMBERS < count), is_finite = ABS_float(value) < INFINITY;
-    tally->beyond -= counted & is_finite;
-    tally->not_finite -= counted & ~is_finite;
+    const V(float) least = low - 0.25f, most = high + 0.25f;
+    if (__builtin_expect(!measures && ALL_WITHIN(t, least, most), true)) return t;
+    const V(int) none = 0, one = LANE_NUMBERS < count ? (V(int))1 : none;
+    const V(int) outside = low - slack <= t ? (t <= high + slack ? none : one) : one;
+    tally->beyond += ABS_float(value) < INFINITY ? outside : none;
+    tally->not_finite += ABS_float(value) < INFINITY ? none : outside;
     tally->is_used = true;
     t = t == t ? t : SPLAT(float, 0);
+    if (clamps.s0 > 0) t = AT_MOST(float, AT_LEAST(float, t, low), high);
     if (measures) {
         const V(float) size = ABS_float(t), small = AT_MOST(float, size, SPLAT(float, 0x1p22f));
         const V(float) error = small - ((small + 0x1p23f) - 0x1p23f), change = t - old;
@@ -66,31 +82,63 @@ INLINE V(float) checked(Tally *tally, int count, V(float) t, V(float) value, V(f
     }
     return t;
 }
+#else
+INLINE V(float) checked(Tally *tally, int count, V(float) t, V(float) value, V(float) low, V(float) high,
+                        V(float) slack, V(float) clamps, V(float) old, V(float) enough, V(float) far_enough) {
+    const bool measures = enough.s0 > 0 && !tally->is_settled;
+    V(float) spare = (high - low) * 0.5f + 0.25f, apart = t - (high + low) * 0.5f;
+    bool is_within = true;
+    EACH_LANE(i, LANES) is_within &= fabs(LANE(float, apart, i)) <= LANE(float, spare, i);
+    if (!is_within) {
+        tally->is_used = true;
+        EACH_LANE(i, LANES) {
+            const float x = LANE(float, t, i), least = LANE(float, low, i), most = LANE(float, high, i);
+            const bool counted = !(least - slack.s0 <= x && x <= most + slack.s0) && i < count;
+            const bool is_finite = fabs(LANE(float, value, i)) < INFINITY;
+            tally->beyond += counted && is_finite;
+            tally->not_finite += counted && !is_finite;
+            const float number = x == x ? x : 0;
+            LANE(float, t, i) = clamps.s0 > 0 ? fmin(fmax(number, least), most) : number;
+        }
+    }
+    if (measures) {
+        tally->is_used = true;
+        EACH_LANE(i, LANES) {
+            const float x = LANE(float, t, i), before = LANE(float, old, i);
+            tally->reach = fmax(tally->reach, fabs(x));
+            tally->before = fmax(tally->before, fabs(before));
+            tally->moved = fmax(tally->moved, fabs(x - before));
+            tally->error = fmax(tally->error, fabs(x - rint(x)));
+        }
+        tally->is_settled = tally->reach >= enough.s0 && tally->moved >= far_enough.s0;
+    }
+    return t;
+}
+#endif
 
 // Floats that are not negative are ordered as their bits are.
-#define ADD_LANES(field)                                    \
-    {                                                       \
-        V(int) x = tally.field;                             \
-        int sum = 0;                                        \
-        EACH_LANE(i, LANES) sum += LANE(int, x, i);         \
-        if (sum) atomic_add(&slot->field, sum);             \
+#define BOTH(a, b) ((a) + (b))
+#define ADD_LANES(field)                        \
+    {                                           \
+        Count x = tally.field;                  \
+        int sum = 0;                            \
+        FOLD(BOTH, sum, x);                     \
+        if (sum) atomic_add(&slot->field, sum); \
     }
 #define KEEP_MOST(field)                                        \
     {                                                           \
-        V(int) x = AS(int, tally.field);                        \
+        Count x = AS_COUNT(tally.field);                        \
         int most = 0;                                           \
-        EACH_LANE(i, LANES) most = max(most, LANE(int, x, i));  \
+        FOLD(max, most, x);                                     \
         if (most > PEEK(field)) atomic_max(&slot->field, most); \
     }
 
 INLINE void hand_in(const Tally tally, global Slot *slot) {
     if (!tally.is_used) return;
-    if (ANY((tally.beyond | tally.not_finite) != 0)) {
-        ADD_LANES(beyond) ADD_LANES(not_finite)
-    }
+    ADD_LANES(beyond) ADD_LANES(not_finite)
     if (!tally.is_settled) {
         KEEP_MOST(reach) KEEP_MOST(before) KEEP_MOST(moved) KEEP_MOST(error)
     } else if (!PEEK(is_settled)) {
-        atomic_max(&slot->is_settled, 1);
+        MARK(is_settled);
     }
 }

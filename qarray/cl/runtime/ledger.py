@@ -51,7 +51,7 @@ class Ledger:
     def close(self, entry: tuple[Buffer, Buffer], notes: Notes, given: Sequence[Buffer]) -> None:
         """Once the launches are made. `given` are the buffers of the first places, which outlive the call."""
         if not self._defers:
-            return _judge(entry, notes, given, None)
+            return _judge(entry[0].read(0, entry[0].nbytes).data, entry[1], notes, given, None)
         if (caller := Caller()).ignores_all:
             return None
         seen = {i: given[i] for _, places in notes for i in places if i < len(given)}
@@ -65,9 +65,13 @@ class Ledger:
     def settle(self) -> None:
         with self._lock:
             waiting, self._waiting = self._waiting, deque()
+        pages: dict[Buffer, memoryview] = {}
         try:
             while waiting:
-                _judge(*waiting.popleft())
+                (page, first), *rest = waiting.popleft()
+                if page not in pages:
+                    pages[page] = page.read(0, page.nbytes).data
+                _judge(pages[page], first, *rest)
         finally:
             if waiting:  # a warning was raised as an error
                 self._waiting.extendleft(reversed(waiting))
@@ -77,9 +81,9 @@ class Ledger:
         self._lock, self._waiting = threading.Lock(), deque()
 
 
-def _judge(entry: tuple[Buffer, Buffer], notes: Notes, given: Any, caller: Caller | None) -> None:
-    start = _NUMBER_OF[entry[1]] * _SLOT.size
-    for i, found in enumerate(_SLOT.iter_unpack(entry[0].read(start, start + len(notes) * _SLOT.size).data)):
+def _judge(page: memoryview, first: Buffer, notes: Notes, given: Any, caller: Caller | None) -> None:
+    for i in range(len(notes)):
+        found = _SLOT.unpack_from(page, (_NUMBER_OF[first] + i) * _SLOT.size)
         if found[0] or found[1] or (not found[2] and (found[5] or found[6])):
             tally, (note, places) = Tally(), notes[i]
             vars(tally).update(zip(_FIELDS, found))
