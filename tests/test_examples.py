@@ -98,8 +98,8 @@ def test_the_manual(page):
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / link).exists(), link
     code = "\n".join(re.findall(r"```pycon\n(.*?)```", text, re.DOTALL))
-    if "import dask" in code:
-        pytest.importorskip("dask.array")
+    for module in re.findall(r"import (dask\.array|xarray)", code):
+        pytest.importorskip(module)
     examples = doctest.DocTestParser().get_doctest(code, {}, page.name, str(page), 0)
     flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
     assert not doctest.DocTestRunner(optionflags=flags).run(examples).failed
