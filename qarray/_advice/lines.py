@@ -23,6 +23,7 @@ from .._display.reading import points_of
 
 _SAMPLE, _MOST_LINES = 1024, 8
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_UPDATE = re.compile(r"\s*(\w+)(\[.*\])?\s*([-+*/]=|=.*\b\1\b)")
 
 Place = tuple[str, int]
 
@@ -55,13 +56,15 @@ def error_of(truth: Array, found: Array) -> float:
 class Watch:
     """As a context it keeps samples of the arrays. Within `comparing`, it compares with those.
 
-    A line is looked at on its first visit, its second, its fourth and so on.
+    A line is looked at on its first visit, its second, its fourth and so on. What it adds to the error of an array that
+    it updates stays there, so that counts for the visits in between too.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._home = getattr(getattr(inspect.unwrap(function), "__code__", None), "co_filename", None)
         self._samples: dict[Any, Array] = {}
         self._rises: dict[Place, tuple[float, float]] = {}
+        self._drifts: dict[Place, tuple[float, float]] = {}
         self._compares = False
 
     def __enter__(self) -> None:
@@ -82,24 +85,29 @@ class Watch:
         file = frame.f_code.co_filename
         if notices.is_ours(frame) or (file != self._home and file.startswith((*_INSTALLED, "<frozen"))):
             return None
-        pending: list[tuple[Place, int, float]] = []
+        pending: list[tuple[Place, int, dict[Any, float]]] = []
 
         def stepped(frame: FrameType, event: str, returned: Any) -> Any:
             if pending:
-                place, visit, before = pending.pop()
-                after = self._error(frame, place, (visit, "after"), returned if event == "return" else None)
+                place, visit, had = pending.pop()
+                has = self._errors(frame, place, (visit, "after"), returned if event == "return" else None)
+                update = _UPDATE.match(linecache.getline(*place))
+                if update and (name := update[1]) in had.keys() & has.keys():
+                    first, last = self._drifts.get(place, (had[name],) * 2)
+                    self._drifts[place] = first, last + (has[name] - had[name]) * max(visit // 2, 1)
+                before, after = (max(errors.values(), default=0) for errors in (had, has))
                 old = self._rises.get(place, (0, 0))
                 self._rises[place] = (before, after) if after - before > old[1] - old[0] else old
             if event == "line":
                 self._visits[place := (file, frame.f_lineno)] += 1
                 if (visit := self._visits[place]) & (visit - 1) == 0:
-                    pending.append((place, visit, self._error(frame, place, (visit, "before"))))
+                    pending.append((place, visit, self._errors(frame, place, (visit, "before"))))
             return stepped
 
         return stepped
 
-    def _error(self, frame: FrameType, place: Place, moment: Any, returned: Any = None) -> float:
-        words, worst = set(re.findall(r"\w+", linecache.getline(*place))), 0.0
+    def _errors(self, frame: FrameType, place: Place, moment: Any, returned: Any = None) -> dict[Any, float]:
+        words, errors = set(re.findall(r"\w+", linecache.getline(*place))), {}
         named = {name: x for name, x in frame.f_locals.items() if name in words or not words}
         for name, x in [*named.items(), *enumerate(returned if type(returned) is tuple else [returned])]:
             if (sample := _sample(foreign.unlabelled(x))) is None:
@@ -107,13 +115,17 @@ class Watch:
             if not self._compares:
                 self._samples[place, moment, name] = sample
             elif (truth := self._samples.get((place, moment, name))) is not None and truth.shape == sample.shape:
-                worst = max(worst, error_of(truth, sample))
-        return worst
+                errors[name] = error_of(truth, sample)
+        return errors
 
     def losses(self, error: float, caught: Sequence[Any]) -> list[Loss]:
         """The lines that warned, and those that account for most of that error. The worst comes first."""
         warned = {(x.filename, x.lineno): str(x.message) for x in reversed(caught)}
-        rises = {place: after - before for place, (before, after) in self._rises.items() if after > 1.25 * before}
+        found = {
+            place: max(pair, self._drifts.get(place, pair), key=lambda x: x[1] - x[0])
+            for place, pair in self._rises.items()
+        }
+        rises = {place: after - before for place, (before, after) in found.items() if after > 1.25 * before}
         least = min(error, max(rises.values(), default=0)) / 20
         places = sorted(
             {*warned, *(place for place in rises if rises[place] > least)}, key=lambda x: (-rises.get(x, 0), x)
@@ -122,7 +134,7 @@ class Watch:
             Loss(
                 *place,
                 linecache.getline(*place).strip(),
-                *self._rises.get(place, (math.nan,) * 2),
+                *found.get(place, (math.nan,) * 2),
                 warned.get(place, ""),
             )
             for place in places[:_MOST_LINES]

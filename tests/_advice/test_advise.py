@@ -43,6 +43,17 @@ def test_it_names_the_line_that_loses_accuracy(host):
     assert "return scaled - field" in str(advice) and "<b>cancels</b>" in Page(advice).text
 
 
+def test_it_names_a_line_whose_small_losses_add_up(host):
+    def warm(field):
+        for _ in range(50):
+            field += np.abs(NOISE) * 0.05
+        return field
+
+    storages = [qa.QType(name, elastic=True, include_zero=False) for name in ("int8", "int16")]
+    (loss,) = qa.advise(warm, FIELD, storages=storages).lines
+    assert loss.source.startswith("field +=") and loss.after > loss.before
+
+
 def test_written_inputs_are_elastic_and_the_originals_untouched(host):
     def grow(x):
         x *= 10
