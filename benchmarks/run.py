@@ -41,7 +41,7 @@ SUITES = {
         "dynamic",
         "startup",
     ],
-    "gpu": ["products", "vectors", "streams", "convolutions", "language", "host", "dynamic", "startup"],
+    "gpu": ["products", "formats", "vectors", "streams", "convolutions", "language", "host", "dynamic", "startup"],
 }
 PEERS = ("numpy", "onnxruntime", "torch", "triton")
 OPTIONAL = {

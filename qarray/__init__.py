@@ -24,7 +24,7 @@ if _typing.TYPE_CHECKING:
     from ._compare import compare
     from ._compile import CompileWarning, compile
     from ._io.cf import from_cf, to_cf
-    from ._io.files import load, save
+    from ._io.files import load, load_metadata, save
 
 __version__ = "0.1.0"
 
@@ -45,6 +45,7 @@ __all__ = [
     "from_cf",
     "fuse",
     "load",
+    "load_metadata",
     "lowp",
     "matmul",
     "matmul_topk",
@@ -71,7 +72,7 @@ __all__ = [
 # Imported on first use, to keep `import qarray` quick: modules, and the homes of functions.
 _LATER = {"lowp": "", "plot": "", "testing": "", "compare": "_compare", "load": "_io.files", "save": "_io.files"}
 _LATER |= {"compile": "_compile", "CompileWarning": "_compile", "advise": "_advice"}
-_LATER |= {"from_cf": "_io.cf", "to_cf": "_io.cf"}
+_LATER |= {"from_cf": "_io.cf", "to_cf": "_io.cf", "load_metadata": "_io.files"}
 
 
 def __getattr__(name: str) -> _typing.Any:

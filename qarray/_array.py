@@ -13,21 +13,20 @@ from numpy.typing import ArrayLike
 from . import _devices
 from ._base import checks, foreign, namespace
 from ._base.checks import Array, Shape
-from ._engine import clipping, exact, fitting, indexing, masking, results, roots, wrapping, writes
-from ._engine.grid import Fit, Grid, Wanted, resolve, wanted
-from ._engine.job import Job, values
+from ._engine import clipping, exact, indexing, masking, roots, wrapping, writes
+from ._engine.conversion import converted
+from ._engine.grid import Grid, resolve
+from ._engine.job import Job
 from ._engine.planning import planned
 from ._engine.tensor import Tensor
-from ._formats.format import FLOAT_RULES, INTEGER_RULES, RULES, Format
-from ._formats.qtype import QType, additions, describe, either_offset, pickled_fields
-from ._formats.table import FORMATS, INT32, format_of
+from ._formats.format import Format
+from ._formats.qtype import QType, additions, describe, either_offset, pickled_fields, version_of
+from ._formats.table import FORMATS, INT32, format_of, name_of
 from ._ir import graph
 from ._ir.expr import F32, DType
 from ._ir.primitives import Device
 from ._ir.view import View
 from ._methods import Flags, Methods
-
-_INFINITY = np.float32(math.inf).tobytes()
 
 
 class QArray(Methods):
@@ -63,6 +62,9 @@ class QArray(Methods):
         include_zero: bool | None = None,
         elastic: bool = False,
         copy: bool | None = True,
+        table: ArrayLike | None = None,
+        scale_dtype: Any = None,
+        signed_scale: bool | None = None,
     ) -> None:
         if scale is None:
             raise TypeError("scale is needed to give the codes their values")
@@ -70,9 +72,9 @@ class QArray(Methods):
             codes,
             np.ma.getmaskarray(codes) if np.ma.isMaskedArray(codes) and np.ma.is_masked(codes) else None,
         )
-        codes = foreign.as_array(codes) if hasattr(codes, "__dlpack__") else codes
+        codes = foreign.as_codes(codes, name_of(storage)) if hasattr(codes, "__dlpack__") else codes
         own = FORMATS.get(np.asarray(codes).dtype.name, INT32)
-        kind = format_of(storage) if storage is not None else INT32 if own.is_float else own
+        kind = format_of(storage if storage is not None else "int32" if own.is_float else own.name, table=table)
         if mask is not None:
             codes, missing = wrapping.unmasked(np.asarray(codes), mask, kind, missing)
         array = kind.checked_codes(codes)
@@ -81,6 +83,9 @@ class QArray(Methods):
             "missing": missing,
             "include_zero": include_zero,
             "elastic": elastic,
+            "table": table,
+            "scale_dtype": scale_dtype,
+            "signed_scale": signed_scale,
         }
         qtype = QType(kind.name, scale, either_offset(offset, zero_point), axis=axis, block_size=block_size, **more)
         grid = resolve(qtype, array.shape)
@@ -237,7 +242,7 @@ class QArray(Methods):
         fields = {name: getattr(qtype, name) for name in ("storage", "scale", "axis", "block_size")}
         offset = self._tensor.grid.offset and qtype.offset.astype(self._tensor.grid.storage.unpacked)
         return {
-            "version": self._tensor.format.version,
+            "version": version_of(qtype),
             "codes": self.codes,
             "offset": offset,
             **fields,
@@ -253,9 +258,7 @@ class QArray(Methods):
 
         grid, summarised = self._tensor.grid, self.size > np.get_printoptions()["threshold"]
         parts = [f"shape={self.shape}"] if summarised or (self.size == 0 and self.ndim > 1) else []
-        parameters = (
-            describe(self.qtype) if is_small(grid.scale) else [granularity(self._tensor), *traits(grid.storage)]
-        )
+        parameters = describe(self.qtype) if is_small(grid.scale) else [granularity(self._tensor), *traits(grid)]
         details = ", ".join([*parts, f"storage={grid.storage.name!r}", *parameters])
         text = self._text(summarised, separator=", ", prefix="QArray(")
         gap = "\n       " if "\n" in text or len(text) + len(details) > 90 else " "
@@ -281,31 +284,6 @@ class QArray(Methods):
         edge = np.get_printoptions()["edgeitems"]
         corners = [np.r_[: edge + 1, n - edge : n] if n > 2 * edge else np.arange(n) for n in self.shape]
         return np.array2string(points_of(self._tensor, np.ix_(*corners)).values(), threshold=0, **style)
-
-
-def converted(op: str, source: Tensor, qtype: Any, method: clipping.Method, rounding: str) -> Tensor:
-    """`quantize` and `requantize`."""
-    result = planned(_converted, op, source, target := wanted(qtype), method, rounding)
-    # A NaN or an infinity makes a fitted scale infinite.
-    if source.format.keeps_nan and isinstance(target, QType) and target.scale is None and graph.can_wait():
-        scale = result.grid.scale
-        # A product will want the same copy of a single scale.
-        if (scale.read().max(initial=0) == math.inf) if scale.shape else scale.buffer.content() == _INFINITY:
-            checks.finite("x", planned(writes.dequantized, source).read(), result.format.keeps_nan)
-            raise ValueError("cannot fit a scale to x: its range is too wide for float32")
-    return result
-
-
-def _converted(op: str, source: Tensor, qtype: Wanted, method: clipping.Method, rounding: str) -> Tensor:
-    rule = checks.one_of("rounding", rounding, RULES) if source.format.is_affine else float_rule(rounding)
-    target, job = resolve(qtype, source.shape), Job.on(op, [source])
-    job.check_room(source.shape, target.storage.dtype)
-    if isinstance(target, Fit) and method.name != "minmax":
-        low, high = graph.on_host(clipping.range_of, job.dense(values(source)), target, method, remembers=False)
-        target = fitting.from_range(job, low, high, target)
-    elif isinstance(target, Fit) and source.format.keeps_nan:
-        target = fitting.fit(job, values(source), target, strict=True)
-    return results.requantize(job, source, target, rule)
 
 
 def wrap(tensor: Tensor) -> QArray:
@@ -350,12 +328,3 @@ def source_for(name: str, value: Any, storage: Format) -> Tensor:
         with np.errstate(over="ignore"):
             value = array if array.dtype == F32 else array.astype(storage.dtype)
     return operand(name, value, F32)
-
-
-def float_rule(rounding: Any) -> str:
-    if isinstance(rounding, str) and rounding in INTEGER_RULES:
-        raise ValueError(
-            f"rounding={rounding!r} scales integer accumulators, as in requantize and matmul; "
-            f"for real values use {', '.join(map(repr, FLOAT_RULES))}"
-        )
-    return checks.one_of("rounding", rounding, FLOAT_RULES)

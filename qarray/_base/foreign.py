@@ -28,6 +28,16 @@ def as_array(value: Any) -> NDArray[Any]:
     return array.astype(np.uint8 if name.startswith("uint") else np.int8 if name.startswith("int") else np.float32)
 
 
+def as_codes(value: Any, storage: Any) -> NDArray[Any]:
+    """Floats of 8 bits or fewer stay as they are, unless they are for another storage: their bits are the codes."""
+    name = str(getattr(value, "dtype", "")).rpartition(".")[2]
+    if not name.startswith(("float8", "float4")) or storage not in (None, name):
+        return as_array(value)
+    import ml_dtypes
+
+    return value if isinstance(value, np.ndarray) else as_array(value).astype(getattr(ml_dtypes, name))
+
+
 def _of_torch(tensor: Any) -> Any:
     """It may be a parameter, or on a GPU."""
     tensor = tensor.detach().cpu()

@@ -1,11 +1,14 @@
-"""Warnings that point at the user's line, and those that follow `np.errstate`."""
+"""Warnings that point at the user's line, those that follow `np.errstate`, and progress bars."""
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
 import sys
+import threading
 import warnings
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -15,6 +18,7 @@ _DEFAULT_ERRORS = {"divide": "warn", "over": "warn", "under": "ignore", "invalid
 # How NumPy names each fault to a callback.
 _FAULTS = {"over": ("overflow", 2), "under": ("underflow", 4), "invalid": ("invalid value", 8)}
 _MOST_LINES = 4096
+PATIENCE = 3.0  # seconds
 _registries: dict[tuple[Any, ...], dict[Any, Any]] = {}
 
 
@@ -40,6 +44,23 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     while frame is not None and is_ours(frame):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+@contextlib.contextmanager
+def progress(what: str, total: int) -> Iterator[Callable[[int], Any]]:
+    """Gives the function that advances a bar on stderr. The bar appears only once the work has taken a while."""
+    from tqdm import tqdm
+
+    with _quiet_bar(tqdm)(total=total, desc=what, delay=PATIENCE, leave=False) as bar:
+        yield bar.update
+
+
+@functools.cache
+def _quiet_bar(bar: Any) -> Any:
+    """One that starts no thread, and no process to share a lock with."""
+    found = type("Bar", (bar,), {"monitor_interval": 0})
+    found.set_lock(threading.RLock())  # type: ignore[attr-defined]
+    return found
 
 
 class Fault(NamedTuple):

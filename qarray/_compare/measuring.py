@@ -45,8 +45,12 @@ def beyond(reference: Array, part: Part, storage: Format) -> Array:
     """Where float64 values lie over half a step outside their grid, or have overflowed."""
     if storage.is_float:
         return np.isfinite(reference) & np.isinf(part.values())
-    (first, last), places = storage.ends, part.places(reference)
-    half = 0.5 + (storage.high - storage.low + abs(part.intercept / part.scale.astype(np.float64))) * _SLACK
+    (first, last), places = storage.place_of(np.array(storage.ends)), part.places(reference)
+    half = (
+        0.5
+        + (storage.high - storage.low + abs(part.intercept / np.where(part.scale, part.scale, 1.0).astype(np.float64)))
+        * _SLACK
+    )
     return (places < first - half) | (places > last + half)
 
 

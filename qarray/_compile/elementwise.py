@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from .._array import float_rule
 from .._base import checks
 from .._base.recording import Untraceable
 from .._engine import exact, results
 from .._engine.grid import resolve
 from .._engine.job import Formula, order_of, values
 from .._engine.tensor import Tensor
-from .._formats.format import OVERFLOWS
+from .._formats.format import OVERFLOWS, float_rule
 from .._ir import expr as e
 from .._ir import operations
 from .._ir.expr import BOOL, F32, F64, I32, I64, DType, Expr

@@ -14,7 +14,7 @@ from typing import Any
 
 from .._ir import expr as e
 from .._ir.buffer import Buffer
-from .._ir.elements import bits_of, bytes_for, is_nibble, on_host
+from .._ir.elements import POSITION, bits_of, bytes_for, is_packed, on_host
 from .._ir.expr import Expr
 from .._ir.primitives import Attention, Gemm, Primitive, Reduction, Stage, outputs_of
 from .._ir.view import View
@@ -124,7 +124,7 @@ class _Pass:
         if self._sizes.get(view.buffer) != bytes_for(view.size, view.dtype) or remap.dense_order(view) is None:
             return False
         # The last word of an array of nibbles has room for some that a view may leave out.
-        return not is_nibble(view.dtype) or len(self._writes[view.buffer]) == 1
+        return not is_packed(view.dtype) or len(self._writes[view.buffer]) == 1
 
     def _is_private(self, node: Node) -> bool:
         """Whether only later nodes see its one result."""
@@ -221,7 +221,7 @@ def _is_cheap(node: Node) -> bool:
     read = sum(
         bits_of(view.dtype) * view.stored().distinct().size
         for view in node.body.inputs.values()
-        if view.dtype.kind != "V" or is_nibble(view.dtype)
+        if view.dtype != POSITION
     )
     is_light = read <= 1.25 * bits_of(out.dtype) * out.size + 512
     return is_light and len(ops) <= _CHEAP_NODES and not any(op.built_in or op in _DEAR for op in ops)
@@ -338,7 +338,7 @@ def _is_sound(primitive: Primitive, body: Body, outputs: tuple[View, ...]) -> bo
         for name, view in body.inputs.items():
             if view.buffer is not out.buffer:
                 continue
-            if not isinstance(primitive, Stage) or is_shifted or name in tables or is_nibble(out.dtype):
+            if not isinstance(primitive, Stage) or is_shifted or name in tables or is_packed(out.dtype):
                 return False
             (low, high), (first, last) = view.extent, out.extent
             if not (high <= first or last <= low or remap.is_same(view, out, out.shape)):

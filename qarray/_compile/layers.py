@@ -225,9 +225,9 @@ def _quantize(recorder: Recorder, function: Handler, x: Any, *args: Any, **optio
         source = elementwise.cast(recorder, x, np.float16 if is_half else F32)
     tensor = _run(recorder, function, (source, *args), options)._tensor
     scale = tensor.grid.scale
-    if source.tensor.format.keeps_nan and not recorder.can_read(scale.buffer) and scale.size:
+    if (source.tensor.format.keeps_nan or scale.dtype != F32) and not recorder.can_read(scale.buffer) and scale.size:
         error = ValueError("cannot fit a scale to x: it holds NaN or an infinity")
-        recorder.require(plain(scale).then(~(plain(scale).expr < math.inf)), error)
+        recorder.require(plain(scale).then(~(abs(plain(scale).expr) < math.inf)), error)
     return Item(tensor, tensor.format)
 
 

@@ -205,7 +205,7 @@ def _like(recorder: Recorder, function: Handler, a: Any, *args: Any, **kwargs: A
         if function not in (np.empty_like, np.zeros_like):
             storing.store(recorder, item, lifted(recorder, fill, F32))
         return item
-    keeps_grid = keeps_grid and not (a.storage and a.storage.has_intercept and function is np.zeros_like)
+    keeps_grid = keeps_grid and not (a.storage and a.storage.is_shifted and function is np.zeros_like)
     if not (a.storage and keeps_grid and function in (np.empty_like, np.zeros_like)):
         keeps_order = given.get("order", "K") == "K" and not a.storage and len(shape) == a.ndim
         order = order_of([a.tensor], a.shape) if keeps_order else None
@@ -271,10 +271,10 @@ def _pad(recorder: Recorder, array: Item, pad_width: Any, mode: Any = "constant"
     )
     if not array.storage or array.storage.is_float:
         return result._replace(storage=array.storage)
-    is_missing = type(fill) is float and fill != fill and array.storage.keeps_nan
+    is_missing = type(fill) is float and fill != fill and array.storage.missing is not None
     if not is_missing and type(fill) is not Item and not recorder.holds(math.isfinite, fill):
         return result
-    if not is_missing and (type(fill) not in (int, float) or fill != 0 or array.storage.has_intercept):
+    if not is_missing and (type(fill) not in (int, float) or fill != 0 or array.storage.is_shifted):
         return result._replace(storage=INT32.inheriting(array.storage))
 
     def exactly() -> Tensor | None:

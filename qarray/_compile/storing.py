@@ -13,7 +13,7 @@ from .._engine import regridding, results, roots
 from .._engine.job import Formula, plain, values
 from .._engine.tensor import Tensor
 from .._ir import expr as e
-from .._ir.elements import is_nibble
+from .._ir.elements import bits_of, group_of, is_packed
 from .._ir.expr import BOOL, F32, I64
 from .._ir.losses import FINITE, WRITE
 from .._ir.view import View
@@ -77,12 +77,15 @@ def _put(recorder: Recorder, codes: Formula, out: View, shift: Any) -> None:
     job, codes = recorder.job("assign"), codes._replace(shape=out.shape)
     if shift is not None:
         new_codes = job.compute(codes, out.dtype)
-        if is_nibble(out.dtype):
+        if is_packed(out.dtype):
+            bits, group = bits_of(out.dtype), group_of(out.dtype)
             if out.strides[-1:] != (1,) or not recorder.holds(
-                _are_even, shift, out.start, out.shape[-1], *out.strides[:-1]
+                _divides, group, shift, out.start, out.shape[-1], *out.strides[:-1]
             ):
-                raise Untraceable("a write of 4-bit codes at a run-time position, in rows that are not whole bytes")
-            new_codes, out, shift = _as_bytes(new_codes), _as_bytes(out), shift // 2
+                raise Untraceable(
+                    f"a write of {bits}-bit codes at a run-time position, in rows that are not whole bytes"
+                )
+            new_codes, out, shift = _as_bytes(new_codes), _as_bytes(out), shift * bits // 8
         codes = plain(new_codes)
         codes = codes.then(e.shifted(codes.expr, e.variable("shift", I64)), {"shift": recorder.number(shift, I64)})
     job.store(codes, out)
@@ -113,16 +116,22 @@ def _elastic(recorder: Recorder, op: str, target: Item, source: Item, where: Ite
     floats = job.compute(values(parts))
     window = Tensor.plain(place._replace(buffer=floats.buffer, dtype=F32))
     store(recorder, Item(window, lengths=target.lengths, shifts=target.shifts[:1]), source, where)
-    regridding.rewritten(job, parts, floats, False, recorder.line)
+    adds = (
+        updates
+        and op in regridding.INCREMENTS
+        and parts.codes.size == view.codes.size
+        and not (where or target.lengths)
+    )
+    regridding.rewritten(job, parts, floats, False, recorder.line, adds)
 
 
-def _are_even(*numbers: int) -> bool:
-    return not any(number % 2 for number in numbers)
+def _divides(divisor: int, *numbers: int) -> bool:
+    return not any(number % divisor for number in numbers)
 
 
-def _as_bytes(nibbles: View) -> View:
-    shape, strides = (*nibbles.shape[:-1], nibbles.shape[-1] // 2), (*(n // 2 for n in nibbles.strides[:-1]), 1)
-    return View(nibbles.buffer, np.dtype(np.uint8), shape, strides, nibbles.start // 2)
+def _as_bytes(codes: View) -> View:
+    start, length, *strides = (n * bits_of(codes.dtype) // 8 for n in (codes.start, codes.shape[-1], *codes.strides))
+    return View(codes.buffer, np.dtype(np.uint8), (*codes.shape[:-1], length), (*strides[:-1], 1), start)
 
 
 def into(recorder: Recorder, out: Any, result: Any) -> Any:

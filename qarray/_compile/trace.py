@@ -213,7 +213,7 @@ def _finished(recorder: Recorder, items: Sequence[Item]) -> list[Item]:
     found, job = [], recorder.job("quantize")._replace(name="rounding the result")
     for x in map(access.coded, items):
         if x.storage and not x.is_coded:
-            x = access.pinned(recorder, x) if x.storage.has_intercept else access.bucketed(recorder, x)
+            x = access.pinned(recorder, x) if x.storage.is_shifted else access.bucketed(recorder, x)
             tensor = access.settled(recorder, x)
             real = access.masked(recorder, x, values(tensor), range(x.ndim), 0)._replace(
                 order=order_of([tensor], x.shape)

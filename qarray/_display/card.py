@@ -8,9 +8,12 @@ import numpy as np
 
 from .. import _devices
 from .._base.checks import Array
+from .._engine.grid import Grid
 from .._engine.tensor import Tensor
+from .._formats import scales
 from .._formats.format import Format
-from .._formats.qtype import traits_of
+from .._formats.qtype import shown_traits
+from .._ir.expr import F32
 from .._ir.view import View
 from .markup import Html, bar, note, output, tag
 from .reading import Part, points_of, sample, sample_of
@@ -29,12 +32,13 @@ def card(tensor: Tensor) -> str:
         **(
             {
                 "grid": granularity(tensor) + ", elastic" * grid.storage.is_elastic,
-                "scale": _extent(grid.scale),
-                "offset": offset,
+                "scale": _extent(grid.scale) + f", as {scales.NAMES[grid.scale.dtype]}" * (grid.scale.dtype != F32),
+                **({"offset": offset} if grid.storage.is_uniform else {}),
             }
             if not grid.storage.is_float
             else {}
         ),
+        **({"table": shown_traits(grid.storage, F32)["table"]} if grid.storage.table else {}),
         **({"intercept": _extent(grid.intercept)} if grid.intercept else {}),
         **(_ranges(tensor, part) if part else {}),
         "bytes": _bytes(codes.nbytes + grid.nbytes, codes.size * 4),
@@ -52,8 +56,8 @@ def card(tensor: Tensor) -> str:
     return output(tag("div", *parts, style=frame))
 
 
-def traits(storage: Format) -> list[str]:
-    return [f"{name}={value}" for name, value in traits_of(storage).items()]
+def traits(grid: Grid) -> list[str]:
+    return [f"{name}={value}" for name, value in shown_traits(grid.storage, grid.scale.dtype).items()]
 
 
 def granularity(tensor: Tensor) -> str:
@@ -114,7 +118,14 @@ def _histogram(codes: Array, size: int, storage: Format) -> Html:
     high: float
     seen = codes.size
     codes = codes if storage.missing is None or (codes == storage.missing).all() else codes[codes != storage.missing]
-    if not storage.is_float:
+    if not (storage.is_float or storage.is_uniform):
+        real = storage.values(codes, np.ones((), F32), np.zeros(()))
+        places, levels = storage.place_of(codes[np.isfinite(real)]).astype(np.int64), storage.levels  # type: ignore[attr-defined]
+        each = -(-len(levels) // _BINS)
+        counts = np.bincount(places // each, minlength=-(-len(levels) // each))
+        spans = [f"{'from ' * (each > 1)}{level:.4g} times the scale" for level in levels[::each]]
+        low, high = (float(f"{end:.4g}") for end in levels[[0, -1]])
+    elif not storage.is_float:
         low, high = (int(codes.min()), int(codes.max())) if storage.holds_sums else (storage.low, storage.high)
         each = -(-(high - low + 1) // _BINS)
         counts = np.bincount((codes.astype(np.int64) - low) // each, minlength=(high - low) // each + 1)

@@ -43,8 +43,8 @@ class Part(NamedTuple):
         return np.minimum(first, last), np.maximum(first, last)
 
     def places(self, values: Array) -> Array:
-        """Where float64 values lie among integer codes."""
-        return (values - self.intercept) / self.scale + self.offset
+        """Where float64 values lie among the codes; see `Format.places`."""
+        return self.storage.places((values - self.intercept) / np.where(self.scale, self.scale, 1) + self.offset)
 
 
 def box_of(tensor: Tensor, box: Sequence[range]) -> Part:

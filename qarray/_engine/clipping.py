@@ -28,8 +28,8 @@ class Method(NamedTuple):
 MINMAX = Method("minmax", 99.99)
 
 
-def checked_method(method: Any, percentile: Any) -> Method:
-    checks.one_of("method", method, ("minmax", "percentile", "mse"))
+def checked_method(method: Any, percentile: Any, others: tuple[str, ...] = ()) -> Method:
+    checks.one_of("method", method, ("minmax", "percentile", "mse", *others))
     if percentile is None:
         return MINMAX if method == "minmax" else Method(method, MINMAX.percentile)
     if method != "percentile":

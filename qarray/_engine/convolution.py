@@ -28,7 +28,7 @@ _FLOAT_TILE = 1 << 15
 
 def convolve(job: Job, x: Tensor, w: Tensor, window: Window, groups: int, nhwc: Shape, how: Epilogue) -> Tensor:
     """`x` and the result have the axes N, H, W, C at `nhwc`. `w` is (O, C / groups, height, width)."""
-    how, is_exact = how.after(x, w), not (x.format.is_float or w.format.is_float)
+    how, is_exact = how.after(x, w), x.format.is_uniform and w.format.is_uniform
     images = x.transposed(nhwc)
     if is_exact:
         images, w = narrowed(job, x, w, (), (0,))

@@ -6,6 +6,7 @@ parameters that must be NumPy's own, or that are worth computing once for all th
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ import numpy as np
 from .._base.checks import Array, Shape
 from .._formats.format import Format
 from .._formats.integers import TINY
-from .._ir import fixedpoint
+from .._ir import elements, fixedpoint
+from .._ir.elements import DType
 from .._ir.operations import Operation
 
 
@@ -79,6 +81,12 @@ def table(operation: Operation, storage: Format, scale: Array, offset: Any, *num
     return (operation.in_numpy(storage.values(codes, scale[..., None], np.asarray(offset)[..., None]), *numbers),)
 
 
+def stored(function: Callable[..., tuple[Array]], dtype: DType, *args: Any) -> tuple[Array]:
+    """What the function gives, which are values of that type."""
+    (found,) = function(*args)
+    return (elements.narrowed(found, dtype) if elements.is_narrow(dtype) else found,)
+
+
 def taken(parameter: Array, axis: int, indices: range, block: int) -> tuple[Array]:
     """The parameters of the blocks that those indices lie in."""
     return (parameter.take(np.arange(indices.start, indices.stop, indices.step) // block, axis),)
@@ -87,6 +95,8 @@ def taken(parameter: Array, axis: int, indices: range, block: int) -> tuple[Arra
 def joined(axis: int, dtype: Any, *pieces: Any) -> tuple[Array | None]:
     """Each piece is a shape, and a parameter that broadcasts to it. Equal integers become one, or none if 0."""
     found = np.concatenate([np.broadcast_to(x, shape) for shape, x in zip(pieces[::2], pieces[1::2])], axis)
+    if elements.is_narrow(dtype):
+        return (elements.narrowed(found, dtype),)
     if dtype.kind != "f" and not found.any():
         return (None,)
     is_one = dtype.kind != "f" and found.min() == found.max()

@@ -43,7 +43,8 @@ def write(name: str, out: Tensor, fill: Fill, is_masked: bool = False, updates: 
         new = planned(_floats, parts, keeps)
         fill(_as_tensor(place._replace(buffer=new.buffer, dtype=F32)))
         try:
-            planned(_rewritten, name, parts, new, not (keeps or updates))
+            adds = updates and not keeps and name in regridding.INCREMENTS
+            planned(_rewritten, name, parts, new, not (keeps or updates), adds)
         finally:
             roots.refresh(root.codes.buffer)
         return
@@ -142,8 +143,8 @@ def _floats(x: Tensor, keeps: bool) -> View:
     return job.compute(values(x)) if keeps else job.allocate(x.shape, F32)
 
 
-def _rewritten(name: str, parts: Tensor, new: View, replaces: bool) -> Tensor:
-    regridding.rewritten(Job.on(name, [parts]), parts, new, replaces)
+def _rewritten(name: str, parts: Tensor, new: View, replaces: bool, adds: bool) -> Tensor:
+    regridding.rewritten(Job.on(name, [parts]), parts, new, replaces, adds=adds)
     return parts
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from .._base.checks import Shape
+from .._formats.codebooks import Minifloat
 from .._ir import expr as e
 from .._ir import graph
 from .._ir.expr import BOOL, I32, I64
@@ -46,7 +47,7 @@ def _pick(job: Job, operation: Operation, operands: Sequence[Tensor], shape: Sha
         numbers = [x for x, is_nan in zip(numbers, graph.on_host(decisions.are_nan, *numbers)) if not is_nan]
     if not grid.equals(*others):
         return None
-    if numbers and (storage.has_intercept or not graph.on_host(decisions.are_zero, *numbers)[0]):
+    if numbers and (storage.is_shifted or not graph.on_host(decisions.are_zero, *numbers)[0]):
         return None
     tests, grid = [values(x, f"test{i}") for i, x in enumerate(conditions)], grid.beside(*others)
     if storage.is_affine:  # its codes are ordered as their values are
@@ -58,7 +59,9 @@ def _pick(job: Job, operation: Operation, operands: Sequence[Tensor], shape: Sha
     inputs = {name: view for part in tests + picks for name, view in part.inputs.items()}
     picked = Formula(operation.formula(*exprs), inputs, shape, order=order_of(choices, shape))
     return (
-        Tensor(job.compute(picked, storage.dtype), grid) if storage.is_affine else results.quantize(job, picked, grid)
+        Tensor(job.compute(picked, storage.dtype), grid)
+        if storage.is_affine
+        else results.quantize(job, picked, grid, overflow="keep")
     )
 
 
@@ -66,7 +69,9 @@ def _absolute(job: Job, tensor: Tensor) -> Tensor | None:
     """Counted up from the lowest code, every distance from the offset fits."""
     grid, count, storage = tensor.grid, steps(tensor), tensor.format
     first = storage.ends[0]
-    if storage.has_intercept or storage.span != storage.ends:
+    if isinstance(storage, Minifloat) and not storage.may_fall:
+        return _picked(job, count.then(count.expr & storage.sign - 1), grid)
+    if storage.may_fall or not storage.is_uniform or storage.span != storage.ends:
         return None
     codes = abs(count.expr.to(I64) if storage.holds_sums else count.expr) + first
     if storage.missing is not None:
@@ -80,8 +85,16 @@ def copied(job: Job, tensor: Tensor) -> Tensor:
 
 
 def negated(job: Job, tensor: Tensor) -> Tensor:
-    """Mirrors codes and offsets within the storage's range, so that even the lowest code has an opposite."""
-    grid = tensor.grid
+    """Mirrors codes and offsets within the storage's range, so that even the lowest code has an opposite.
+
+    A float has a sign to flip, and any other table its scale.
+    """
+    grid, codes = tensor.grid, plain(tensor.codes)
+    if isinstance(grid.storage, Minifloat):
+        return _picked(job, codes.then(e.bitwise_xor(codes.expr, grid.storage.sign)), grid)
+    if not grid.storage.is_uniform:
+        scale = job.compute(plain(grid.scale).then(-plain(grid.scale).expr))
+        return _picked(job, codes, grid._replace(storage=grid.storage.variety(has_signed_scale=True), scale=scale))
     mirror = grid.storage.low + grid.storage.high
     if grid.offset is None:
         offset = View.of(mirror, grid.storage.unpacked).broadcast_to(grid.scale.shape)

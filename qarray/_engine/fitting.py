@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 
 from .._base.checks import Shape
+from .._formats import scales
 from .._formats.format import Format
 from .._ir import expr as e
 from .._ir.expr import F32, Expr
@@ -20,10 +21,10 @@ def fit(job: Job, formula: Formula, wanted: Fit, strict: bool = False) -> Grid:
     """NaN and infinities are skipped. With `strict`, any that the format cannot hold make the scale infinite."""
     job, storage, blocks = job.part("range"), wanted.storage, wanted.blocks
     job.check_room(formula.shape, storage.dtype)
-    grid, outputs = _allocated(job, wanted, parameter_shape(blocks, formula.shape))
-    for part, axes, views in _parts(job, formula, blocks, outputs):
+    grid, outputs = allocated(job, wanted, parameter_shape(blocks, formula.shape))
+    for part, axes, views in parts(job, formula, blocks, outputs):
         folds, low, high = _range(part.expr, storage, wanted.symmetric, strict)
-        job.fold(part, axes, folds, _fitted(storage, low, high, wanted.symmetric), views)
+        job.fold(part, axes, folds, fitted(wanted._replace(blocks=()), low, high, strict), views)
     return grid
 
 
@@ -31,7 +32,7 @@ def ranges(job: Job, formula: Formula, storage: Format, blocks: Shape) -> tuple[
     """The range that each part's grid must cover."""
     job, layout = job.part("range"), parameter_shape(blocks, formula.shape)
     outputs = job.allocate(layout, F32), job.allocate(layout, F32)
-    for part, axes, views in _parts(job, formula, blocks, outputs):
+    for part, axes, views in parts(job, formula, blocks, outputs):
         folds, *ends = _range(part.expr, storage, False, False)
         job.fold(part, axes, folds, tuple(ends), views)
     return outputs
@@ -39,8 +40,8 @@ def ranges(job: Job, formula: Formula, storage: Format, blocks: Shape) -> tuple[
 
 def from_range(job: Job, low: View, high: View, wanted: Fit) -> Grid:
     """The grid for ranges found elsewhere, laid out as its parameters are."""
-    exprs = _fitted(wanted.storage, e.variable("low", F32), e.variable("high", F32), wanted.symmetric)
-    grid, outputs = _allocated(job, wanted, low.shape)
+    exprs = fitted(wanted._replace(blocks=()), e.variable("low", F32), e.variable("high", F32), True)
+    grid, outputs = allocated(job, wanted, low.shape)
     if low.size:
         job.map("range", Stage(exprs, outputs, {"low": low, "high": high}))
     return grid
@@ -60,27 +61,35 @@ def blank_like(grid: Grid, shape: Shape) -> Grid:
     return blank(Fit(grid.storage, grid.offset is None, grid.blocks), shape) if grid.storage.is_elastic else grid
 
 
-def _allocated(job: Job, wanted: Fit, layout: Shape) -> tuple[Grid, tuple[View, ...]]:
+def allocated(job: Job, wanted: Fit, layout: Shape) -> tuple[Grid, tuple[View, ...]]:
     """The grid, and those of its parameters that are still to be computed."""
-    storage, scale = wanted.storage, job.allocate(layout, F32)
+    storage, scale = wanted.storage, job.allocate(layout, wanted.scales)
     if not wanted.symmetric and not storage.has_intercept:
         offset = job.allocate(layout, storage.unpacked)
         return Grid(storage, scale, offset, wanted.blocks), (scale, offset)
     code = storage.anchor if storage.has_intercept else storage.middle
     fixed = View.of(code, storage.unpacked).broadcast_to(layout) if code else None
-    intercept = job.allocate(layout, F32) if storage.has_intercept else None
+    intercept = job.allocate(layout, wanted.scales if wanted.scheme else F32) if storage.has_intercept else None
     return Grid(storage, scale, fixed, wanted.blocks, intercept), (scale, intercept) if intercept else (scale,)
 
 
 @functools.cache
-def _fitted(storage: Format, low: Expr, high: Expr, symmetric: bool) -> tuple[Expr, ...]:
-    return storage.fitted(low, high, symmetric)[: 1 if symmetric else 2]
+def fitted(wanted: Fit, low: Expr, high: Expr, strict: bool) -> tuple[Expr, ...]:
+    """A narrow scale is rounded up, so that it clips nothing. Unless it is `strict`, it stops at the type's largest."""
+    scale, *rest = wanted.storage.fitted(low, high, wanted.symmetric)[: 1 if wanted.symmetric else 2]
+    if wanted.scales == F32:
+        return scale, *rest
+    scale, largest = scales.rounded(scale, wanted.scales, up=True), scales.LARGEST[wanted.scales]
+    if wanted.scheme and rest:
+        scale = e.select(abs(rest[0]) > largest, math.inf, scale)
+        rest = [scales.rounded(e.clamp(rest[0], -largest, largest), wanted.scales) + 0]
+    return scale if strict else e.at_most(scale, largest), *rest
 
 
 @functools.cache
 def _range(value: Expr, storage: Format, symmetric: bool, strict: bool) -> tuple[tuple[Fold, ...], Expr, Expr]:
     """The folds, and the ends of the range in terms of them."""
-    value = value.to(F32)
+    value, symmetric = value.to(F32), symmetric and (storage.is_uniform or storage.is_mirrored)
     is_finite, is_flagged = abs(value) < math.inf, e.equal(abs(value), math.inf) if storage.keeps_nan else None
     if storage.has_intercept:
         wild = e.constant(math.inf if strict else -math.inf, F32)
@@ -96,7 +105,7 @@ def _range(value: Expr, storage: Format, symmetric: bool, strict: bool) -> tuple
     return (folds[:1], e.constant(0, F32), high) if symmetric else (folds, e.at_most(folds[1].result, 0), high)
 
 
-def _parts(
+def parts(
     job: Job, formula: Formula, blocks: Shape, outputs: tuple[View, ...]
 ) -> Iterator[tuple[Formula, Shape, tuple[View, ...]]]:
     """Reductions that between them give every block's parameters: whole blocks, then a short last one."""

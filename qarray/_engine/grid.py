@@ -11,8 +11,10 @@ import numpy as np
 from .._base import checks
 from .._base.checks import Array, Shape
 from .._base.lru import token
+from .._formats import scales
 from .._formats.format import Format, GridForm
 from .._formats.qtype import QType, as_qtype, traits_of
+from .._formats.schemes import Scheme
 from .._ir import graph
 from .._ir.buffer import Buffer
 from .._ir.expr import F32, DType
@@ -27,7 +29,7 @@ class Grid(NamedTuple):
 
     `blocks[axis]` neighbouring codes share a scale, or all of them if it is 0. With one scale in all, `blocks` is
     empty and the views are 0-d. `offset` has the scale's shape, or is None where every offset is known to be zero.
-    So has `intercept`, which is None unless the format has one.
+    So has `intercept`, which is None unless the format has one. It and the scale may have a narrow element type.
     """
 
     storage: Format
@@ -37,16 +39,26 @@ class Grid(NamedTuple):
     intercept: View | None = None
 
     @staticmethod
-    def of(storage: Format, scale: Array, offset: Array | int = 0, blocks: Shape = (), intercept: Any = 0) -> Grid:
+    def of(
+        storage: Format,
+        scale: Array,
+        offset: Array | int = 0,
+        blocks: Shape = (),
+        intercept: Any = 0,
+        scale_type: DType = F32,
+    ) -> Grid:
+        """Intercepts are stored as the scales are, if that keeps them."""
+
         def shared(numbers: Any, dtype: DType) -> View:
             numbers = np.asarray(numbers)
             is_one = numbers.size > 1 and (numbers == numbers.flat[0]).all()
             return View.of(numbers.flat[0] if is_one else numbers, dtype).broadcast_to(scale.shape)
 
         offsets = shared(offset, storage.unpacked) if np.any(offset) else None
-        return Grid(
-            storage, View.of(scale, F32), offsets, blocks, shared(intercept, F32) if storage.has_intercept else None
-        )
+        intercepts = None
+        if storage.has_intercept:
+            intercepts = shared(intercept, scale_type if scales.holds(intercept, scale_type) else F32)
+        return Grid(storage, View.of(scale, scale_type), offsets, blocks, intercepts)
 
     @staticmethod
     @functools.cache
@@ -95,6 +107,10 @@ class Grid(NamedTuple):
         spread = tuple(n if block else 1 for n, block in zip(shape, self.blocks))
         return parameter.spread(tuple(block or 1 for block in self.blocks), spread)
 
+    def recomputed(self, function: Callable[..., tuple[Array]], blocks: Shape, *args: Any) -> Grid:
+        """Each parameter rearranged by that host call, and stored as it was."""
+        return self.changed(lambda view: graph.on_host(decisions.stored, function, view.dtype, view, *args)[0], blocks)
+
     def changed(self, change: Callable[[View], View], blocks: Shape) -> Grid:
         """The same change made to each parameter."""
         if self.storage.is_float:
@@ -139,7 +155,8 @@ class Grid(NamedTuple):
             "scale": self.scale.read(),
             **{name: view.read() for name, view in self.parameters.items()},
         }
-        varying, fields = [axis for axis, block in enumerate(self.blocks) if block], traits_of(self.storage)
+        varying = [axis for axis, block in enumerate(self.blocks) if block]
+        fields = traits_of(self.storage, self.scale.dtype)
         if len(varying) == 1 and max(self.blocks) == 1:
             arrays, fields["axis"] = {name: x.reshape(-1) for name, x in arrays.items()}, varying[0]
         elif varying:
@@ -157,6 +174,8 @@ class Fit(NamedTuple):
     storage: Format
     symmetric: bool
     blocks: Shape = ()
+    scales: DType = F32
+    scheme: Scheme | None = None
 
     def transposed(self, order: Sequence[int]) -> Fit:
         return self._replace(blocks=self.blocks and tuple(self.blocks[axis] for axis in order))
@@ -207,7 +226,7 @@ def wanted(value: Any) -> Wanted:
     if qtype._named is None:
         if qtype.scale is None or qtype._storage.is_float:
             return qtype
-        parameters = Grid.of(qtype._storage, np.asarray(qtype.scale), qtype.offset, (), qtype.intercept)
+        parameters = Grid.of(qtype._storage, np.asarray(qtype.scale), qtype.offset, (), qtype.intercept, qtype._scales)
         qtype._named = NamedGrid(parameters, qtype.axis, qtype.block_size)
     return qtype._named
 
@@ -217,8 +236,9 @@ def resolve(qtype: Wanted, shape: Shape) -> Grid | Fit:
     qtype = wanted(qtype) if isinstance(qtype, QType) else qtype
     blocks = blocks_of(qtype.axis, qtype.block_size, len(shape))
     if isinstance(qtype, QType):
-        storage = qtype._storage
-        return Grid.unit(storage) if storage.is_float else Fit(storage, bool(qtype.symmetric), blocks)
+        if (storage := qtype._storage).is_float:
+            return Grid.unit(storage)
+        return Fit(storage, bool(qtype.symmetric), blocks, qtype._scales, qtype._scheme)
     layout, given = parameter_shape(blocks, shape), qtype.grid.scale.shape
     if not blocks:
         return qtype.grid

@@ -13,7 +13,7 @@ from .._base import tracing
 from .._base.checks import Array, Shape, axis_of, broadcast, in_bounds
 from .._ir import expr as e
 from .._ir import writing
-from .._ir.elements import is_nibble
+from .._ir.elements import is_packed
 from .._ir.expr import I64
 from .._ir.view import View
 from .job import Formula, Job
@@ -131,9 +131,10 @@ def gather(tensor: Tensor, index: Index) -> Tensor:
         def chosen(view: View) -> View:
             moved = view.read().transpose(*index.arrays, *others)
             if not math.prod(picked):  # nothing is picked, perhaps from nothing
-                moved = np.ones((1,) * len(owners) + moved.shape[len(owners) :], view.dtype)
+                moved = np.ones((1,) * len(owners) + moved.shape[len(owners) :], moved.dtype)
             taken = moved[tuple(owners)] if varies else moved[(0,) * len(owners)][(None,) * len(picked)]
-            return View.of(np.moveaxis(taken, range(len(picked)), range(index.position, index.position + len(picked))))
+            places = range(index.position, index.position + len(picked))
+            return View.of(np.moveaxis(taken, range(len(picked)), places), view.dtype)
 
         grid = grid.changed(chosen, placed((int(varies),) * len(picked), [grid.blocks[axis] for axis in others]))
     return Tensor(planned(_gathered, table, start, rest, shape), grid)
@@ -157,5 +158,5 @@ def scatter(codes: View, index: Index, chosen: View) -> None:
 def written(codes: View, where: Any, source: Array) -> None:
     write = functools.partial(codes.write, source, where)
     tracing.timed(
-        "scatter", "numpy", "reference", lambda: writing.whole(codes.buffer, write, not is_nibble(codes.dtype))
+        "scatter", "numpy", "reference", lambda: writing.whole(codes.buffer, write, not is_packed(codes.dtype))
     )

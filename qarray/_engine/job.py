@@ -13,7 +13,7 @@ from .._formats.format import decode
 from .._ir import expr as e
 from .._ir import graph, work
 from .._ir.buffer import Buffer
-from .._ir.elements import bytes_for, is_nibble
+from .._ir.elements import bytes_for, is_packed
 from .._ir.expr import F32, F64, DType, Expr
 from .._ir.losses import Check, Note
 from .._ir.primitives import Backend, FloatProduct, Fold, Gemm, Product, Reduction, Stage
@@ -139,8 +139,8 @@ class Job(NamedTuple):
         """Writes `out` as if every input had been read first."""
         tables = e.tables((formula.expr,))
         shared = [(name, view) for name, view in formula.inputs.items() if view.buffer is out.buffer]
-        # A nibble shares its byte with one that another work-item may be writing.
-        hazard = any(view != out or name in tables or is_nibble(out.dtype) for name, view in shared)
+        # A packed code shares its byte with one that another work-item may be writing.
+        hazard = any(view != out or name in tables or is_packed(out.dtype) for name, view in shared)
         if formula.sums is not None:
             hazard |= out.buffer in formula.sums.product.buffers
         if out.buffer is self.target and (formula.expr.op is not None or formula.sums is not None):

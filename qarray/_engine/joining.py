@@ -25,7 +25,7 @@ def concatenate(axis: int, shape: Shape, *given: Tensor) -> Tensor:
     pieces = [piece for piece in given if piece.shape[axis]] or given[:1]
     joined = _joined_grid(pieces, axis)
     joined = joined and joined.beside(*[piece.grid for piece in given])
-    wider = joined or (Grid.unit(FLOAT32) if any(piece.format.is_float for piece in pieces) else None)
+    wider = joined or (None if all(piece.format.is_uniform for piece in pieces) else Grid.unit(FLOAT32))
     job.check_room(shape, (wider.storage if wider else INT32).dtype)
     out = results.destination(job, wider or _covering(job, pieces), shape)
     start = 0
@@ -69,10 +69,14 @@ def _joined_grid(pieces: Sequence[Tensor], axis: int) -> Grid | None:
         given = [x for p in pieces for x in (parameter_shape(blocks, p.shape), getattr(p.grid, field) or 0)]
         return graph.on_host(decisions.joined, axis, dtype, *given)[0]
 
-    storage, scale = grids[0].storage, joined("scale", F32)
+    def common(field: str) -> DType:
+        types = {getattr(grid, field).dtype for grid in grids}
+        return types.pop() if len(types) == 1 else F32
+
+    storage, scale = grids[0].storage, joined("scale", common("scale"))
     assert scale is not None
     offset = joined("offset", storage.unpacked) if any(grid.offset for grid in grids) else None
-    intercept = joined("intercept", F32) if storage.has_intercept else None
+    intercept = joined("intercept", common("intercept")) if storage.has_intercept else None
     return Grid(storage, scale, offset and offset.broadcast_to(scale.shape), blocks, intercept)
 
 
@@ -81,12 +85,12 @@ def pad(job: Job, x: Tensor, widths: Array, constants: Array) -> Tensor:
     shape = tuple(int(n + before + after) for n, (before, after) in zip(x.shape, widths))
     inside = [range(before, before + n) for n, (before, _) in zip(x.shape, widths.tolist())]
     is_missing = x.format.missing is not None and np.isnan(constants).all()
-    if x.codes.size and (is_missing or not (constants.any() or x.format.has_intercept)):
+    if x.codes.size and (is_missing or not (constants.any() or x.format.is_shifted)):
         x = x.unblocked([axis for axis, pair in enumerate(widths) if pair.any()])
         margins = tuple(tuple(pair) if block else (0, 0) for pair, block in zip(widths.tolist(), x.grid.blocks))
         grid = x.grid
         if margins:
-            grid = grid.changed(lambda view: graph.on_host(decisions.padded, view, margins)[0], grid.blocks)
+            grid = grid.recomputed(decisions.padded, grid.blocks, margins)
         out = results.destination(job, grid, shape)
         if is_missing:
             job.store(plain(View.of(x.format.missing, x.codes.dtype)), out.codes)

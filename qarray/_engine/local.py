@@ -34,7 +34,7 @@ def im2col(job: Job, x: Tensor, window: Window, ones: bool = False) -> Tensor:
 
 def layer(job: Job, x: Tensor, w: Tensor, window: Window, how: Epilogue) -> Tensor:
     """`w` is (P, O, C, kh, kw), the bias (P, O), and the result (N, O, rows, columns)."""
-    is_loose = any(x.varying) or x.format.has_intercept
+    is_loose = any(x.varying) or x.format.is_shifted
     if is_loose or max(w.varying, default=0) > 1:
         # Scales along a summed axis cannot follow the codes into rows, and padding may have no code. So those sums
         # are taken in floating point.

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._base.checks import Array, Shape
+from .._ir.elements import on_host
 from .._ir.view import View, boxes
 from . import indexing
 from .job import Job, plain
@@ -31,7 +32,7 @@ def gather(tensor: Tensor, mask: Array) -> Tensor:
         tensor, mask = Tensor(flat, grid), mask.reshape(-1)  # NumPy finds one index many times faster than several
     codes, done = job.allocate((count,), tensor.codes.dtype), 0
     varying = list(grid.parameters.values()) if tensor.varying else []
-    parameters = [np.empty(count, view.dtype) for view in varying]
+    parameters = [np.empty(count, on_host(view.dtype)) for view in varying]
     for box in boxes(mask.shape, _PIECE):
         part = mask[tuple(slice(span.start, span.stop) for span in box)]
         if not part.any():
@@ -42,5 +43,5 @@ def gather(tensor: Tensor, mask: Array) -> Tensor:
         for whole, view in zip(parameters, piece.grid.parameters.values()):
             whole[start:done] = view.read()
     if parameters:
-        return Tensor(codes, grid.changed(lambda _: View.of(parameters.pop(0)), (1,)))
+        return Tensor(codes, grid.changed(lambda view: View.of(parameters.pop(0), view.dtype), (1,)))
     return Tensor(codes, piece.grid)

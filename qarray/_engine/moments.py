@@ -18,7 +18,7 @@ from .tensor import Tensor
 
 
 def under_one_grid(x: Tensor, axes: Shape) -> Tensor | None:
-    """`x` cut to the result's shape, if its codes are integers whose parameters are the same all along `axes`."""
+    """`x` cut to the result's shape, if it has parameters, and they are the same all along `axes`."""
     if x.format.is_float or set(axes) & set(x.varying) or 0 in x.shape:
         return None
     return x.indexed([0 if axis in axes else range(n) for axis, n in enumerate(x.shape)]).indexed(
@@ -41,6 +41,7 @@ class _Terms(NamedTuple):
 
 def _terms(x: Tensor, axes: Shape, skips: bool) -> _Terms:
     n, result, missing = math.prod(x.shape[axis] for axis in axes), under_one_grid(x, axes), x.format.missing
+    result = result if x.format.is_uniform else None
     inputs, everything = {"all": View.of(n, I64)}, e.variable("all", I64)
     if result is None:
         terms, scale, intercept = values(x), e.constant(1, F32), e.constant(0, F32)

@@ -32,7 +32,7 @@ def matmul(job: Job, a: Tensor, b: Tensor, shape: Shape, how: Epilogue) -> Tenso
     """`a @ b`, whose result has `shape`."""
     (left, right), how = matrices(a, b), how.after(a, b)
     last = len(left.shape) - 1
-    is_exact = not (a.format.is_float or b.format.is_float)
+    is_exact = a.format.is_uniform and b.format.is_uniform
     if is_exact:
         left, right = narrowed(job, left, right, range(last), range(last))
     if not is_exact or last in left.varying or last in right.varying:

@@ -96,7 +96,7 @@ def extreme(job: Job, x: Tensor, axes: Shape, largest: bool, skips: bool = False
         found = e.select(folds[1].result > 0, found, math.nan)
     grid = result.grid if result else x.grid if x.format.is_float else Grid.unit(floats.plain(F32))
     out = Tensor(job.allocate(kept(x.shape, axes), grid.storage.dtype), grid)
-    codes = encode(found, grid.form("out"), "half_even")
+    codes = encode(found, grid.form("out"), "half_even", "keep")
     job.fold(real, axes, tuple(folds), (codes,), (out.codes,), grid.inputs("out", out.shape))
     return out
 

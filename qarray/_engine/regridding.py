@@ -13,6 +13,7 @@ import math
 from .._formats.format import Format, GridForm
 from .._ir import expr as e
 from .._ir.expr import F32, I32, Expr
+from .._ir.losses import INCREMENT
 from .._ir.primitives import Stage
 from .._ir.view import View
 from . import fitting, results
@@ -20,6 +21,7 @@ from .grid import Fit, Grid
 from .job import Formula, Job, plain, values
 from .tensor import Tensor
 
+INCREMENTS = ("add", "subtract")
 _EXPONENT, _FRACTION = 0x7F800000, 0x007FFFFF
 KEPT, USED, NEW, REPLACED = range(4)
 LOW, HIGH = e.variable("low", F32), e.variable("high", F32)
@@ -49,14 +51,21 @@ def followed(job: Job, parts: Tensor, low: View, high: View, state: View | None 
     return grid.with_parameters(outputs)
 
 
-def rewritten(job: Job, parts: Tensor, new: View, replaces: bool, line: str = "") -> Tensor:
-    """Gives the parts those float32 values. Unless it `replaces` them, some are as they were, or are made from them."""
+def rewritten(job: Job, parts: Tensor, new: View, replaces: bool, line: str = "", adds: bool = False) -> Tensor:
+    """Gives the parts those float32 values. Unless it `replaces` them, some are as they were, or are made from them.
+
+    If it `adds` to all of them, it is reported if that changes none.
+    """
     real, blocks = plain(new), parts.grid.blocks
     grid = (
         fitted(job, real, parts) if replaces else followed(job, parts, *fitting.ranges(job, real, parts.format, blocks))
     )
     _set(job, parts, grid)
-    return stored(job, Tensor(parts.codes, grid), new, line)  # last, since its warning may be raised
+    out = Tensor(parts.codes, grid)  # its codes come last, since their warning may be raised
+    if not adds:
+        return stored(job, out, new, line)
+    job.store(results.written(job, real, out, out, "half_even", "saturate", INCREMENT, line=line), out.codes)
+    return out
 
 
 def stored(job: Job, out: Tensor, new: View, line: str = "") -> Tensor:

@@ -11,10 +11,11 @@ from .._formats.format import FLOAT_RULES, INTEGER_RULES, Format, encode
 from .._formats.table import FLOAT32, INT32
 from .._ir import expr as e
 from .._ir import fixedpoint, graph
+from .._ir.elements import HALF
 from .._ir.expr import BOOL, F32, I32
-from .._ir.losses import FINITE, UPDATE, WRITE, Check, Note
+from .._ir.losses import FINITE, RANGE, UPDATE, WRITE, Check, Note
 from .._ir.view import View
-from . import decisions, fitting
+from . import decisions, fitting, least_squares, schemes
 from .grid import Fit, Grid, usual
 from .job import Formula, Job, float_type, order_of, plain, steps, values
 from .tensor import Tensor
@@ -74,12 +75,27 @@ def quantize(
     if isinstance(target, Fit):
         if real.sums is not None:  # a product is too dear to run twice
             real, job = plain(job.compute(real))._replace(order=real.order), job.part("quantize")
+        if target.scheme and target.scheme.step:
+            return by_scheme(job, real, target, Check(RANGE if target.scales == HALF else FINITE), line)
         # Rounding can put the top value one step past a fitted range, and that must not wrap.
-        target, overflow, is_fitted = fitting.fit(job, real, target), "saturate", True
+        target, overflow, is_fitted = (
+            (least_squares if target.scheme else fitting).fit(job, real, target),
+            "saturate",
+            True,
+        )
     out = destination(job, target, real.shape, real.order)
-    check = Check(FINITE) if is_fitted else _check_of(job, out)
+    check = _check_of(job, out)
+    if is_fitted:  # a float16 scale may be too small
+        check = Check(RANGE if out.grid.scale.dtype == HALF and not out.format.may_fall else FINITE)
     codes = encode(real.expr, out.grid.form("out"), rule, overflow, check)
     job.store(noted(job, real.then(codes, out.grid.inputs("out", out.shape)), check, out, line), out.codes)
+    return out
+
+
+def by_scheme(job: Job, real: Formula, wanted: Fit, check: Check | None, line: str = "") -> Tensor:
+    grid, codes = schemes.codes(job, real, wanted, check)
+    out = destination(job, grid, real.shape, real.order)
+    job.store(noted(job, codes, check, out, line), out.codes)
     return out
 
 
@@ -129,7 +145,7 @@ def noted(job: Job, codes: Formula, check: Check | None, out: Tensor, line: str 
 
 def requantize(job: Job, source: Tensor, target: Target, rule: str = "half_even") -> Tensor:
     """`source`, which broadcasts to the target, rounded once onto it."""
-    if source.format.is_plain:
+    if source.format.is_plain or (isinstance(target, Fit) and target.scales != F32):
         return quantize(job, values(source), target, rule)
     if isinstance(target, Fit):
         target = fitting.fit(job, values(source), target)
@@ -181,12 +197,12 @@ def as_int32(job: Job, source: Tensor, *others: Tensor) -> Tensor:
 
 def with_zero(job: Job, source: Tensor) -> Tensor:
     """On a grid whose offset stands for zero."""
-    return as_int32(job, source) if source.format.has_intercept else source
+    return as_int32(job, source) if source.format.is_shifted else source
 
 
 def filled(job: Job, out: Tensor) -> Tensor:
     """`out`, holding zeros or what is nearest."""
-    if out.format.has_intercept:
+    if out.format.is_shifted:
         return quantize(job, plain(View.of(0, F32)), out)
     job.store(plain(out.grid.inputs("out", out.shape).get("out_offset") or View.of(0, out.codes.dtype)), out.codes)
     return out

@@ -12,7 +12,7 @@ from .._base.checks import Array, Shape
 from .._ir import expr as e
 from .._ir import graph
 from .._ir.buffer import Buffer
-from .._ir.elements import bytes_for
+from .._ir.elements import bytes_for, on_host
 from .._ir.expr import I64
 from .._ir.primitives import Backend
 from .._ir.view import View, dense_strides
@@ -76,12 +76,12 @@ def split(job: Job, x: Tensor, is_whole: bool) -> tuple[Tensor, Tensor]:
 
 def _private(job: Job, parameter: View) -> View:
     if graph.active.get() is None and parameter.buffer.is_on_host:
-        return View.of(parameter.read(), parameter.dtype)
-    return job.copy(parameter) if graph.active.get() else planned(_copied, parameter, job.backend)
+        return View.of(parameter.read(), on_host(parameter.dtype))
+    return _copied(parameter, job.backend) if graph.active.get() else planned(_copied, parameter, job.backend)
 
 
 def _copied(parameter: View, backend: Backend) -> View:
-    return Job("copy", backend).copy(parameter)
+    return Job("copy", backend).compute(plain(parameter), on_host(parameter.dtype))
 
 
 def refresh(codes: Buffer) -> None:

@@ -17,7 +17,7 @@ def is_on_gpu(x: Tensor) -> bool:
 
 def rises(x: Tensor) -> bool:
     """Whether larger codes stand for larger values."""
-    return not x.format.has_intercept or bool((x.grid.scale.read() > 0).all())
+    return not x.format.may_fall or bool((x.grid.scale.read() > 0).all())
 
 
 def takes(x: Tensor) -> bool:
@@ -35,7 +35,7 @@ def sorted_along(x: Tensor, axis: int) -> Tensor:
     rows = x.codes.transposed(order)
     if not _is_counted(x):
         ranks = ranking.top(job, x.transposed(order), x.shape[axis], largest=False)
-        out = job.allocate(x.shape, dtype)
+        out = job.allocate(x.shape, x.codes.dtype)
         job.store(ranking.picked(rows, ranks.expr, ranks.inputs), out.transposed(order))
         return Tensor(out, x.grid)
     if rows.dtype != dtype or rows.strides != dense_strides(rows.shape):

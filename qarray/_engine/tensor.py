@@ -131,7 +131,7 @@ class Tensor:
         if not grid.blocks:
             return grid
         if 0 in shape:
-            return Grid.of(grid.storage, np.ones(()))
+            return Grid.of(grid.storage, np.ones(()), scale_type=grid.scale.dtype)
         blocks = [0] * len(shape)
         for old, new in matched_axes(self.shape, shape):
             before = [grid.blocks[axis] for axis in old]
@@ -148,7 +148,11 @@ class Tensor:
                 return None
         layout = parameter_shape(tuple(blocks), shape)
         return grid.changed(
-            lambda view: view.try_reshape(layout) or graph.on_host(decisions.reshaped, view, layout)[0], tuple(blocks)
+            lambda view: (
+                view.try_reshape(layout)
+                or graph.on_host(decisions.stored, decisions.reshaped, view.dtype, view, layout)[0]
+            ),
+            tuple(blocks),
         )
 
 
@@ -187,4 +191,4 @@ def _follow_blocks(grid: Grid, axis: int, item: range, block: int) -> tuple[Grid
 
 def _taken(grid: Grid, axis: int, indices: range, block: int, new_block: int) -> Grid:
     blocks = (*grid.blocks[:axis], new_block, *grid.blocks[axis + 1 :])
-    return grid.changed(lambda view: graph.on_host(decisions.taken, view, axis, indices, block)[0], blocks)
+    return grid.recomputed(decisions.taken, blocks, axis, indices, block)

@@ -14,7 +14,9 @@ from .._ir.view import View
 
 def unmasked(codes: Array, mask: Array, storage: Format, missing: Any) -> tuple[Array, int | None]:
     """The codes with the missing one where they are masked. Unless it is given, it is one that no other element has."""
-    if storage.is_float:
+    if not storage.is_uniform:
+        if not storage.keeps_nan:
+            raise ValueError("codes has masked elements, but this storage has no code for NaN")
         return np.where(mask, storage.nearest_codes(np.array(np.nan)), codes), None
     if missing is None or isinstance(missing, (bool, np.bool_)):
         if missing is not None and not missing:

@@ -12,7 +12,7 @@ from .._base import checks
 from .._base.checks import Array
 from .._ir import graph, writing
 from .._ir.buffer import SharedBuffer
-from .._ir.elements import is_nibble
+from .._ir.elements import is_packed
 from .._ir.losses import WRITE, Check
 from .._ir.view import View
 from . import elastic, exact, indexing, masking, results, roots
@@ -42,7 +42,7 @@ def planned_into(
         args = tuple(_apart(x, buffer) for x in args)
     if not out.format.is_elastic:
         small = max([x.codes.size for x in (out, *args) if type(x) is Tensor]) <= writing.ONE_STEP
-        return writing.whole(buffer, lambda: planned(work, out, *args), small and not is_nibble(out.codes.dtype))
+        return writing.whole(buffer, lambda: planned(work, out, *args), small and not is_packed(out.codes.dtype))
     if 0 in out.shape:
         return planned(work, out, *args)
     updates = any(type(x) is Tensor and x.codes == out.codes for x in args)

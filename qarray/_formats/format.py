@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._base import checks
 from .._base.checks import Array
 from .._ir import elements
 from .._ir import expr as e
@@ -29,16 +30,19 @@ class Format(abc.ABC):
     low: int
     high: int
 
+    is_uniform = False  # its codes are integers, a step apart
     is_affine = False  # every code is an integer that stands for `scale * (code - offset)`, and no more
     is_ordered = True  # codes sort as their values do
     is_float = False  # it keeps NaN and infinities, has no parameters, and nothing is fitted
     is_plain = False  # it is an ndarray's, not a QArray's
     holds_sums = False  # it is that of a product's accumulators, and has room to spare
+    table: tuple[float, ...] | None = None  # the user's values for its codes
     version = 1  # of the first files and pickles that can hold it
 
     # What an array may have beside its storage. A format with any of these is a *variety* of its `base`.
     missing: int | None = None  # the code that reads as NaN
     has_intercept = False  # so zero may have no code, and the scale may be negative
+    has_signed_scale = False  # it may be negative with no intercept
     is_elastic = False  # its arrays' grids follow what is written to them
 
     def __repr__(self) -> str:
@@ -49,7 +53,7 @@ class Format(abc.ABC):
         return self
 
     def variety(self, **traits: Any) -> Format:
-        """With other values of `missing`, `has_intercept` or `is_elastic`."""
+        """With other values of `missing`, `has_intercept`, `has_signed_scale` or `is_elastic`."""
         return self
 
     @property
@@ -93,6 +97,38 @@ class Format(abc.ABC):
     @property
     def keeps_nan(self) -> bool:
         return self.is_float or self.missing is not None
+
+    @property
+    def may_fall(self) -> bool:
+        """Whether a scale may be negative."""
+        return self.has_intercept or self.has_signed_scale
+
+    @property
+    def is_shifted(self) -> bool:
+        """Whether the offset may stand for something other than zero."""
+        return self.has_intercept
+
+    @property
+    def lacks_zero(self) -> bool:
+        """Whether only a scale of 0 gives zeros."""
+        return False
+
+    @property
+    def is_mirrored(self) -> bool:
+        """Whether each value has its opposite."""
+        return False
+
+    @property
+    def last_step(self) -> float:
+        """The widest step, as a share of the distance from the middle to an end."""
+        return 2 / max(self.high - self.low - 1, 2)
+
+    def places(self, unscaled: Array) -> Array:
+        """Where `value / scale + offset` lies among the codes, when those are numbered in the order of their values."""
+        return unscaled
+
+    def place_of(self, codes: Array) -> Array:
+        return codes
 
     @property
     def ends(self) -> tuple[int, int]:
@@ -175,11 +211,30 @@ class GridForm(NamedTuple):
         return e.variable(f"{self.name}_intercept", F32) if self.storage.has_intercept else e.constant(0, F32)
 
 
+_decoded: dict[tuple[Expr, DType], GridForm] = {}
+
+
 @functools.cache
 def decode(grid: GridForm) -> Expr:
-    return grid.storage.decode(grid)
+    found = grid.storage.decode(grid)
+    _decoded.setdefault((found, grid.storage.dtype), grid)
+    return found
+
+
+def form_of(values: Expr, codes: DType) -> GridForm | None:
+    """A form for which `decode` gave that expression."""
+    return _decoded.get((values, codes))
 
 
 @functools.cache
 def encode(value: Expr, grid: GridForm, rule: str, overflow: str = "saturate", check: Check | None = None) -> Expr:
     return grid.storage.encode(value, grid, rule, overflow, check)
+
+
+def float_rule(rounding: Any) -> str:
+    if isinstance(rounding, str) and rounding in INTEGER_RULES:
+        raise ValueError(
+            f"rounding={rounding!r} scales integer accumulators, as in requantize and matmul; "
+            f"for real values use {', '.join(map(repr, FLOAT_RULES))}"
+        )
+    return checks.one_of("rounding", rounding, FLOAT_RULES)

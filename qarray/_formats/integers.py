@@ -26,13 +26,14 @@ _varieties: dict[tuple[Any, ...], Integer] = {}
 
 
 class Integer(Format):
-    is_affine = True
+    is_uniform = is_affine = True
 
     def __init__(self, name: str, dtype: DType | None = None, in_bytes: Format | None = None) -> None:
         self.name, self.dtype, self._in_bytes = name, np.dtype(name) if dtype is None else dtype, in_bytes
         self.low = 0 if name.startswith("u") else -(1 << self.bits - 1)
         self.high = self.low + (1 << self.bits) - 1
-        self._base = _varieties[self, None, False, False] = self
+        self.version = 4 if self.bits % 4 else 1
+        self._base = _varieties[self, None, False, False, False] = self
 
     @property
     def base(self) -> Format:
@@ -48,22 +49,24 @@ class Integer(Format):
         return self.low if self.signed else self.high
 
     def _traits(self) -> dict[str, Any]:
-        return {"missing": self.missing, "has_intercept": self.has_intercept, "is_elastic": self.is_elastic}
+        return {name: getattr(self, name) for name in ("missing", "has_intercept", "has_signed_scale", "is_elastic")}
 
     def variety(self, **traits: Any) -> Format:
         traits = self._traits() | traits
+        traits["has_signed_scale"] &= not traits["has_intercept"]
         if (key := (self._base, *traits.values())) not in _varieties:
             new = copy.copy(self._base)
-            vars(new).update(traits, version=3)
+            vars(new).update(traits, version=4 if traits["has_signed_scale"] else max(new.version, 3))
             new.is_ordered = new.missing is None
-            new.is_affine = new.missing is None and not new.has_intercept
+            new.is_affine = new.missing is None and not new.may_fall
             _varieties.setdefault(key, new)
         return _varieties[key]
 
     def inheriting(self, *operands: Format) -> Format:
         """Fitted int32 is as fine as float32 wherever the values lie, so it needs no intercept."""
         return self.variety(
-            missing=self.usual_missing if any(x.missing is not None for x in operands) else None,
+            missing=self.usual_missing if any(x.keeps_nan and not x.is_float for x in operands) else None,
+            has_signed_scale=False,
             has_intercept=not self.holds_sums and any(x.has_intercept for x in operands),
             is_elastic=any(x.is_elastic for x in operands),
         )
@@ -75,7 +78,9 @@ class Integer(Format):
 
     def encode(self, value: Expr, grid: GridForm, rule: str, overflow: str, check: Check | None = None) -> Expr:
         if not self.is_affine and rule in INTEGER_RULES:
-            raise ValueError(f"rounding={rule!r} works in integers, and has no place for an intercept or missing code")
+            raise ValueError(
+                f"rounding={rule!r} works in integers, with no place for an intercept, signed scale or missing code"
+            )
         divide, value = e.divide if self.holds_sums or overflow == "wrap" else e.small_divide, value.to(F32)
         t = divide(value - grid.intercept if self.has_intercept else value, grid.scale)
         if self.missing is None:
@@ -108,17 +113,25 @@ class Integer(Format):
             down, up = self.anchor - first, last - self.anchor
             centre = e.clamp(low * (up / count) + high * (down / count), low, high)
             scale = functools.reduce(e.at_least, [x / n for x, n in ((high - centre, up), (centre - low, down)) if n])
-            return e.select(high < np.inf, _usable(scale, high - low), np.inf), centre
+            return e.select(high < np.inf, usable(scale, high - low), np.inf), centre
         if symmetric:
             most = e.constant(min(last - self.middle, self.middle - first), F32)
-            return _finite(_usable(reach / most, reach), most, reach), e.constant(self.middle, I32)
-        scale = _usable(e.select(high - low < np.inf, (high - low) / count, high / count - low / count), reach)
+            return finite(usable(reach / most, reach), most, reach), e.constant(self.middle, I32)
+        scale = usable(e.select(high - low < np.inf, (high - low) / count, high / count - low / count), reach)
         below = e.nearest(e.clamp(-low / scale, 0, count))
-        return _finite(scale, e.at_least(below, count - below).to(F32), reach), below + first
+        return finite(scale, e.at_least(below, count - below).to(F32), reach), below + first
 
 
 class Accumulator(Integer):
     holds_sums = True
+
+    def __init__(self, name: str, floats: Format) -> None:
+        super().__init__(name)
+        self._floats = floats
+
+    def inheriting(self, *operands: Format) -> Format:
+        """Values that lie on no even grid are kept as floats."""
+        return super().inheriting(*operands) if all(x.is_uniform or x.is_float for x in operands) else self._floats
 
     @property
     def middle(self) -> int:
@@ -134,7 +147,7 @@ class Accumulator(Integer):
         reach = e.at_least(high - centre, centre - low) if self.has_intercept else e.at_least(high, -low)
         power = e.from_bits(e.bits_of(reach) & 0x7F800000)
         scale = e.select(reach < _LARGEST, power, power * 0.5) * 2.0**-22  # the largest float would round to 2**128
-        return e.select(high < np.inf, _usable(scale, reach), np.inf), centre if self.has_intercept else e.constant(
+        return e.select(high < np.inf, usable(scale, reach), np.inf), centre if self.has_intercept else e.constant(
             self.middle, I32
         )
 
@@ -212,11 +225,11 @@ def _to_int64(t: Expr, rule: str, offset: Expr) -> Expr:
     return e.select(has_fraction, whole.to(I64), t.to(I64))
 
 
-def _usable(scale: Expr, reach: Expr) -> Expr:
+def usable(scale: Expr, reach: Expr) -> Expr:
     return e.select(reach > 0, e.at_least(scale, TINY), 1)
 
 
-def _finite(scale: Expr, most_steps: Expr, reach: Expr) -> Expr:
+def finite(scale: Expr, most_steps: Expr, reach: Expr) -> Expr:
     """The scale, or if the furthest code would stand for an infinity, about the largest at which it does not."""
     lowered = e.select(reach < np.inf, e.divide(_NEARLY_LARGEST, most_steps), scale)
     return e.select(scale * most_steps < np.inf, scale, lowered)

@@ -10,10 +10,14 @@ from numpy.typing import ArrayLike
 
 from .._base import checks
 from .._base.checks import Array
+from .._ir.elements import POWER
+from .._ir.expr import F32, DType
+from . import scales
 from .format import Format
+from .schemes import BLOCK, SCHEMES, Scheme
 from .table import format_of
 
-PICKLE_VERSION = 3  # the newest; each pickle has the oldest that can hold it
+PICKLE_VERSION = 4  # the newest; each pickle has the oldest that can hold it
 
 
 class QType:
@@ -24,11 +28,27 @@ class QType:
     ``symmetric`` chooses how to fit: by default signed storage is symmetric and unsigned is not.
     ``include_zero=False`` fits the data's own range, with an intercept. ``missing`` is the code that reads as NaN, or
     True to have one chosen. An ``elastic`` array's grid follows what is written to it.
-    A float storage has scale 1, and nothing to fit.
+    float32, float16 and bfloat16 have scale 1, and nothing to fit.
+
+    With a ``table``, and in ``"nf4"`` and the smaller floats, a code stands for ``scale * table[code]``.
+    ``scale_dtype`` is how scales are stored, and with ``signed_scale`` they may be negative. A scheme, such as
+    ``"q4_0"``, may stand in the storage's place.
     """
 
     __module__ = "qarray"
-    __slots__ = ("_axis", "_block_size", "_hash", "_intercept", "_named", "_offset", "_scale", "_storage", "_symmetric")
+    __slots__ = (
+        "_axis",
+        "_block_size",
+        "_hash",
+        "_intercept",
+        "_named",
+        "_offset",
+        "_scale",
+        "_scales",
+        "_scheme",
+        "_storage",
+        "_symmetric",
+    )
 
     def __init__(
         self,
@@ -44,8 +64,25 @@ class QType:
         include_zero: bool | None = None,
         missing: bool | int | None = None,
         elastic: bool | None = False,
+        table: ArrayLike | None = None,
+        scale_dtype: Any = None,
+        signed_scale: bool | None = None,
     ) -> None:
-        base = format_of(storage)
+        self._scheme: Scheme | None = SCHEMES.get(storage) if isinstance(storage, str) else None
+        if (scheme := self._scheme) is not None:
+            given = (scale, offset, symmetric, zero_point, intercept, include_zero, missing, elastic or None, table)
+            if any(x is not None for x in (*given, scale_dtype, signed_scale)) or block_size not in (None, BLOCK):
+                raise ValueError(f"the scheme {storage!r} settles all but axis; name a storage to choose the rest")
+            base, self._scales, axis, block_size = (
+                scheme.storage.base,
+                scheme.scales,
+                -1 if axis is None else axis,
+                BLOCK,
+            )
+            include_zero, signed_scale = not scheme.storage.has_intercept, scheme.storage.has_signed_scale
+            symmetric = include_zero
+        else:
+            base, self._scales = format_of(storage, table=table, others=SCHEMES), scales.type_of(scale_dtype)
         self._axis = None if axis is None else checks.integer("axis", axis)
         self._block_size = None if block_size is None else checks.integer("block_size", block_size, 1)
         self._hash: int | None = None
@@ -57,7 +94,8 @@ class QType:
         offset = either_offset(offset, zero_point)
         if block_size is not None and axis is None:
             raise ValueError("block_size needs the axis to cut into blocks")
-        for name, flag in (("symmetric", symmetric), ("include_zero", include_zero), ("elastic", elastic)):
+        flags = {"symmetric": symmetric, "include_zero": include_zero, "elastic": elastic, "signed_scale": signed_scale}
+        for name, flag in flags.items():
             if flag is not None and not isinstance(flag, (bool, np.bool_)):
                 raise TypeError(f"{name} must be True, False or None; got {flag!r}")
         if base.is_float:
@@ -65,12 +103,29 @@ class QType:
                 raise ValueError(f"{base.name} holds values as they are: its scale is 1, with no offset or axis")
             if np.any(intercept) or not isinstance(missing, (bool, np.bool_, type(None))):
                 raise ValueError(f"{base.name} holds values as they are, NaN too: it has no intercept or missing code")
+            if signed_scale or self._scales != F32:
+                raise ValueError(f"{base.name} holds values as they are, with no scale to store")
             scale, missing = 1, None
         lacks_zero = include_zero is not None and not include_zero
+        if not (base.is_float or base.is_uniform):
+            is_asymmetric = lacks_zero or (symmetric is not None and not symmetric)
+            missing = None if missing is False or (missing is True and base.keeps_nan) else missing
+            if is_asymmetric or np.any(offset) or np.any(intercept) or missing is not None or elastic:
+                raise ValueError(
+                    f"{'a table' if base.table else base.name} has only a scale: "
+                    "it is symmetric, with no offset, intercept or missing code, and is not elastic"
+                )
+            intercept = None
+        if elastic and (signed_scale or self._scales != F32):
+            raise ValueError("an elastic array has positive float32 scales; leave out scale_dtype and signed_scale")
+        if signed_scale and self._scales == POWER:
+            raise ValueError("float8_e8m0fnu has no sign, so it cannot hold a signed scale")
         if lacks_zero and symmetric:
             raise ValueError("symmetric=True fits a range around zero, which include_zero=False leaves out")
         code = _checked_missing(missing, base)
-        self._storage = base.variety(missing=code, has_intercept=lacks_zero, is_elastic=bool(elastic))
+        self._storage = base.variety(
+            missing=code, has_intercept=lacks_zero, has_signed_scale=bool(signed_scale), is_elastic=bool(elastic)
+        )
         if scale is None:
             if offset is not None or np.any(intercept):
                 name = "intercept" if offset is None else "offset"
@@ -81,12 +136,13 @@ class QType:
             return
         if offset is None:
             offset = base.middle if symmetric else 0
-        self._scale = _checked_scale(scale, self._axis, self._block_size, lacks_zero or intercept is not None)
+        may_fall = self._storage.may_fall or intercept is not None
+        self._scale = _checked_scale(scale, self._axis, self._block_size, may_fall, base.lacks_zero, self._scales)
         self._offset = _checked_offset(offset, self._scale, base)
         self._intercept = _checked_intercept(0 if intercept is None else intercept, self._scale)
         if symmetric and (self._offset != base.middle).any():
             raise ValueError(f"symmetric {base.name} has offset {base.middle}; got offset {offset}")
-        is_shifted = intercept is not None and (self._intercept.any() or (self._scale < 0).any())
+        is_shifted = intercept is not None and (self._intercept.any() or (not signed_scale and (self._scale < 0).any()))
         if is_shifted or (code is not None and (self._offset == code).any()):
             if include_zero:
                 raise ValueError("include_zero=True needs a positive scale, no intercept, and an offset not missing")
@@ -129,6 +185,22 @@ class QType:
         return self._storage.is_elastic
 
     @property
+    def table(self) -> Array | None:
+        """The float32 value of each code at scale 1, unless codes are integers or are themselves floats."""
+        entries = getattr(self._storage, "entries", None)
+        return None if entries is None else _frozen(entries[: self._storage.high + 1], (self._storage.high + 1,))
+
+    @property
+    def scale_dtype(self) -> str:
+        """How the scales are stored."""
+        return scales.NAMES[self._scales]
+
+    @property
+    def signed_scale(self) -> bool:
+        """Whether a scale may be negative without an intercept."""
+        return self._storage.has_signed_scale
+
+    @property
     def axis(self) -> int | None:
         return self._axis
 
@@ -143,7 +215,8 @@ class QType:
 
     def _key(self) -> tuple[Any, ...]:
         arrays = [(x.shape, x.tobytes()) for x in (self._scale, self._offset, self._intercept) if x is not None]
-        return (self.storage, *traits_of(self._storage).items(), self._axis, self._block_size, self._symmetric, *arrays)
+        traits = traits_of(self._storage, self._scales).items()
+        return (name_of(self), *traits, self._axis, self._block_size, self._symmetric, *arrays)
 
     def __eq__(self, other: object) -> bool:
         return self._key() == other._key() if isinstance(other, QType) else NotImplemented
@@ -154,27 +227,45 @@ class QType:
         return self._hash
 
     def __repr__(self) -> str:
-        return f"QType({self.storage!r}{''.join(', ' + part for part in describe(self))})"
+        return f"QType({name_of(self)!r}{''.join(', ' + part for part in describe(self))})"
 
     def __getstate__(self) -> dict[str, Any]:
+        if self._scheme is not None:
+            return {"version": version_of(self), "storage": self._scheme.name, "axis": self._axis}
         names = ("storage", "scale", "offset", "axis", "block_size", "symmetric")
-        return {"version": self._storage.version} | {name: getattr(self, name) for name in names} | additions(self)
+        return {"version": version_of(self)} | {name: getattr(self, name) for name in names} | additions(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         QType.__init__(self, **pickled_fields(state))
 
 
-def traits_of(storage: Format) -> dict[str, Any]:
-    """The keywords of QType that give a variety. Those that have their defaults are left out."""
+def name_of(qtype: QType) -> str:
+    """Of its scheme, or else of its storage."""
+    return qtype._scheme.name if qtype._scheme else qtype.storage
+
+
+def version_of(qtype: QType) -> int:
+    """Of the first files and pickles that can hold it."""
+    return qtype._storage.version if qtype._scales == F32 else 4
+
+
+def traits_of(storage: Format, scale_type: DType = F32) -> dict[str, Any]:
+    """The keywords of QType that give those from a storage's name. Those that have their defaults are left out."""
     found: dict[str, Any] = {"include_zero": False} if storage.has_intercept else {}
     if storage.missing is not None:
         found["missing"] = storage.missing
-    return found | ({"elastic": True} if storage.is_elastic else {})
+    more = {
+        "elastic": storage.is_elastic,
+        "table": storage.table,
+        "scale_dtype": scale_type != F32 and scales.NAMES[scale_type],
+        "signed_scale": storage.has_signed_scale,
+    }
+    return found | {name: value for name, value in more.items() if value}
 
 
 def additions(qtype: QType) -> dict[str, Any]:
     """The keywords that pickles of version 1 lack."""
-    return ({} if qtype.include_zero else {"intercept": qtype.intercept}) | traits_of(qtype._storage)
+    return ({} if qtype.include_zero else {"intercept": qtype.intercept}) | traits_of(qtype._storage, qtype._scales)
 
 
 def pickled_fields(state: dict[str, Any]) -> dict[str, Any]:
@@ -190,7 +281,9 @@ def describe(qtype: QType) -> list[str]:
     parts = []
     if qtype._storage.is_float:
         return []
-    named = {"axis": qtype.axis, "block_size": qtype.block_size} | traits_of(qtype._storage)
+    if qtype._scheme is not None:
+        return [f"axis={qtype.axis}"] * (qtype.axis != -1)
+    named = {"axis": qtype.axis, "block_size": qtype.block_size} | shown_traits(qtype._storage, qtype._scales)
     if qtype.scale is not None:
         offset: Any = qtype.offset if np.any(qtype.offset) else np.int32(0)
         numbers = {"scale": qtype.scale, "offset": offset}
@@ -204,8 +297,19 @@ def describe(qtype: QType) -> list[str]:
     return parts + [f"{name}={value}" for name, value in named.items() if value is not None]
 
 
+def shown_traits(storage: Format, scale_type: DType) -> dict[str, str]:
+    found = {name: repr(value) for name, value in traits_of(storage, scale_type).items()}
+    if storage.table:
+        numbers = [str(np.float32(x)) for x in storage.table]
+        found["table"] = f"[{', '.join(numbers if len(numbers) <= 16 else [*numbers[:3], '...', *numbers[-3:]])}]"
+    return found
+
+
 def as_qtype(value: Any) -> QType:
-    return value if isinstance(value, QType) else _to_fit(format_of(value, "qtype").name)
+    if isinstance(value, QType):
+        return value
+    is_scheme = isinstance(value, str) and value in SCHEMES
+    return _to_fit(value if is_scheme else format_of(value, "qtype", others=SCHEMES).name)
 
 
 _to_fit = functools.cache(QType)
@@ -217,16 +321,21 @@ def either_offset(offset: Any, zero_point: Any) -> Any:
     return zero_point if offset is None else offset
 
 
-def _checked_scale(value: ArrayLike, axis: int | None, block_size: int | None, may_be_negative: bool) -> Array:
+def _checked_scale(
+    value: ArrayLike, axis: int | None, block_size: int | None, may_be_negative: bool, may_be_zero: bool, dtype: DType
+) -> Array:
     given = checks.real_array("scale", value)
     with np.errstate(over="ignore", under="ignore"):
         scale = given.astype(np.float32)
-    bad = ~(np.isfinite(scale) & (scale != 0 if may_be_negative else scale > 0))
+    bad = ~(np.isfinite(scale) & ((scale != 0 if may_be_negative else scale > 0) | (may_be_zero & (scale == 0))))
     if bad.any():
         where = f" at index {checks.first_index(bad)}" if scale.ndim else ""
-        hint = ". Beside an intercept it may be negative" * bool(not may_be_negative and -np.inf < scale[bad][0] < 0)
+        hint = ". Beside an intercept, or with signed_scale=True, it may be negative"
+        hint *= bool(not may_be_negative and -np.inf < scale[bad][0] < 0)
         sign = "nonzero" if may_be_negative else "positive"
         raise ValueError(f"scale must be {sign} and finite in float32; got {given[bad][0]}{where}{hint}")
+    if not scales.holds(scale, dtype):
+        scale = scales.nearest(scale, dtype)
     if axis is None:
         if scale.size != 1:
             raise ValueError(f"a scale of shape {scale.shape} needs an axis")

@@ -20,6 +20,10 @@ from .._ir.view import boxes
 from .entries import blaming
 
 _PIECE = 1 << 20
+# These are in the units of the stored codes, and readers mask what lies outside them.
+_VALID = ("valid_range", "valid_min", "valid_max")
+# Where a variable has no `_FillValue`, netCDF's library masks these.
+_DEFAULT_FILLS = {"int16": -32767, "uint16": 65535, "int32": -2147483647}
 
 
 def from_cf(obj: Any) -> Any:
@@ -66,6 +70,9 @@ def _quantized(name: Any, variable: Any) -> tuple[Any, dict[str, Any], dict[str,
     is_raw = variable.dtype.kind in "iu"
     packing = {key: x for key, x in (variable.attrs if is_raw else variable.encoding).items() if key in PACKING}
     stored = np.dtype(variable.dtype if is_raw else variable.encoding.get("dtype", F32)).newbyteorder("=")
+    if variable.dtype.kind == "f" and variable.attrs.keys() & PACKING[:2]:
+        notices.warn(f"{name!r} is left as it is, with its packing not applied: it is packed in {variable.dtype}")
+        return None
     if variable.dtype.kind not in "iuf" or stored.kind not in "iu" or not packing.keys() & PACKING[:2]:
         return None
     if _held(variable) is not None:
@@ -136,7 +143,10 @@ def _encoded(values: Array, qtype: QType, packing: Mapping[str, Any]) -> Array:
         key: Any = (*(slice(span.start, span.stop) for span in box), ...)
         steps = (values[key].astype(np.float64) - intercept) / scale
         whole = np.rint(steps if qtype.missing is None else np.where(np.isnan(steps), qtype.missing, steps))
-        if not ((limits.min <= whole) & (whole <= limits.max)).all() or (np.rint(steps) == qtype.missing).any():
+        # Decoding rounded each value, and editing since may have taken it off the grid.
+        slack = 4 * float(np.finfo(F32).eps) * (abs(steps) + abs(intercept / scale) + 1)
+        is_off = (abs(steps - whole) > slack) | (np.rint(steps) == qtype.missing)
+        if not ((limits.min <= whole) & (whole <= limits.max)).all() or is_off.any():
             raise ValueError(
                 f"it has values that its encoding, in {qtype.storage}, cannot hold; use quantize, or open the file "
                 "with mask_and_scale=False"
@@ -158,8 +168,11 @@ def _packed(name: Any, variable: Any) -> tuple[Any, dict[str, Any], dict[str, An
     encoding = {key: x for key, x in variable.encoding.items() if key not in (*PACKING, "dtype")}
     packing = {key: x for key, x in variable.encoding.items() if key in PACKING}
     stored = np.dtype(variable.encoding.get("dtype", F32))
+    dropped: tuple[str, ...] = (*PACKING, *_VALID)
     if storage.is_float:
         packing, stored = {}, F32
+    elif not storage.is_uniform:
+        raise ValueError("its codes are not evenly spaced, as CF packing's are; use q.requantize('int16') first")
     elif qtype.axis is not None:
         raise ValueError(f"it has several scales, and CF packing has one; use q.requantize({qtype.storage!r}) first")
     elif (
@@ -168,10 +181,25 @@ def _packed(name: Any, variable: Any) -> tuple[Any, dict[str, Any], dict[str, An
         or _key(_qtype(stored, packing)) != _key(qtype)
     ):
         packing, stored = _packing(qtype), storage.unpacked
-    unwrap = functools.partial(_codes, qtype=qtype, stored=stored)
+        if variable.chunks is None and (fill := _spare_fill(q)) is not None:
+            packing["_FillValue"] = fill
+    else:
+        dropped = PACKING
+    masked = None if "_FillValue" in packing or dropped is PACKING else _DEFAULT_FILLS.get(stored.name)
+    unwrap = functools.partial(_codes, qtype=qtype, stored=stored, masked=masked)
     data = variable.data
     data = unwrap(data) if variable.chunks is None else data.map_blocks(unwrap, meta=np.empty((0,) * q.ndim, stored))
-    return data, {key: x for key, x in variable.attrs.items() if key not in PACKING} | packing, encoding
+    return data, {key: x for key, x in variable.attrs.items() if key not in dropped} | packing, encoding
+
+
+def _spare_fill(q: QArray) -> Any:
+    """A code that is not in use, if the default fill is."""
+    storage, fill = q._tensor.format, _DEFAULT_FILLS.get(q._tensor.format.name)
+    if fill is None or storage.missing is not None or not ((codes := q._tensor.codes.read()) == fill).any():
+        return None
+    used = np.unique(codes).astype(np.int64)
+    free = np.setdiff1d([storage.low, *used + 1], [*used, storage.high + 1])
+    return storage.unpacked.type(free[0]) if free.size else None
 
 
 def _packing(qtype: QType) -> dict[str, Any]:
@@ -188,7 +216,7 @@ def _key(qtype: QType) -> tuple[Any, ...]:
     return qtype.storage, qtype.missing, *numbers
 
 
-def _codes(q: Any, qtype: QType, stored: DType) -> Array:
+def _codes(q: Any, qtype: QType, stored: DType, masked: int | None) -> Array:
     if qtype._storage.is_float:
         return np.asarray(q, F32)
     if not np.size(q):
@@ -198,4 +226,7 @@ def _codes(q: Any, qtype: QType, stored: DType) -> Array:
             "the chunks have grids of their own, and CF packing has one; put them on one first, as with "
             "array.map_blocks(qa.quantize, qtype), where qtype has a scale"
         )
-    return q._tensor.codes.read().copy().view(stored)
+    codes = q._tensor.codes.read().copy().view(stored)
+    if masked is not None and (codes == masked).any():
+        notices.warn(f"some netCDF readers will take code {masked} for a missing value; quantize with missing=True")
+    return codes

@@ -8,7 +8,7 @@ import mmap
 import os
 import platform
 import sys
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -28,6 +28,9 @@ class Contents(NamedTuple):
     format: str
     entries: dict[str, Entry]
     bare: bool = False  # one array was saved, not a dict
+    metadata: Mapping[str, Any] = {}
+    notes: tuple[str, ...] = ()  # of what is loaded, but not as it was meant
+    apart: int = 0  # quantized layers whose tensors are listed separately
 
 
 class Source(NamedTuple):
@@ -37,6 +40,7 @@ class Source(NamedTuple):
     file: BinaryIO
     size: int
     mmap: bool = False
+    quantized: bool = False
 
     def read(self, start: int, count: int) -> Array:
         """Those bytes, in memory of their own."""
@@ -80,17 +84,16 @@ def optional(module: str, extra: str, path: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise ImportError(
-            f"reading {path} needs qarray-cl's {extra!r} extra ({error}); "
-            f'in a clone of qarray, run: pip install ".[{extra}]"'
+            f'{path} needs qarray-cl\'s {extra!r} extra ({error}); in a clone of qarray, run: pip install ".[{extra}]"'
         ) from error
 
 
 @contextlib.contextmanager
-def blaming(what: str) -> Iterator[None]:
+def blaming(what: str, unless: type[Exception] = OSError) -> Iterator[None]:
     """Other projects' readers raise all sorts of things at a bad file."""
     try:
         yield
-    except (OSError, MemoryError):
+    except (OSError, MemoryError, unless):
         raise
     except Exception as error:
         raise ValueError(f"{what}: {error}") from error

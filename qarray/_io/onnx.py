@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from typing import Any
 
 import numpy as np
 
-from . import onnx_graph
+from . import floats, onnx_graph
 from .entries import Contents, Entry, Source, blaming, optional, unused
-from .foreign import quantized
+from .foreign import from_numbers
+from .onnx_export import PRODUCER
 from .onnx_graph import Node, Scope, Use
 from .onnx_tensors import Constant
 
@@ -27,59 +29,108 @@ def contents(source: Source) -> Contents:
             raise ValueError("its graph or its list of operator sets is missing")
     if model.ir_version > onnx.IR_VERSION:
         raise ValueError(f"it has ONNX IR version {model.ir_version}; upgrade onnx, which reads {onnx.IR_VERSION}")
-    return Contents("ONNX", _Model(onnx, model.graph, source.path).entries())
+    found = _Model(onnx, model, source)
+    entries, metadata = found.entries(), {_text(x.key): _text(x.value) for x in model.metadata_props}
+    return Contents(
+        "ONNX",
+        found.as_saved(entries) if model.producer_name == PRODUCER else entries,
+        False,
+        metadata,
+        tuple(found.notes),
+    )
 
 
 class _Model:
-    def __init__(self, onnx: Any, graph: Any, path: str) -> None:
-        self._onnx, self._path = onnx, path
+    def __init__(self, onnx: Any, model: Any, source: Source) -> None:
+        self._onnx, self._path, self._keeps, self._graph = onnx, source.path, source.quantized, model.graph
+        self.notes: list[str] = []
         self._nodes: list[Node] = []
         self._users: dict[Constant, list[Node]] = {}  # for every constant, in the file's order
         self._minor: set[Constant] = set()  # the scalars, shapes and indices among Constant nodes
         self._sparse: list[Any] = []
-        self._walk(graph, Scope())
+        self._walk(model.graph, Scope())
+        for function in model.functions:
+            self._walk(function, Scope())
+
+    def as_saved(self, entries: dict[str, Entry]) -> dict[str, Entry]:
+        """`save` gives each array's name to the output that has its values."""
+        outputs = dict.fromkeys(_text(output.name) for output in self._graph.output)
+        names = {}
+        for node in self._nodes:
+            if node.op in ("DequantizeLinear", "Cast") and node.constant(0) and node.outputs[0] in outputs:
+                names[node.inputs[0]] = node.outputs[0]
+        renamed = {names.get(name, name): entry for name, entry in entries.items()}
+        in_order = {name: renamed[name] for name in outputs if name in renamed} | renamed
+        return in_order if len(renamed) == len(entries) else entries
 
     def entries(self) -> dict[str, Entry]:
         chosen: dict[Constant, Use] = {}
+        doubts: dict[Constant, str] = {}
         folded_by: defaultdict[Constant | None, set[int]] = defaultdict(set)
         for constant, users in self._users.items():
             with blaming(f"tensor {constant.name!r}"):
-                found = list(onnx_graph.uses(constant, users))
+                readings = list(onnx_graph.uses(constant, users))
+            found = [use for use in readings if isinstance(use, Use)]
             # Codes that two operators scale differently have no one value.
             if found and all(use.parameters.equals(found[0].parameters) for use in found[1:]):
                 chosen[constant] = found[0]
                 for use in found:
                     for parameter in use.folded:
                         folded_by[parameter] |= {id(use.node), id(use.reader)}
+            elif readings:
+                doubts[constant] = "its operators give it different scales" if found else str(readings[0])
         entries: dict[str, Entry] = {}
         for constant, users in self._users.items():
             folded = users and all(id(user) in folded_by[constant] for user in users)
             if constant in chosen:
-                entries[unused(constant.name, entries)] = _quantized(constant, chosen[constant])
+                entries[unused(constant.name, entries)] = self._quantized(constant, chosen[constant])
             elif not folded and constant not in self._minor:
-                plain = Entry(constant.kind, constant.shape, constant.nbytes, constant.read)
+                plain = Entry(constant.kind, constant.shape, constant.nbytes, functools.partial(self._plain, constant))
                 entries[unused(constant.name, entries)] = plain
+                if constant in doubts:
+                    self.notes.append(f"tensor {constant.name!r} is as stored, and not its values: {doubts[constant]}")
         for node in self._nodes:
             with blaming(f"the {node.op} that makes {node.outputs}"):
-                if (made := onnx_graph.quantizing(node)) is not None:
-                    entries[unused(node.outputs[0], entries)] = _quantized(*made)._replace(nbytes=0)
+                if isinstance(made := onnx_graph.quantizing(node), str):
+                    self.notes.append(f"tensor {node.outputs[0]!r} is left out: {made}")
+                elif made is not None:
+                    entries[unused(node.outputs[0], entries)] = self._quantized(*made)._replace(nbytes=0)
         for sparse in self._sparse:
             entry = Entry("sparse", tuple(sparse.dims), sparse.ByteSize(), None, "it is sparse")
             entries[unused(_text(sparse.values.name), entries)] = entry
         return entries
 
+    def _plain(self, constant: Constant) -> Any:
+        array = constant.read()
+        return (
+            floats.loaded(array.astype(floats.TYPES[constant.kind]), True)
+            if self._keeps and constant.kind in floats.TYPES
+            else array
+        )
+
+    def _quantized(self, constant: Constant, use: Use) -> Entry:
+        kind, shape, codes = use.recoded or (constant.kind, constant.shape, constant.read)
+        nbytes = constant.nbytes + sum(parameter.nbytes for parameter in use.folded if parameter is not None)
+        return Entry(
+            kind, shape, nbytes, lambda: from_numbers(codes(), kind, use.parameters, self._keeps), use.parameters.note
+        )
+
     def _walk(self, graph: Any, scope: Scope) -> None:
-        for proto in graph.initializer:
+        """Or the body of a function."""
+        for proto in getattr(graph, "initializer", ()):
             self._add(proto, _text(proto.name), scope)
-        self._sparse += graph.sparse_initializer
+        self._sparse += getattr(graph, "sparse_initializer", ())
         for proto in graph.node:
-            op = proto.op_type if proto.domain in _DOMAINS else ""
+            op = proto.op_type if proto.domain in _DOMAINS else f"{_text(proto.domain)}.{_text(proto.op_type)}"
             node = Node(op, [*map(_text, proto.input)], [*map(_text, proto.output)], {}, scope)
             for attribute in proto.attribute:
+                if attribute.ref_attr_name:  # each call of the function has its own
+                    node.attributes[f"{attribute.name} from its caller"] = None
+                    continue
                 with blaming(f"attribute {attribute.name!r} of node {proto.name!r}"):
                     node.attributes[attribute.name] = self._value(attribute)
-                if attribute.HasField("g"):
-                    self._walk(attribute.g, Scope(scope))
+                for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                    self._walk(inner, Scope(scope))
             if op == "Constant" and node.outputs:
                 self._add_node(node)
             self._nodes.append(node)
@@ -96,6 +147,8 @@ class _Model:
 
     def _add_node(self, node: Node) -> None:
         for form, value in node.attributes.items():
+            if form == "sparse_value" or form.endswith("caller"):
+                self.notes.append(f"tensor {node.outputs[0]!r} is left out: it is sparse, or an argument of a function")
             if form in ("value_float", "value_floats"):
                 value = self._onnx.numpy_helper.from_array(np.asarray(value, np.float32))
             if isinstance(value, self._onnx.TensorProto):
@@ -115,9 +168,3 @@ class _Model:
 def _text(name: str | bytes) -> str:
     """Protobuf gives bytes for a string that is not UTF-8."""
     return name if isinstance(name, str) else name.decode(errors="replace")
-
-
-def _quantized(constant: Constant, use: Use) -> Entry:
-    kind, shape, codes = use.recoded or (constant.kind, constant.shape, constant.read)
-    nbytes = constant.nbytes + sum(parameter.nbytes for parameter in use.folded if parameter is not None)
-    return Entry(kind, shape, nbytes, lambda: quantized(codes(), kind, use.parameters), use.parameters.note)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -33,6 +34,28 @@ _UNSCALED = {"MatMulInteger": {0: (2, -2), 1: (3, -1)}, "ConvInteger": {1: (3, 0
 _BIASES = {"QLinearConv": 8, "QGemm": 6}
 # Operators that only move the codes of their first input.
 _MOVES = ("Identity", "Transpose", "Gather", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Expand")
+# The attributes that are understood, of operators whose others might change what codes mean.
+_ATTRIBUTES = {
+    "QuantizeLinear": {"axis", "block_size", "output_dtype", "saturate"},
+    "DequantizeLinear": {"axis", "block_size", "output_dtype"},
+    "GatherBlockQuantized": {"bits", "block_size", "gather_axis", "quantize_axis"},
+    "MatMulNBits": {"K", "N", "accuracy_level", "bits", "block_size"},
+    "QGemm": {"alpha", "transA", "transB"},
+    "QLinearConv": {"auto_pad", "channels_last", "dilations", "group", "kernel_shape", "pads", "strides"},
+    "ConvInteger": {"auto_pad", "dilations", "group", "kernel_shape", "pads", "strides"},
+    "QAttention": {
+        "do_rotary",
+        "mask_filter_value",
+        "num_heads",
+        "past_present_share_buffer",
+        "scale",
+        "unidirectional",
+    },
+}
+# Values that mean the same as leaving those out. Type 1 is float32.
+_NEUTRAL = {"weight_prepacked": (0,), "precision": (0, 1)}
+# Names of operators that quantize, or take codes. Any from another domain, or a function, has a dot.
+_QUANTIZED = re.compile(r"Quant|Integer|NBits|Bnb|FpQ|^Q[A-Z]|\.")
 
 
 class Node(NamedTuple):
@@ -44,6 +67,13 @@ class Node(NamedTuple):
 
     def constant(self, index: int) -> Constant | None:
         return self.scope.constants.get(self.inputs[index]) if self.has(index) else None
+
+    @property
+    def doubt(self) -> str:
+        """Of any attribute that is not understood."""
+        known = _ATTRIBUTES.get(self.op, ())
+        others = [name for name, x in self.attributes.items() if name not in known and x not in _NEUTRAL.get(name, ())]
+        return f"qarray does not know the attribute {others[0]} of {self.op}" if others else ""
 
     def has(self, index: int) -> bool:
         return index < len(self.inputs) and bool(self.inputs[index])
@@ -69,8 +99,8 @@ class Use(NamedTuple):
     reader: Node | None = None  # the node that takes the codes, if that is another
 
 
-def uses(weight: Constant, nodes: list[Node]) -> Iterator[Use]:
-    """Every reading of `weight` as codes by `nodes`, or by those that they hand its codes to."""
+def uses(weight: Constant, nodes: list[Node]) -> Iterator[Use | str]:
+    """Every reading of `weight` as codes by `nodes`, or those that they hand it to; or why one cannot be followed."""
     # `axes` are the weight's own in the order that a node sees them, or None once that is not known.
     ahead: list[tuple[Node, str, list[int] | None]] = [(n, weight.name, [*range(len(weight.shape))]) for n in nodes]
     seen = set()
@@ -84,18 +114,34 @@ def uses(weight: Constant, nodes: list[Node]) -> Iterator[Use]:
                 elif node.op != "Identity":
                     axes = None
                 ahead += [(user, node.outputs[0], axes) for user in node.scope.users.get(node.outputs[0], ())]
-            elif (use := _use(weight, node, index, axes)) is not None:
-                yield use
+            elif _takes_codes(node, index):
+                unknown = f"qarray cannot tell its scale from {node.op}"
+                yield node.doubt or _use(weight, node, index, axes) or unknown
+            elif _may_be_codes(weight, node, index):
+                yield f"qarray does not know how {node.op} reads it"
 
 
-def quantizing(node: Node) -> tuple[Constant, Use] | None:
+def _takes_codes(node: Node, index: int) -> bool:
+    places = (*_INPUTS.get(node.op, ()), *_UNSCALED.get(node.op, ()), _BIASES.get(node.op))
+    return index in places or (node.op, index) == ("MatMulNBits", 1)
+
+
+def _may_be_codes(weight: Constant, node: Node, index: int) -> bool:
+    """Or the floats that an unknown quantizer rounds."""
+    if node.op in (*_INPUTS, *_UNSCALED, *_ATTRIBUTES) or not _QUANTIZED.search(node.op):
+        return False
+    is_narrow = weight.bits <= 8 and weight.kind != "bool" and math.prod(weight.shape) > 1
+    return is_narrow or (index == 0 and "." in node.op and ("Quant" in node.op or "Trunc" in node.op))
+
+
+def quantizing(node: Node) -> tuple[Constant, Use] | str | None:
     """Training tools export float weights, each followed by a QuantizeLinear."""
     weight, scale, zero = map(node.constant, range(3))
     if node.op != "QuantizeLinear" or weight is None or scale is None or (zero is None and node.has(2)):
         return None
     kind = zero.kind if zero else node.attributes.get("output_dtype", "uint8")
-    if "int" not in kind or {weight.kind, scale.kind} != {"float32"}:
-        return None
+    if node.doubt or "int" not in kind or {weight.kind, scale.kind} != {"float32"}:
+        return node.doubt or f"qarray does not follow QuantizeLinear from {weight.kind} to {kind}"
     axis, block_size = node.attributes.get("axis", 1), node.attributes.get("block_size")
     parameters = Parameters.of(weight.shape, scale.read(), zero.read() if zero else 0, axis, block_size)
     bits, signed = int(kind.partition("int")[2]), kind.startswith("int")
@@ -112,8 +158,8 @@ def quantizing(node: Node) -> tuple[Constant, Use] | None:
 
 def _use(weight: Constant, node: Node, index: int, axes: list[int] | None) -> Use | None:
     attributes, scaling, block_size = node.attributes, node, None
-    if node.op == "MatMulNBits" and index == 1 and node.constant(1) is weight:
-        return _n_bits(weight, node)
+    if node.op == "MatMulNBits":
+        return _n_bits(weight, node) if node.constant(1) is weight else None
     if _BIASES.get(node.op) == index:
         left, right = node.constant(1), node.constant(4)
         if left is None or right is None:
@@ -124,17 +170,19 @@ def _use(weight: Constant, node: Node, index: int, axes: list[int] | None) -> Us
     if index in _INPUTS.get(node.op, ()):
         at, zero_at, axis = _INPUTS[node.op][index]
         scale = node.constant(at)
-    elif index in _UNSCALED.get(node.op, ()):
+    else:
         zero_at, axis = _UNSCALED[node.op][index]
         scale, scaling = _later_scale(node, node.inputs[1 - index])
-    else:
-        return None
     if node.op == "DequantizeLinear":
         axis, block_size = attributes.get("axis", axis), attributes.get("block_size")
     elif node.op == "GatherBlockQuantized":
-        if weight.kind == "uint8":  # packed in a way of its own
-            return None
         axis, block_size = attributes.get("quantize_axis", axis), attributes.get("block_size", 128)
+        blocks = [
+            -(-n // max(block_size, 1)) if i == axis % len(weight.shape) else n for i, n in enumerate(weight.shape)
+        ]
+        # uint8 is packed in a way of its own, and floats may have scales of other shapes.
+        if weight.kind == "uint8" or block_size < 1 or scale is None or scale.shape != tuple(blocks):
+            return None
     elif node.op == "QGemm" and index == 3 and attributes.get("transB"):
         axis = 0
     zero = node.constant(zero_at)
@@ -187,11 +235,11 @@ def _n_bits(weight: Constant, node: Node) -> Use | None:
         raise ValueError(f"shape {weight.shape} of {weight.kind} does not hold {depth} x {columns} {bits}-bit codes")
     zeros = np.asarray(1 << bits - 1)
     if zero is not None:
-        zeros = zero.read().reshape(columns, -1)
+        zeros = zero.read().reshape(columns, math.prod(zero.shape) // max(columns, 1) if columns else blocks)
         zeros = (unpacked(zeros, bits)[:, :blocks] if zero.kind == "uint8" else zeros).T
     parameters = Parameters.of((depth, columns), scale.read().reshape(columns, blocks).T, zeros, 0, block_size)
 
     def codes() -> Array:
-        return unpacked(weight.read().reshape(columns, -1), bits)[:, :depth].T
+        return unpacked(weight.read().reshape(columns, blocks * block_size * bits // 8), bits)[:, :depth].T
 
     return Use(parameters, node, (scale, zero), (f"uint{bits}", (depth, columns), codes))

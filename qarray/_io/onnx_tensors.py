@@ -13,6 +13,9 @@ import numpy as np
 from .._base.checks import Array
 from .entries import Source
 
+_NAMES = {"float": "float32", "double": "float64", "float4e2m1": "float4_e2m1fn"}
+_NAMES |= {"float8e4m3fn": "float8_e4m3fn", "float8e5m2": "float8_e5m2"}
+
 
 class Constant:
     """An initializer, or the value of a Constant node. Its size is checked at once, and its data read on request."""
@@ -23,10 +26,10 @@ class Constant:
         if not proto.data_type or proto.data_type not in onnx.TensorProto.DataType.values():
             raise ValueError(f"it has type number {proto.data_type}; a newer onnx package may know it")
         kind = onnx.TensorProto.DataType.Name(proto.data_type).lower()
-        self.kind: str = {"float": "float32", "double": "float64"}.get(kind, kind)
+        self.kind: str = _NAMES.get(kind, kind)
         width = re.search(r"\d+", self.kind)
         bits, count = int(width[0]) if width else 8, math.prod(self.shape)
-        self.nbytes = -(-count * bits // 8)
+        self.bits, self.nbytes = bits, -(-count * bits // 8)
         if min(self.shape, default=0) < 0:
             raise ValueError(f"its shape is {self.shape}")
         self._external: tuple[Path, int] | None = None

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from .._base.checks import Array, Shape
-from .._ir.elements import DType
+from .._ir.elements import DType, unpacked
 from . import floats
 from .entries import Entry, Source, truncated
 
@@ -27,10 +27,11 @@ _PIECE_BYTES = 1 << 22
 _PLAIN: dict[str, DType] = {"BOOL": np.dtype(bool), "C64": np.dtype("<c8")}
 _PLAIN |= {f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "ui" for size in (1, 2, 4, 8)}
 _PLAIN |= {f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)}
-_WIDENED = {"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
+_WIDENED = {"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
+_WIDENED |= {"F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz"}
+_FLOAT4 = "F4"  # two to a byte, the first in the low half
 _DTYPES = _PLAIN | {tag: floats.TYPES[name] for tag, name in _WIDENED.items()}
 TAGS = {dtype.name: tag for tag, dtype in _DTYPES.items()}
-PLAIN_TYPES = [dtype.name for dtype in _PLAIN.values()]
 
 
 class Outgoing(NamedTuple):
@@ -53,7 +54,7 @@ class Stored(NamedTuple):
 
     @property
     def dtype(self) -> DType:
-        return _DTYPES[self.tag]
+        return _DTYPES.get(self.tag, np.dtype(np.uint8))
 
 
 def encoded(tensors: dict[str, Outgoing], metadata: dict[str, str]) -> tuple[bytes, list[Outgoing]]:
@@ -129,14 +130,17 @@ class Reader:
         for done in range(0, tensor.nbytes, _PIECE_BYTES):
             yield self._source.read(tensor.start + done, min(_PIECE_BYTES, tensor.nbytes - done)).view(tensor.dtype)
 
-    def entry(self, tensor: Stored) -> Entry:
-        """As an ndarray."""
-        kind = _WIDENED.get(tensor.tag, tensor.dtype.name)
+    def entry(self, tensor: Stored, as_saved: bool = False) -> Entry:
+        """An ndarray. Unless it is wanted `as_saved`, a float that NumPy lacks is float32 or a QArray."""
+        kind = "float4_e2m1fn" if tensor.tag == _FLOAT4 else tensor.dtype.name
+        if tensor.tag not in (*_DTYPES, _FLOAT4):
+            return Entry(tensor.tag, tensor.shape, tensor.nbytes, None, f"qarray does not read the type {tensor.tag!r}")
 
-        def read() -> Array:
+        def read() -> Any:
             memory, before = self.memory(tensor)
-            array = memory[before:].view(tensor.dtype).reshape(tensor.shape)
-            return array.astype(np.float32) if tensor.tag in _WIDENED else array
+            memory = unpacked(memory[before:], 4) if tensor.tag == _FLOAT4 else memory[before:]
+            array = memory.view(floats.TYPES.get(kind, tensor.dtype)).reshape(tensor.shape)
+            return floats.loaded(array, self._source.quantized) if kind in floats.TYPES and not as_saved else array
 
         return Entry(kind, tensor.shape, tensor.nbytes, read)
 
@@ -173,9 +177,10 @@ def _stored(name: str, fields: Any, origin: int) -> Stored:
     tag, shape, span = (fields.get(key) if type(fields) is dict else None for key in ("dtype", "shape", "data_offsets"))
     if not (isinstance(tag, str) and shape is not None and is_shape(shape) and span and are_counts(span)):
         raise ValueError(f"tensor {name!r} lacks a valid dtype, shape or data_offsets")
-    if tag not in _DTYPES:
-        raise ValueError(f"tensor {name!r} has the type {tag!r}, which qarray does not read")
-    nbytes = math.prod(shape) * _DTYPES[tag].itemsize
+    if tag in _DTYPES:
+        nbytes = math.prod(shape) * _DTYPES[tag].itemsize
+    else:
+        nbytes = math.prod(shape) // 2 if tag == _FLOAT4 else max(span[-1] - span[0], 0)
     if span != [span[0], span[0] + nbytes]:
         raise ValueError(f"tensor {name!r} of shape {tuple(shape)} needs {nbytes:,} bytes, but its offsets are {span}")
     return Stored(tag, tuple(shape), origin + span[0], nbytes)

@@ -11,7 +11,7 @@ from .._base.checks import Array, Shape
 from .._ir.elements import unpacked
 from . import floats
 from .entries import Contents, Entry, Source, blaming, optional, truncated, unused
-from .foreign import Parameters, quantized
+from .foreign import Parameters, from_numbers
 
 _VERSION = 3
 _PACKED = {"int4": 4, "uint4": 4, "int2": 2}
@@ -34,7 +34,7 @@ def contents(source: Source) -> Contents:
     buffers = [_bytes(buffer, memory) for buffer in model.buffers or ()]
     entries: dict[str, Entry] = {}
     for graph in model.subgraphs:
-        constants = _Constants(schema, graph.tensors or [], buffers)
+        constants = _Constants(schema, graph.tensors or [], buffers, source.quantized)
         found = {}
         for index, tensor in enumerate(constants.tensors):
             name = (tensor.name or b"").decode(errors="replace") or f"tensor {index}"
@@ -62,8 +62,8 @@ def _listed(vector: Any) -> list[Any]:
 class _Constants:
     """The tensors of one graph that have data in the file."""
 
-    def __init__(self, schema: Any, tensors: list[Any], buffers: list[Array]) -> None:
-        self.tensors, self._buffers = tensors, buffers
+    def __init__(self, schema: Any, tensors: list[Any], buffers: list[Array], keeps: bool) -> None:
+        self.tensors, self._buffers, self._keeps = tensors, buffers, keeps
         self.folded: set[int] = set()  # those that are another's scales or zero points
         self._kinds = {number: name.lower() for name, number in vars(schema.TensorType).items() if name.isupper()}
 
@@ -86,9 +86,15 @@ class _Constants:
             axis = 0 if len(shape) == 1 else given.quantizedDimension
             parameters = Parameters.of(shape, given.scale, np.array(_listed(given.zeroPoint) or 0), axis)
         else:
-            return Entry(kind, shape, memory.size, lambda: self._array(tensor))
+            return Entry(kind, shape, memory.size, lambda: self._array(tensor, self._keeps))
         nbytes = memory.size + parameters.scale.nbytes
-        return Entry(kind, shape, nbytes, lambda: quantized(self._array(tensor), kind, parameters), parameters.note)
+        return Entry(
+            kind,
+            shape,
+            nbytes,
+            lambda: from_numbers(self._array(tensor), kind, parameters, self._keeps),
+            parameters.note,
+        )
 
     def _blocks(self, details: Any, shape: Shape) -> Parameters | None:
         """Blocks lie along the last axis. Their scales and zero points are tensors, and -1 stands for none."""
@@ -124,10 +130,10 @@ class _Constants:
         if needed > held or min(shape, default=0) < 0:
             raise ValueError(f"shape {shape} of {kind} needs {needed:,} bytes, but its buffer has {held:,}")
 
-    def _array(self, tensor: Any) -> Array:
+    def _array(self, tensor: Any, keeps: bool = False) -> Any:
         kind, shape, memory = self._kind(tensor), _listed(tensor.shape), self._memory(tensor)
         count = math.prod(shape)
         if kind in _PACKED:
             return unpacked(memory, _PACKED[kind], signed=kind.startswith("int"))[:count].reshape(shape)
         array = np.frombuffer(memory, np.dtype(floats.TYPES.get(kind, kind)), count).reshape(shape)
-        return array.astype(np.float32) if kind in floats.TYPES else array.copy()
+        return floats.loaded(array, keeps) if kind in floats.TYPES else array.copy()

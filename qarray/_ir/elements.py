@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,52 +11,115 @@ from .._base.checks import Array
 
 DType = np.dtype[Any]
 
-# Two to a byte, the even element in the low half.
-UINT4, INT4 = np.dtype([("uint4", "u1")]), np.dtype([("int4", "i1")])
+# Codes with no gaps between them: element `i` starts at bit `i * width`, counting from the first byte's lowest.
+PACKED: dict[str, DType] = {
+    f"{sign}int{bits}": np.dtype([(f"{sign}int{bits}", "u1" if sign else "i1")])
+    for bits in range(2, 8)
+    for sign in ("u", "")
+}
+UINT4, INT4 = PACKED["uint4"], PACKED["int4"]
+_WIDTHS = {dtype: int(name[-1]) for name, dtype in PACKED.items()}
+# Scales in fewer bits. They are read as float32, and only values that they hold are written to them.
+HALF, BFLOAT, POWER = np.dtype([("float16", "f2")]), np.dtype([("bfloat16", "u2")]), np.dtype([("e8m0", "u1")])
+_NARROW = frozenset((HALF, BFLOAT, POWER))
 # Not stored at all: an element is its own position in the buffer.
 POSITION = np.dtype([("position", "i8")])
 
 
-def is_nibble(dtype: DType) -> bool:
+def is_packed(dtype: DType) -> bool:
     """Whether elements share bytes."""
-    return dtype.kind == "V" and dtype.itemsize == 1
+    return dtype.kind == "V" and dtype in _WIDTHS
+
+
+def is_narrow(dtype: DType) -> bool:
+    return dtype.kind == "V" and dtype in _NARROW
 
 
 def bits_of(dtype: DType) -> int:
-    return 4 if is_nibble(dtype) else 8 * dtype.itemsize
+    return _WIDTHS[dtype] if is_packed(dtype) else 8 * dtype.itemsize
+
+
+def group_of(dtype: DType) -> int:
+    """The fewest elements that fill whole bytes."""
+    return 8 // math.gcd(bits_of(dtype), 8)
 
 
 def on_host(dtype: DType) -> DType:
     """The type that elements have in an ndarray."""
-    return dtype[0] if dtype.kind == "V" else dtype
+    return dtype if dtype.kind != "V" else np.dtype(np.float32) if dtype in _NARROW else dtype[0]
 
 
 def bytes_for(count: int, dtype: DType) -> int:
-    """Nibbles take whole 32-bit words, which is what a kernel can change atomically."""
-    return -(-count // 8) * 4 if is_nibble(dtype) else count * dtype.itemsize
+    """Packed codes take whole 32-bit words, which is what a kernel can change atomically."""
+    return -(-count * _WIDTHS[dtype] // 32) * 4 if is_packed(dtype) else count * dtype.itemsize
 
 
-def packed(codes: Array) -> Array:
-    flat = np.zeros(2 * bytes_for(codes.size, UINT4), np.uint8)
-    flat[: codes.size] = codes.reshape(-1).view(np.uint8)
-    return flat[::2] & 15 | flat[1::2] << 4
+def narrowed(values: Array, dtype: DType) -> Array:
+    """Floats that the type holds, as an array of it."""
+    values = np.asarray(values, np.float32)
+    if not is_narrow(dtype):
+        return values
+    raw = values if dtype == HALF else values.view(np.uint32) >> np.uint32(16 if dtype == BFLOAT else 23)
+    return np.asarray(raw.astype(dtype[0])).view(dtype)
+
+
+def widened(stored: Array) -> Array:
+    """The opposite of `narrowed`. E8M0's code 0 is 2**-127."""
+    raw = stored.view(stored.dtype[0])
+    if stored.dtype == HALF:
+        return raw.astype(np.float32)
+    bits = raw.astype(np.uint32)
+    return np.asarray(bits << 16 if stored.dtype == BFLOAT else np.maximum(bits << 23, 1 << 22), np.uint32).view("f4")
+
+
+def packed(codes: Array, bits: int) -> Array:
+    """In C order, and padded to whole words."""
+    group, size = 8 // math.gcd(bits, 8), -(-codes.size * bits // 32) * 4
+    flat = np.zeros(-(-codes.size // 32) * 32, np.uint8)
+    np.bitwise_and(codes.reshape(-1).view(np.uint8), (1 << bits) - 1, flat[: codes.size])
+    groups, memory = flat.reshape(-1, group), np.zeros((flat.size // group, group * bits // 8), np.uint8)
+    for i in range(group):
+        byte, shift = divmod(i * bits, 8)
+        memory[:, byte] |= groups[:, i] << shift
+        if shift + bits > 8:
+            memory[:, byte + 1] |= groups[:, i] >> 8 - shift
+    return memory.reshape(-1)[:size]
 
 
 def unpacked(memory: Array, bits: int, signed: bool = False) -> Array:
     """The codes in the bytes of the last axis, lowest bits first."""
-    raised = np.stack([memory << shift for shift in range(8 - bits, -1, -bits)], -1)
-    raised = raised.reshape(*memory.shape[:-1], memory.shape[-1] * 8 // bits)
-    return raised.view(np.int8 if signed else np.uint8) >> 8 - bits
+    group, outer, count = 8 // math.gcd(bits, 8), memory.shape[:-1], memory.shape[-1] * 8 // bits
+    each = group * bits // 8
+    if spare := -memory.shape[-1] % each:
+        memory = np.concatenate([memory, np.zeros((*outer, spare), np.uint8)], -1)
+    groups = memory.reshape(*outer, memory.shape[-1] // each, each)
+    raised = np.empty((*groups.shape[:-1], group), np.uint8)
+    for i in range(group):
+        byte, shift = divmod(i * bits, 8)
+        if (over := shift + bits - 8) > 0:
+            raised[..., i] = groups[..., byte] >> over | groups[..., byte + 1] << 8 - over
+        else:
+            raised[..., i] = groups[..., byte] << -over
+    codes = raised.reshape(*outer, groups.shape[-2] * group)[..., :count]
+    return codes.view(np.int8 if signed else np.uint8) >> 8 - bits
 
 
-def get_nibbles(memory: Array, positions: Array, dtype: DType) -> Array:
-    raised = memory[positions >> 1] << np.where(positions & 1, np.uint8(0), np.uint8(4))
-    return np.asarray(raised.view(on_host(dtype)) >> 4)
+def get_packed(memory: Array, positions: Array, dtype: DType) -> Array:
+    bits = bits_of(dtype)
+    first = positions * bits
+    both = memory[first >> 3] | memory[first + bits - 1 >> 3].astype(np.uint16) << 8
+    raised = np.asarray(both >> (first & 7) << 8 - bits).astype(np.uint8)
+    return np.asarray(raised.view(on_host(dtype)) >> 8 - bits)
 
 
-def set_nibbles(memory: Array, positions: Array, codes: Array) -> None:
-    low = np.broadcast_to(codes, positions.shape).astype(np.uint8) & 15
-    for half in (0, 1):
-        chosen = positions & 1 == half
-        at = positions[chosen] >> 1
-        memory[at] = memory[at] & (0xF0 >> 4 * half) | low[chosen] << 4 * half
+def set_packed(memory: Array, positions: Array, codes: Array, dtype: DType) -> None:
+    """Elements that start at the same bit of their bytes never share one."""
+    bits, group = bits_of(dtype), group_of(dtype)
+    mask, places = (1 << bits) - 1, positions & group - 1
+    low = np.broadcast_to(codes, positions.shape).astype(np.uint8) & mask
+    for i in range(group):
+        chosen, shift = places == i, i * bits % 8
+        at, new = positions[chosen] * bits >> 3, low[chosen]
+        memory[at] = memory[at] & (~(mask << shift) & 255) | new << shift
+        if shift + bits > 8:
+            memory[at + 1] = memory[at + 1] & (~(mask >> 8 - shift) & 255) | new >> 8 - shift

@@ -208,6 +208,24 @@ def library(ufunc: np.ufunc, c_name: str) -> Op:
     return Op(ufunc.__name__, ufunc, call, built_in=c_name)
 
 
+@functools.cache
+def picking(table: bytes) -> Op:
+    """The float32 of those that an index picks. There are a power of two of them."""
+    values = np.frombuffer(table, F32)
+
+    def text(part: Any) -> str:
+        if (half := len(part) // 2) > 8:
+            return f"(({{0}} & {half}) != 0 ? {text(part[half:])} : {text(part[:half])})"
+        return f"picked({listed(part)}, {{0}})"
+
+    return Op("picking", functools.partial(np.take, values, mode="wrap"), text(values), F32)
+
+
+def listed(values: Any) -> str:
+    """Up to 16 floats as a vector of OpenCL C, repeated to fill it."""
+    return f"(float16)({', '.join(f'{float(x).hex()}f' for x in np.resize(values, 16))})"
+
+
 def _cast(dtype: DType) -> Op:
     return Op(f"to_{dtype}", operator.methodcaller("astype", dtype), "CONVERT({T}, {0})", dtype)
 

@@ -41,10 +41,12 @@ class View(NamedTuple):
     @staticmethod
     def of(value: Any, dtype: DType | None = None) -> View:
         """A view of a private copy."""
-        if dtype is None or not elements.is_nibble(dtype):
+        if dtype is None or dtype.kind != "V":
             return _over(np.array(value, dtype, order="C"))
+        if elements.is_narrow(dtype):
+            return _over(np.array(elements.narrowed(value, dtype), order="C"))
         codes = np.asarray(value, elements.on_host(dtype), order="C")
-        host = elements.packed(codes)
+        host = elements.packed(codes, elements.bits_of(dtype))
         return View(Buffer(host.nbytes, host), dtype, codes.shape, dense_strides(codes.shape))
 
     @staticmethod
@@ -136,21 +138,24 @@ class View(NamedTuple):
         if self.dtype == elements.POSITION:
             return self.positions()
         low, high = self.extent
-        if elements.is_nibble(self.dtype):
-            memory, skipped = self.buffer.read(low // 2, (high + 1) // 2), low // 2 * 2
+        if elements.is_packed(self.dtype):
+            bits, skipped = elements.bits_of(dtype), low - low % elements.group_of(dtype)
+            memory = self.buffer.read(skipped * bits // 8, -(-high * bits // 8))
             if high - low > 8 * self.size:
-                return elements.get_nibbles(memory, self.positions() - skipped, self.dtype)
-            return self._within(elements.unpacked(memory, 4, self.dtype == elements.INT4), self.start - skipped)
+                return elements.get_packed(memory, self.positions() - skipped, self.dtype)
+            return self._within(elements.unpacked(memory, bits, dtype[0].kind == "i"), self.start - skipped)
         size = self.dtype.itemsize
-        return self._within(self.buffer.read(low * size, high * size), self.start - low)
+        found = self._within(self.buffer.read(low * size, high * size), self.start - low)
+        return elements.widened(found) if elements.is_narrow(dtype) else found
 
     def write(self, values: Array, where: Any = ...) -> None:
         """Sets elements on the host. Integers wrap."""
         if 0 in self.shape:
             return
-        if elements.is_nibble(self.dtype):
-            self.buffer.write(elements.set_nibbles, self.positions(where), values)
+        if elements.is_packed(self.dtype):
+            self.buffer.write(elements.set_packed, self.positions(where), values, self.dtype)
         else:
+            values = elements.narrowed(values, self.dtype) if elements.is_narrow(self.dtype) else values
             self.buffer.write(lambda memory: self._within(memory, self.start).__setitem__(where, np.asarray(values)))
 
     def on_host(self) -> View:
@@ -165,16 +170,17 @@ class View(NamedTuple):
     def look_up(self, positions: Array) -> Array:
         """The elements that lie so far after this view's start."""
         memory = self.buffer.read(0, self.buffer.nbytes)
-        if elements.is_nibble(self.dtype):
-            return elements.get_nibbles(memory, np.asarray(positions + self.start), self.dtype)
-        return memory.view(self.dtype)[positions + self.start]
+        if elements.is_packed(self.dtype):
+            return elements.get_packed(memory, np.asarray(positions + self.start), self.dtype)
+        found = memory.view(self.dtype)[positions + self.start]
+        return elements.widened(np.asarray(found)) if elements.is_narrow(self.dtype) else found
 
     @property
     def overlaps_itself(self) -> bool:
         return _overlaps(self.shape, self.strides)
 
     def _within(self, memory: Array, start: int) -> Array:
-        dtype = elements.on_host(self.dtype)
+        dtype = self.dtype[0] if elements.is_packed(self.dtype) else self.dtype
         return np.ndarray(self.shape, dtype, memory, start * dtype.itemsize, self.byte_strides)
 
     def spread(self, blocks: Shape, shape: Shape) -> View:

@@ -40,5 +40,8 @@ def token(q: QArray) -> tuple[Any, ...]:
         qtype.include_zero,
         qtype.missing,
         qtype.elastic,
+        qtype._storage.table,
+        qtype.scale_dtype,
+        qtype.signed_scale,
         *digests,
     )

@@ -203,7 +203,7 @@ def _zeros_like(
     a = rest.pop("prototype", a)
     shape = a.shape if shape is None else checks.shape_of(shape)
     grid, storage = a._tensor.grid, a._tensor.format
-    lacks_zero = storage.has_intercept and not storage.is_elastic and function is np.zeros_like
+    lacks_zero = storage.is_shifted and not storage.is_elastic and function is np.zeros_like
     if dtype is not None or not subok or (shape != a.shape and grid.blocks) or lacks_zero:
         return function(stand_in(a), dtype, "C" if order == "K" else order, shape=shape, **rest)
     job = Job.on(function.__name__, [a._tensor], int(np.prod(shape)))

@@ -12,7 +12,7 @@ from .._engine import clipping, fitting
 from .._engine.grid import Fit
 from .._engine.histogram import Histogram
 from .._engine.job import Job
-from .._formats.qtype import QType, as_qtype, pickled_fields, traits_of
+from .._formats.qtype import QType, as_qtype, pickled_fields, traits_of, version_of
 from .._ir.expr import F32
 from .._ir.view import View, boxes
 from .._reference import HOST
@@ -40,6 +40,8 @@ class Calibrator:
             raise ValueError(f"qtype already has a scale, so there is nothing to calibrate: {self._wanted}")
         if self._wanted.block_size is not None:
             raise ValueError("qtype has a block_size, but blocks belong to one array; use quantize")
+        if not self._wanted._storage.is_uniform and self._method.name == "mse":
+            raise ValueError("a calibrator's method='mse' is for integers; use 'minmax' or 'percentile'")
         if not self._wanted.include_zero and self._method.name != "minmax":
             raise ValueError(f"with include_zero=False a calibrator takes only method='minmax'; got {method!r}")
 
@@ -73,15 +75,17 @@ class Calibrator:
         """The grid for the batches so far."""
         if self._seen is None:
             raise ValueError("the calibrator has seen no values yet; call update first")
-        wanted = Fit(self._wanted._storage, bool(self._wanted.symmetric), (1,))
+        wanted = Fit(self._wanted._storage, bool(self._wanted.symmetric), (1,), self._wanted._scales)
         low, high = (View.of(np.nan_to_num(end), F32) for end in clipping.clipped(self._seen, wanted, self._method))
         grid = fitting.from_range(Job("range", HOST), low, high, wanted)
         parameters: dict[str, Any] = {name: view.read() for name, view in grid.parameters.items()}
-        return QType(wanted.storage.name, **parameters, axis=self._wanted.axis, **traits_of(wanted.storage))
+        return QType(
+            wanted.storage.name, **parameters, axis=self._wanted.axis, **traits_of(wanted.storage, wanted.scales)
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         seen = self._seen and self._seen.arrays()
-        return {"version": self._wanted._storage.version, "qtype": self._wanted, **self._method._asdict(), "seen": seen}
+        return {"version": version_of(self._wanted), "qtype": self._wanted, **self._method._asdict(), "seen": seen}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         fields = pickled_fields(state)

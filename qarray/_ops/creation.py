@@ -8,15 +8,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._array import QArray, converted, source_for, wrap
+from .._array import QArray, source_for, wrap
 from .._base import checks, foreign
 from .._base.checks import Array
 from .._base.recording import traceable
-from .._engine import clipping, fitting, results
+from .._engine import clipping, conversion, fitting, results
 from .._engine.grid import Fit, resolve
 from .._engine.job import Job
 from .._engine.tensor import Tensor
 from .._formats.qtype import QType, as_qtype, either_offset, traits_of
+
+_BY_INPUTS = ("search", "gptq")
 
 
 @traceable
@@ -37,21 +39,39 @@ def quantize(
     include_zero: bool | None = None,
     missing: bool | int | None = None,
     elastic: bool | None = None,
+    table: ArrayLike | None = None,
+    scale_dtype: Any = None,
+    signed_scale: bool | None = None,
+    inputs: Any = None,
+    input_axis: int | None = None,
 ) -> QArray:
     """Rounds real values to a QArray.
 
-    ``qtype`` is a QType or a storage, and the keywords are those of QType. Without a scale the grid is fitted to
-    ``x``, which must then be finite. With one, infinities saturate and NaN becomes the offset. With
+    ``qtype`` is a QType, a storage or a scheme, and the keywords are those of QType. Without a scale the grid is
+    fitted to ``x``, which must then be finite. With one, infinities saturate and NaN becomes the offset. With
     ``missing``, NaN and masked elements become that code. An xarray DataArray gives one that holds the QArray.
 
     ``method`` chooses the range to fit: ``"minmax"`` clips nothing, ``"percentile"`` clips what lies beyond
-    ``percentile`` (99.99 by default), and ``"mse"`` seeks the least squared error.
+    ``percentile`` (99.99 by default), and ``"mse"`` seeks the least squared error. ``"search"`` seeks it on
+    the device, over both signs of the scale and every code.
+
+    For a matrix of weights, ``inputs`` are samples of what it will multiply, or an iterator of batches of them, and
+    ``input_axis`` is the axis that they meet. ``"search"`` then favours the weights that matter, and ``"gptq"`` also
+    rounds with error feedback.
     """
     given = {"scale": scale, "offset": either_offset(offset, zero_point), "axis": axis, "block_size": block_size}
     traits = {"include_zero": include_zero, "missing": missing, "elastic": elastic}
-    qtype = _completed(qtype, given | {"symmetric": symmetric, "intercept": intercept} | traits)
-    how = clipping.checked_method(method, percentile)
-    result = wrap(converted("quantize", source_for("x", x, qtype._storage), qtype, how, rounding))
+    more = {"table": table, "scale_dtype": scale_dtype, "signed_scale": signed_scale}
+    qtype = _completed(qtype, given | {"symmetric": symmetric, "intercept": intercept} | traits | more)
+    how, source = clipping.checked_method(method, percentile, _BY_INPUTS), source_for("x", x, qtype._storage)
+    if inputs is None:
+        if method == "gptq" or input_axis is not None:
+            raise ValueError("method='gptq' and input_axis need inputs: samples of what x will multiply")
+        result = wrap(conversion.converted("quantize", source, qtype, how, rounding))
+    elif method not in _BY_INPUTS:
+        raise ValueError(f"inputs belong to method='search' or 'gptq'; got method={method!r}")
+    else:
+        result = wrap(conversion.for_inputs(source, qtype, how, rounding, inputs, input_axis))
     return result if type(x) is np.ndarray or not foreign.is_labelled(x) else foreign.relabelled(x, result)
 
 
@@ -78,6 +98,8 @@ def empty(shape: Any, qtype: Any, **keywords: Any) -> QArray:
 def zeros(shape: Any, qtype: Any, **keywords: Any) -> QArray:
     """A QArray of zeros on ``qtype``'s grid. The keywords are those of QType. An elastic one needs no scale."""
     job, out = _allocated("zeros", shape, qtype := _completed(qtype, keywords))
+    if out.format.lacks_zero:
+        raise ValueError(f"zero is not in the table of {qtype}; use empty")
     if out.format.has_intercept and qtype.scale is not None:
         nearest = quantize(np.zeros(np.shape(qtype.scale), np.float32), _per_scale(qtype)).dequantize()
         if not (abs(nearest) <= abs(qtype.scale) / 2).all():
@@ -101,6 +123,8 @@ def _completed(qtype: Any, keywords: dict[str, Any]) -> QType:
         return base
     if base._storage.is_float:
         return QType(base.storage, **given)
+    if base._scheme is not None:
+        return QType(base._scheme.name, axis=given.pop("axis", base.axis), **given)
     fields = {name: getattr(base, name) for name in ("axis", "block_size") if getattr(base, name) is not None}
     if base.scale is not None:
         fields |= {
@@ -108,14 +132,14 @@ def _completed(qtype: Any, keywords: dict[str, Any]) -> QType:
             "offset": base.offset,
             "intercept": None if base.include_zero else base.intercept,
         }
-    elif base.include_zero and base.symmetric != QType(base.storage).symmetric:
+    elif base.include_zero and base.symmetric != base._storage.signed:
         fields["symmetric"] = base.symmetric
-    fields |= traits_of(base._storage)
+    fields |= traits_of(base._storage, base._scales)
     if given.get("missing") is True and base.missing is not None:
         del given["missing"]
     for name in given.keys() - {"elastic"}:
         is_open = base.scale is None or name in ("missing", "include_zero")
-        if not is_open or (name in fields and fields[name] != given[name]):
+        if not is_open or (name in fields and not np.array_equal(fields[name], given[name])):
             raise ValueError(f"{name} cannot be given beside qtype={base}, which already settles it")
     return QType(base.storage, **(fields | given))
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .._array import QArray, float_rule, is_number, number, operand
+from .._array import QArray, is_number, number, operand
 from .._base import checks, settings
 from .._base.checks import Shape
 from .._base.recording import traceable
@@ -20,7 +20,7 @@ from .._engine.job import Formula, Job, order_of, plain, values
 from .._engine.planning import planned
 from .._engine.tensor import Tensor
 from .._engine.writes import planned_into, writable
-from .._formats.format import OVERFLOWS
+from .._formats.format import OVERFLOWS, float_rule
 from .._ir import expr as e
 from .._ir import graph
 from .._ir.expr import BOOL, F32, F64, I32, DType, Expr

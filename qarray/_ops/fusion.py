@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from .._array import QArray, float_rule, is_number
+from .._array import QArray, is_number
 from .._base import checks
-from .._formats.format import OVERFLOWS
+from .._formats.format import OVERFLOWS, float_rule
 from .._formats.qtype import as_qtype
 from .._ir import operations
 from .._ir.expr import BOOL, F32

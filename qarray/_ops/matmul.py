@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._array import float_rule, operand
+from .._array import operand
 from .._base import checks
 from .._base.checks import Shape
 from .._base.recording import traceable
@@ -16,7 +16,7 @@ from .._engine.planning import planned
 from .._engine.tensor import Tensor
 from .._engine.writes import planned_into
 from .._formats import floats
-from .._formats.format import RULES
+from .._formats.format import RULES, float_rule
 from .._ir.expr import F32
 from .._ir.losses import WRITE, Check
 from .._ir.view import View
@@ -75,7 +75,7 @@ def _multiplied(
     how, unrounded = epilogue_of([left, right], out, shape, *arguments), Grid.unit(floats.plain(F32))
     job = Job.on("matmul", [left, right], product.work(shape, left.shape[-1]), out)
     job = job._replace(check=Check(WRITE)) if warns else job
-    if plain_out and float_type(left, right) == F32 and (left.format.is_float or right.format.is_float):
+    if plain_out and float_type(left, right) == F32 and not (left.format.is_uniform and right.format.is_uniform):
         how = how._replace(target=unrounded)
     result = product.matmul(job, left, right, shape, how)
     if plain_out and not result.format.is_plain:

@@ -11,6 +11,7 @@ import numpy as np
 from .._base.checks import Array, Shape
 from .._ir import expr as e
 from .._ir import losses
+from .._ir.elements import POSITION, is_packed
 from .._ir.evaluation import evaluate
 from .._ir.expr import Expr
 from .._ir.primitives import Attention, FloatProduct, Fold, Primitive, Product, Reduction, Select, Sort, Stage, Term
@@ -53,8 +54,9 @@ class _Inputs:
     def __init__(self, exprs: tuple[Expr, ...], views: Mapping[str, View], given: Mapping[str, Array]) -> None:
         used = {name: views[name] for name in e.names(exprs) if name not in given}
         self._tables = {name: used.pop(name).on_host() for name in list(used) if name in e.tables(exprs)}
-        # Nibbles and positions grow as they are read, so only a box of them is.
-        self._unread = {name: used.pop(name).on_host() for name in list(used) if used[name].dtype.kind == "V"}
+        # Packed codes and positions grow as they are read, so only a box of them is.
+        grow = [name for name, view in used.items() if is_packed(view.dtype) or view.dtype == POSITION]
+        self._unread = {name: used.pop(name).on_host() for name in grow}
         self._views = used
         self._arrays = {name: view.stored().read() for name, view in used.items()} | dict(given)
 

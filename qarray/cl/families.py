@@ -7,6 +7,7 @@ from typing import Any
 from .._ir.primitives import Attention, FloatProduct, Primitive, Reduction, Select, Sort, Stage
 from .attention.family import ATTENTION
 from .float_gemm.family import FLOAT_GEMM
+from .gemm import float8
 from .gemm.family import GEMM
 from .map import elementwise
 from .reduce import folding
@@ -16,7 +17,7 @@ from .streamed import exact, floats
 
 # One kernel serves both kinds of product. Only the depthwise variant goes before it.
 GEMM.variants.insert(1, exact.VARIANT)
-FLOAT_GEMM.variants[:0] = floats.VARIANTS
+FLOAT_GEMM.variants[:0] = [float8.VARIANT, *floats.VARIANTS]
 # These have one variant each, made of what the driver's trial has checked.
 MAP = Family("elementwise", [Variant("portable", lambda lowering, _, op, stage: elementwise.run(lowering, op, stage))])
 REDUCE = Family("reduction", [Variant("portable", lambda lowering, _, op, folds: folding.lower(lowering, op, folds))])

@@ -33,7 +33,7 @@ def reshape_weights(w: Any, bias: Any = None) -> Call:
     if addend is not None and addend.shape != outer:
         raise ValueError(f"bias must have shape {outer} for {weights}; got {addend}")
     if addend is not None and weights.quantized:
-        if not w._tensor.grid.storage.signed or np.any(w.offset) or not w.qtype.include_zero:
+        if not (w._tensor.format.signed and w.qtype.include_zero) or np.any(w.offset):
             raise ValueError(f"{weights} is asymmetric and cannot carry a bias row; add the bias in output_stage")
         if max(w._tensor.varying, default=0) >= len(outer):
             raise ValueError(f"{weights} has scales along a summed axis, which leaves none for a bias row")

@@ -106,7 +106,7 @@ def locally_connected2d(
     how = epilogue_of([images, filters], None, shape, None, *clamp_of(activation), named(qtype), rounding)
     how = how._replace(bias=addend)
     job = Job.on("locally_connected2d", [images, filters], product.work(shape, math.prod(filters.shape[2:])))
-    if not (images.format.is_float or filters.format.is_float):
+    if images.format.is_uniform and filters.format.is_uniform:
         images, filters = product.narrowed(job, images, filters, (), (1,))
     return delivered(local.layer(job, images, filters, window, how), None)
 

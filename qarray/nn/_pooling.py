@@ -57,7 +57,10 @@ def _max_pooled(source: Tensor, geometry: Any) -> Tensor:
     elif not images.format.is_float:
         windows = patches(job, job.dense(values(images)), window, View.of(-np.inf, F32))
         pooled = results.quantize(
-            job, plain(job.folded(plain(windows), _WINDOW_AXES, e.maximum)), _with_window_axes(images.grid)
+            job,
+            plain(job.folded(plain(windows), _WINDOW_AXES, e.maximum)),
+            _with_window_axes(images.grid),
+            overflow="keep",
         )
         pooled = Tensor(pooled.codes, images.grid)
     else:

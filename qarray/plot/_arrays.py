@@ -52,19 +52,21 @@ def values(
         ax.legend(fontsize="small")
         return ax
     placed = part.places(true)[np.isfinite(true)]
-    codes = part.codes[part.codes != grid.storage.missing].astype(np.int64)
+    codes = grid.storage.place_of(part.codes[np.isfinite(part.values())]).astype(np.int64)
     if not codes.size:
         raise ValueError("every code of q is missing, so there is nothing to plot")
-    (first, last), low, high = grid.storage.ends, codes.min(), codes.max()
+    (first, last), low, high = grid.storage.place_of(np.array(grid.storage.ends)).astype(int), codes.min(), codes.max()
     # Data that uses little of its grid, as it does far from zero, is shown over its own range.
     is_narrow = grid.storage.holds_sums or (last - first > _MOST_LINES and 4 * (high - low) < last - first)
     low, high = (low, high) if is_narrow else (first, last)
-    step, zero, intercept = (1.0, 0.0, 0.0) if grid.blocks else map(float, (part.scale, part.offset, part.intercept))
+    in_codes = bool(grid.blocks) or not grid.storage.is_uniform
+    step, zero, intercept = (1.0, 0.0, 0.0) if in_codes else map(float, (part.scale, part.offset, part.intercept))
 
     def at(code: Any) -> Any:
         return (code - zero) * step + intercept
 
     xlabel = "code, each value on its own grid" if grid.blocks else "value"
+    xlabel = xlabel if grid.storage.is_uniform else "level of the table, from the lowest"
     ax = prepared(ax, title, sampled(xlabel, part.codes.size, quantized.size), "share of the values, per step")
     if q is not None and placed.size:
         # A far outlier must not squeeze the grid out of sight.
@@ -87,7 +89,7 @@ def values(
         ax.axvline(at(end), color="C3", linestyle="--", linewidth=1, label=None if i else label)
     if is_narrow and not grid.storage.holds_sums:
         ax.set_xlabel(f"{ax.get_xlabel()} ({(high - low + 1) / (last - first + 1):.1%} of the grid)")
-    if grid.blocks:
+    if in_codes:
         ax.locator_params("x", integer=True)
     if log:
         ax.set_yscale("log")

@@ -12,8 +12,7 @@ from numpy.typing import ArrayLike
 from .._array import QArray
 from .._base import checks
 from .._base.checks import Array, Shape
-from .._formats.qtype import QType
-from .._formats.table import FORMATS
+from .._formats.qtype import QType, additions
 from . import _diagnosis
 from ._parameters import intercepts, per_element
 
@@ -45,7 +44,9 @@ def assert_codes_equal(
         if unrounded.shape != got.shape:
             raise ValueError(f"unrounded must have the codes' shape {got.shape}; got {unrounded.shape}")
     parameters = [(*per_element(qtype, got.shape), intercepts(qtype, got.shape)) for qtype in grids]
-    same_grid = len(grids) < 2 or (all(map(np.array_equal, *parameters)) and grids[0].missing == grids[1].missing)
+    same_grid = len(grids) < 2 or (all(map(np.array_equal, *parameters)) and _is_alike(*grids))
+    if grids and grids[0].table is not None and same_grid:
+        return _assert_levels_close(got, wanted, grids[0], atol)
     distance = np.maximum(got, wanted).astype(np.uint64).ravel() - np.minimum(got, wanted).astype(np.uint64).ravel()
     wrong = distance > atol
     if grids and grids[0].missing is not None:  # no tolerance reaches NaN
@@ -88,6 +89,12 @@ def assert_within_steps(q: QArray | ArrayLike, reference: QArray | ArrayLike, st
         raise ValueError(f"steps must be finite and at least 0; got {steps}")
     if isinstance(q, QArray) and q._tensor.format.is_float:
         return _assert_within_spacings(q, _values(reference), steps)
+    if isinstance(q, QArray) and not q._tensor.format.is_uniform:
+        return _assert_within_levels(q, _values(reference), steps)
+    if not isinstance(q, QArray) and isinstance(reference, QArray) and reference.qtype.table is not None:
+        grid = reference.qtype
+        layout: dict[str, Any] = {"axis": grid.axis, "block_size": grid.block_size, **additions(grid)}
+        return _assert_within_levels(QArray(q, grid.scale, storage=grid.storage, **layout), _values(reference), steps)
     codes, wanted = _codes("q", q), _values(reference)
     _same_shape("the reference", codes.shape, wanted.shape)
     qtype = next((side.qtype for side in (q, reference) if isinstance(side, QArray)), QType("int32", 1))
@@ -112,13 +119,45 @@ def assert_within_steps(q: QArray | ArrayLike, reference: QArray | ArrayLike, st
         f"  actual:    {_element(codes, worst, (scale, offset, intercept))}",
         f"  reference: code {exact[worst] + offset[worst]:.12g}, value {wanted[worst]:.9g}",
     ]
-    storage, place = FORMATS[qtype.storage], exact + offset
+    storage, place = qtype._storage, exact + offset
     clipped = ((codes == storage.low) & (place < storage.low)) | ((codes == storage.high) & (place > storage.high))
     if clipped[wrong].all():
         lines.append(f"All of them saturated: the reference is outside the range of this {storage.name} grid.")
     elif not np.isnan(distance).any():
         lines += _diagnosis.by_rounding(codes, qtype, reference if isinstance(reference, QArray) else wanted)
     raise AssertionError("\n".join(lines))
+
+
+def _is_alike(a: QType, b: QType) -> bool:
+    return a.missing == b.missing and repr(a.table) == repr(b.table) and a._storage.table == b._storage.table
+
+
+def _assert_levels_close(got: Array, wanted: Array, qtype: QType, atol: int) -> None:
+    """Codes are as far apart as their values are among the table's. All NaNs are equal, and so are both zeros."""
+    __tracebackhide__ = True
+    entries, scale = np.asarray(qtype.table), per_element(qtype, got.shape)[0]
+    levels = np.unique(entries, return_inverse=True)[1]
+    got, wanted = (qtype._storage.checked_codes(side) for side in (got, wanted))
+    distance = abs(levels[got] - levels[wanted])
+    if (wrong := (distance > atol) | (np.isnan(entries[got]) != np.isnan(entries[wanted]))).any():
+        worst = _index(np.argmax(distance * wrong), got.shape)
+        actual, expected = (f"code {x[worst]}, value {entries[x[worst]] * scale[worst]:.8g}" for x in (got, wanted))
+        raise AssertionError(
+            f"{_share(wrong)} codes differ{f' by more than {atol}' if atol else ''}. The worst is at index {worst}, "
+            f"off by {distance[worst]}:\n  actual:   {actual}\n  expected: {expected}"
+        )
+
+
+def _assert_within_levels(q: QArray, reference: Array, steps: float) -> None:
+    """A step is the distance between the two values of the table that the reference lies between."""
+    __tracebackhide__ = True
+    _same_shape("the reference", q.shape, reference.shape)
+    storage, found, scale = q._tensor.format, q.dequantize(), per_element(q.qtype, q.shape)[0]
+    with np.errstate(all="ignore"):
+        ends = [storage.places(reference / scale * (1 + side * 2.0**-22)) for side in (-1, 1)]
+        distance = np.minimum(*(abs(storage.place_of(q.codes) - end) for end in ends))
+    is_same = (found == reference) | (np.isnan(found) & np.isnan(reference))
+    _report_values(found, reference, np.where(is_same, 0, distance), steps)
 
 
 def _assert_floats_close(actual: Any, expected: Any, atol: int) -> None:
@@ -152,8 +191,13 @@ def _assert_within_spacings(q: QArray, reference: Array, steps: float) -> None:
         rounded = storage.values(storage.nearest_codes(reference), np.ones(()), np.zeros(()))
         is_same = ~np.isfinite(found) & ((found == rounded) | (np.isnan(found) & np.isnan(reference)))
         distance = np.where(is_same, 0, (abs(found - reference) - 2.0**-24 * abs(reference)) / (above - below))
+    _report_values(found, reference, distance, steps)
+
+
+def _report_values(found: Array, reference: Array, distance: Array, steps: float) -> None:
+    __tracebackhide__ = True
     if (wrong := ~(distance <= steps)).any():
-        worst = _index(np.argmax(np.where(wrong, distance, 0)), q.shape)
+        worst = _index(np.argmax(np.where(wrong, distance, 0)), found.shape)
         raise AssertionError(
             f"{_share(wrong)} values are more than {steps:g} steps from the reference. The worst is at index {worst}:\n"
             f"  actual:    {found[worst]:.9g}\n  reference: {reference[worst]:.9g}"
@@ -172,7 +216,7 @@ def _codes(name: str, value: Any) -> Array:
 def _values(reference: Any) -> Array:
     if not isinstance(reference, QArray):
         return checks.real_array("reference", reference).astype(np.float64)
-    if reference._tensor.format.is_float:
+    if not reference._tensor.format.is_uniform:
         return reference.dequantize().astype(np.float64)
     (scale, offset), codes = per_element(qtype := reference.qtype, reference.shape), reference.codes
     real = (codes - offset) * scale.astype(np.float64) + intercepts(qtype, codes.shape)

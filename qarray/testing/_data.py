@@ -17,7 +17,6 @@ from hypothesis import strategies as st
 from .._base.checks import Array, Shape
 from .._formats.format import Format
 from .._formats.qtype import QType
-from .._formats.table import FORMATS
 from ._parameters import intercepts, per_element
 
 T = TypeVar("T")
@@ -76,7 +75,7 @@ def codes(draw: st.DrawFn, window: Window, qtype: QType, low: int, high: int) ->
     """int64 codes in `low..high`."""
     texture = pick(draw, *["uniform"] * 9, *["small"] * 3, *["ends"] * 2, "low", "high")
     # Mostly every bit is kept. Fewer are for shrinking, towards code 0.
-    width = FORMATS[qtype.storage].bits
+    width = qtype._storage.bits
     dropped = pick(draw, width - 2, width // 2, *[0] * 22)
     bits = noise(draw, window)
     chance, bits = bits & 15, bits >> 4
@@ -126,15 +125,19 @@ def _between_floats(draw: st.DrawFn, window: Window, storage: Format) -> Array:
 
 def reals(draw: st.DrawFn, window: Window, qtype: QType) -> Array:
     """Finite float32 values on the grid, at its ties, a hair from its ties, in between, and past its ends."""
-    kind, (scale, offset) = FORMATS[qtype.storage], per_element(qtype, shape_of(window))
+    kind, (scale, offset) = qtype._storage.base, per_element(qtype, shape_of(window))
     if kind.is_float:
         return _between_floats(draw, window, kind)
-    steps = codes(draw, window, qtype, kind.low, kind.high) - offset
+    levels = getattr(kind, "levels", None)
+    steps = codes(draw, window, qtype, kind.low, kind.high if levels is None else len(levels) - 1) - offset
     kinds = pick(draw, 1, 2, 4, 6, 7, 8, 8, 8, 8, 8, 8, 8)  # how many of the eight below are in use
     bits = noise(draw, window)
     which, bits = np.minimum(bits & 7, kinds - 1), bits >> 3
     half, between, far = (bits & 1) - 0.5, (bits >> 1) % 1024 / 1024 - 0.5, 2.0 ** ((bits >> 1) % 40)
     steps = steps + np.choose(which, [0, half, half, half, half, half, between, 2 * half * far])
+    if levels is not None:
+        beyond = np.minimum(steps, 0) + np.maximum(steps - len(levels) + 1, 0)
+        steps = np.interp(steps, np.arange(len(levels)), levels) + beyond * kind.last_step * abs(levels).max()
     largest = np.finfo(np.float32).max
     with np.errstate(over="ignore", under="ignore"):
         x = np.clip(steps * scale.astype(np.float64) + intercepts(qtype, shape_of(window)), -largest, largest).astype(

@@ -10,7 +10,6 @@ from .._array import QArray
 from .._base.checks import Array
 from .._formats.format import FLOAT_RULES, RULES
 from .._formats.qtype import QType
-from .._formats.table import FORMATS
 from .._ops.creation import quantize
 from .._options import options
 from ._parameters import intercepts, per_element
@@ -36,7 +35,9 @@ def _roundings(qtype: QType, unrounded: QArray | Array) -> Iterator[tuple[str, A
         else FLOAT_RULES
     ):
         yield f"rounding={rule!r}", quantize(unrounded, qtype, rounding=rule).codes
-    storage, (scale, offset) = FORMATS[qtype.storage], per_element(qtype, unrounded.shape)
+    if not qtype._storage.is_uniform:
+        return
+    storage, (scale, offset) = qtype._storage, per_element(qtype, unrounded.shape)
     x = np.asarray(unrounded, np.float32) - intercepts(qtype, unrounded.shape)
     t = (x / scale).astype(np.float64)
     mistakes = {_HALF_UP: np.floor(t + 0.5), "rounding down, as >> does": np.floor(t)}

@@ -14,7 +14,6 @@ import numpy as np
 from .._array import QArray
 from .._base.checks import Array, Shape
 from .._formats.qtype import QType, traits_of
-from .._formats.table import FORMATS
 
 # The ways that one axis of a view can lie in its base: its source text, and the slice.
 CUTS = {":": np.s_[:], "::-1": np.s_[::-1], "1:-1": np.s_[1:-1], "::2": np.s_[::2]}
@@ -59,7 +58,7 @@ class DrawnReals(tuple[Array, QType]):
 def laid_out(codes: Array, qtype: QType, order: Shape, cuts: Sequence[str]) -> QArray:
     """The codes as a view, of a base whose axes are theirs in `order` and are each cut in one of the CUTS."""
     parameters, axis = [qtype.scale, qtype.offset, qtype.intercept], qtype.axis
-    kind = FORMATS[qtype.storage]
+    kind = qtype._storage.base
     codes = codes.transpose(order)
     if axis is not None:
         axis = order.index(axis % codes.ndim)
@@ -72,7 +71,7 @@ def laid_out(codes: Array, qtype: QType, order: Shape, cuts: Sequence[str]) -> Q
     # What lies between the view's codes differs from its neighbours, so that reading it shows.
     whole = np.array(kind.codes_of(kind.low + kind.high - kind.ranks(_uncut(codes, cuts))))
     whole[key] = codes
-    more = traits_of(qtype._storage) | ({} if qtype.include_zero else {"intercept": parameters[2]})
+    more = traits_of(qtype._storage, qtype._scales) | ({} if qtype.include_zero else {"intercept": parameters[2]})
     base = QArray(whole, *parameters[:2], axis=axis, block_size=qtype.block_size, storage=qtype.storage, **more)
 
     view, steps = base, ""
@@ -106,7 +105,8 @@ def _unless_long(source: str, summary: str) -> str:
 def _parameters(qtype: QType) -> str:
     layout = {"axis": qtype.axis, "block_size": qtype.block_size}
     parts = {"scale": _literal(qtype.scale, True), "offset": _literal(qtype.offset), **layout}
-    parts |= traits_of(qtype._storage) | {"intercept": None if qtype.include_zero else _literal(qtype.intercept, True)}
+    parts |= {name: repr(value) for name, value in traits_of(qtype._storage, qtype._scales).items()}
+    parts |= {"intercept": None if qtype.include_zero else _literal(qtype.intercept, True)}
     return ", ".join(f"{name}={value}" for name, value in parts.items() if value is not None)
 
 

@@ -12,7 +12,9 @@ from .._base import checks
 from .._engine.grid import resolve
 from .._formats.format import Format
 from .._formats.qtype import QType, additions, traits_of
+from .._formats.schemes import SCHEMES
 from .._formats.table import format_of
+from .._ir.expr import F32, DType
 from . import _data
 from ._arguments import checking, drawn
 from ._data import Window, pick
@@ -35,6 +37,7 @@ class Recipe(NamedTuple):
     block_size: int | None = None
     scale: Any = None
     offset: Any = None
+    scales: DType = F32
 
 
 def wanted(draw: st.DrawFn, name: str, option: Any, storages: tuple[str, ...]) -> Recipe | QType:
@@ -42,12 +45,16 @@ def wanted(draw: st.DrawFn, name: str, option: Any, storages: tuple[str, ...]) -
     value = drawn(draw, option)
     if not isinstance(value, QType):
         value = pick(draw, *storages) if value is None else value
-        with checking():
-            return Recipe(format_of(value, f"{name}, if not a QType,"))
-    if value.scale is not None:
-        return value
-    storage = value._storage
-    return Recipe(storage, value.axis, value.block_size, offset=storage.middle if value.symmetric else None)
+        if not isinstance(value, str) or value not in SCHEMES:
+            with checking():
+                return Recipe(format_of(value, f"{name}, if not a QType,"))
+        value = QType(value)
+    return value if value.scale is not None else recipe_for(value)
+
+
+def recipe_for(qtype: QType) -> Recipe:
+    offset = qtype._storage.middle if qtype.symmetric else qtype._scheme and qtype._storage.anchor
+    return Recipe(qtype._storage, qtype.axis, qtype.block_size, offset=offset, scales=qtype._scales)
 
 
 def with_any_layout(draw: st.DrawFn, storage: str, ndim: int) -> Recipe:
@@ -81,7 +88,7 @@ def qtype_on(draw: st.DrawFn, name: str, recipe: Recipe | QType, window: Window)
         count = pick(draw, 1, 2, 3, 3, 5, 5, 5, 5)
         numbers = [(_scale(draw, recipe), _offset(draw, recipe)) for _ in range(count)]
         scale, offset = (_data.scattered(draw, column, places) for column in zip(*numbers))
-    traits = traits_of(storage)
+    traits = traits_of(storage, recipe.scales)
     if storage.has_intercept:
         traits["intercept"] = np.asarray(scale) * pick(draw, 0, 1, -0.5, 1000, -30000.25)
     with checking():
@@ -90,13 +97,16 @@ def qtype_on(draw: st.DrawFn, name: str, recipe: Recipe | QType, window: Window)
 
 def _scale(draw: st.DrawFn, recipe: Recipe) -> Any:
     if recipe.scale is None:
-        return pick(draw, *_SCALES) or draw(_ANY_SCALE)
+        scale = pick(draw, *_SCALES) or draw(_ANY_SCALE)
+        return scale * pick(draw, 1, -1) if recipe.storage.has_signed_scale else scale
     return _number("scale", drawn(draw, recipe.scale))
 
 
 def _offset(draw: st.DrawFn, recipe: Recipe) -> Any:
     if recipe.offset is not None:
         return _number("offset", drawn(draw, recipe.offset))
+    if not recipe.storage.is_uniform:
+        return 0
     low, high, middle = recipe.storage.low, recipe.storage.high, recipe.storage.middle
     offset = pick(draw, 0, 1, 2, 3, middle, middle - 1, middle + 1, low, high, None, None, None)
     return draw(st.integers(low, high)) if offset is None else offset

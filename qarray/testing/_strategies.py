@@ -12,7 +12,6 @@ from .._array import QArray
 from .._base import checks
 from .._base.checks import Array
 from .._formats.qtype import QType, either_offset
-from .._formats.table import FORMATS, format_of
 from .._ops.geometry import image_axes, pair, window_on
 from . import _arguments, _data, _grids
 from ._arguments import checking, drawn, or_drawn
@@ -47,9 +46,11 @@ def qtypes(
     storage = pick(draw, *ANY_STORAGE) if storage is None else storage
     with checking():
         layout = QType(storage, axis=axis, block_size=block_size)
-        recipe = Recipe(format_of(storage), layout.axis, layout.block_size, scale, either_offset(offset, zero_point))
+        recipe = _grids.recipe_for(layout)._replace(scale=scale)
+        offset = either_offset(offset, zero_point)
+        recipe = recipe if offset is None and layout._scheme else recipe._replace(offset=offset)
     sides = _arguments.sides(draw, "shape", shape)
-    if axis is not None and (sides is None or None in sides):
+    if (axis := layout.axis) is not None and (sides is None or None in sides):
         raise InvalidArgument(
             f"axis={axis} needs the array's whole shape, to know how many scales to draw. "
             f"To draw both at once, use qarrays(qtype={layout})"
@@ -245,7 +246,7 @@ def _operand(
 
 
 def _array(draw: st.DrawFn, prefix: str, window: Window, qtype: QType, code_range: Any, views: Any) -> QArray:
-    low, high = _arguments.code_range(draw, f"{prefix}code_range", code_range, FORMATS[qtype.storage])
+    low, high = _arguments.code_range(draw, f"{prefix}code_range", code_range, qtype._storage.base)
     if not qtype._storage.is_float:
         codes = _data.codes(draw, window, qtype, low, high)
     else:

@@ -124,3 +124,15 @@ def test_with_work_groups(gpu_sizes):
     test_the_counts_are_exact(None, (37, 141))
     assert "lost most of the precision" in caught(lambda: ramp().__imul__(0.01))[0]
     assert not caught(lambda: ramp().__imul__(0.5))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, qa.compile], ids=["plain", "compiled"])
+def test_an_elastic_increment_that_changes_nothing(device, wrap):
+    def add(q, x):
+        q += x
+
+    q, add = qa.quantize([1, 2, 127], "int8", elastic=True), wrap(add)
+    (message,) = caught(lambda: add(q, 0.25))
+    assert "changed none of 3 values" in message
+    assert not caught(lambda: add(q, 300.0)) and not caught(lambda: add(q, 0.0))
+    np.testing.assert_allclose(q, [301, 302, 427], atol=2)

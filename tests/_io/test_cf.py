@@ -120,3 +120,35 @@ def test_dicom(host):
     scan.RescaleSlope, scan.RescaleIntercept = "1.5", "-1024"
     q = qa.QArray(scan.pixel_array, scan.RescaleSlope, intercept=scan.RescaleIntercept)
     assert_equal(q.dequantize(), pydicom.pixels.apply_rescale(scan.pixel_array, scan).astype(np.float32))
+
+
+def as_netcdf_reads(dataset, path):
+    qa.to_cf(dataset).to_netcdf(path)
+    with pytest.importorskip("netCDF4").Dataset(path) as file:
+        return np.ma.filled(file["t"][:].astype(float), np.nan)
+
+
+def test_a_valid_range_is_kept_only_with_its_grid(host, tmp_path):
+    attrs = {"scale_factor": 0.5, "add_offset": 270.0, "valid_range": np.int16([0, 100])}
+    data = qa.from_cf(raw := xr.Dataset({"t": ("x", np.int16([0, 20, 40]), attrs)}))
+    assert qa.to_cf(data).identical(raw)
+    with xr.set_options(keep_attrs=True):
+        assert_equal(as_netcdf_reads(-data, tmp_path / "t.nc"), np.array([-270.0, -280, -290]))
+
+
+@pytest.mark.parametrize(("storage", "values"), [("int16", [-5, 1, 5]), ("uint16", [0, 1, 5])])
+def test_no_value_lands_on_the_default_fill(host, tmp_path, storage, values):
+    data = xr.Dataset({"t": ("x", qa.quantize(values, storage))})
+    np.testing.assert_allclose(as_netcdf_reads(data, tmp_path / "t.nc"), values, atol=1e-3)
+    every = qa.QArray(np.arange(2**16).astype(storage), 1)
+    with pytest.warns(UserWarning, match="will take code -?\\d+ for a missing value"):
+        qa.to_cf(xr.Dataset({"t": ("x", every)}))
+
+
+def test_edited_values_are_not_rounded_back(host):
+    decoded = xr.decode_cf(packed("usual")).load()
+    decoded.t.data += 0.0007
+    with pytest.raises(ValueError, match="cannot hold"):
+        qa.from_cf(decoded)
+    with pytest.warns(UserWarning, match="packed in float32"):
+        qa.from_cf(xr.Dataset({"t": ("x", np.float32([1, 2]), {"scale_factor": 2.0})}))

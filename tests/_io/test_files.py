@@ -143,11 +143,12 @@ def test_paths(tmp_path, monkeypatch):
     for name in (tmp_path / "Mes modèles/Été 1.SafeTensors", "no suffix", b"bytes.bin", "n" * 255):
         qa.save(name, np.arange(3))
         assert os.path.isfile(name) and qa.load(name).tolist() == [0, 1, 2]
-    with pytest.raises(ValueError, match="not ONNX"):
-        qa.save("model.ONNX", np.ones(1))
+    with pytest.raises(ValueError, match="not TFLite"):
+        qa.save("model.TFLite", np.ones(1))
     with pytest.raises(TypeError, match="path must be"):
         qa.save(np.ones(1), "swapped")
-    for name, error in (("none/x", FileNotFoundError), ("none/", FileNotFoundError), ("Mes modèles", OSError)):
+    (tmp_path / "empty").mkdir()
+    for name, error in (("none/x", FileNotFoundError), ("none/", FileNotFoundError), ("empty", OSError)):
         for call in (qa.load, lambda name: qa.save(name, np.ones(1))):
             with pytest.raises(error) as caught:
                 call(name)
@@ -199,7 +200,8 @@ def test_plain_safetensors(path, mmap):
     narrow |= {name: np.arange(256, dtype=np.uint8).view(name) for name in ("float8_e4m3fn", "float8_e5m2")}
     plain = {"w": np.ones((2, 3), np.float16), "i": np.array(7), "none": np.ones((0, 2), bool)}
     writer.save_file(plain | narrow, path, metadata={"format": "np"})
-    loaded = qa.load(path, mmap=mmap)
+    with pytest.warns(UserWarning, match="grew from 131,584 to 264,192 bytes"):
+        loaded = qa.load(path, mmap=mmap)
     assert loaded.keys() == plain.keys() | narrow.keys()
     with np.errstate(invalid="ignore"):
         for name, saved in (plain | narrow).items():
@@ -380,7 +382,7 @@ def test_foreign_files(tmp_path, suffix):
         ("axis", {"shape": [-2, -2]}, "valid dtype, shape"),
         ("axis", {"shape": [0, 1 << 62, 1 << 62]}, "valid dtype, shape"),
         ("axis", {"data_offsets": [1, 5]}, "overlaps"),
-        ("axis", {"dtype": "O"}, "type 'O'"),
+        ("axis", {"dtype": "O"}, "got O of"),
         ("axis", {"dtype": "U8"}, "must be I8"),
         (2, {"shape": [2, 1 << 40]}, "its data must be"),
         (2, {"shape": None}, "its shape is None"),
@@ -388,7 +390,7 @@ def test_foreign_files(tmp_path, suffix):
         (2, {"block_size": 0}, "block_size must be at least 1"),
         (2, {"axis": 2}, "axis must be at most 1"),
         (2, {"axis": None}, "no axis"),
-        (2, {"storage": "int3"}, "storage must be"),
+        (2, {"storage": "int9"}, "storage must be"),
         (2, {"scale": "axis.scale"}, "belongs to another"),
         (2, {"name": "axis"}, "no name of its own"),
     ],

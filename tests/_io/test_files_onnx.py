@@ -101,7 +101,9 @@ def test_float_weights_that_the_graph_quantizes(load, kind):
 def test_what_no_qarray_holds(load):
     constants = {"f8": np.array([1.5, -3], ml_dtypes.float8_e4m3fn), "twice": np.int8([1, 2]), "s": np.float32(2)}
     constants |= {"t": np.float32(3), "bf": np.array([1.5], ml_dtypes.bfloat16), "i4": np.array([-8], "int4")}
-    loaded = load(model([node("DequantizeLinear", inputs) for inputs in ("f8 s", "twice s", "twice t")], constants))
+    with pytest.warns(UserWarning) as caught:
+        loaded = load(model([node("DequantizeLinear", inputs) for inputs in ("f8 s", "twice s", "twice t")], constants))
+    assert "'twice' is as stored" in str(caught[0].message) and "'f8' and 1 more" in str(caught[1].message)
     expected = constants | {"f8": np.float32([3, -6]), "bf": np.float32([1.5]), "i4": np.int8([-8])}
     assert loaded.keys() == expected.keys()
     for name, values in expected.items():
@@ -241,3 +243,86 @@ def test_minilm():
     assert sum(isinstance(array, qa.QArray) for array in loaded.values()) == 6 * 6 + 3
     for name, array in loaded.items():
         assert (np.abs(np.asarray(array) - floats[name]) <= getattr(array, "scale", 0)).all(), name
+
+
+def n_bits(inputs="x w s", columns=5, **attributes):
+    product = node("MatMulNBits", inputs, domain="com.microsoft", K=32, N=columns, block_size=16, **attributes)
+    constants = {"w": codes("uint8", (columns, 2, 8)), "s": scales(2 * columns), "g": np.int32([1, 0] * 16)}
+    return model([product], constants | {"z": codes("uint8", columns)})
+
+
+def gathering(kind, scale_shape, **attributes):
+    gather = node("GatherBlockQuantized", "w i s", domain="com.microsoft", **attributes)
+    return model([gather], {"w": np.ones((4, 32), kind), "s": scales(scale_shape), "i": np.int64([0])})
+
+
+PAIR = {"w": np.float32([1, 2]), "s": np.float32(0.5)}
+DOUBTFUL = {
+    "weight_prepacked": n_bits(weight_prepacked=1),
+    "attribute later_idea": n_bits(later_idea=1),
+    "scale from MatMulNBits": n_bits("x w s  g"),
+    "scale from GatherBlockQuantized": gathering(ml_dtypes.float8_e4m3fn, (4, 1), block_size=0),
+    "cannot tell its scale": gathering(ml_dtypes.float8_e4m3fn, (1, 2), block_size=16),
+    "precision": model([node("QuantizeLinear", "w s", precision=10)], PAIR),
+    "qonnx.custom_op.general.Quant": model([node("Quant", "w s s s", domain="qonnx.custom_op.general")], PAIR),
+    "DynamicQuantizeLSTM": model([node("DynamicQuantizeLSTM", "x w", domain="com.microsoft")], {"w": np.int8([1, 2])}),
+    "own.Layer": model([node("Layer", "x w", domain="own")], {"w": np.int8([1, 2])}),
+}
+
+
+@pytest.mark.parametrize("cause", DOUBTFUL)
+def test_what_is_not_understood_is_named(path, cause):
+    path.write_bytes(DOUBTFUL[cause].SerializeToString())
+    with pytest.warns(UserWarning, match=f"tensor '[wy]' is (as stored|left out).*{cause}"):
+        loaded = qa.load(path, quantized=True)
+    assert "y" not in loaded and getattr(loaded["w"], "scale", 1) == 1
+
+
+def test_an_empty_product_and_a_functions_constants(load):
+    assert load(n_bits("x w s z", columns=0))["w"].shape == (32, 0)
+    constants = [
+        node("Constant", "", name, value=from_array(x)) for name, x in (("w", np.int8([1, 2])), ("s", PAIR["s"]))
+    ]
+    built = model([node("Layer", "", domain="own")], {})
+    body = [*constants, node("DequantizeLinear", "w s")]
+    built.functions.append(helper.make_function("own", "Layer", [], ["y"], body, built.opset_import))
+    assert load(built)["w"].tolist() == [0.5, 1]
+
+
+def test_export(path):
+    x = np.random.default_rng(0).normal(size=(5, 70)).astype(np.float32)
+    layouts = {"tensor": {}, "axis": {"axis": 0}, "blocks": {"axis": 1, "block_size": 16, "scale_dtype": "bfloat16"}}
+    storages = ("int2", "uint3", "int4", "uint6", "int8", "uint8", "int16", "uint16", "int32", "float8_e4m3fn")
+    arrays = {f"{s} {name}": qa.quantize(x, s, **layout) for s in storages for name, layout in layouts.items()}
+    arrays |= {name: qa.quantize(x, name) for name in ("q4_0", "mxfp8", "float8_e5m2", "float16", "bfloat16")}
+    arrays |= {"view": arrays["int4 blocks"].T[3:], "plain": x, "q4_0.scale": np.arange(3), "one": qa.quantize(2.5)}
+    qa.save(path, arrays, {"author": "é"})
+    onnx.checker.check_model(path, full_check=True)
+    session, loaded = ort.InferenceSession(path), qa.load(path, quantized=True)
+    assert [output.name for output in session.get_outputs()] == list(loaded) == list(arrays)
+    assert qa.load_metadata(path) == {"author": "é"}
+    for (name, array), found in zip(arrays.items(), session.run(None, {})):
+        np.testing.assert_array_equal(found, np.asarray(array), strict=True, err_msg=name)
+        np.testing.assert_array_equal(loaded[name], found)
+
+
+@pytest.mark.parametrize("storage", ["float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"])
+def test_small_floats_are_onnxs_on_every_code(path, storage):
+    evaluator = pytest.importorskip("onnx.reference").ReferenceEvaluator
+    q = qa.QArray(np.arange(1 << int(storage[5])), 0.5, storage=storage)
+    qa.save(path, q)
+    onnx.checker.check_model(path, full_check=True)
+    for found in (evaluator(str(path)).run(None, {})[0], qa.load(path, quantized=True)["array"]):
+        np.testing.assert_array_equal(found, q)
+    levels = np.unique(q.dequantize()[np.isfinite(q)])
+    x = np.concatenate([levels * 1.1, (levels[1:] + levels[:-1]) / 2])
+    built = model([node("QuantizeLinear", "x s z")], {"x": x, "s": np.float32(0.5), "z": np.zeros((), storage)})
+    built.opset_import[0].version = 23
+    np.testing.assert_array_equal(evaluator(built).run(None, {})[0].astype("f4") / 2, qa.quantize(x, q.qtype))
+
+
+@pytest.mark.parametrize(("qtype", "cause"), [("nf4", "no table"), ("q4_1", "no intercept")])
+def test_what_onnx_lacks_is_named(path, qtype, cause):
+    with pytest.raises(ValueError, match=f"tensor 'w': ONNX's DequantizeLinear has {cause}"):
+        qa.save(path, {"w": qa.quantize([1, 2], qtype)})
+    assert not list(path.parent.iterdir())

@@ -138,3 +138,12 @@ def test_bad_files(tmp_path):
         path.write_bytes(damaged)
         with pytest.raises(ValueError, match=f"Modèle 1.TFLite: .*{cause}"):
             qa.load(path)
+
+
+def test_int64_biases_are_exact(tmp_path):
+    model, codes = Model(), {"usual": [2**30 + 1, -3], "wide": [2**40 + 1, -3]}
+    for name, data in codes.items():
+        model.tensor(name, "int64", (2,), np.int64(data), scale=[0.5, 0.25], zeroPoint=[0, 0])
+    loaded = qa.load(model.save(tmp_path))
+    assert loaded["usual"].codes.tolist() == codes["usual"] and loaded["usual"].scale.tolist() == [0.5, 0.25]
+    assert loaded["wide"].tolist() == [2**39 + 0.5, -0.75]

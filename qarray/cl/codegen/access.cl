@@ -96,67 +96,21 @@
     DEFINE_RUN_ACCESS(half, float, 2, run, LOAD_HALVES, STORE_HALVES, STORE_LANES)              \
     DEFINE_RUN_ACCESS(half, float, 2, aligned, LOAD_ALIGNED_HALVES, STORE_ALIGNED_HALVES, STORE_LANES)
 
-// Nibbles lie two to a byte, the even one low; `sign` is 8 if they are signed. An output whose rows are whole bytes
-// is stored as runs. In any other the rest of a byte may belong to another work-item, so the host calls it strided,
-// and all of it is written by atomics.
-#define HALF_OF_4(T) T##2
-#define HALF_OF_8(T) T##4
-#define HALF_OF_16(T) T##8
-#define HALF_V(T) JOIN(HALF_OF_, LANES)(T)
-#ifdef HAS_POCL
-typedef HALF_V(uchar) __attribute__((aligned(1))) nibble_run;
-#define LOAD_BYTES(p) __builtin_convertvector(*(global const nibble_run *)(p), HALF_V(int))
-#define STORE_BYTES(p, x) (*(global nibble_run *)(p) = __builtin_convertvector(x, HALF_V(uchar)))
-#else
-#define LOAD_BYTES(p) HALF_V(convert_int)(HALF_V(vload)(0, p))
-#define STORE_BYTES(p, x) HALF_V(vstore)(HALF_V(convert_uchar)(x), 0, p)
-#endif
-#if defined(HAS_POCL) && LANES == 16
-// Each lane shifts its own nibble to the top of a word. From an odd start, the upper lanes take the word one byte on.
-typedef int __attribute__((aligned(1))) nibble_word;
-INLINE int16 raised_nibbles(global const uchar *p, int odd) {
-#define WORD_AT(i) (int4)*(global const nibble_word *)(p + i)
-    const int8 shifts = (int8)(28, 24, 20, 16, 12, 8, 4, 0) + odd * (int8)((int4)-4, (int4)4);
-    return (int16)(WORD_AT(0), WORD_AT(odd), WORD_AT(4), WORD_AT(4 + odd)) << (int16)(shifts, shifts);
-}
-INLINE int16 load_nibbles(global const uchar *p, int odd, int sign) {
-    const int16 x = odd ? raised_nibbles(p, 1) : raised_nibbles(p, 0);
-    return sign ? x >> 28 : as_int16(as_uint16(x) >> 28);
-}
-#define TAKES_ODD_NIBBLES true
-#else
-INLINE V(int) load_nibbles(global const uchar *p, int odd, int sign) {
-    const HALF_V(int) bytes = LOAD_BYTES(p);
-    V(int) x;
-    x.even = bytes & 15;
-    x.odd = bytes >> 4;
-    return (x ^ sign) - sign;
-}
-#define TAKES_ODD_NIBBLES false
-#endif
-#define DEFINE_NIBBLE_RUNS(T, sign, access, is_odd)                                                \
-    INLINE V(int) load_##access##_##T(global const T *p, index at, int count) {                    \
-        const bool is_whole = count == LANES || IS_WITHIN_PAGE(p + (at >> 1), LANES / 2 + 1);      \
-        if (!is_whole || ((is_odd) > TAKES_ODD_NIBBLES)) return load_partial_##T(p, at, 1, count); \
-        const V(int) x = load_nibbles(p + (at >> 1), is_odd, sign);                                \
-        return count == LANES ? x : FILLED(int, x, count, read_##T(p, at + count - 1));            \
-    }                                                                                              \
-    INLINE void store_##access##_##T(global T *p, index at, int count, V(int) x) {                 \
-        HALF_V(int) bytes = (x.even & 15) | (x.odd & 15) << 4;                                     \
-        if (count == LANES) STORE_BYTES(p + (at >> 1), bytes);                                     \
-        else EACH_LANE(i, count / 2) p[(at >> 1) + i] = LANE(int, bytes, i);                       \
-    }
-#define DEFINE_NIBBLE_ACCESS(T, sign)                                                                             \
-    typedef uchar T;                                                                                              \
-    INLINE int read_##T(global const T *p, long at) { return ((p[at >> 1] >> 4 * (at & 1) & 15) ^ sign) - sign; } \
-    INLINE void write_##T(global T *p, long at, int x) {                                                          \
-        volatile global uint *word = (volatile global uint *)p + (at >> 3);                                       \
-        atomic_and(word, ~(15u << 4 * (at & 7)));                                                                 \
-        atomic_or(word, (x & 15u) << 4 * (at & 7));                                                               \
-    }                                                                                                             \
-    DEFINE_LANE_ACCESS(T, int)                                                                                    \
-    DEFINE_NIBBLE_RUNS(T, sign, run, at & 1)                                                                      \
-    DEFINE_NIBBLE_RUNS(T, sign, aligned, 0)
+// Scales in fewer bits are read as floats. Only values that they hold are written.
+#define DEFINE_NARROW_ACCESS(T, RAW, WIDENED, SHIFT)                                                 \
+    typedef RAW T;                                                                                   \
+    INLINE float read_##T(global const T *p, long at) { return as_float(WIDENED((int)p[at])); }      \
+    INLINE void write_##T(global T *p, long at, float x) { p[at] = as_uint(x) >> SHIFT; }            \
+    INLINE V(float) load_whole_##T(global const T *p) {                                              \
+        return AS(float, WIDENED(CONVERT(int, LOAD_RUN(RAW, p))));                                   \
+    }                                                                                                \
+    DEFINE_LANE_ACCESS(T, float)                                                                     \
+    DEFINE_RUN_ACCESS(T, float, sizeof(T), run, LOAD_NARROW, STORE_NARROW, STORE_LANES)              \
+    DEFINE_RUN_ACCESS(T, float, sizeof(T), aligned, LOAD_NARROW, STORE_NARROW, STORE_LANES)
+#define LOAD_NARROW(T, p) load_whole_##T(p)
+#define STORE_NARROW(T, p, x) store_partial_##T(p, 0, 1, LANES, x)
+#define FROM_BFLOAT(x) ((x) << 16)
+#define FROM_POWER(x) ((x) << 23 | ((x) - 1) >> 31 & 1 << 22)  // code 0 is 2**-127
 
 // A position is not stored anywhere: it is its own `at`.
 #define DEFINE_POSITION_ACCESS                                                      \

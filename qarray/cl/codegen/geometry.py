@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ..._base.checks import Array, Shape
 from ..._ir.buffer import Buffer, Element, element_at
-from ..._ir.elements import is_nibble
+from ..._ir.elements import group_of, is_packed
 from ..._ir.expr import SHIFTED, DType, Expr, computed_dtype, names, tables, variable
 from ..._ir.view import View
 from ..tuning import Tuning
@@ -123,7 +123,7 @@ def is_skewed(form: Form, operands: Sequence[Slot], rows: Sequence[Axis], column
     if not form.aligns or column.strides[lead] != 1 or column.extent < 8 * form.lanes or max(column.blocks) > 1:
         return False
     moves = [operands[lead].start, *(axis.strides[lead] for axis in rows)]
-    return any(n % form.lanes for n in moves) and not any(is_nibble(slot.dtype) for slot in operands)
+    return any(n % form.lanes for n in moves) and not any(is_packed(slot.dtype) for slot in operands)
 
 
 class Struct(NamedTuple):
@@ -182,7 +182,7 @@ def bind(
     described = []
     for i, slot in enumerate(operands):
         strides, blocks = [axis.strides[i] for axis in axes], [axis.blocks[i] for axis in axes]
-        stored = i >= len(variables)
+        stored, group = i >= len(variables), group_of(slot.dtype)
         if not stored and variables[i] in tables(exprs):
             access = "table"
         elif slot.by_value:
@@ -191,13 +191,13 @@ def bind(
             access = "splat"
         elif blocks[-1] > 1:
             access = "blocks"
-        elif stored and is_nibble(slot.dtype) and any(n % 2 for n in (slot.start, *strides[:-1], column.extent)):
+        elif stored and any(n % group for n in (slot.start, *strides[:-1], column.extent, lanes)):
             access = "strided"
         elif strides[-1] == 1 or column.extent == 1:
-            boundary = (
-                lanes if aligns and not (stored and exprs[0].op is SHIFTED) else 2 if is_nibble(slot.dtype) else 0
-            )
-            access = "run" if not boundary or any(n % boundary for n in (slot.start, *strides[:-1])) else "aligned"
+            boundary = max(lanes if aligns and not (stored and exprs[0].op is SHIFTED) else 1, group)
+            access = "aligned"
+            if boundary == 1 or any(n % boundary for n in (slot.start, *strides[:-1], lanes)):
+                access = "run"
         else:
             access = "strided"
         if access != "value":

@@ -110,6 +110,21 @@ UNALIGNED(double)
 #define ABS_float(x) AS(float, AS(int, x) & 0x7fffffff)
 #define ABS_double(x) AS(double, AS(long, x) & 0x7fffffffffffffffL)
 
+// The entry of the table that the low four bits of each lane name.
+INLINE V(float) picked(const float16 table, const V(int) i) {
+#if defined(HAS_AVX2) && defined(__AVX512F__) && LANES == 16
+    return __builtin_ia32_permvarsf512(table, i);
+#elif defined(HAS_AVX2) && defined(__AVX2__) && LANES == 16
+#define PICK_OF_8(eight) (float16)(__builtin_ia32_permvarsf256(eight, i.lo), __builtin_ia32_permvarsf256(eight, i.hi))
+    return i << 28 < 0 ? PICK_OF_8(table.hi) : PICK_OF_8(table.lo);
+#else
+#define OF_2(t) ((i & 1) != 0 ? SPLAT(float, t.y) : SPLAT(float, t.x))
+#define OF_4(t) ((i & 2) != 0 ? OF_2(t.hi) : OF_2(t.lo))
+#define OF_8(t) ((i & 4) != 0 ? OF_4(t.hi) : OF_4(t.lo))
+    return (i & 8) != 0 ? OF_8(table.hi) : OF_8(table.lo);
+#endif
+}
+
 #define PLUS(T, x, y) ((x) + (y))
 #define MAXIMUM(T, x, y) ((((x) > (y)) | ((x) != (x))) ? (x) : (y))
 // The same on whole vectors, where some devices have an instruction for it.

@@ -13,11 +13,11 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from importlib import resources
 from typing import NamedTuple
 
-from ..._ir.elements import is_nibble
+from ..._ir.elements import HALF, PACKED, bits_of, is_narrow, is_packed
 from ..._ir.expr import BOOL, LOOKUP, SHIFTED, DType, Expr, Op, ordered
 from ..._ir.losses import is_checked
 
@@ -36,6 +36,12 @@ _C_TYPES = {
 
 _SPECIAL_ACCESS = {
     "half": "DEFINE_HALF_ACCESS",
+    "bfloat16_t": "DEFINE_NARROW_ACCESS(bfloat16_t, ushort, FROM_BFLOAT, 16)",
+    "e8m0_t": "DEFINE_NARROW_ACCESS(e8m0_t, uchar, FROM_POWER, 23)",
+    **{
+        f"{name}_t": f"DEFINE_PACKED_ACCESS({name}_t, {name[-1]}, {(name[0] == 'i') << bits_of(dtype) - 1})"
+        for name, dtype in PACKED.items()
+    },
     "int4_t": "DEFINE_NIBBLE_ACCESS(int4_t, 8)",
     "uint4_t": "DEFINE_NIBBLE_ACCESS(uint4_t, 0)",
     "position_t": "DEFINE_POSITION_ACCESS",
@@ -85,7 +91,7 @@ class Function(NamedTuple):
 
 def stored_type(dtype: DType) -> str:
     """`access.cl` defines the types that OpenCL lacks under the same names as `elements.py`, with `_t`."""
-    return f"{dtype.names[0]}_t" if dtype.names else _C_TYPES[dtype.name]
+    return "half" if dtype == HALF else f"{dtype.names[0]}_t" if dtype.names else _C_TYPES[dtype.name]
 
 
 def computed_type(dtype: DType) -> str:
@@ -125,10 +131,11 @@ def program(
     return Program(kernel, "\n".join(parts), rewrite, calls)
 
 
-def prelude(types: Iterable[str], **defines: int | str) -> str:
+def prelude(types: Collection[str], **defines: int | str) -> str:
     """What comes before any kernel that loads and stores those types."""
     parts = [f"#define {name} {value}" for name, value in defines.items()]
     parts += [kernel_file(f"codegen/{name}.cl") for name in _HEADERS]
+    parts += [kernel_file("codegen/packed.cl")] * any(name[:-2] in PACKED for name in types)
     return "\n".join([*parts, *(_SPECIAL_ACCESS.get(name, f"DEFINE_ACCESS({name})") for name in sorted(types))])
 
 
@@ -199,8 +206,8 @@ def _function(function: Function) -> Iterator[str]:
         wide = operand.dtype.itemsize >= 4
         if operand.access in ("run", "aligned") and (wide or operand.variable):
             pointer, at = _address(name, i, operand).split(", ", 1)
-            if is_nibble(operand.dtype):
-                yield f"    PREFETCH_CODES({pointer} + (({at}) >> 1));"
+            if is_packed(operand.dtype):
+                yield f"    PREFETCH_CODES({pointer} + {_in_bytes(at, operand.dtype)});"
             elif not operand.dtype.names:
                 yield f"    PREFETCH_{'WIDE' if wide else 'NARROW'}({pointer} + ({at}));"
     yield "}"
@@ -258,9 +265,13 @@ def _address(name: str, i: int, operand: Access) -> str:
             block = blocked if blocked > 1 else f"{name}_at.block{i}[{axis}]"
             position = f"QUOTIENT(i{axis}, {block})" if blocked else f"i{axis}"
             terms.append(f"{position} * {name}_at.stride{i}[{axis}]")
-    if operand.access == "aligned" and is_nibble(operand.dtype):  # rows start on bytes, which a loop can work out once
-        return f"{name}_{i} + (({' + '.join(terms[:-1])}) >> 1), column"
+    if operand.access == "aligned" and is_packed(operand.dtype):  # rows start on bytes, which a loop can work out once
+        return f"{name}_{i} + {_in_bytes(' + '.join(terms[:-1]), operand.dtype)}, column"
     return f"{name}_{i}, {' + '.join(terms)}"
+
+
+def _in_bytes(position: str, packed: DType) -> str:
+    return f"(({position}) >> 1)" if bits_of(packed) == 4 else f"((long)({position}) * {bits_of(packed)} >> 3)"
 
 
 def _load(name: str, i: int, operand: Access) -> str:
@@ -279,7 +290,7 @@ def _load(name: str, i: int, operand: Access) -> str:
 
 def _store(name: str, i: int, operand: Access, value: str) -> str:
     ctype = stored_type(operand.dtype)
-    lanes = "float" if ctype == "half" else "int" if operand.dtype.names else ctype
+    lanes = "float" if ctype == "half" or is_narrow(operand.dtype) else "int" if operand.dtype.names else ctype
     value = f"CONVERT({lanes}, {'-' * (operand.dtype == BOOL)}{value})"
     stride = f"{name}_at.stride{i}[{len(operand.blocked) - 1}], " if operand.access == "strided" else ""
     return f"store_{operand.access}_{ctype}({_address(name, i, operand)}, {stride}count, {value})"

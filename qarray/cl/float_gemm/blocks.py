@@ -7,7 +7,6 @@ from typing import Any
 
 from ..._ir import expr as e
 from ..._ir import work
-from ..._ir.elements import is_nibble
 from ..._ir.expr import F32, Expr
 from ..._ir.primitives import Stage
 from ..._ir.view import View
@@ -27,7 +26,8 @@ def accepts(gemm: Any) -> bool:
     left, weights = factors.left_form(gemm.product), factors.weights(gemm.product)
     if left is None or weights is None or not left.storage.is_affine or left.storage.bits != 8:
         return False
-    return is_nibble(weights.codes.dtype) and weights.block % 32 == 0
+    right = factors.right_form(gemm.product)
+    return right is not None and right.storage.is_affine and weights.bits == 4 and weights.block % 32 == 0
 
 
 def run(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:

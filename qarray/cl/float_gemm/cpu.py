@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..._ir import expr as e
 from ..._ir import work
-from ..._ir.elements import is_nibble
+from ..._ir.elements import is_packed
 from ..._ir.expr import Expr
 from ..._ir.primitives import FloatProduct, Stage
 from ..._ir.view import View
@@ -44,7 +44,7 @@ def thin(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
         pieces = -(-product.columns // _THIN_COLUMNS)
         pieces = -(-pieces // units) * units if product.columns >= 1024 * units and matrices == 1 else pieces
         broad = even(product.columns, -(-product.columns // pieces), 4 * _LANES)
-    defines = {"ROWS": high, "TILE_COLUMNS": _THIN_COLUMNS, "FETCHES": 1 if is_nibble(_codes(product).dtype) else 2}
+    defines = {"ROWS": high, "TILE_COLUMNS": _THIN_COLUMNS, "FETCHES": 1 if is_packed(_codes(product).dtype) else 2}
     defines["SCALES_VARY"] = int(any(_depth_axis(product, _factors(product)["scales"]).strides))
     cut = with_depth(matrices, rows, product.depth, product.columns, high, broad, units)
     _run(lowering, op, "thin", product, then, cut, defines)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 
-from ..._formats.format import GridForm, decode
+import numpy as np
+
+from ..._formats.format import GridForm, form_of
 from ..._formats.table import FORMATS
 from ..._ir import expr as e
 from ..._ir.expr import F32, DType, Expr
@@ -13,25 +15,29 @@ from ..._ir.view import View
 from ..weights import Weights, weights_of
 
 
-@functools.cache
-def _narrow_forms(name: str) -> dict[tuple[Expr, DType], GridForm]:
-    narrow = [x for x in FORMATS.values() if x.bits <= (16 if x.is_float else 8)]
-    forms = [GridForm(name, x, offset) for x in narrow for offset in (False, True)[: 1 + x.is_affine]]
-    return {(decode(form), form.storage.dtype): form for form in forms}
+def _narrow_form(name: str, values: Expr, codes: DType) -> GridForm | None:
+    """If they are 16-bit floats, or codes of up to 8 bits of which none is missing."""
+    if codes == np.float16 and values is e.variable(name, F32):
+        return GridForm(name, FORMATS["float16"], False)
+    form = form_of(values, codes)
+    if form is None or form.name != name or form.storage.missing is not None:
+        return None
+    storage = form.storage.variety(has_signed_scale=False, is_elastic=False)
+    is_narrow = storage is FORMATS["bfloat16"] or (storage.bits <= 8 and not storage.is_float)
+    return form._replace(storage=storage) if is_narrow else None
 
 
 def right_form(product: FloatProduct) -> GridForm | None:
-    """If the weights are 16-bit floats, or codes of up to 8 bits."""
     codes, offset = product.inputs.get("b"), product.inputs.get("b_offset")
-    form = codes and _narrow_forms("b").get((product.b, codes.dtype))
+    form = codes and _narrow_form("b", product.b, codes.dtype)
     return form if form and (offset is None or offset.dtype == form.storage.unpacked) else None
 
 
 def left_form(product: FloatProduct) -> GridForm | None:
-    """Likewise, if each row also has one grid."""
+    """If each row also has one grid."""
     if any(view.shape[-1:] > (1,) and view.strides[-1] for view in product.a_inputs.values()):
         return None
-    return _narrow_forms("a").get((product.left[0], product.a.dtype))
+    return _narrow_form("a", product.left[0], product.a.dtype)
 
 
 def weights(product: FloatProduct) -> Weights | None:

@@ -32,6 +32,8 @@ def _size(gemm: Gemm) -> tuple[int, int]:
 
 def _sample(lowering: Lowering, chosen: Choice, _: Any) -> Sample:
     rng, name = np.random.default_rng(0), chosen.variant.name
+    if name == "float8":
+        return _float8_sample(lowering, chosen, rng)
     storage = FORMATS["int4"] if name in ("blocks", "nibbles") else INT8
     a = rng.uniform(-128, 128, (7, 96)).astype(np.int8 if name == "blocks" else F32)
     codes, scale = rng.integers(storage.low, storage.high + 1, (96, 48)), rng.uniform(1, 2, (1, 48)).astype(F32)
@@ -43,6 +45,16 @@ def _sample(lowering: Lowering, chosen: Choice, _: Any) -> Sample:
     out = lowering.allocate((7, 48), F32)
     chosen.variant.lower(lowering, chosen, "check", Gemm(product, Stage((product.acc,), (out,), {})))
     return Sample(out, a.astype(float) @ (codes * scale), 2e-3 if product.is_half else 1e-5)
+
+
+def _float8_sample(lowering: Lowering, chosen: Choice, rng: np.random.Generator) -> Sample:
+    storage, one = FORMATS["float8_e4m3fn"], View.of(1, F32)
+    a, b = (storage.nearest_codes(rng.uniform(-4, 4, shape)) for shape in ((7, 96), (96, 48)))
+    left, right = (decode(GridForm(name, storage, False)) for name in "ab")
+    product = FloatProduct(View.of(a), right, {"b": View.of(b), "b_scale": one}, 48, left, {"a_scale": one})
+    out = lowering.allocate((7, 48), F32)
+    chosen.variant.lower(lowering, chosen, "check", Gemm(product, Stage((product.acc,), (out,), {})))
+    return Sample(out, np.matmul(*(storage.values(x, one.read(), np.zeros(())) for x in (a, b))), 2e-3)
 
 
 FLOAT_GEMM = Family(

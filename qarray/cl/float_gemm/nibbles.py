@@ -1,13 +1,14 @@
-"""A few float rows times 4-bit weights that lie along the depth, on a CPU; see `nibbles.cl`."""
+"""A few float rows times packed weights that lie along the depth, on a CPU; see `nibbles.cl`."""
 
 from __future__ import annotations
 
 import math
 from typing import Any
 
+from ..._formats.codebooks import Codebook
 from ..._ir import expr as e
 from ..._ir import work
-from ..._ir.elements import is_nibble
+from ..._ir.elements import group_of, is_packed
 from ..._ir.expr import F32
 from ..._ir.primitives import Stage
 from ..._ir.view import View
@@ -18,7 +19,7 @@ from ..runtime.lowering import Lowering, Work
 from . import blocks, cpu, factors
 from .tiled import add_parts
 
-_LANES, _ROWS, _CHUNK = 16, 4, 128
+_LANES, _ROWS = 16, 4
 # The rows' part of a task stays in the first two caches.
 _FLOATS = 1 << 14
 # Codes are fetched this many ahead.
@@ -26,10 +27,11 @@ _AHEAD = 1 << 14
 
 
 def accepts(gemm: Any) -> bool:
-    weights = factors.weights(gemm.product)
-    if weights is None or not is_nibble(weights.codes.dtype) or not weights.is_down or weights.block % 32:
+    form, weights = factors.right_form(gemm.product), factors.weights(gemm.product)
+    if form is None or weights is None or not is_packed(weights.codes.dtype) or not weights.is_down:
         return False
-    return not any(at % 2 for at in (weights.codes.start, weights.matrices.strides[0], weights.pitch))
+    moves, group = (weights.codes.start, weights.matrices.strides[0], weights.pitch), group_of(weights.codes.dtype)
+    return (form.storage.is_uniform or weights.bits <= 4) and not any(at % group for at in moves)
 
 
 def run(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
@@ -37,7 +39,8 @@ def run(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
     form, weights, acc = factors.right_form(product), factors.weights(product), product.acc
     assert form is not None and weights is not None
     depth, columns, matrices = product.depth, product.columns, weights.matrices.extent
-    rows, block = math.prod(product.shape[:-1]) // matrices, math.gcd(weights.block, _CHUNK)
+    storage, per_lane = form.storage, 8 if weights.bits == 4 else 4
+    rows, block = math.prod(product.shape[:-1]) // matrices, math.gcd(weights.block, per_lane * _LANES)
     left = elementwise.dense_rows(lowering, "pack_left", product.a, (matrices, rows, depth))
     high = cpu.even(rows, _ROWS, 1)
     broad = cpu.even(columns, min(max(columns // (4 * units), _LANES), 256), _LANES)
@@ -56,7 +59,9 @@ def run(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
 
     shape = (*(product.shape[:-2] if matrices > 1 else ()), columns, -(-depth // block))
     inputs = {name: by_block(view) for name, view in product.inputs.items() if name != "b"}
-    parameters, read = blocks.bound("parameters", (form.scale, (form.offset - form.storage.low).to(F32)), inputs, shape)
+    exprs = (form.scale, (form.offset - storage.low).to(F32), form.intercept)
+    parameters, read = blocks.bound("parameters", exprs, inputs, shape)
+    table = {"TABLE": e.listed(storage.entries)} if isinstance(storage, Codebook) else {}
     program = writer.program(
         "float_matmul",
         ("codegen/transpose.cl", "float_gemm/cpu.cl", "float_gemm/nibbles.cl"),
@@ -66,9 +71,13 @@ def run(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
         ROWS=high,
         DEEPEST=deepest,
         BLOCK=block,
-        SIGNED=int(form.storage.signed),
-        HAS_OFFSET=int(form.has_offset),
+        BITS=weights.bits,
+        PER_LANE=per_lane,
+        SIGNED=int(storage.low < 0),
+        OFFSETS_VARY=int(weights.k.strides[2] != 0),
+        HAS_INTERCEPT=int(storage.has_intercept),
         CODES_CACHE=1,
+        **table,
     )
     sizes = geometry.struct_of(left.start, *left.strides, matrices, rows, columns, depth, *cut)
     lying = geometry.struct_of(weights.codes.start, weights.matrices.strides[0], weights.pitch, -(-_AHEAD // cut.deep))

@@ -63,7 +63,7 @@ _MMA = GemmVariant(
     speed=64,
     defines=lambda _: {"LINE": 64, "WARP_COLUMNS": 32},
 )
-_WGMMA = replace(
+WGMMA = replace(
     _MMA,
     name="wgmma",
     needs=frozenset({"wgmma"}),
@@ -131,7 +131,7 @@ GEMM = Family(
     "product",
     [
         Variant("depthwise", depthwise.lower, accepts=depthwise.accepts),
-        _WGMMA,
+        WGMMA,
         _MMA,
         replace(_on_a_cpu("amx", 4), words=16, rows=32, suits=lambda gemm: _size(gemm)[0] > 8),
         _on_a_cpu("vnni", 4, "unlike", most_panels=2),

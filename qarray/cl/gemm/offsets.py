@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 
 from ..._ir import expr as e
-from ..._ir.elements import is_nibble, on_host
+from ..._ir.elements import is_packed, on_host
 from ..._ir.expr import I32, I64, DType, Expr
 from ..._ir.primitives import INT32_DEPTH, Fold, Product, Stage
-from ..._ir.view import View, boxes, inverse
+from ..._ir.view import View, boxes
 from ..map import elementwise
 from ..reduce import folding
 from ..registry import Choice
@@ -46,14 +46,7 @@ def lower(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
 
 
 def _in_bytes(lowering: Lowering, codes: View) -> View:
-    """Nibbles are unpacked in the order in which they lie."""
-    if not is_nibble(codes.dtype):
-        return codes
-    source = codes.distinct()
-    order = sorted(range(codes.ndim), key=lambda axis: -abs(source.strides[axis]))
-    whole = lowering.allocate(source.transposed(order).shape, on_host(codes.dtype)).transposed(inverse(order))
-    elementwise.copy(lowering, "unpack", source, whole)
-    return whole.broadcast_to(codes.shape)
+    return elementwise.converted(lowering, on_host(codes.dtype), codes) if is_packed(codes.dtype) else codes
 
 
 def on_raw_sums(

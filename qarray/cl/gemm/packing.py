@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ..._ir import expr as e
 from ..._ir import work
 from ..._ir.buffer import Buffer
+from ..._ir.elements import bits_of
 from ..._ir.expr import I32
 from ..._ir.primitives import Product, Stage
 from ..._ir.view import View
@@ -103,17 +104,20 @@ def left_in_border(variant: GemmVariant, product: Product) -> Left | None:
 
 
 def left(lowering: Lowering, variant: GemmVariant, a: View, depth: int, shift: int) -> Left:
-    """The codes plus `shift`. The padding stays unwritten: it only ever meets the right factor's zeros."""
+    """The codes plus `shift`. The padding of integers stays unwritten: it only meets the right factor's zeros."""
     rows, pitch = a.size // depth, _padded(depth, variant)
     packed = lowering.allocate((rows, pitch), a.dtype if variant.left_type is None else variant.left_type)
     codes, inside = e.variable("x", I32), packed.sliced(1, 0, depth).reshape(a.shape)
     elementwise.run(lowering, "pack_left", Stage((codes + shift if shift else codes,), (inside,), {"x": a}))
+    if variant.pads_left and pitch > depth:
+        elementwise.copy(lowering, "pack_left", View.of(0, a.dtype), packed.sliced(1, depth, pitch))
     return Left(packed.buffer, packed.start, pitch, depth)
 
 
 def right_in_place(variant: GemmVariant, b: View, depth_axes: int) -> Right | None:
     """For a kernel that packs what it needs, so that no second copy of the weights is kept."""
-    found = b.try_reshape((math.prod(b.shape[:-2]), *b.shape[-2:])) if variant.gathers and depth_axes == 1 else None
+    is_taken = variant.gathers and depth_axes == 1 and bits_of(b.dtype) % 4 == 0
+    found = b.try_reshape((math.prod(b.shape[:-2]), *b.shape[-2:])) if is_taken else None
     if found is None:
         return None
     (_, columns, depth), (step, across, down) = found.shape, found.strides

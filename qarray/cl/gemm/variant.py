@@ -29,6 +29,7 @@ class GemmVariant(Variant):
     # Whether the kernel itself aligns, widens, shifts and sums left rows, and packs plain matrices.
     gathers: bool = False
     reads_patches: bool = False  # whether the left factor may be a convolution's view of an image
+    pads_left: bool = False  # with zeros too, since anything else may be NaN
     speed: int = 1  # multiply-adds to a unit of work; see `_ir/work.py`
     defines: Callable[[Tile], dict[str, int]] = lambda _: {}  # with RESIDENT, so many groups per unit do all the tiles
     rewrite: Callable[[bytes], bytes] | None = None

@@ -6,9 +6,9 @@ import functools
 
 from ..._base.checks import Shape
 from ..._ir import work
-from ..._ir.expr import I32, Expr, names, variable
+from ..._ir.expr import I32, DType, Expr, names, variable
 from ..._ir.primitives import Stage
-from ..._ir.view import View
+from ..._ir.view import View, inverse
 from ..codegen import geometry, writer
 from ..codegen.geometry import Bound, Layouts
 from ..runtime.lowering import Lowering, Work
@@ -79,3 +79,12 @@ def _plan(tuning: Tuning, exprs: tuple[Expr, ...], layouts: Layouts) -> tuple[Wo
     )
     sizes = geometry.struct_of(row_count, column.extent, rows_each, span, spans, *ahead)
     return Work(program, -(-items // tuning.group), tuning.group, work.of(exprs, shape)), bound, sizes
+
+
+def converted(lowering: Lowering, dtype: DType, view: View) -> View:
+    """In a wider type, and in the order in which the elements lie."""
+    source = view.distinct()
+    order = sorted(range(view.ndim), key=lambda axis: -abs(source.strides[axis]))
+    whole = lowering.allocate(source.transposed(order).shape, dtype).transposed(inverse(order))
+    copy(lowering, "unpack", source, whole)
+    return whole.broadcast_to(view.shape)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..._ir.elements import is_nibble
+from ..._ir.elements import bits_of, is_packed
 from ..._ir.expr import I32
 from ..._ir.primitives import Product
 from ..gemm import offsets, packing, tiles
@@ -24,7 +24,8 @@ def _weights(product: Product) -> Weights | None:
 
 def accepts(gemm: Any) -> bool:
     product: Product = gemm.product
-    return product.depth_axes == 1 and product.acc.dtype == I32 and _weights(product) is not None
+    is_simple = product.depth_axes == 1 and product.acc.dtype == I32 and bits_of(product.b.dtype) % 4 == 0
+    return is_simple and _weights(product) is not None
 
 
 def suits(gemm: Any) -> bool:
@@ -33,7 +34,7 @@ def suits(gemm: Any) -> bool:
     if tiles.rows_of(product) <= _FEW_ROWS:
         return True
     return product.shape[-1] >= _LEAST_COLUMNS and (
-        is_nibble(product.b.dtype) or not packing.is_readable(product.b, 16)
+        is_packed(product.b.dtype) or not packing.is_readable(product.b, 16)
     )
 
 
@@ -42,7 +43,7 @@ def lower(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
     weights, a = _weights(product), product.a.broadcast_to((*product.shape[:-1], product.depth))
     assert weights is not None
     matrices = weights.matrices.extent
-    rows = None if is_nibble(a.dtype) else launch.in_place(a, matrices)
+    rows = None if is_packed(a.dtype) else launch.in_place(a, matrices)
     if rows is None:
         rows, (inside,) = launch.padded(lowering, 1, a.shape, product.types[0], matrices)
         elementwise.copy(lowering, "pack_left", a, inside)

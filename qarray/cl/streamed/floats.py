@@ -7,10 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ..._formats import integers
+from ..._base.checks import Array
+from ..._formats import integers, scales
+from ..._formats.codebooks import Codebook, Minifloat
 from ..._formats.format import Format
 from ..._ir import expr as e
-from ..._ir.expr import F32, Expr
+from ..._ir.elements import BFLOAT, HALF, INT4, UINT4, bits_of, narrowed, on_host
+from ..._ir.expr import F32, DType, Expr
 from ..._ir.primitives import FloatProduct, Fold, Stage
 from ..._ir.view import View
 from ..float_gemm import factors
@@ -19,7 +22,7 @@ from ..reduce import folding
 from ..registry import Choice, Variant
 from ..runtime.lowering import Lowering
 from ..tuning import NO_TILE
-from ..weights import Weights
+from ..weights import Weights, weights_of
 from . import launch
 
 _F16, _BF16 = np.dtype("float16"), np.dtype("uint16")
@@ -30,17 +33,35 @@ _DEEPEST, _DEEPEST_HALF = 1 << 14, 1 << 16
 def _left_format(product: FloatProduct) -> Format | None:
     """If the tensor cores can take its codes or steps as they are."""
     form = factors.left_form(product)
-    return form and form.storage
+    return form.storage if form and (form.storage.is_affine or form.storage.is_float) else None
+
+
+def _entries(storage: Codebook) -> tuple[Array, float]:
+    """Divided by a power of two, to lie below 128; and that power."""
+    unit = 2.0 ** (math.frexp(abs(storage.levels).max())[1] - 7)
+    return storage.entries / np.float32(unit), unit
+
+
+def _weights(product: FloatProduct, may_round: bool) -> Weights | None:
+    """If the kernel can decode them."""
+    form = factors.right_form(product)
+    if form is None or form.storage.has_intercept:
+        return None
+    if isinstance(storage := form.storage, Codebook) and not storage.keeps_nan:
+        entries = _entries(storage)[0]
+        if storage.bits > 4 or not (may_round or (scales.holds(entries, HALF) and scales.holds(entries, BFLOAT))):
+            return None
+    return factors.weights(product)
 
 
 def is_thin(gemm: Any) -> bool:
     """Planes of bfloat16 can hold any rows, but cannot meet float16 weights."""
-    weights, left = factors.weights(gemm.product), _left_format(gemm.product)
+    weights, left = _weights(gemm.product, gemm.product.is_half), _left_format(gemm.product)
     return weights is not None and (weights.codes.dtype != _F16 or (left is not None and left.dtype != _BF16))
 
 
 def is_half(gemm: Any) -> bool:
-    weights, left = factors.weights(gemm.product), _left_format(gemm.product)
+    weights, left = _weights(gemm.product, True), _left_format(gemm.product)
     if weights is None or not gemm.product.is_half:
         return False
     return weights.codes.dtype != _BF16 or (left is not None and left.dtype != _F16)
@@ -55,20 +76,60 @@ def half(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
 
 
 def _run(lowering: Lowering, op: str, variant: str, product: FloatProduct, then: Stage) -> None:
-    weights, warpgroups = factors.weights(product), variant == "half"
+    product, form, warpgroups = _readable(lowering, product), factors.right_form(product), variant == "half"
+    assert form is not None
+    shape, inputs = (*product.shape[:-2], product.depth, product.columns), product.inputs
+    weights, storage = weights_of(shape, inputs["b"], inputs.get("b_scale"), inputs.get("b_offset")), form.storage
     assert weights is not None
-    rows, row_unit = _rows(lowering, product, weights, warpgroups)
+    is_rounded = isinstance(storage, Codebook) and storage.bits <= 4 and not scales.holds(_entries(storage)[0], BFLOAT)
+    rows, row_unit = _rows(lowering, product, weights, warpgroups or is_rounded)
+    decoding, table_unit = _decoding(storage, rows.dtype)
     unit = None if weights.block else weights.scale
     if weights.block and warpgroups and weights.scale:
         batch = product.shape[:-2] if weights.matrices.extent > 1 else (1,) * (len(product.shape) - 2)
-        unit = lowering.derived(_column_units, ((*batch, 1, product.columns),), weights.scale.stored())
+        headroom = 0 if storage.name == "float8_e5m2" else 7
+        unit = lowering.derived(_column_units, ((*batch, 1, product.columns), headroom), weights.scale.stored())
     elif unit is not None:
         unit = unit.distinct()
-    then = factors.scaled(then, product.acc, row_unit=row_unit, column_unit=unit)
+    then = factors.scaled(then, product.acc, row_unit=row_unit, column_unit=unit, table_unit=table_unit)
     deepest, units = _DEEPEST_HALF if warpgroups else _DEEPEST, unit if weights.block else None
     launch.run(
-        lowering, op, variant, rows, weights, product.acc, then, warpgroups=warpgroups, deepest=deepest, units=units
+        lowering,
+        op,
+        variant,
+        rows,
+        weights,
+        product.acc,
+        then,
+        warpgroups=warpgroups,
+        deepest=deepest,
+        units=units,
+        decoding=decoding,
     )
+
+
+def _readable(lowering: Lowering, product: FloatProduct) -> FloatProduct:
+    """With codes of 4 or 8 bits, made for this call, and with blocks' scales in float32, which are kept."""
+    inputs = dict(product.inputs)
+    codes, scale = inputs["b"], inputs.get("b_scale")
+    if (bits := bits_of(codes.dtype)) % 4:
+        wider = on_host(codes.dtype) if bits > 4 else INT4 if on_host(codes.dtype).kind == "i" else UINT4
+        inputs["b"] = elementwise.converted(lowering, wider, codes)
+    if scale is not None and scale.dtype != F32:
+        wide = lowering.derived(elementwise.converted, (F32,), scale.stored())
+        inputs["b_scale"] = wide._replace(shape=scale.shape, blocks=scale.blocks)
+    return product._replace(inputs=inputs)
+
+
+def _decoding(storage: Format, rows: DType) -> tuple[dict[str, int | str], View | None]:
+    """The kernel's defines, and what its sums must then be multiplied by."""
+    if not isinstance(storage, Codebook):
+        return {}, None
+    if isinstance(storage, Minifloat) and storage.bits == 8:
+        return {"FRACTION": storage.fraction, "LAST_FINITE": storage.ends[1]}, None
+    entries, unit = _entries(storage)
+    bits = narrowed(np.resize(entries, 16), HALF if rows == _F16 else BFLOAT).view(np.uint16)
+    return {"TABLE": ", ".join(map(str, bits))}, View.of(unit, F32)
 
 
 def _unit(peak: Expr, headroom: int) -> Expr:
@@ -76,20 +137,20 @@ def _unit(peak: Expr, headroom: int) -> Expr:
     return e.at_least(e.from_bits(e.bits_of(peak) & 0x7F800000) * 2.0 ** (1 - headroom), 2.0**-126)
 
 
-def _column_units(lowering: Lowering, shape: tuple[int, ...], scale: View) -> View:
-    """A step of up to 255 times a scale of up to 128 units stays within float16."""
+def _column_units(lowering: Lowering, shape: tuple[int, ...], headroom: int, scale: View) -> View:
+    """A step of up to 448 times a scale of up to 128 units stays within float16. With less `headroom`, any does."""
     units, peak = lowering.allocate(shape, F32), Fold("peak", e.at_least, abs(e.variable("scale", F32)))
-    whole, then = (*shape[:-2], scale.shape[-2], shape[-1]), Stage((_unit(peak.result, 7),), (units,), {})
+    whole, then = (*shape[:-2], scale.shape[-2], shape[-1]), Stage((_unit(peak.result, headroom),), (units,), {})
     folding.run(lowering, "pack_right", whole, (len(shape) - 2,), (peak,), {"scale": scale}, then)
     return units
 
 
-def _rows(lowering: Lowering, product: FloatProduct, weights: Weights, warpgroups: bool) -> tuple[View, View | None]:
+def _rows(lowering: Lowering, product: FloatProduct, weights: Weights, in_halves: bool) -> tuple[View, View | None]:
     """The rows as the kernel takes them, and what each must be multiplied by."""
     a, matrices, left, wanted = product.a, weights.matrices.extent, _left_format(product), weights.codes.dtype
     value, inputs = product.left
     if wanted.itemsize == 1:
-        wanted = _F16 if warpgroups or (left is not None and left.dtype != _BF16) else _BF16
+        wanted = _F16 if in_halves or (left is not None and left.dtype != _BF16) else _BF16
     if left is not None and left.dtype == wanted and (found := launch.in_place(a, matrices)):
         return found, None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -93,10 +94,12 @@ def run(
     warpgroups: bool,
     deepest: int = 1 << 24,
     units: View | None = None,
+    decoding: Mapping[str, int | str] = {},
 ) -> None:
     """`a` is `(planes, matrices, rows, depth)`, in rows that start on 16-byte boundaries; uint16 is bfloat16.
 
     No task sums more than `deepest` terms. `units` are what the kernel divides each column's scales by.
+    `decoding` has the defines for codes that are not integers.
     """
     (planes, matrices, rows, depth), (codes, scale, offset, batch, k, n), (out, *_) = a.shape, weights, then.outputs
     tile = _tile(weights, a, warpgroups)
@@ -139,6 +142,7 @@ def run(
         SCALES_DOWN=int(abs(k.strides[1]) < abs(n.strides[1])),
         TRANSPOSED=int(is_transposed),
         AHEAD='"256B"' if weights.is_aligned and weights.bits > 4 else '"128B"',
+        **decoding,
     )
     numbers = [a.dtype.itemsize * x // 16 for x in (a.start, a.strides[1], a.strides[0], a.strides[2])]
     numbers += [codes.start, batch.strides[0], weights.pitch]

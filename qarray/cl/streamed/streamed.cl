@@ -6,6 +6,7 @@
 // Codes have BITS bits; 16 are floats. With DOWN a column's lie side by side and columns are `pitch` apart; otherwise
 // rows do and are. A row of `a` is the sum of PLANES rows of float16, or with BFLOAT of bfloat16. Without a BLOCK the
 // scale is the epilogue's business. With EXACT, `a` is bytes, and the sums are those of the raw codes, in int32.
+// A 4-bit code may index a TABLE of such floats, and an 8-bit one may be a float with a FRACTION of so many bits.
 //
 // A work-group takes ROWS x GROUP outputs and a `stretch` of the depth. Where the depth has several `parts`, the
 // last group to end a tile adds them up, always in the same order. With TRANSPOSED the epilogue's rows are columns.

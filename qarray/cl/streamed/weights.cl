@@ -104,14 +104,34 @@ INLINE uint masked(uint x, uint mask, uint bits) {
     return x;
 }
 
+#ifdef TABLE
+constant uint table[] = {TABLE};
+#endif
+
 // What `steps` takes for an offset.
 INLINE uint zeros_of(int offset) {
+#ifdef TABLE
+    return table[ME % 16];
+#endif
     if (BFLOAT && BITS == 8) return (as_uint((float)(offset + BIAS - 128)) >> 16) * 0x10001;
     return MAGIC + (offset + BIAS) * 0x10001;
 }
 
 // `code - offset`, exactly. A code becomes the low bits of MAGIC; bfloat16 has room for only seven of them.
 INLINE uint steps(uint pair, uint zeros) {
+#if defined(TABLE)
+    // Thread t has entry t % 16 in the place of an offset.
+    uint low, high;
+    asm volatile("shfl.sync.idx.b32 %0, %1, %2, 31, -1;" : "=r"(low) : "r"(zeros), "r"(pair));
+    asm volatile("shfl.sync.idx.b32 %0, %1, %2, 31, -1;" : "=r"(high) : "r"(zeros), "r"(pair >> 16));
+    return bytes_of(low, high, 0x5410);
+#elif defined(FRACTION)
+    // A float8 is put where a wider float has its exponent and fraction, and multiplied by the difference in bias.
+    const uint size = pair & 0x007f007f, special = (size + (127 - LAST_FINITE) * 0x10001) >> 7 & 0x10001;
+    const uint digits = BFLOAT ? 7 : 10, bias = BFLOAT ? 127 : 15;
+    const uint moved = size << digits - FRACTION | pair << 8 & 0x80008000 | special * (2 * bias + 1 << digits);
+    return fma_pairs(moved, (2 * bias + 1 - (64 >> FRACTION) << digits) * 0x10001, 0x80008000);
+#endif
     if (EXACT || BITS == 16) return pair;
     if (!BFLOAT || BITS == 4)
         return fma_pairs(zeros, MINUS_ONES, masked(pair, ((1 << BITS) - 1) * 0x10001u, MAGIC | BIAS * 0x10001));

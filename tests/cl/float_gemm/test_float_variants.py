@@ -13,7 +13,7 @@ from qarray import _devices
 from qarray.cl.float_gemm.family import FLOAT_GEMM
 
 VARIANTS = [(d, v.name) for d in OPENCL for v in FLOAT_GEMM.variants if v.supports(_devices.named(d).features)]
-ANY_ROWS = [(device, name) for device, name in VARIANTS if name not in ("blocks", "nibbles")]
+ANY_ROWS = [(device, name) for device, name in VARIANTS if name not in ("blocks", "nibbles", "float8")]
 
 
 @pytest.fixture(params=ANY_ROWS, ids="-".join)

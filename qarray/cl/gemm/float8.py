@@ -1,0 +1,63 @@
+"""float8 times float8 on Hopper's tensor cores. The 8-bit product's kernel takes the codes; see `wgmma.cl`."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+from ..._formats.codebooks import Minifloat
+from ..._ir import expr as e
+from ..._ir.primitives import Product, Stage
+from ..float_gemm import factors
+from ..registry import Choice, Variant
+from ..runtime.lowering import Lowering
+from ..tuning import NO_TILE, Tile
+from . import tiles
+from .family import WGMMA
+from .variant import GemmVariant
+
+_FEW_ROWS, _STRETCH = 64, 512
+# A thread has room for two sets of sums from 192 columns.
+_LARGE, _SMALL = Tile(128, 192, 256, 8, 5), Tile(128, 64, 256, 8, 4)
+
+
+def _types(product: Any) -> str | None:
+    """As the instruction names them."""
+    forms = factors.left_form(product), factors.right_form(product)
+    storages = [form.storage for form in forms if form and isinstance(form.storage, Minifloat)]
+    return "".join(f".{x.name[7:11]}" for x in storages) if [x.bits for x in storages] == [8, 8] else None
+
+
+def accepts(gemm: Any) -> bool:
+    weights = factors.weights(gemm.product)
+    return _types(gemm.product) is not None and weights is not None and not weights.block
+
+
+def suits(gemm: Any) -> bool:
+    """With few rows the time goes on reading the weights, so full precision costs nothing."""
+    return bool(gemm.product.a.size > _FEW_ROWS * gemm.product.depth)
+
+
+@functools.cache
+def _kernel(types: str, stretch: int) -> GemmVariant:
+    def defines(tile: Tile) -> dict[str, Any]:
+        return {**WGMMA.defines(tile), "FLOAT8": f'"{types}"', "STRETCH": stretch}
+
+    return replace(WGMMA, name="float8", reads_patches=False, pads_left=True, defines=defines)
+
+
+def lower(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
+    (product, then), acc = gemm, gemm.product.acc
+    scales = product.a_inputs["a_scale"].distinct(), product.inputs["b_scale"].distinct()
+    then = factors.scaled(then, acc, row_unit=scales[0], column_unit=scales[1])
+    then = Stage(e.substituted(then.exprs, {acc: e.from_bits(tiles.RAW)}), then.outputs, then.inputs)
+    codes = Product(product.a, product.inputs["b"].swapped())
+    is_large = product.a.size // product.depth * product.columns >= lowering.tuning.units * _LARGE.rows * _LARGE.rows
+    kernel, tile = _kernel(_types(product), _STRETCH), _LARGE if is_large else _SMALL
+    tiles.run(lowering, Choice(kernel, tile), op, codes, then)
+
+
+VARIANT = Variant(
+    "float8", lower, frozenset({"wgmma"}), accepts, {NO_TILE: ("float large", "float column")}, suits=suits
+)

@@ -1,0 +1,115 @@
+"""Products with each family of format, on the kernels that decode it themselves."""
+
+import numpy as np
+import pytest
+from conftest import OPENCL, only_on
+from formats import IQ4_NL, TABLES, drawn
+from guards import Guards
+from truth import F32
+
+import qarray as qa
+from qarray import _devices
+
+HALF = {"scale_dtype": "float16", "signed_scale": True}
+WEIGHTS = {
+    "q5_0": {"storage": "uint5", "block_size": 32, "offsets": False, **HALF},
+    "q4_k": {"storage": "uint4", "block_size": 16, "intercept": True},
+    "q6_k": {"storage": "int6", "block_size": 16},
+    "iq4_nl": {"storage": "uint4", "block_size": 32, "table": IQ4_NL, **HALF},
+    "int3": {"storage": "int3", "block_size": 128},
+    "uint7": {"storage": "uint7"},
+    "ternary": {"storage": "uint2", "table": TABLES["uint2"]},
+}
+ON_TENSOR_CORES = {name: fields for name, fields in WEIGHTS.items() if name != "q4_k"} | {
+    "q4_0": {"storage": "uint4", "block_size": 32, **HALF},
+    "mxfp4": {"storage": "float4_e2m1fn", "block_size": 32, "scale_dtype": "float8_e8m0fnu"},
+    "nf4": {"storage": "nf4", "block_size": 64, "scale_dtype": "bfloat16"},
+    "e4m3": {"storage": "float8_e4m3fn"},
+    "mxfp8": {"storage": "float8_e4m3fn", "block_size": 32, "scale_dtype": "float8_e8m0fnu"},
+    "e5m2": {"storage": "float8_e5m2", "block_size": 128},
+}
+
+
+def devices_with(feature):
+    @pytest.fixture(params=[device for device in OPENCL if feature in _devices.named(device).features])
+    def fixture(request):
+        yield from only_on(request.param, None, request)
+
+    return fixture
+
+
+cpu, hopper = devices_with("pocl"), devices_with("wgmma")
+
+
+def weights(rng, fields, depth, columns, is_down=True, batch=()):
+    shape, summed = ((*batch, columns, depth), -1) if is_down else ((*batch, depth, columns), -2)
+    q, x = drawn(rng, shape=shape, axis=summed if "block_size" in fields else -3 - summed, **fields)
+    return (q.mT, x.mT) if is_down else (q, x)
+
+
+def check(variant, a, b, expected, share, **options):
+    with qa.options(variant=variant, result="float32", **options), qa.trace() as ran:
+        found = np.asarray(a @ b)
+    assert variant in {event.variant for event in ran.events if event.op == "matmul"}
+    np.testing.assert_allclose(found, expected, rtol=0, atol=share * np.nanmax(abs(expected)))
+
+
+@pytest.mark.parametrize("kind", WEIGHTS)
+def test_few_rows_on_a_cpu(cpu, monkeypatch, kind):
+    guards, rng, rows = Guards(cpu, monkeypatch), np.random.default_rng(0), 1 + len(kind) % 3
+    for depth, columns in [(264, 37), (576, 300), (4504, 19)]:
+        (q, w), x = weights(rng, WEIGHTS[kind], depth, columns), rng.normal(size=(rows, depth)).astype(F32)
+        check("nibbles", x, q, x.astype(float) @ w, 3e-6)
+    assert guards.are_whole()
+
+
+@pytest.mark.parametrize(("variant", "kind", "is_down"), [("panels", "q5_0", True), ("thin", "e4m3", False)])
+def test_any_format_on_a_cpu(cpu, variant, kind, is_down):
+    rng = np.random.default_rng(0)
+    (q, w), x = weights(rng, ON_TENSOR_CORES[kind], 301, 83, is_down), rng.normal(size=(21, 301)).astype(F32)
+    check(variant, x, q, x.astype(float) @ w, 3e-6)
+
+
+def test_odd_widths_are_exact(device):
+    rng = np.random.default_rng(0)
+    a, b = (drawn(rng, storage, shape)[0] for storage, shape in (("uint3", (5, 301)), ("int6", (301, 37))))
+    assert np.array_equal((a @ b).codes, (a.codes.astype(int) - a.offset) @ (b.codes.astype(int) - b.offset))
+
+
+@pytest.mark.parametrize("is_down", [False, True], ids=["across", "down"])
+@pytest.mark.parametrize("kind", ON_TENSOR_CORES)
+def test_tensor_cores(hopper, monkeypatch, kind, is_down):
+    guards, rng = Guards(hopper, monkeypatch), np.random.default_rng(0)
+    for rows, depth, columns, storage in [(3, 1024, 256, None), (13, 301, 83, "float16"), (150, 2112, 352, "float16")]:
+        (q, w), x = weights(rng, ON_TENSOR_CORES[kind], depth, columns, is_down), rng.normal(size=(rows, depth))
+        x = qa.quantize(x, storage) if storage else x.astype(F32)
+        is_half = rows > 64 or kind == "nf4"
+        options = {"precision": "half"} if is_half else {}
+        check("half" if rows > 64 else "thin", x, q, np.asarray(x, float) @ w, 2e-3 if is_half else 1e-5, **options)
+    assert guards.are_whole()
+
+
+@pytest.mark.parametrize("storage", ["float8_e4m3fn", "float8_e5m2"])
+def test_every_float8_code_on_tensor_cores(hopper, storage):
+    q = qa.QArray(np.arange(256)[None].repeat(2, 0), 1, storage=storage)
+    for x in (F32([[1, 1]]), qa.quantize([[1, 1]], "float16")):
+        with qa.options(variant="thin", result="float32"):
+            found, expected = np.asarray(x @ q)[0], 2 * q.dequantize()[0]
+        finite = np.isfinite(expected)
+        assert np.array_equal(found[finite], expected[finite]) and not np.isfinite(found[~finite]).any()
+
+
+@pytest.mark.parametrize("is_down", [False, True], ids=["across", "down"])
+@pytest.mark.parametrize(("left", "right"), [("e4m3fn", "e4m3fn"), ("e5m2", "e4m3fn"), ("e4m3fn", "e5m2")])
+def test_float8_times_float8(hopper, monkeypatch, left, right, is_down):
+    guards, rng = Guards(hopper, monkeypatch), np.random.default_rng(0)
+    for batch, rows, depth, columns in [((), 1, 7, 2), ((3,), 131, 1501, 83), ((), 1700, 2176, 1900)]:
+        a, x = drawn(rng, f"float8_{left}", (*batch, rows, depth), -2)
+        q, w = weights(rng, {"storage": f"float8_{right}"}, depth, columns, is_down, batch)
+        check("float8", a, q, x.astype(float) @ w, 1e-3)
+    assert guards.are_whole()
+
+
+def test_a_long_float8_sum_does_not_stall(hopper):
+    a = qa.quantize(np.random.default_rng(0).uniform(0.5, 1, (70, 1 << 16)), "float8_e4m3fn")
+    check("float8", a, a.T, np.asarray(a, float) @ np.asarray(a, float).T, 4e-3)
