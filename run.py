@@ -21,6 +21,7 @@ TASKS = {
     "search": ("models", ["examples/semantic_search.py"]),
     "resnet": ("models", ["examples/resnet.py"]),
     "chat": ("models", ["examples/chat.py"]),
+    "compress": ("models", ["examples/compress.py"]),
     "cluster": ("cluster", ["examples/cluster_search.py"]),
     "climate": ("cluster", ["examples/climate.py"]),
     "benchmark": ("benchmarks", ["benchmarks/run.py"]),

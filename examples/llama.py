@@ -33,33 +33,40 @@ SCHEMES = {"int8": qa.QType("int8", axis=0), "int4": qa.QType("uint4", axis=1, b
 CHUNK = 128
 
 
-def forward(
-    tokens: Any, position: Any, weights: dict[str, Any], cache: Any, wanted: int = 1, prepare: Any = lambda x: x
+def block(
+    x: Any, position: Any, layer: dict[str, Any], keys: Any, values: Any, weights: Any, prepare: Any = lambda x: x
 ) -> Any:
-    """The logits that follow each of the last `wanted` tokens. The first token is at `position`.
+    """One layer, for tokens from `position` on. Their keys and values join the earlier ones.
 
     `prepare` is applied to the input of each product: a GPU is fastest if that rounds it to float16.
     """
-    x = weights["embedding"][tokens].astype(np.float32)
     new, seen = slice(position, position + len(x)), slice(0, position + len(x))
-    cos, sin, width, eps = weights["cos"][new], weights["sin"][new], cache[0][0].shape[-1], weights["eps"]
+    cos, sin, width, eps = weights["cos"][new], weights["sin"][new], keys.shape[-1], weights["eps"]
 
     def heads(y: Any, rotated: bool = True) -> Any:
         y = y.reshape(len(y), -1, 2, width // 2)
         y = y * cos + y[:, :, ::-1] * sin if rotated else y
         return y.reshape(len(y), -1, width).swapaxes(0, 1)
 
+    h = prepare(qa.nn.rms_norm(x, x.shape[-1], layer["attention_gain"], eps))
+    query, key, value = h @ layer["query"].T, h @ layer["key"].T, h @ layer["value"].T
+    keys[:, new], values[:, new] = heads(key), heads(value, rotated=False)
+    h = qa.nn.scaled_dot_product_attention(
+        prepare(heads(query)), keys[:, seen], values[:, seen], is_causal="lower_right", enable_gqa=True
+    )
+    x = x + prepare(h.swapaxes(0, 1).reshape(len(x), -1)) @ layer["output"].T
+    h = prepare(qa.nn.rms_norm(x, x.shape[-1], layer["mlp_gain"], eps))
+    return x + prepare(qa.nn.silu(h @ layer["gate"].T) * (h @ layer["up"].T)) @ layer["down"].T
+
+
+def forward(
+    tokens: Any, position: Any, weights: dict[str, Any], cache: Any, wanted: int = 1, prepare: Any = lambda x: x
+) -> Any:
+    """The logits that follow each of the last `wanted` tokens. The first token is at `position`."""
+    x = weights["embedding"][tokens].astype(np.float32)
     for layer, (keys, values) in zip(weights["layers"], cache):
-        h = prepare(qa.nn.rms_norm(x, x.shape[-1], layer["attention_gain"], eps))
-        query, key, value = h @ layer["query"].T, h @ layer["key"].T, h @ layer["value"].T
-        keys[:, new], values[:, new] = heads(key), heads(value, rotated=False)
-        h = qa.nn.scaled_dot_product_attention(
-            prepare(heads(query)), keys[:, seen], values[:, seen], is_causal="lower_right", enable_gqa=True
-        )
-        x = x + prepare(h.swapaxes(0, 1).reshape(len(x), -1)) @ layer["output"].T
-        h = prepare(qa.nn.rms_norm(x, x.shape[-1], layer["mlp_gain"], eps))
-        x = x + prepare(qa.nn.silu(h @ layer["gate"].T) * (h @ layer["up"].T)) @ layer["down"].T
-    return prepare(qa.nn.rms_norm(x[-wanted:], x.shape[-1], weights["gain"], eps)) @ weights["head"].T
+        x = block(x, position, layer, keys, values, weights, prepare)
+    return prepare(qa.nn.rms_norm(x[-wanted:], x.shape[-1], weights["gain"], weights["eps"])) @ weights["head"].T
 
 
 compiled = qa.compile(forward)
@@ -165,7 +172,7 @@ def _reader(path: str, scheme: str) -> Callable[[str], Any]:
 
 
 def _gguf_reader(path: str, config: dict[str, Any]) -> Callable[[str], Any]:
-    tensors, width = qa.load(path), config["hidden_size"] // config["num_attention_heads"]
+    tensors, width = qa.load(path, quantized=True), config["hidden_size"] // config["num_attention_heads"]
     found = getattr(tensors.get("token_embd.weight"), "shape", None)
     if (
         found != (config["vocab_size"], config["hidden_size"])
