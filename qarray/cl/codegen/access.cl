@@ -102,7 +102,8 @@
     INLINE float read_##T(global const T *p, long at) { return as_float(WIDENED((int)p[at])); }      \
     INLINE void write_##T(global T *p, long at, float x) { p[at] = as_uint(x) >> SHIFT; }            \
     INLINE V(float) load_whole_##T(global const T *p) {                                              \
-        return AS(float, WIDENED(CONVERT(int, LOAD_RUN(RAW, p))));                                   \
+        const V(int) raw = CONVERT(int, LOAD_RUN(RAW, p)), bits = WIDENED(raw);                      \
+        return AS(float, bits);                                                                      \
     }                                                                                                \
     DEFINE_LANE_ACCESS(T, float)                                                                     \
     DEFINE_RUN_ACCESS(T, float, sizeof(T), run, LOAD_NARROW, STORE_NARROW, STORE_LANES)              \

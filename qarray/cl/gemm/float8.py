@@ -40,9 +40,9 @@ def suits(gemm: Any) -> bool:
 
 
 @functools.cache
-def _kernel(types: str, stretch: int) -> GemmVariant:
+def _kernel(types: str) -> GemmVariant:
     def defines(tile: Tile) -> dict[str, Any]:
-        return {**WGMMA.defines(tile), "FLOAT8": f'"{types}"', "STRETCH": stretch}
+        return {**WGMMA.defines(tile), "FLOAT8": f'"{types}"', "STRETCH": _STRETCH}
 
     return replace(WGMMA, name="float8", reads_patches=False, pads_left=True, defines=defines)
 
@@ -54,7 +54,7 @@ def lower(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
     then = Stage(e.substituted(then.exprs, {acc: e.from_bits(tiles.RAW)}), then.outputs, then.inputs)
     codes = Product(product.a, product.inputs["b"].swapped())
     is_large = product.a.size // product.depth * product.columns >= lowering.tuning.units * _LARGE.rows * _LARGE.rows
-    kernel, tile = _kernel(_types(product), _STRETCH), _LARGE if is_large else _SMALL
+    kernel, tile = _kernel(_types(product)), _LARGE if is_large else _SMALL
     tiles.run(lowering, Choice(kernel, tile), op, codes, then)
 
 

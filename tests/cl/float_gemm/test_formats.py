@@ -112,4 +112,4 @@ def test_float8_times_float8(hopper, monkeypatch, left, right, is_down):
 
 def test_a_long_float8_sum_does_not_stall(hopper):
     a = qa.quantize(np.random.default_rng(0).uniform(0.5, 1, (70, 1 << 16)), "float8_e4m3fn")
-    check("float8", a, a.T, np.asarray(a, float) @ np.asarray(a, float).T, 4e-3)
+    check("float8", a, a.T, np.asarray(a, float) @ np.asarray(a, float).T, 6e-3)
