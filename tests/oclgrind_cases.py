@@ -3,6 +3,7 @@
 import sys
 import warnings
 
+import formats
 import numpy as np
 import pyopencl
 import truth
@@ -49,6 +50,17 @@ def shared_bytes(rng):
             qa.synchronize()
         assert "saturated" in str(caught[0].message)
         assert_equal(q.codes, codes)
+
+
+def other_formats(rng):
+    """Codes that cross bytes and words, tables, and narrow scales."""
+    for storage, scales in (("int3", "bfloat16"), ("nf4", "float8_e8m0fnu")):
+        q, expected = formats.drawn(rng, storage, (5, 37), 1, 16, scale_dtype=scales)
+        assert_equal(q.dequantize(), expected)
+        written = qa.zeros(q.shape, q.qtype)
+        with np.errstate(all="ignore"):
+            written[...] = expected
+        assert_equal(written.codes, q.codes)
 
 
 def reductions(rng):
@@ -135,6 +147,7 @@ CASES = {
         depthwise,
         attention,
         compiled,
+        other_formats,
     )
 }
 # A stale reading of a tally only costs time, and all who mark it write the same.

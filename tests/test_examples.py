@@ -60,7 +60,7 @@ def test_chat():
     assert "Paris" in python("examples/chat.py", "What is the capital of France?", "--tokens", "12")
 
 
-@pytest.mark.parametrize("weights", ["int8", "gguf"])
+@pytest.mark.parametrize("weights", ["int8", "gguf", "exported"])
 def test_a_small_llama_agrees_with_its_floats(tmp_path, monkeypatch, host, weights):
     """A prompt in pieces and then single tokens, against the floats reading all of them at once."""
     gguf, safetensors = pytest.importorskip("gguf"), pytest.importorskip("safetensors.numpy")
@@ -84,7 +84,17 @@ def test_a_small_llama_agrees_with_its_floats(tmp_path, monkeypatch, host, weigh
     safetensors.save_file(saved, tmp_path / "model.safetensors")
 
     floats, tokens = llama.load(str(tmp_path), "float32"), rng.integers(50, size=12).tolist()
-    model = llama.load(str(tmp_path), str(tmp_path / "model.gguf") if weights == "gguf" else weights)
+    if weights == "exported":
+        pytest.importorskip("tokenizers")
+        compress, words = pytest.importorskip("compress"), {f"w{i}": i for i in range(50)}
+        (tmp_path / "tokenizer.json").write_text(
+            json.dumps({"model": {"vocab": words, "merges": [["w1", "w2"]]}, "added_tokens": []})
+        )
+        more = {"max_position_embeddings": 99, "intermediate_size": 64, "bos_token_id": 1, "eos_token_id": 2}
+        found = compress.quantized(floats, "q8_0", "gptq", rng.integers(50, size=(9, 30)).tolist())
+        (tmp_path / "model.gguf").unlink()
+        compress.export(tmp_path / "model.gguf", floats.config | more, found, str(tmp_path))
+    model = llama.load(str(tmp_path), weights if weights == "int8" else str(tmp_path / "model.gguf"))
     expected, cache = llama.forward(np.array(tokens), 0, floats.weights, floats.new_cache(), 3), model.new_cache()
     found = [model.read(tokens[start:stop], start, cache) for start, stop in ((0, 10), (10, 11), (11, 12))]
     np.testing.assert_allclose(found, expected, atol=0.05 * np.abs(expected).max())

@@ -64,6 +64,13 @@ def _nibbles(rng: Generator) -> Iterator[Case]:
     yield Case("writing into shared bytes", written)
 
 
+def _formats(rng: Generator) -> Iterator[Case]:
+    x, rows = rng.normal(size=(35, 192)).astype(np.float32), rng.normal(size=(2, 192)).astype(np.float32)
+    for scheme in ("q5_1", "mxfp4", "mxfp8"):
+        yield Case(scheme, functools.partial(quantize, x, scheme))
+    yield Case("a product with q5_0", lambda: matmul(rows, quantize(x, "q5_0").T), 1e-5)
+
+
 def _elementwise(rng: Generator) -> Iterator[Case]:
     a, b = _random(rng, "uint8", (131, 203)), _random(rng, "int8", (203, 131), 0)
     yield Case("adding onto a grid", lambda: add(a, b.T[::-1], qtype=_GRID))
@@ -168,6 +175,7 @@ def products(rng: Generator) -> Iterator[Case]:
 FAMILIES: dict[str, Family] = {
     "conversions": _conversions,
     "4-bit codes": _nibbles,
+    "other formats": _formats,
     "elementwise": _elementwise,
     "division": _division,
     "functions": _functions,

@@ -11,7 +11,7 @@ from children import ROOT
 pytestmark = pytest.mark.skipif(not shutil.which("oclgrind"), reason="needs Oclgrind")
 
 CASES = ["maps", "odd_rows", "nibbles", "shared_bytes", "reductions", "rounds", "selections", "sorts", "products"]
-CASES += ["float_products", "depthwise", "attention", "compiled"]
+CASES += ["float_products", "depthwise", "attention", "compiled", "other_formats"]
 
 
 def simulated(*arguments):
