@@ -31,7 +31,7 @@ LAYERS = {
         "registry map weights",
         "reduce",
         "gemm float_gemm sort attention",
-        "streamed",
+        "streamed float8",
         "families discovery",
         "backend",
     ],

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from .._ir.primitives import Attention, FloatProduct, Primitive, Reduction, Select, Sort, Stage
+from . import float8
 from .attention.family import ATTENTION
 from .float_gemm.family import FLOAT_GEMM
-from .gemm import float8
 from .gemm.family import GEMM
 from .map import elementwise
 from .reduce import folding

@@ -11,7 +11,7 @@ Q, GRID = qa.QArray(ONES, 1), qa.QType("int8", 1)
 
 BAD = [
     (ValueError, "storage", lambda out: qa.QType("float64")),
-    (ValueError, "qtype", lambda out: qa.quantize([1], "int7")),
+    (ValueError, "qtype", lambda out: qa.quantize([1], "int9")),
     *[(ValueError, "scale", lambda out, s=s: qa.QType("int8", s)) for s in (0, -1, np.nan, np.inf, 1e-60, 1e60)],
     (ValueError, "scale.*index 1", lambda out: qa.QType("int8", [1, 0], axis=0)),
     (TypeError, "scale", lambda out: qa.QType("int8", "1")),

@@ -11,9 +11,6 @@ import qarray as qa
 
 onnx = pytest.importorskip("onnx")
 
-# Codes in these formats are not supported.
-LEFT_OUT = ("e4m3fn", "e5m2", "float4e2m1", "int2")
-
 
 def qtype_of(storage, scale, offset, axis=1, block_size=None):
     offset = None if offset is None else np.asarray(offset, np.int32)
@@ -27,12 +24,13 @@ def qtype_of(storage, scale, offset, axis=1, block_size=None):
 def wrapped(codes, scale, offset=None, axis=1, block_size=None):
     qtype = qtype_of(codes.dtype.name, scale, offset, axis, block_size)
     layout = {"axis": qtype.axis, "block_size": qtype.block_size, "storage": qtype.storage}
-    return qa.QArray(codes.astype(np.int32), qtype.scale, qtype.offset, **layout)
+    return qa.QArray(codes if qtype.table is not None else codes.astype(np.int32), qtype.scale, qtype.offset, **layout)
 
 
 def quantize_linear(x, scale, offset=None, output_dtype=onnx.TensorProto.UINT8, **layout):
     storage = onnx.helper.tensor_dtype_to_np_dtype(output_dtype) if offset is None else offset.dtype
-    return [qa.quantize(x, qtype_of(storage.name, scale, offset, **layout)).codes]
+    codes = qa.quantize(x, qtype_of(storage.name, scale, offset, **layout)).codes
+    return [codes.view(storage) if "float" in storage.name else codes]
 
 
 def dynamic_quantize_linear(x):
@@ -65,8 +63,7 @@ def cases():
         for operator in OPERATORS:
             importlib.import_module(f"onnx.backend.test.case.node.{operator.lower()}")
         every = importlib.import_module("onnx.backend.test.case.node")._NodeTestCases
-    single = [case for case in every if case.model and len(case.model.graph.node) == 1]
-    return [case for case in single if not any(word in case.name for word in LEFT_OUT)]
+    return [case for case in every if case.model and len(case.model.graph.node) == 1]
 
 
 def as_array(value):
@@ -82,7 +79,7 @@ def test_node_tests(device, cases, operator):
         for inputs, outputs in case.data_sets:
             found = OPERATORS[operator](*map(as_array, inputs), **attributes)
             for actual, expected in zip(found, map(as_array, outputs), strict=True):
-                np.testing.assert_array_equal(actual, expected.astype(np.float64), case.name)
+                np.testing.assert_array_equal(np.float64(actual), expected.astype(np.float64), case.name)
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -1,4 +1,4 @@
-"""float8 times float8 on Hopper's tensor cores. The 8-bit product's kernel takes the codes; see `wgmma.cl`."""
+"""float8 times float8 on Hopper's tensor cores. The 8-bit product's kernel takes the codes; see `gemm/wgmma.cl`."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ import functools
 from dataclasses import replace
 from typing import Any
 
-from ..._formats.codebooks import Minifloat
-from ..._ir import expr as e
-from ..._ir.primitives import Product, Stage
-from ..float_gemm import factors
-from ..registry import Choice, Variant
-from ..runtime.lowering import Lowering
-from ..tuning import NO_TILE, Tile
-from . import tiles
-from .family import WGMMA
-from .variant import GemmVariant
+from .._formats.codebooks import Minifloat
+from .._ir import expr as e
+from .._ir.primitives import Product, Stage
+from .float_gemm import factors
+from .gemm import tiles
+from .gemm.family import WGMMA
+from .gemm.variant import GemmVariant
+from .registry import Choice, Variant
+from .runtime.lowering import Lowering
+from .tuning import NO_TILE, Tile
 
 _FEW_ROWS, _STRETCH = 64, 512
 # A thread has room for two sets of sums from 192 columns.
