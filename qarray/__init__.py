@@ -25,6 +25,7 @@ if _typing.TYPE_CHECKING:
     from ._compile import CompileWarning, compile
     from ._io.cf import from_cf, to_cf
     from ._io.files import load, load_metadata, save
+    from ._model import load_model
 
 __version__ = "0.1.0"
 
@@ -46,6 +47,7 @@ __all__ = [
     "fuse",
     "load",
     "load_metadata",
+    "load_model",
     "lowp",
     "matmul",
     "matmul_topk",
@@ -72,7 +74,7 @@ __all__ = [
 # Imported on first use, to keep `import qarray` quick: modules, and the homes of functions.
 _LATER = {"lowp": "", "plot": "", "testing": "", "compare": "_compare", "load": "_io.files", "save": "_io.files"}
 _LATER |= {"compile": "_compile", "CompileWarning": "_compile", "advise": "_advice"}
-_LATER |= {"from_cf": "_io.cf", "to_cf": "_io.cf", "load_metadata": "_io.files"}
+_LATER |= {"from_cf": "_io.cf", "to_cf": "_io.cf", "load_metadata": "_io.files", "load_model": "_model"}
 
 
 def __getattr__(name: str) -> _typing.Any:

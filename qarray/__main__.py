@@ -6,7 +6,9 @@ import argparse
 import os
 import platform
 import sys
+import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import numpy as np
 
@@ -92,6 +94,14 @@ def _inspect(path: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
+def _vectors(given: argparse.Namespace) -> Iterator[str]:
+    from ._model.vectors import write
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*qarray cannot run")  # running it says so
+        yield from write(given.model, given.out, given.inputs, given.count, given.seed, given.rounding)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m qarray", description="Quantized arrays on OpenCL.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -103,6 +113,13 @@ def main() -> None:
     selftest = commands.add_parser("selftest", help="check every family of kernels, and print a report")
     selftest.add_argument("--device", help="by default, every OpenCL device")
     selftest.add_argument("--limit", type=float, default=300, metavar="SECONDS", help="for each family (300)")
+    vectors = commands.add_parser("vectors", help="write each layer's integers of a TFLite model, as .npy and hex text")
+    vectors.add_argument("model", metavar="MODEL")
+    vectors.add_argument("--out", type=Path, required=True, metavar="DIR")
+    vectors.add_argument("--inputs", nargs="+", default=[], metavar="NPY", help="one for each input; by default random")
+    vectors.add_argument("--count", type=int, default=1, help="of random samples (1)")
+    vectors.add_argument("--seed", type=int, default=0)
+    vectors.add_argument("--rounding", default="litert", help="a runtime's name (litert)")
     arguments = parser.parse_args()
     if arguments.command == "inspect":
         _inspect(arguments.file)
@@ -111,11 +128,12 @@ def main() -> None:
         "info": _info,
         "tune": lambda: _tune.tune(arguments.device),
         "selftest": lambda: _tested(arguments.device, arguments.limit),
+        "vectors": lambda: _vectors(arguments),
     }
     try:
         for line in reports[arguments.command]():
             print(line, flush=True)
-    except (ValueError, RuntimeError, OSError) as error:
+    except (ValueError, TypeError, RuntimeError, OSError, ImportError) as error:
         sys.exit(f"error: {error}")
 
 

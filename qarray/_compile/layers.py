@@ -22,6 +22,8 @@ from .._ir.expr import BOOL, F32, F64, I64
 from .._ops import creation
 from .._ops.arguments import named as named_grid
 from .._ops.matmul import matmul, product_of
+from .._ops.runtimes import by_runtime
+from .._runtimes.table import runtime_for
 from ..nn import _attention
 from ..nn._normalization import dim_of
 from ..nn._ranking import TopK, matmul_topk
@@ -30,8 +32,8 @@ from .access import lifted
 from .recorder import Handler, Recorder, mapped, traces, traces_each
 from .value import Item, tidy
 
-_PRODUCTS = (nn.linear, nn.conv2d)
-_LAYERS = (nn.layer_norm, nn.rms_norm, nn.max_pool2d, nn.avg_pool2d)
+_PRODUCTS = (nn.linear, nn.conv2d, nn.conv_transpose2d)
+_LAYERS = (nn.layer_norm, nn.rms_norm, nn.max_pool2d, nn.avg_pool2d, nn.mean)
 
 
 def _real(recorder: Recorder, x: Item) -> Item:
@@ -70,8 +72,20 @@ def _of_product(recorder: Recorder, factors: Sequence[Item], bias: Any = None) -
     return chosen if chosen and chosen.is_float else widest if widest.is_float else INT32.inheriting(widest)
 
 
+@traces_each(by_runtime)
+def _by_runtime(recorder: Recorder, function: Handler, *args: Any, **options: Any) -> Item:
+    """A runtime's result is always rounded, as it would round it."""
+    if options.get("out") is not None:
+        raise Untraceable("out= with a runtime's rounding")
+    args, options = mapped(lambda x: access.coded(x) if type(x) is Item else x, (args, options))
+    tensor = _run(recorder, function, args, options)._tensor
+    return Item(tensor, None if tensor.format.is_plain else tensor.format)
+
+
 @traces_each(*_PRODUCTS)
 def _weighted(recorder: Recorder, function: Handler, x: Any, w: Any, bias: Any = None, **options: Any) -> Item:
+    if runtime_for(options.get("rounding")):
+        return _by_runtime(recorder, function, x, w, bias, **options)
     x, w = _factor(recorder, x), _factor(recorder, w)
     found = _run(recorder, function, (x, w, bias), options)
     return _item(recorder, function.__name__, found, options.get("qtype"), _of_product(recorder, (x, w), bias))
@@ -79,6 +93,8 @@ def _weighted(recorder: Recorder, function: Handler, x: Any, w: Any, bias: Any =
 
 @traces(matmul)
 def _matmul(recorder: Recorder, a: Any, b: Any, *, out: Any = None, warns: bool = False, **options: Any) -> Any:
+    if runtime_for(options.get("rounding")):
+        return _by_runtime(recorder, matmul, a, b, out=out, **options)
     a, b = _factor(recorder, a), _factor(recorder, b)
     storage, lengths = _of_product(recorder, (a, b), options.get("bias")), ()
     if type(out) is Item and out.is_coded and not out.tensor.format.is_elastic:
@@ -163,6 +179,8 @@ def _of_layer(recorder: Recorder, x: Item) -> Format | None:
 
 @traces_each(*_LAYERS)
 def _layer(recorder: Recorder, function: Handler, x: Any, *args: Any, **options: Any) -> Item:
+    if runtime_for(options.get("rounding")):
+        return _by_runtime(recorder, function, x, *args, **options)
     x, name = lifted(recorder, x), function.__name__
     x = access.coded(x) if "pool" in name else x
     storage = x.storage if name == "max_pool2d" else _of_layer(recorder, x)
@@ -177,13 +195,15 @@ def _layer(recorder: Recorder, function: Handler, x: Any, *args: Any, **options:
 
 @traces_each(nn.softmax)
 def _softmax(
-    recorder: Recorder, function: Handler, x: Any, dim: Any = None, *, axis: Any = None, qtype: Any = None
+    recorder: Recorder, function: Handler, x: Any, dim: Any = None, *, axis: Any = None, **options: Any
 ) -> Item:
+    if runtime_for(options.get("rounding")):
+        return _by_runtime(recorder, function, x, dim, axis=axis, **options)
     x, lengths = _real(recorder, lifted(recorder, x)), tidy(())
-    if x.lengths and qtype is None:
+    if x.lengths and options.get("qtype") is None:
         x = filled_beyond(recorder, access.bucketed(recorder, x), [dim_of(dim, axis, x.ndim)], -math.inf)
         x, lengths = x._replace(lengths=()), x.lengths
-    return _layer(recorder, function, x, dim, axis=axis, qtype=qtype)._replace(lengths=lengths)
+    return _layer(recorder, function, x, dim, axis=axis, **options)._replace(lengths=lengths)
 
 
 @traces_each(nn.scaled_dot_product_attention)

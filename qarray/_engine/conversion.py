@@ -8,12 +8,14 @@ from typing import Any, NoReturn
 import numpy as np
 
 from .._base import checks
-from .._formats.format import RULES, float_rule
+from .._formats.format import RULES, float_rule, rule_among
 from .._formats.qtype import QType
 from .._ir import graph
 from .._ir.expr import F32
 from .._ir.view import View
-from . import clipping, feedback, fitting, least_squares, results, writes
+from .._runtimes.method import Runtime
+from .._runtimes.table import runtime_for
+from . import clipping, feedback, fitting, least_squares, results, runtimes, writes
 from .clipping import Method
 from .grid import Fit, Grid, Wanted, resolve, wanted
 from .job import Job, values
@@ -25,6 +27,8 @@ _INFINITY = np.float32(math.inf).tobytes()
 
 def converted(op: str, source: Tensor, qtype: Any, method: Method, rounding: str) -> Tensor:
     target = wanted(qtype)
+    if (runtime := runtime_for(rounding)) is not None:
+        return planned(_by_runtime, runtime, source, target)
     if not isinstance(target, QType) or target.scale is not None:
         return planned(_converted, op, source, target, method, rounding)
     if method is not clipping.MINMAX or target._scheme is not None:
@@ -37,6 +41,11 @@ def converted(op: str, source: Tensor, qtype: Any, method: Method, rounding: str
     if (source.format.keeps_nan or target._scales != F32) and _is_infinite(result.grid.scale):
         _refuse(source, target)
     return result
+
+
+def _by_runtime(runtime: Runtime, source: Tensor, qtype: Wanted) -> Tensor:
+    op = "quantize" if source.format.is_plain or source.format.is_float else "requantize"
+    return runtimes.elementwise(runtimes.checked(runtime, op, [source], resolve(qtype, source.shape)), source.shape)
 
 
 def for_inputs(source: Tensor, qtype: QType, method: Method, rounding: str, inputs: Any, axis: Any) -> Tensor:
@@ -82,7 +91,7 @@ def _refuse(source: Tensor, qtype: QType) -> NoReturn:
 
 
 def _converted(op: str, source: Tensor, qtype: Wanted, method: Method, rounding: str) -> Tensor:
-    rule = checks.one_of("rounding", rounding, RULES) if source.format.is_affine else float_rule(rounding)
+    rule = rule_among(RULES, rounding) if source.format.is_affine else float_rule(rounding)
     target, job = resolve(qtype, source.shape), Job.on(op, [source])
     job.check_room(source.shape, target.storage.dtype)
     if isinstance(target, Fit) and method.name != "minmax":

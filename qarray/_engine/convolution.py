@@ -15,7 +15,7 @@ from .._ir import expr as e
 from .._ir.expr import F32, I32
 from .._ir.primitives import FloatProduct, Product
 from .._ir.view import View, boxes, inverse
-from . import epilogue, moments
+from . import epilogue, moments, results, shaping
 from .epilogue import Epilogue
 from .grid import Grid
 from .job import Formula, Job, Sums, float_type, plain, values
@@ -61,6 +61,32 @@ def convolve(job: Job, x: Tensor, w: Tensor, window: Window, groups: int, nhwc: 
     if images.format.is_affine and w.format.is_affine:
         return epilogue.finish(job, acc, scales[0], scales[1], how)
     return epilogue.rounded(job, _expanded(job, acc, images, w, scales, window, groups, nhwc), how)
+
+
+def spread(job: Job, images: Tensor, window: Window) -> Tensor:
+    """Images (N, H, W, C) with zeros around their pixels, which lie a stride apart. Negative padding cuts them."""
+    images = results.as_int32(job, images) if any(images.varying) else results.with_zero(job, images)
+    images = unpacked(job, images).unblocked([0])
+    grid = images.grid.changed(lambda view: view, images.grid.blocks and (images.grid.blocks[0], 0, 0, 0))
+    sides, taken, places = [], [], []
+    for n, step, (before, after) in zip(images.shape[1:3], window.stride, window.padding):
+        sides.append(before + (n - 1) * step + 1 + after)
+        first = max(-(before // step), 0)
+        taken.append(range(first, max(min(-((before - sides[-1]) // step), n), first)))
+        places.append(range(before + first * step, before + taken[-1].stop * step, step))
+    out = results.filled(job, results.destination(job, grid, (images.shape[0], *sides, images.shape[3])))
+    if all(taken):
+        count, channels = range(images.shape[0]), range(images.shape[3])
+        job.store(plain(images.codes.indexed([count, *taken, channels])), out.codes.indexed([count, *places, channels]))
+    return out
+
+
+def turned(job: Job, filters: Tensor, groups: int) -> Tensor:
+    """A transposed convolution's (C, O / groups, height, width) as a convolution's."""
+    channels, count, *sides = filters.shape
+    split = shaping.reshape(filters, (groups, channels // groups, count, *sides), job).transposed((0, 2, 1, 3, 4))
+    joined = shaping.reshape(split, (groups * count, channels // groups, *sides), job)
+    return joined.indexed([*map(range, joined.shape[:2]), *(range(n - 1, -1, -1) for n in sides)])
 
 
 def _expanded(

@@ -12,7 +12,7 @@ from .._ir import graph
 from .._ir.expr import F32, I32, I64
 from .._ir.fixedpoint import INT32_MAX, INT32_MIN
 from .._ir.view import View
-from . import decisions, results
+from . import decisions, results, runtimes
 from .grid import Fit, Grid, usual
 from .job import Formula, Job, Sums, plain, values
 from .results import Target
@@ -35,6 +35,7 @@ class Epilogue(NamedTuple):
     target: Target | None = None
     rule: str = "half_even"
     wide: Format = INT32
+    call: runtimes.Call | None = None  # another runtime's output stage, in place of the rule
 
     def after(self, *factors: Tensor) -> Epilogue:
         """With the target that the result rules give a floating result, and the int32 of any other."""
@@ -50,6 +51,8 @@ def accumulators(sums: Sums, shape: Shape) -> Formula:
 
 def finish(job: Job, acc: Formula, a_scale: View, b_scale: View, how: Epilogue) -> Tensor:
     """The result for accumulators that stand for `acc * a_scale * b_scale`. The scales broadcast to it."""
+    if how.call is not None:
+        return runtimes.output_stage(how.call, job, acc, a_scale, b_scale, how.bias)
     scale, rank = None, len(acc.shape)
     shapes = [(1,) * (rank - view.ndim) + view.shape for view in (a_scale, b_scale)]
     on_one_side = any(all(m in (1, n) for n, m in zip(*pair)) for pair in (shapes, shapes[::-1]))

@@ -16,7 +16,13 @@ from .tensor import Tensor
 
 
 def scaled(
-    job: Job, real: Formula, axes: Shape, folds: tuple[Fold, ...], target: Grid | Fit, largest: Expr | None = None
+    job: Job,
+    real: Formula,
+    axes: Shape,
+    folds: tuple[Fold, ...],
+    target: Grid | Fit,
+    largest: Expr | None = None,
+    rule: str = "half_even",
 ) -> Tensor:
     """`real` on the target. It uses the results of `folds` over `axes`, each of which may use those before it.
 
@@ -24,7 +30,7 @@ def scaled(
     """
     if isinstance(target, Grid):
         out = results.destination(job, target, real.shape, real.order)
-        codes, inputs = encode(real.expr, target.form("out"), "half_even"), target.inputs("out", real.shape)
+        codes, inputs = encode(real.expr, target.form("out"), rule), target.inputs("out", real.shape)
         job.fold(real, axes, folds[-1:], (codes,), (out.codes,), {**real.inputs, **inputs}, folds[:-1])
         return out
 
@@ -44,4 +50,4 @@ def scaled(
         outputs += tuple(ranges.indexed([i, *map(range, whole.kept)]) for i in range(len(ends)))
     job.fold(real, axes, last, exprs, outputs, first.then.inputs, earlier)
     grid = fitting.fit(job, plain(ranges), target) if by_rows else target
-    return results.quantize(job, real.then(rest.then.exprs[0], rest.then.inputs), grid, is_fitted=True)
+    return results.quantize(job, real.then(rest.then.exprs[0], rest.then.inputs), grid, rule, is_fitted=True)

@@ -19,6 +19,7 @@ from .._ir.losses import Check
 FLOAT_RULES = ("half_even", "acl", "half_away")
 INTEGER_RULES = ("gemmlowp", "single")
 RULES = FLOAT_RULES + INTEGER_RULES
+RUNTIME_NAMES = ("litert", "xnnpack", "onnxruntime", "pytorch")
 OVERFLOWS = ("saturate", "wrap")
 
 
@@ -237,4 +238,11 @@ def float_rule(rounding: Any) -> str:
             f"rounding={rounding!r} scales integer accumulators, as in requantize and matmul; "
             f"for real values use {', '.join(map(repr, FLOAT_RULES))}"
         )
-    return checks.one_of("rounding", rounding, FLOAT_RULES)
+    return rule_among(FLOAT_RULES, rounding)
+
+
+def rule_among(rules: tuple[str, ...], rounding: Any) -> str:
+    """For where no runtime's method has been found."""
+    if checks.one_of("rounding", rounding, rules + RUNTIME_NAMES) in RUNTIME_NAMES:
+        raise ValueError(f"rounding={rounding!r} is not known for this operation; use {', '.join(map(repr, rules))}")
+    return str(rounding)

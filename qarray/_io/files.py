@@ -121,12 +121,9 @@ def opened(path: FilePath, mmap: bool = False, quantized: bool = False) -> Itera
         with contextlib.ExitStack() as stack:
 
             def read(file: str) -> Contents:
-                if not stat.S_ISREG(os.stat(file).st_mode):  # opening a pipe could wait for ever
-                    raise ValueError("it is not a regular file")
-                handle = stack.enter_context(open(file, "rb"))
-                source = Source(file, handle, os.fstat(handle.fileno()).st_size, mmap, quantized)
+                source = stack.enter_context(_source(file, mmap, quantized))
                 with contextlib.nullcontext() if file == name else blaming(os.path.basename(file)):
-                    return _reader(handle.read(32), _suffix(file))(source)
+                    return _reader(source.file.read(32), _suffix(file))(source)
 
             if os.path.isdir(name) or shards.is_index(name):
                 files, known = shards.in_folder(name) if os.path.isdir(name) else shards.beside(name), {}
@@ -139,6 +136,28 @@ def opened(path: FilePath, mmap: bool = False, quantized: bool = False) -> Itera
             yield checkpoints.joined(contents, Path(files[0]).parent, quantized) if is_plain else contents
     except ValueError as error:
         raise ValueError(f"cannot read {name}: {error}") from error.__cause__
+
+
+@contextlib.contextmanager
+def tflite_source(path: FilePath) -> Iterator[Source]:
+    """Any ValueError is given the file's name."""
+    from . import tflite
+
+    try:
+        with _source(name := _name(path), False, True) as source:
+            if _reader(source.file.read(32), _suffix(name)) is not tflite.contents:
+                raise ValueError("it is not a TFLite file; qarray.load reads its tensors")
+            yield source
+    except ValueError as error:
+        raise ValueError(f"cannot read {name}: {error}") from error.__cause__
+
+
+@contextlib.contextmanager
+def _source(name: str, mmap: bool, quantized: bool) -> Iterator[Source]:
+    if not stat.S_ISREG(os.stat(name).st_mode):  # opening a pipe could wait for ever
+        raise ValueError("it is not a regular file")
+    with open(name, "rb") as handle:
+        yield Source(name, handle, os.fstat(handle.fileno()).st_size, mmap, quantized)
 
 
 def _reader(head: bytes, suffix: str) -> Callable[[Source], Contents]:

@@ -18,7 +18,8 @@ _PACKED = {"int4": 4, "uint4": 4, "int2": 2}
 _NOT_NUMBERS = ("string", "resource", "variant")
 
 
-def contents(source: Source) -> Contents:
+def parsed(source: Source) -> tuple[Any, Any, list[Array]]:
+    """The schema, the model, and the bytes of its buffers."""
     schema = optional("ai_edge_litert.schema_py_generated", "tflite", source.path)
     memory = source.mapped()
     damaged = "it is truncated, or not valid TFLite"
@@ -31,10 +32,14 @@ def contents(source: Source) -> Contents:
         model = schema.ModelT.InitFromObj(root)
         if not model.subgraphs:
             raise ValueError("it has no graph")
-    buffers = [_bytes(buffer, memory) for buffer in model.buffers or ()]
+    return schema, model, [_bytes(buffer, memory) for buffer in model.buffers or ()]
+
+
+def contents(source: Source) -> Contents:
+    schema, model, buffers = parsed(source)
     entries: dict[str, Entry] = {}
     for graph in model.subgraphs:
-        constants = _Constants(schema, graph.tensors or [], buffers, source.quantized)
+        constants = Constants(schema, graph.tensors or [], buffers, source.quantized)
         found = {}
         for index, tensor in enumerate(constants.tensors):
             name = (tensor.name or b"").decode(errors="replace") or f"tensor {index}"
@@ -55,11 +60,11 @@ def _bytes(buffer: Any, memory: Array) -> Array:
     return memory[buffer.offset : buffer.offset + buffer.size]
 
 
-def _listed(vector: Any) -> list[Any]:
+def listed(vector: Any) -> list[Any]:
     return [] if vector is None else np.asarray(vector).tolist()
 
 
-class _Constants:
+class Constants:
     """The tensors of one graph that have data in the file."""
 
     def __init__(self, schema: Any, tensors: list[Any], buffers: list[Array], keeps: bool) -> None:
@@ -68,7 +73,7 @@ class _Constants:
         self._kinds = {number: name.lower() for name, number in vars(schema.TensorType).items() if name.isupper()}
 
     def entry(self, tensor: Any) -> Entry | None:
-        kind, shape, memory = self._kind(tensor), tuple(_listed(tensor.shape)), self._memory(tensor)
+        kind, shape, memory = self.kind(tensor), tuple(listed(tensor.shape)), self._memory(tensor)
         if getattr(tensor, "externalBuffer", 0):
             return Entry(kind, shape, 0, None, "its data is in another file")
         if not memory.size or kind in _NOT_NUMBERS:
@@ -81,18 +86,18 @@ class _Constants:
             parameters = self._blocks(given.details, shape)
             if parameters is None:
                 return Entry(kind, shape, memory.size, None, "qarray does not know its kind of quantization")
-        elif given is not None and _listed(given.scale):
+        elif given is not None and listed(given.scale):
             # Old converters gave a bias the axis of its weights.
             axis = 0 if len(shape) == 1 else given.quantizedDimension
-            parameters = Parameters.of(shape, given.scale, np.array(_listed(given.zeroPoint) or 0), axis)
+            parameters = Parameters.of(shape, given.scale, np.array(listed(given.zeroPoint) or 0), axis)
         else:
-            return Entry(kind, shape, memory.size, lambda: self._array(tensor, self._keeps))
+            return Entry(kind, shape, memory.size, lambda: self.array(tensor, self._keeps))
         nbytes = memory.size + parameters.scale.nbytes
         return Entry(
             kind,
             shape,
             nbytes,
-            lambda: from_numbers(self._array(tensor), kind, parameters, self._keeps),
+            lambda: from_numbers(self.array(tensor), kind, parameters, self._keeps),
             parameters.note,
         )
 
@@ -100,7 +105,7 @@ class _Constants:
         """Blocks lie along the last axis. Their scales and zero points are tensors, and -1 stands for none."""
         if type(details).__name__ != "BlockwiseQuantizationT" or details.blockSize < 1 or not shape:
             return None
-        if _listed(getattr(details, "blockShape", None)) not in ([], [1] * (len(shape) - 1) + [details.blockSize]):
+        if listed(getattr(details, "blockShape", None)) not in ([], [1] * (len(shape) - 1) + [details.blockSize]):
             return None
         scale = self._folded(details.scales).reshape(*shape[:-1], -1)
         offset = 0 if details.zeroPoints < 0 else self._folded(details.zeroPoints)
@@ -111,9 +116,9 @@ class _Constants:
             raise ValueError(f"its parameters are in tensor {index}, but the graph has {len(self.tensors)}")
         self.folded.add(index)
         self._check(self.tensors[index])
-        return self._array(self.tensors[index])
+        return self.array(self.tensors[index])
 
-    def _kind(self, tensor: Any) -> str:
+    def kind(self, tensor: Any) -> str:
         if tensor.type not in self._kinds:
             raise ValueError(f"it has type number {tensor.type}; a newer ai-edge-litert package may know it")
         return self._kinds[tensor.type]
@@ -124,14 +129,14 @@ class _Constants:
         return self._buffers[tensor.buffer] if self._buffers else np.empty(0, np.uint8)
 
     def _check(self, tensor: Any) -> None:
-        kind, shape, held = self._kind(tensor), tuple(_listed(tensor.shape)), self._memory(tensor).size
+        kind, shape, held = self.kind(tensor), tuple(listed(tensor.shape)), self._memory(tensor).size
         bits = _PACKED.get(kind) or 8 * np.dtype(floats.TYPES.get(kind, kind)).itemsize
         needed = -(-math.prod(shape) * bits // 8)
         if needed > held or min(shape, default=0) < 0:
             raise ValueError(f"shape {shape} of {kind} needs {needed:,} bytes, but its buffer has {held:,}")
 
-    def _array(self, tensor: Any, keeps: bool = False) -> Any:
-        kind, shape, memory = self._kind(tensor), _listed(tensor.shape), self._memory(tensor)
+    def array(self, tensor: Any, keeps: bool = False) -> Any:
+        kind, shape, memory = self.kind(tensor), listed(tensor.shape), self._memory(tensor)
         count = math.prod(shape)
         if kind in _PACKED:
             return unpacked(memory, _PACKED[kind], signed=kind.startswith("int"))[:count].reshape(shape)

@@ -50,6 +50,9 @@ def _gelu_by_tanh(x: Expr) -> Expr:
     return _gated(x, _sigmoid(x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi)))
 
 
+SIGMOID = Operation("sigmoid", _sigmoid, basic=False)
+LEAKY_RELU = Operation("leaky_relu", lambda x, slope: e.select(x < 0, x * slope, x))
+HARDSWISH = Operation("hardswish", lambda x: _gated(x, e.clamp(x + 3, 0, 6)) / 6)
 SILU = Operation("silu", lambda x: _gated(x, _sigmoid(x)), basic=False)
 GELU = {
     "none": Operation("gelu", lambda x: _gated(x, _normal_cdf(x)), basic=False),

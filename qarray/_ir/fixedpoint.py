@@ -44,3 +44,16 @@ def multiply(x: Expr, multiplier: Expr, shift: Expr, rule: str) -> Expr:
         whole = e.select(shift < 0, whole, shift_half_away(e.at_most(whole, INT32_MAX), e.at_least(shift, 0)))
     # Past 2**33 every storage saturates, whatever its offset.
     return e.clamp(whole, -(2**33), 2**33) << e.clamp(-first, 0, 29)
+
+
+@functools.cache
+def multiply_wide(x: Expr, multiplier: Expr, shift: Expr, rule: str) -> Expr:
+    """`multiply` for an `x` of up to 2**61, with the whole product. Past 2**33 a result is only on the right side."""
+    x, multiplier, shift = e.clamp(x.to(I64), -(2**61), 2**61), multiplier.to(I64), shift.to(I64)
+    part = (x & INT32_MAX) * multiplier
+    above, below = (x >> 31) * multiplier + (part >> 31), part & INT32_MAX
+    left, right = e.clamp(-shift, 0, 31), e.at_least(shift, 1)
+    most = e.constant(2**34, I64) >> left
+    raised = (e.clamp(above, -most, most) << left) + shift_half_up(below, 31 - left)
+    lowered = shift_half_away(above + (below >> 30), right) if rule == "gemmlowp" else shift_half_up(above, right)
+    return e.select(shift > 0, lowered, raised)

@@ -80,7 +80,7 @@ def delivered(result: Tensor, out: Any, where: Any = True) -> Any:
 
 def clamp_of(activation: Any) -> tuple[View | None, View | None, bool]:
     """The fields of an `epilogue.Clamp`, as arguments for planning."""
-    return (None, None, False) if activation is None else _clamp(*_bounds(activation))
+    return (None, None, False) if activation is None else _clamp(*bounds_of(activation))
 
 
 @functools.lru_cache(maxsize=64)
@@ -88,7 +88,7 @@ def _clamp(low: float, high: float) -> tuple[View, View, bool]:
     return View.of(low, F32), View.of(high, F32), (low, high) == _ACTIVATIONS["relu"]
 
 
-def _bounds(activation: Any) -> tuple[float, float]:
+def bounds_of(activation: Any) -> tuple[float, float]:
     if isinstance(activation, str):
         return _ACTIVATIONS[checks.one_of("activation", activation, _ACTIVATIONS)]
     pair = tuple(activation) if np.iterable(activation) else ()

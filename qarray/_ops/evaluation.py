@@ -129,9 +129,11 @@ def fitted_like(operands: Sequence[Tensor], shape: Shape) -> Grid | Fit:
     return usual(results.widest(operands, settings.get("result")), layouts.pop() if len(layouts) == 1 else ())
 
 
-def finished(job: Job, real: Formula, x: Tensor, target: results.Target | None, blocks: Shape = ()) -> Tensor:
+def finished(
+    job: Job, real: Formula, x: Tensor, target: results.Target | None, blocks: Shape = (), rule: str = "half_even"
+) -> Tensor:
     """A function of `x` alone: on the named grid, or else in the storage of `x`."""
-    return results.quantize(job, real, target or storage_like(x, blocks))
+    return results.quantize(job, real, target or storage_like(x, blocks), rule)
 
 
 def storage_like(x: Tensor, blocks: Shape = ()) -> Grid | Fit:

@@ -62,3 +62,27 @@ def window_on(
             f"{window.padded(image)}"
         )
     return window
+
+
+def spreading_window(
+    shape: Shape, axes: Shape, size: Any, stride: Any, padding: Any, more: Any, dilation: Any
+) -> Window:
+    """For a transposed convolution. Its padding, which may be negative, is that of the images once they are spread."""
+    window = Window(
+        pair("kernel_size", size, 1), pair("stride", stride, 1), ((0, 0), (0, 0)), pair("dilation", dilation, 1)
+    )
+    if not isinstance(padding, str):
+        cuts = [pair("padding", item, 0) for item in _two("padding", padding)]
+    elif checks.one_of("padding", padding, ("same", "valid")) == "same":
+        totals = [reach - step for reach, step in zip(window.reach, window.stride)]
+        cuts = [(max(total, 0) // 2, total - max(total, 0) // 2) for total in totals]
+    else:
+        cuts = [(0, 0), (0, 0)]
+    margins = []
+    for axis, reach, step, cut, extra in zip(
+        axes[1:3], window.reach, window.stride, cuts, pair("output_padding", more, 0)
+    ):
+        if (shape[axis] - 1) * step + reach + extra <= sum(cut):
+            raise ValueError(f"padding {padding!r} leaves nothing of the result, for x of shape {shape}")
+        margins.append((reach - 1 - cut[0], reach - 1 - cut[1] + extra))
+    return window._replace(padding=(margins[0], margins[1]))

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._array import operand
 from .._base import checks
 from .._base.checks import Shape
 from .._base.recording import traceable
-from .._engine import product, results
+from .._engine import product, results, runtimes
 from .._engine.epilogue import Clamp, Epilogue
 from .._engine.grid import Grid, Wanted
 from .._engine.job import Job, float_type, values
@@ -16,11 +16,21 @@ from .._engine.planning import planned
 from .._engine.tensor import Tensor
 from .._engine.writes import planned_into
 from .._formats import floats
-from .._formats.format import RULES, float_rule
+from .._formats.format import RULES, float_rule, rule_among
 from .._ir.expr import F32
 from .._ir.losses import WRITE, Check
 from .._ir.view import View
+from .._runtimes.table import runtime_for
 from .arguments import check_plain_out, clamp_of, delivered, named, target_of, tensor_out
+
+
+class Layer(NamedTuple):
+    """A product as runtimes see it: its operator, the weights' axis of outputs, and how that meets the result."""
+
+    op: str
+    outputs: int | None
+    channels: Shape
+    groups: int = 1
 
 
 @traceable
@@ -32,14 +42,15 @@ def matmul(
     activation: Any = None,
     qtype: Any = None,
     out: Any = None,
-    rounding: str = "half_even",
+    rounding: Any = "half_even",
 ) -> Any:
     """``activation(a @ b + bias)`` in one pass, for the shapes that ``np.matmul`` takes.
 
     ``bias`` holds real values. ``activation`` is ``"relu"``, ``"relu6"`` or a ``(low, high)`` pair. The result is
     rounded onto the grid of ``qtype`` or ``out``. With neither, two QArrays give int32 (the exact accumulators
     wherever those can hold the result), and an ndarray factor gives an ndarray. A factor with a float
-    storage gives a QArray of that storage.
+    storage gives a QArray of that storage. To a runtime named as ``rounding``, a ``b`` of up to two axes makes this a
+    fully connected layer, and one of more a batched product.
     """
     return product_of(a, b, bias, activation, qtype, out, rounding)
 
@@ -59,7 +70,7 @@ def product_of(
     if bias is activation is out is None:
         how: Any = (None, None, None, False, named(qtype), rounding)
         return delivered(planned(_multiplied, None, left, right, False, False, *how), None)
-    addend = None if bias is None else operand("bias", bias, float_type(left, right))
+    addend = None if bias is None else operand("bias", bias, None if runtime_for(rounding) else float_type(left, right))
     target = tensor_out(out, qtype)
     plain_out = out is not None and target is None
     if plain_out:
@@ -72,8 +83,11 @@ def _multiplied(
     out: Tensor | None, left: Tensor, right: Tensor, plain_out: bool, warns: bool, *arguments: Any
 ) -> Tensor:
     shape = result_shape(left.shape, right.shape)
-    how, unrounded = epilogue_of([left, right], out, shape, *arguments), Grid.unit(floats.plain(F32))
-    job = Job.on("matmul", [left, right], product.work(shape, left.shape[-1]), out)
+    op, outputs = "linear" if len(right.shape) <= 2 else "matmul", len(right.shape) - 1 or None
+    how = epilogue_of([left, right], out, shape, *arguments, Layer(op, outputs, shape[-1:] if outputs else ()))
+    job, unrounded = job_of("matmul", [left, right], shape, left.shape[-1], how), Grid.unit(floats.plain(F32))
+    if plain_out and how.call:
+        raise TypeError(f"rounding={how.call.runtime!r} gives codes, so out must be a QArray")
     job = job._replace(check=Check(WRITE)) if warns else job
     if plain_out and float_type(left, right) == F32 and not (left.format.is_uniform and right.format.is_uniform):
         how = how._replace(target=unrounded)
@@ -92,15 +106,25 @@ def epilogue_of(
     high: View | None,
     is_relu: bool,
     qtype: Wanted | None,
-    rounding: str,
+    rounding: Any,
+    layer: Layer | None = None,
 ) -> Epilogue:
     if bias is not None:
         checks.broadcasts_to("bias", bias.shape, "the result", shape)
     target = target_of(qtype, out, shape)
-    rule = (
-        checks.one_of("rounding", rounding, RULES) if all(x.format.is_affine for x in factors) else float_rule(rounding)
-    )
+    if layer and (runtime := runtime_for(rounding)) is not None:
+        limits = (low, high) if low and high else None
+        call = runtimes.for_product(runtime, layer.op, factors[0], factors[1], layer.outputs, target, limits)
+        return Epilogue(bias, None, target, call=call._replace(channels=layer.channels, groups=layer.groups))
+    rule = rule_among(RULES, rounding) if all(x.format.is_affine for x in factors) else float_rule(rounding)
     return Epilogue(bias, Clamp(low, high, is_relu) if low and high else None, target, rule)
+
+
+def job_of(op: str, factors: list[Tensor], shape: Shape, depth: int, how: Epilogue) -> Job:
+    size = product.work(shape, depth)
+    if how.call is not None:
+        return how.call.job(op, size)
+    return Job.on(op, factors, size, how.target if isinstance(how.target, Tensor) else None)
 
 
 def result_shape(a: Shape, b: Shape) -> Shape:

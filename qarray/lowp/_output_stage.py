@@ -9,6 +9,7 @@ import numpy as np
 from .._base import checks
 from .._base.checks import Array
 from .._engine.job import Job, plain
+from .._formats.format import INTEGER_RULES
 from .._formats.qtype import either_offset
 from .._ir import expr as e
 from .._ir import fixedpoint
@@ -34,24 +35,31 @@ def output_stage(
     axis: int = -1,
     out: Any = None,
     zero_point: Any = None,
+    rounding: str = "gemmlowp",
+    clamp: Any = None,
 ) -> Call:
     """Adds a bias, one value per index of ``axis``, and narrows the sums.
 
-    With a ``multiplier``, int32 sums are scaled by ``multiplier / 2**31 / 2**shift``, rounding twice as gemmlowp
-    does, and moved by ``offset``; they saturate to ``dtype``: uint8 (the default), int8 or int16. Those three
-    parameters may be per channel. Without one, float16 and float32 keep their type, and the fixed-point int32 and
+    With a ``multiplier``, int32 or int64 sums are scaled by ``multiplier / 2**31 / 2**shift``, rounding twice as
+    gemmlowp does or with ``rounding="single"`` once, and moved by ``offset``. Those three may be per channel.
+    They saturate to ``dtype``, which is uint8 (the default), int8 or int16, and to any ``clamp``, a pair of codes.
+
+    Without one, float16 and float32 keep their type, and the fixed-point int32 and
     int16 saturate to int16 and int8, the types of their biases. ``out=acc`` works in place and keeps the type.
     """
     if zero_point is not None:
         offset = either_offset(offset if np.any(offset) else None, zero_point)
     scaled = multiplier is not None
-    sums = argument("acc", acc, ["int32"] if scaled else list(_NARROWED))
+    sums = argument("acc", acc, ["int32", "int64"] if scaled else list(_NARROWED))
     narrow = "uint8" if scaled else _NARROWED[sums.dtype.name]
-    if not scaled and (np.any(shift) or np.any(offset)):
-        raise ValueError("shift and offset need a multiplier")
+    rule = checks.one_of("rounding", rounding, INTEGER_RULES)
+    if not scaled and (np.any(shift) or np.any(offset) or rule != "gemmlowp" or clamp is not None):
+        raise ValueError("shift and offset need a multiplier, as do rounding and clamp")
     if not scaled and getattr(bias, "dtype", None) == sums.dtype == I32:
         raise TypeError(f"an int32 bias needs a multiplier; without one, {sums} takes an int16 bias")
-    addend = None if bias is None else argument("bias", bias, ["int32" if scaled else narrow])
+    addend = (
+        None if bias is None else argument("bias", bias, list({sums.dtype.name: 0, "int32": 0}) if scaled else [narrow])
+    )
     limits = {"multiplier": (multiplier, INT32_MIN, INT32_MAX), "shift": (shift, -31, 31)}
     limits["offset"] = (offset, INT32_MIN, INT32_MAX)
     parameters = {
@@ -65,6 +73,12 @@ def output_stage(
         if shape != (sums.shape[channel],):
             raise ValueError(f"{name} must have one value per index of axis {axis} of {sums}; got shape {shape}")
     stored, limited = _result_types(sums, _QUANTIZED if scaled else (narrow, sums.dtype.name), dtype, out)
+    ends = None if limited.kind == "f" else (np.iinfo(limited).min, np.iinfo(limited).max)
+    if clamp is not None and ends is not None:
+        given = checks.integer_array("clamp", clamp, *ends, limited.name)
+        if given.shape != (2,) or given[0] > given[1]:
+            raise ValueError(f"clamp must be a pair of codes, low then high; got {clamp!r}")
+        ends = given[0], given[1]
 
     def along_axis(view: View) -> View:
         return view.reshape(view.shape and view.shape + (1,) * (len(sums.shape) - 1 - channel))
@@ -72,16 +86,20 @@ def output_stage(
     def run() -> Any:
         source = sums.view()
         total = plain(source)
-        total = total if sums.dtype.kind == "f" else total.then(total.expr.to(I64))
+        total = total if sums.dtype.kind == "f" else total.then(_within_reach(total.expr))
         if addend is not None:
             term = plain(along_axis(addend.view()), "bias")
-            total = total.then(total.expr + term.expr.to(total.expr.dtype), term.inputs)
+            total = total.then(
+                total.expr + (term.expr if sums.dtype.kind == "f" else _within_reach(term.expr)), term.inputs
+            )
         if scaled:
             times, right, zero = (e.variable(name, I32) for name in parameters)
             inputs = {name: along_axis(View.of(array, I32)) for name, array in parameters.items()}
-            total = total.then(fixedpoint.multiply(total.expr, times, right, "gemmlowp") + zero.to(I64), inputs)
-        if limited.kind != "f":
-            total = total.then(e.clamp(total.expr, np.iinfo(limited).min, np.iinfo(limited).max))
+            multiply = fixedpoint.multiply if sums.dtype == I32 else fixedpoint.multiply_wide
+            total = total.then(multiply(total.expr, times, right, rule) + zero.to(I64), inputs)
+        if ends is not None:
+            bounds = {name: View.of(end, I64) for name, end in zip(("low", "high"), ends)}
+            total = total.then(e.clamp(total.expr, *(e.variable(name, I64) for name in bounds)), bounds)
         result = Job.on("output_stage", [source]).compute(total, stored).read()
         if out is None:
             return result
@@ -89,6 +107,11 @@ def output_stage(
         return out
 
     return Call(sums.shape, stored, run)
+
+
+def _within_reach(x: e.Expr) -> e.Expr:
+    """An int64, small enough to add to another."""
+    return e.clamp(x, -(2**61), 2**61) if x.dtype == I64 else x.to(I64)
 
 
 def _result_types(sums: Argument, allowed: tuple[str, ...], dtype: Any, out: Any) -> tuple[DType, DType]:

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
+import numpy as np
+
+from .._array import is_number
 from .._base import checks
-from .._ir.activations import GELU, SILU
-from .._ir.operations import Operation
+from .._ir.activations import GELU, HARDSWISH, LEAKY_RELU, SIGMOID, SILU
+from .._ir.operations import UFUNCS, Operation
 from .._ops.evaluation import evaluate, single
 from .._ops.fusion import Traced, traced_call
+from .._ops.runtimes import by_runtime
+from .._runtimes.table import runtime_for
 
 
 def gelu(x: Any, approximate: str = "none", *, qtype: Any = None) -> Any:
@@ -21,7 +27,32 @@ def silu(x: Any, *, qtype: Any = None) -> Any:
     return _applied(SILU, x, qtype)
 
 
-def _applied(operation: Operation, x: Any, qtype: Any) -> Any:
+def sigmoid(x: Any, *, qtype: Any = None, rounding: Any = "half_even") -> Any:
+    """``1 / (1 + exp(-x))``."""
+    return _applied(SIGMOID, x, qtype, rounding)
+
+
+def tanh(x: Any, *, qtype: Any = None, rounding: Any = "half_even") -> Any:
+    """``np.tanh``, with a grid and a rounding for the result."""
+    return _applied(UFUNCS[np.tanh], x, qtype, rounding)
+
+
+def leaky_relu(x: Any, negative_slope: float = 0.01, *, qtype: Any = None, rounding: Any = "half_even") -> Any:
+    """``x``, times ``negative_slope`` where it is below zero."""
+    if not is_number(negative_slope) or not -math.inf < negative_slope < math.inf:
+        raise ValueError(f"negative_slope must be a finite number; got {negative_slope!r}")
+    return _applied(LEAKY_RELU, x, qtype, rounding, negative_slope=negative_slope)
+
+
+def hardswish(x: Any, *, qtype: Any = None, rounding: Any = "half_even") -> Any:
+    """``x * clip(x + 3, 0, 6) / 6``."""
+    return _applied(HARDSWISH, x, qtype, rounding)
+
+
+def _applied(operation: Operation, x: Any, qtype: Any, rounding: Any = "half_even", **numbers: float) -> Any:
     if isinstance(x, Traced):
-        return traced_call(operation, (x,), {"qtype": qtype})
-    return evaluate(operation.name, single(operation, 1), {"x": x}, qtype, rounding="half_even")
+        options = {"qtype": qtype, "rounding": rounding != "half_even" or None}
+        return traced_call(operation, (x, *numbers.values()), options)
+    if runtime_for(rounding) is not None:
+        return by_runtime(operation.name, {"x": x}, *numbers.values(), rounding=rounding, qtype=qtype)
+    return evaluate(operation.name, single(operation, 1 + len(numbers)), {"x": x, **numbers}, qtype, rounding=rounding)

@@ -18,13 +18,14 @@ from .._engine.tensor import Tensor
 from .._ir.expr import F32
 from .._ir.view import inverse
 from .._ops.arguments import clamp_of, delivered, named
-from .._ops.geometry import image_axes, window_on
-from .._ops.matmul import epilogue_of, matmul
+from .._ops.geometry import image_axes, spreading_window, window_on
+from .._ops.matmul import Layer, epilogue_of, job_of, matmul
+from .._runtimes.table import runtime_for
 
 
 @traceable
 def linear(
-    x: Any, w: Any, bias: Any = None, *, activation: Any = None, qtype: Any = None, rounding: str = "half_even"
+    x: Any, w: Any, bias: Any = None, *, activation: Any = None, qtype: Any = None, rounding: Any = "half_even"
 ) -> Any:
     """``matmul(x, w.T, ...)``, for ``w`` of shape ``(outputs, inputs)``."""
     w = w if isinstance(w, QArray) else checks.real_array("w", w)
@@ -45,7 +46,7 @@ def conv2d(
     groups: int = 1,
     activation: Any = None,
     qtype: Any = None,
-    rounding: str = "half_even",
+    rounding: Any = "half_even",
     layout: str = "NCHW",
 ) -> Any:
     """Cross-correlates images with ``w`` of shape ``(O, C / groups, kh, kw)``, in either layout.
@@ -53,12 +54,18 @@ def conv2d(
     ``padding`` adds real zeros: a number, a pair, ``((top, bottom), (left, right))``, ``"same"`` or ``"valid"``.
     ``bias``, of shape ``(O,)``, and the result follow ``qarray.matmul``.
     """
-    operands = operand("x", x), operand("w", w), None if bias is None else operand("bias", bias, F32)
-    geometry = typed(stride, padding, dilation, groups, layout)
-    return delivered(planned(_convolved, *operands, geometry, *clamp_of(activation), named(qtype), rounding), None)
+    operands, geometry = _operands(x, w, bias, rounding), typed(stride, padding, dilation, groups, layout)
+    how = (*clamp_of(activation), named(qtype), rounding)
+    return delivered(planned(_convolved, "conv2d", *operands, geometry, *how), None)
 
 
-def _convolved(images: Tensor, filters: Tensor, bias: Tensor | None, geometry: Any, *arguments: Any) -> Tensor:
+def _operands(x: Any, w: Any, bias: Any, rounding: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    """A runtime's 64-bit bias needs float64."""
+    dtype = None if runtime_for(rounding) else F32
+    return operand("x", x), operand("w", w), None if bias is None else operand("bias", bias, dtype)
+
+
+def _convolved(op: str, images: Tensor, filters: Tensor, bias: Tensor | None, geometry: Any, *arguments: Any) -> Tensor:
     stride, padding, dilation, groups, layout = geometry[0]
     axes, groups = image_axes(images.shape, layout), checks.integer("groups", groups, 1)
     shapes = f"x of shape {images.shape} ({layout}) and w of shape {filters.shape}"
@@ -72,9 +79,56 @@ def _convolved(images: Tensor, filters: Tensor, bias: Tensor | None, geometry: A
     shape = tuple(nhwc[axis] for axis in inverse(axes))
     if bias is not None:
         bias = _checked_bias(bias, (count,), shapes).indexed([range(count), *[None] * (3 - axes[3])])
-    how = epilogue_of([images, filters], None, shape, bias, *arguments)
-    job = Job.on("conv2d", [images, filters], product.work(shape, math.prod(filters.shape[1:])))
+    how = epilogue_of(
+        [images, filters], None, shape, bias, *arguments, Layer(op, 0, (count, *[1] * (3 - axes[3])), groups)
+    )
+    job = job_of(op, [images, filters], shape, math.prod(filters.shape[1:]), how)
     return convolution.convolve(job, images, filters, window, groups, axes, how)
+
+
+@traceable
+def conv_transpose2d(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+    activation: Any = None,
+    qtype: Any = None,
+    rounding: Any = "half_even",
+    layout: str = "NCHW",
+) -> Any:
+    """The transpose of ``conv2d``, for ``w`` of shape ``(C, O / groups, kh, kw)``. The rest follows that function.
+
+    ``padding`` is cut from the result's edges, and ``output_padding`` added at their ends. With ``"same"`` the result
+    is ``stride`` times the size of the images.
+    """
+    geometry = typed(stride, padding, output_padding, dilation, groups, layout)
+    how = (*clamp_of(activation), named(qtype), rounding)
+    return delivered(planned(_transposed, *_operands(x, w, bias, rounding), geometry, *how), None)
+
+
+def _transposed(images: Tensor, filters: Tensor, bias: Tensor | None, geometry: Any, *arguments: Any) -> Tensor:
+    """A convolution of the images, spread out among zeros, with the filters turned about."""
+    stride, padding, output_padding, dilation, groups, layout = geometry[0]
+    axes, groups = image_axes(images.shape, layout), checks.integer("groups", groups, 1)
+    channels, shapes = images.shape[axes[3]], f"x of shape {images.shape} ({layout}) and w of shape {filters.shape}"
+    if (
+        len(filters.shape) != 4
+        or 0 in (*filters.shape, *images.shape[1:])
+        or filters.shape[0] != channels
+        or channels % groups
+    ):
+        raise ValueError(f"w must be (C, O / groups, kh, kw), none of them 0, and groups must divide C; got {shapes}")
+    window = spreading_window(images.shape, axes, filters.shape[2:], stride, padding, output_padding, dilation)
+    job = Job.on("conv_transpose2d", [images, filters])
+    images = convolution.spread(job.part("pad"), images.transposed(axes), window).transposed(inverse(axes))
+    filters = convolution.turned(job.part("copy"), filters, groups)
+    return _convolved("conv_transpose2d", images, filters, bias, typed(1, 0, dilation, groups, layout), *arguments)
 
 
 def locally_connected2d(

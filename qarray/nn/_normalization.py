@@ -11,37 +11,54 @@ from .._array import is_number, operand
 from .._base import checks
 from .._base.checks import Shape
 from .._base.recording import traceable
-from .._engine import rows
+from .._engine import rows, runtimes
 from .._engine.grid import resolve
 from .._engine.job import Job, float_type, values
 from .._engine.planning import planned
 from .._engine.tensor import Tensor
+from .._formats.format import float_rule
 from .._ir import expr as e
 from .._ir.expr import F32
 from .._ir.primitives import Fold
 from .._ir.view import View
 from .._ops.arguments import delivered, named
 from .._ops.evaluation import storage_like
+from .._runtimes.table import runtime_for
 
 _AFFINE = ("weight", "bias")
 
 
 @traceable
-def softmax(x: Any, dim: int | None = None, *, axis: int | None = None, qtype: Any = None) -> Any:
-    """``exp(x) / sum(exp(x))`` along ``dim`` (or ``axis``), by default the last."""
+def softmax(
+    x: Any,
+    dim: int | None = None,
+    *,
+    axis: int | None = None,
+    beta: float = 1,
+    qtype: Any = None,
+    rounding: Any = "half_even",
+) -> Any:
+    """``exp(beta * x) / sum(exp(beta * x))`` along ``dim`` (or ``axis``), by default the last."""
     source = operand("x", x)
-    return delivered(planned(_softmax, source, (dim_of(dim, axis, len(source.shape)),), named(qtype)), None)
+    if not is_number(beta) or not 0 < beta < math.inf:
+        raise ValueError(f"beta must be a positive number; got {beta!r}")
+    factor, axes = None if beta == 1 else View.of(beta, float_type(source)), (dim_of(dim, axis, len(source.shape)),)
+    return delivered(planned(_softmax, source, axes, factor, named(qtype), rounding), None)
 
 
-def _softmax(source: Tensor, axes: Shape, qtype: Any) -> Tensor:
+def _softmax(source: Tensor, axes: Shape, beta: View | None, qtype: Any, rounding: Any) -> Tensor:
     target, job = qtype and resolve(qtype, source.shape), Job.on("softmax", [source])
-    real = values(source)
+    if (runtime := runtime_for(rounding)) is not None:
+        call, count = runtimes.checked(runtime, "softmax", [source], target), max(source.shape[axes[0]], 1)
+        return runtimes.reduced(call, job, source, axes, None, beta or View.of(1, F32), count)
+    real, rule = values(source), float_rule(rounding)
+    real = real.then(real.expr * e.variable("beta", beta.dtype), {"beta": beta}) if beta else real
     job.check_room(source.shape, real.expr.dtype)
     peak = Fold("peak", e.at_least, real.expr)
     total = Fold("total", e.add, e.exp(real.expr - peak.result))
     # The largest share is that of the peak, whose power is 1.
     share, largest = real.then(total.expr / total.result), e.divide(1, total.result)
-    return rows.scaled(job, share, axes, (peak, total), target or storage_like(source), largest)
+    return rows.scaled(job, share, axes, (peak, total), target or storage_like(source), largest, rule)
 
 
 @traceable

@@ -1,4 +1,4 @@
-"""Pooling: reductions over a view of windows."""
+"""Pooling: reductions over a view of windows, or over whole axes."""
 
 from __future__ import annotations
 
@@ -11,18 +11,21 @@ from .._array import operand
 from .._base import checks
 from .._base.checks import Shape
 from .._base.recording import traceable
-from .._engine import reductions, results
+from .._engine import reductions, results, runtimes
 from .._engine.grid import Grid
-from .._engine.job import Formula, Job, plain, values
+from .._engine.job import Formula, Job, kept, plain, values
 from .._engine.planning import planned, typed
 from .._engine.tensor import Tensor
 from .._engine.windows import Window, patches
+from .._formats.format import RULES, float_rule, rule_among
 from .._ir import expr as e
 from .._ir.expr import F32, I32, I64
 from .._ir.view import View, inverse
 from .._ops.arguments import delivered, named, target_of
 from .._ops.evaluation import finished
 from .._ops.geometry import image_axes, window_on
+from .._runtimes.method import Pool
+from .._runtimes.table import runtime_for
 
 _WINDOW_AXES, _SMALL_WINDOW = (3, 4), 9
 
@@ -36,11 +39,23 @@ def max_pool2d(
     dilation: Any = 1,
     ceil_mode: bool = False,
     *,
+    qtype: Any = None,
+    rounding: Any = "half_even",
     layout: str = "NCHW",
 ) -> Any:
-    """The greatest value in each window, exactly and on the grid of ``x``. Padding never wins."""
+    """The greatest value in each window: on the grid of ``x``, or rounded onto ``qtype``. Padding never wins."""
     geometry = typed(kernel_size, stride, padding, dilation, ceil_mode, layout)
-    return delivered(planned(_max_pooled, operand("x", x), geometry), None)
+    return delivered(planned(_max_rounded, operand("x", x), geometry, named(qtype), rounding), None)
+
+
+def _max_rounded(source: Tensor, geometry: Any, qtype: Any, rounding: Any) -> Tensor:
+    if (runtime := runtime_for(rounding)) is not None:
+        runtimes.check_grids(runtimes.checked(runtime, "max_pool2d", [source], target_of(qtype, None, source.shape)))
+        return _max_pooled(source, geometry)
+    rule = rule_among(RULES, rounding) if source.format.is_affine else float_rule(rounding)
+    pooled = _max_pooled(source, geometry)
+    target = target_of(qtype, None, pooled.shape)
+    return pooled if target is None else results.requantize(Job.on("requantize", [pooled]), pooled, target, rule)
 
 
 def _max_pooled(source: Tensor, geometry: Any) -> Tensor:
@@ -100,14 +115,15 @@ def avg_pool2d(
     divisor_override: int | None = None,
     *,
     qtype: Any = None,
+    rounding: Any = "half_even",
     layout: str = "NCHW",
 ) -> Any:
     """The mean of each window, from an exact sum of codes, rounded onto ``qtype`` or a fitted grid."""
     geometry = typed(kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, layout)
-    return delivered(planned(_averaged, operand("x", x), geometry, named(qtype)), None)
+    return delivered(planned(_averaged, operand("x", x), geometry, named(qtype), rounding), None)
 
 
-def _averaged(source: Tensor, geometry: Any, qtype: Any) -> Tensor:
+def _averaged(source: Tensor, geometry: Any, qtype: Any, rounding: Any) -> Tensor:
     kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, layout = geometry[0]
     axes = image_axes(source.shape, layout)
     given = _window(source.shape, axes, kernel_size, stride, padding, 1, ceil_mode)
@@ -120,6 +136,18 @@ def _averaged(source: Tensor, geometry: Any, qtype: Any) -> Tensor:
         divisor = np.array(checks.integer("divisor_override", divisor_override, 1), ndmin=4)
 
     job = Job.on("avg_pool2d", [source])
+    if (runtime := runtime_for(rounding)) is not None:
+        call, is_padded = runtimes.checked(runtime, "avg_pool2d", [source], target), given.padded(image) != tuple(image)
+        if divisor_override is not None or window != given:
+            raise ValueError(f"rounding={runtime!r} is not known for avg_pool2d with divisor_override or ceil_mode")
+        grid = source.grid.changed(lambda view: view, ())
+        fill = grid.offset or View.of(0, source.codes.dtype)
+        each = Tensor(patches(job, source.codes.transposed(axes), window, fill), grid)
+        counts = View.of(divisor[..., None, None], I32)
+        pool = Pool(bool(count_include_pad and is_padded), window.size == tuple(image) and not is_padded, axes[3] == 3)
+        pooled = runtimes.reduced(call, job, each, _WINDOW_AXES, counts, pool)
+        return Tensor(pooled.codes.reshape(nhwc).transposed(back), pooled.grid.changed(lambda view: view, ()))
+    rule = float_rule(rounding)
     images = _one_grid_per_plane(job, source.transposed(axes))
     blocks = images.grid.transposed(back).blocks
     if not images.format.is_affine and not images.format.is_float:  # padding may have no code, or some codes no value
@@ -135,7 +163,43 @@ def _averaged(source: Tensor, geometry: Any, qtype: Any) -> Tensor:
         terms = values(Tensor(windows, images.grid))
     sums = plain(job.folded(terms, _WINDOW_AXES, e.add).reshape(nhwc).transposed(back))._replace(order=axes)
     total = sums.expr.to(F32) * e.variable("scale", F32) if images.format.is_affine else sums.expr
-    return finished(job, sums.then(total / e.variable("divisor", F32).to(total.dtype), inputs), source, target, blocks)
+    return finished(
+        job, sums.then(total / e.variable("divisor", F32).to(total.dtype), inputs), source, target, blocks, rule
+    )
+
+
+@traceable
+def mean(
+    x: Any,
+    dim: Any = None,
+    keepdim: bool = False,
+    *,
+    axis: Any = None,
+    keepdims: bool = False,
+    qtype: Any = None,
+    rounding: Any = "half_even",
+) -> Any:
+    """The mean over ``dim`` (or ``axis``), one axis or several, rounded onto ``qtype`` or a fitted grid."""
+    source = operand("x", x)
+    if dim is not None and axis is not None:
+        raise TypeError("dim and axis are the same thing; give one of them")
+    given = axis if dim is None else dim
+    listed = range(len(source.shape)) if given is None else given if np.iterable(given) else [given]
+    axes = tuple(sorted({checks.axis_of(item, len(source.shape), "dim") for item in listed}))
+    if any(source.shape[axis] == 0 for axis in axes):
+        raise ValueError(f"x of shape {source.shape} has nothing to average over axes {axes}")
+    return delivered(planned(_mean, source, axes, bool(keepdim or keepdims), named(qtype), rounding), None)
+
+
+def _mean(source: Tensor, axes: Shape, keeps: bool, qtype: Any, rounding: Any) -> Tensor:
+    shape = tuple(n for axis, n in enumerate(kept(source.shape, axes)) if keeps or axis not in axes)
+    job, target = Job.on("mean", [source]), target_of(qtype, None, shape)
+    if (runtime := runtime_for(rounding)) is not None:
+        call = runtimes.checked(runtime, "mean", [source], target)
+        found = runtimes.reduced(call, job, source, axes, None, reductions.count(source, axes))
+        return Tensor(found.codes.reshape(shape), found.grid)
+    rule = float_rule(rounding)
+    return finished(job, plain(reductions.mean(job, source, axes).reshape(shape)), source, target, (), rule)
 
 
 def _window(shape: Shape, axes: Shape, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Window:

@@ -4,18 +4,26 @@ from importlib.util import find_spec as _find_spec
 from typing import TYPE_CHECKING
 
 from ._assertions import assert_codes_equal, assert_within_steps
+from ._call import Call
 
 __all__ = [
+    "Call",
+    "accumulators",
     "assert_codes_equal",
     "assert_within_steps",
+    "conv2d_layers",
     "conv2d_operands",
+    "elementwise_layers",
+    "linear_layers",
     "matmul_operands",
+    "pool_layers",
     "qarrays",
     "qtypes",
     "quantize_operands",
 ]
 
 if TYPE_CHECKING or _find_spec("hypothesis"):
+    from ._layers import accumulators, conv2d_layers, elementwise_layers, linear_layers, pool_layers
     from ._strategies import conv2d_operands, matmul_operands, qarrays, qtypes, quantize_operands
 else:
 

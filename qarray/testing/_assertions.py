@@ -13,13 +13,14 @@ from .._array import QArray
 from .._base import checks
 from .._base.checks import Array, Shape
 from .._formats.qtype import QType, additions
-from . import _diagnosis
+from . import _diagnosis, _suspects
+from ._call import Call
 from ._parameters import intercepts, per_element
 
 
 def assert_codes_equal(
     actual: QArray | ArrayLike,
-    expected: QArray | ArrayLike,
+    expected: QArray | ArrayLike | Call,
     *,
     atol: int = 0,
     unrounded: QArray | ArrayLike | None = None,
@@ -28,9 +29,12 @@ def assert_codes_equal(
 
     Each is a QArray or plain integer codes, which take the other's scale and offset. Two QArrays must agree on those.
     ``unrounded`` is what was rounded to give the codes: real values, or a QArray such as the accumulators. With it, a
-    failure names the rounding rules that give exactly the actual codes.
+    failure names the rounding rules that give exactly the actual codes. If ``expected`` is a ``Call``, its result is
+    expected, and a failure names the usual mistakes that would give the actual codes.
     """
     __tracebackhide__ = True
+    call = expected if isinstance(expected, Call) else None
+    expected = expected() if isinstance(expected, Call) else expected
     atol = checks.integer("atol", atol, 0)
     grids = [side.qtype for side in (expected, actual) if isinstance(side, QArray)]
     if any(qtype._storage.is_float for qtype in grids):
@@ -69,9 +73,12 @@ def assert_codes_equal(
             f"  actual:   {_element(got, worst, parameters[-1] if grids else None)}",
             f"  expected: {_element(wanted, worst, parameters[0] if grids else None)}",
         ]
+        has_call = call is not None and same_grid and isinstance(expected, QArray)
+        found = _suspects.causes(call, got, expected) if has_call else _suspects.patterns(got, wanted)  # type: ignore[arg-type]
+        lines += ["Likely causes:", *(f"  {cause}" for cause in found)] if found else []
         if same_grid and unrounded is not None:
             lines += _diagnosis.by_rounding(got, grids[0], unrounded) or ["No rounding rule gives the actual codes."]
-        elif same_grid and grids and distance.max() == 1:
+        elif same_grid and grids and distance.max() == 1 and not found:
             lines += _diagnosis.by_pattern(got, wanted, grids[0])
     raise AssertionError("\n".join(lines))
 

@@ -43,8 +43,14 @@ def _indices(count: int) -> st.SearchStrategy[int]:
 def side(draw: st.DrawFn, most: int, least: int = 1) -> range:
     """One side of a window, of `least` to `most` elements."""
     length = pick(draw, least, *(n for n in _SIZES if least < n <= most))
-    stop = draw(st.integers(least, 2**16))
-    return range(max(stop - length, 0), stop)
+    # These seldom cut anything. Shrinking lowers one to drop the end, and the other to drop the start.
+    stop, count = (min(draw(_cuts(least)), length) for _ in range(2))
+    return range(max(stop - count, 0), stop)
+
+
+@functools.cache
+def _cuts(least: int) -> st.SearchStrategy[int]:
+    return st.integers(least, 2**16)
 
 
 def shape_of(window: Window) -> Shape:

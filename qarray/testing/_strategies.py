@@ -71,7 +71,7 @@ def qarrays(
       float storage they are values, by default -128 and 128.
     - ``views``: whether some are transposed, reversed, stepped or sliced views.
     """
-    window, grid = _window_and_qtype(draw, shape, qtype)
+    window, grid = window_and_qtype(draw, shape, qtype)
     return _array(draw, "", window, grid, code_range, views)
 
 
@@ -82,7 +82,7 @@ def quantize_operands(draw: st.DrawFn, *, shape: Any = None, qtype: Any = None) 
     ``x`` is a finite float32 ndarray. Its values lie on the grid, on ties, one float either side of ties, in between,
     and up to 2**39 steps past the ends of the range.
     """
-    window, grid = _window_and_qtype(draw, shape, qtype)
+    window, grid = window_and_qtype(draw, shape, qtype)
     return DrawnReals((_data.reals(draw, window, grid), grid))
 
 
@@ -106,16 +106,11 @@ def matmul_operands(
     """
     rows, terms, columns = (_arguments.size(draw, *option) for option in (("m", m), ("k", k), ("n", n)))
     recipes = _grids.wanted(draw, "a_qtype", a_qtype, ACTIVATIONS), _grids.wanted(draw, "b_qtype", b_qtype, WEIGHTS)
-
-    def beside(*others: range | None) -> int:
-        """The most that one side can have beside the other two."""
-        return min(MOST_ELEMENTS // max(map(_count, others)), MOST_PRODUCTS // _count(*others))
-
-    terms = or_drawn(draw, terms, beside(rows, columns))
-    columns = or_drawn(draw, columns, min(beside(rows, terms), 129))
-    rows = or_drawn(draw, rows, min(beside(terms, columns), 129))
-    a = _operand(draw, "a_", [rows, terms], recipes[0], a_code_range, views)
-    return a, _operand(draw, "b_", [terms, columns], recipes[1], b_code_range, views)
+    terms = or_drawn(draw, terms, room_beside(rows, columns))
+    columns = or_drawn(draw, columns, min(room_beside(rows, terms), 129))
+    rows = or_drawn(draw, rows, min(room_beside(terms, columns), 129))
+    a = operand(draw, "a_", [rows, terms], recipes[0], a_code_range, views)
+    return a, operand(draw, "b_", [terms, columns], recipes[1], b_code_range, views)
 
 
 @st.composite
@@ -174,8 +169,8 @@ def conv2d_operands(
     def every_group(side: range) -> range:
         return range(side.stop - groups * len(side), side.stop)
 
-    x = _operand(draw, "x_", [images, every_group(inputs), rows, columns], recipes[0], x_code_range, views)
-    return x, _operand(draw, "w_", [every_group(outputs), inputs, *kernel], recipes[1], w_code_range, views), geometry
+    x = operand(draw, "x_", [images, every_group(inputs), rows, columns], recipes[0], x_code_range, views)
+    return x, operand(draw, "w_", [every_group(outputs), inputs, *kernel], recipes[1], w_code_range, views), geometry
 
 
 def _geometry(draw: st.DrawFn, stride: Any, padding: Any, dilation: Any, groups: Any) -> dict[str, Any]:
@@ -216,12 +211,17 @@ def _spatial(
     return kernel, sides, math.prod(window.positions(size))
 
 
+def room_beside(*others: range | None) -> int:
+    """The most that one side of a product can have beside the other two."""
+    return min(MOST_ELEMENTS // max(map(_count, others)), MOST_PRODUCTS // _count(*others))
+
+
 def _count(*sides: range | None) -> int:
     """Sides that are empty or still to be drawn count as one."""
     return math.prod(len(side) if side else 1 for side in sides)
 
 
-def _window_and_qtype(draw: st.DrawFn, shape: Any, qtype: Any) -> tuple[Window, QType]:
+def window_and_qtype(draw: st.DrawFn, shape: Any, qtype: Any) -> tuple[Window, QType]:
     qtype, sides = drawn(draw, qtype), _arguments.sides(draw, "shape", shape)
     recipe = None if qtype is None else _grids.wanted(draw, "qtype", qtype, ANY_STORAGE)
     axis = None if recipe is None else recipe.axis
@@ -239,7 +239,7 @@ def _window_and_qtype(draw: st.DrawFn, shape: Any, qtype: Any) -> tuple[Window, 
     return window, _grids.qtype_on(draw, "qtype", recipe, window)
 
 
-def _operand(
+def operand(
     draw: st.DrawFn, prefix: str, window: Window, recipe: Recipe | QType, code_range: Any, views: Any
 ) -> QArray:
     return _array(draw, prefix, window, _grids.qtype_on(draw, f"{prefix}qtype", recipe, window), code_range, views)

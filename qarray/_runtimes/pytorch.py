@@ -1,0 +1,111 @@
+"""PyTorch's quantized operators with its x86 engine, on a CPU with AVX-512 VNNI."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from .._base.checks import Array
+from .._ir import expr as e
+from .._ir.expr import F32, F64, I32, Expr
+from .method import (
+    Folder,
+    Method,
+    Pool,
+    Runtime,
+    Side,
+    alike,
+    by_ratio,
+    by_reciprocal,
+    by_table,
+    fused,
+    greatest,
+    nearest,
+    require,
+    require_grid,
+    require_symmetric,
+    total,
+)
+
+_BOTH = "int8 uint8"
+# It gives convolutions of more groups to other kernels, and pools take channels this many at a time.
+_MOST_GROUPS, _LANES = 100, 32
+
+
+def _of_linear(x: Side, w: Side, out: Side, bias: Array, groups: int) -> tuple[Array, ...]:
+    scale = x.scale * w.scale
+    return (scale / out.scale, *((bias, 1 / scale) if w.scale.size == 1 else (bias / scale, F32.type(1))))
+
+
+def _linear(acc: Expr, ratio: Expr, bias: Expr, inverse: Expr) -> Expr:
+    return nearest(fused(bias, inverse, acc.to(F32)) * ratio)
+
+
+def _of_convolution(x: Side, w: Side, out: Side, bias: Array, groups: int) -> tuple[Array, ...]:
+    require_symmetric(w)
+    require(groups <= _MOST_GROUPS, f"at most {_MOST_GROUPS} groups")
+    return x.scale, w.scale, bias, 1 / out.scale, out.offset
+
+
+def _convolution(acc: Expr, x_scale: Expr, w_scale: Expr, bias: Expr, inverse: Expr, offset: Expr) -> Expr:
+    return nearest((acc.to(F32) * x_scale * w_scale + bias) * inverse + offset.to(F32)) - offset
+
+
+def _of_sum(a: Side, b: Side, out: Side) -> tuple[Array, ...]:
+    return (*(p for x in (a, b) for p in (x.offset, x.scale, -x.scale * x.offset.astype(F32))), 1 / out.scale)
+
+
+def _sum(a: Expr, b: Expr, *parameters: Expr) -> Expr:
+    first, second = (fused((x + p[0]).to(F32), p[1], p[2]) for x, p in ((a, parameters), (b, parameters[3:])))
+    return nearest((first + second) * parameters[-1])
+
+
+def _of_pool(x: Side, out: Side, pool: Pool) -> tuple[Array, ...]:
+    """Whole vectors of channels add the offset after rounding, and all else before."""
+    require_grid(out, float(x.scale), int(x.offset))
+    count = max(out.channels[-1], 1)
+    return (np.where(np.arange(count) < count // _LANES * _LANES * pool.is_channels_last, 0, x.offset).astype(I32),)
+
+
+def _pooled(x: Expr, fold: Folder, count: Expr, offset: Expr) -> Expr:
+    return nearest(total(x, fold).to(F32) * e.divide(1, count.to(F32)) + offset.to(F32)) - offset
+
+
+def _activation(function: Any, error: float = 0) -> list[Method]:
+    """Its own `function` may be off by that share, and is then not known where that could move a code."""
+
+    def steps(x: Side, out: Side, *numbers: Array) -> Array:
+        real = function(x.values, *numbers).astype(F32)
+        low, high = (np.rint(real * F32.type(1 + side * error) * (1 / out.scale)) for side in (-1, 1))
+        require((low == high) | (x.steps == 0), "grids on which no value lies within its function's error of a tie")
+        return np.rint(real * (1 / out.scale))
+
+    return [by_table(alike(_BOTH, 1), "Times `1 / scale`, ties to even", steps)]
+
+
+PYTORCH = Runtime(
+    "pytorch",
+    {
+        "quantize": [by_reciprocal("float32 int8, float32 uint8")],
+        "conv2d": [
+            Method("uint8 int8 uint8", "float32 values and bias", _of_convolution, _convolution, takes_bias=True)
+        ],
+        "linear": [
+            Method(
+                "uint8 int8 uint8", "float32 ratio and bias", _of_linear, _linear, needs_float64=True, takes_bias=True
+            )
+        ],
+        "add": [Method(alike(_BOTH, 2), "float32 values", _of_sum, _sum, needs_float64=True)],
+        "multiply": [
+            (_RATIO := by_ratio(alike(_BOTH, 2)))._replace(formula=lambda a, b, ratio: _RATIO.formula(a * b, ratio))
+        ],
+        "max_pool2d": [greatest(alike(_BOTH, 1))],
+        "avg_pool2d": [Method(alike(_BOTH, 1), "Times `1 / count`", _of_pool, _pooled)],
+        "sigmoid": _activation(lambda x: 1 / (1 + np.exp(-x.astype(F64))), 2**-23),
+        "tanh": _activation(lambda x: np.tanh(x.astype(F64)), 2**-23),
+        "leaky_relu": _activation(lambda x, slope: np.where(x < 0, x * slope, x)),
+        "hardswish": _activation(lambda x: x * np.clip(x + 3, 0, 6) / 6),
+    },
+    lambda limit, out: np.rint(limit.astype(F32) * (1 / out.scale)),
+)

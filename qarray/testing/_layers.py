@@ -1,0 +1,285 @@
+"""The strategies for whole layers: operands, with a bias and an output grid that suit them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from hypothesis import reject
+from hypothesis import strategies as st
+from hypothesis.errors import InvalidArgument
+
+from .. import nn
+from .._array import QArray
+from .._base.checks import Array
+from .._formats.qtype import QType
+from .._ops.arguments import bounds_of
+from .._ops.creation import requantize
+from .._ops.elementwise import add, multiply, subtract
+from .._ops.geometry import image_axes
+from .._options import options
+from .._runtimes.method import UnknownError
+from .._runtimes.table import runtime_for
+from . import _arguments, _data, _grids, _strategies
+from ._arguments import checking, drawn, or_drawn
+from ._call import Call
+from ._data import pick
+from ._examples import DrawnQType, laid_out
+from ._grids import Recipe
+
+
+def _usual_types(draw: st.DrawFn, rounding: Any, x_qtype: Any, w_qtype: Any) -> tuple[Any, Any]:
+    """Those that every runtime's products take."""
+    storages = {"pytorch": ["uint8"], "litert": ["int8"], "xnnpack": ["int8"]}.get(str(rounding), ["int8", "uint8"])
+    storage, axis = pick(draw, *storages), pick(draw, None, 0, 0)
+    x_qtype, w_qtype = drawn(draw, x_qtype) or storage, drawn(draw, w_qtype)
+    if w_qtype is None and getattr(x_qtype, "storage", x_qtype) == "uint8" and storages == ["int8"]:
+        return x_qtype, "uint8"
+    return QType("int16") if x_qtype == "int16" else x_qtype, w_qtype or QType("int8", axis=axis)
+
+
+@st.composite
+def linear_layers(
+    draw: st.DrawFn,
+    *,
+    batch: Any = None,
+    inputs: Any = None,
+    outputs: Any = None,
+    x_qtype: Any = None,
+    w_qtype: Any = None,
+    x_code_range: Any = None,
+    w_code_range: Any = None,
+    bias: Any = True,
+    activation: Any = None,
+    qtype: Any = None,
+    rounding: Any = "half_even",
+) -> Call:
+    """Calls of ``nn.linear``, with ``x``, ``w``, an int32 ``bias`` and a ``qtype``. Options may be strategies.
+
+    By default ``x`` has 8 bits, and ``w`` is symmetric int8 with one scale or one for each output. The bias puts some
+    sums on and beside ties. The result's grid spans its values, in the storage of ``x`` unless ``qtype`` names one.
+    """
+    rounding = drawn(draw, rounding)
+    types = _usual_types(draw, rounding, x_qtype, w_qtype)
+    rows, terms, columns = (
+        _arguments.size(draw, *x, 1) for x in (("batch", batch), ("inputs", inputs), ("outputs", outputs))
+    )
+    terms = or_drawn(draw, terms, min(_strategies.room_beside(rows, columns), 1025))
+    columns = or_drawn(draw, columns, min(_strategies.room_beside(rows, terms), 65))
+    rows = or_drawn(draw, rows, min(_strategies.room_beside(terms, columns), 33))
+    x, w = (
+        _strategies.operand(draw, name, window, _grids.wanted(draw, f"{name}qtype", kind, ()), codes, False)
+        for name, window, kind, codes in zip(
+            ("x_", "w_"), ([rows, terms], [columns, terms]), types, (x_code_range, w_code_range)
+        )
+    )
+    return _layer(draw, nn.linear, x, w, {}, types[1], bias, activation, qtype, rounding)
+
+
+@st.composite
+def conv2d_layers(
+    draw: st.DrawFn,
+    *,
+    x_qtype: Any = None,
+    w_qtype: Any = None,
+    bias: Any = True,
+    activation: Any = None,
+    qtype: Any = None,
+    rounding: Any = "half_even",
+    layout: Any = "NCHW",
+    **geometry: Any,
+) -> Call:
+    """Calls of ``nn.conv2d``, as ``linear_layers`` draws them. It also takes the options of ``conv2d_operands``."""
+    rounding, layout = drawn(draw, rounding), drawn(draw, layout)
+    types = _usual_types(draw, rounding, x_qtype, w_qtype)
+    with checking():
+        axes = image_axes((1, 1, 1, 1), layout)
+        operands = _strategies.conv2d_operands(x_qtype=types[0], w_qtype=types[1], **{"views": False} | geometry)
+    x, w, steps = draw(operands)
+    if layout == "NHWC" and x.qtype.axis is None:
+        x = _plain(x.codes.transpose(0, 2, 3, 1), x.qtype)
+    steps |= {"layout": layout} if axes[3] == 3 else {}
+    return _layer(draw, nn.conv2d, x, w, steps, types[1], bias, activation, qtype, rounding)
+
+
+def _layer(
+    draw: st.DrawFn,
+    function: Callable[..., Any],
+    x: QArray,
+    w: QArray,
+    geometry: dict[str, Any],
+    w_qtype: Any,
+    *options_given: Any,
+) -> Call:
+    has_bias, activation, qtype, rounding = (
+        _arguments.flag(draw, "bias", options_given[0]),
+        *(drawn(draw, x) for x in options_given[1:]),
+    )
+    if x.qtype.axis is not None or set(w._tensor.varying) - {0} or not all(q._tensor.format.is_affine for q in (x, w)):
+        raise InvalidArgument("a layer has integer factors, with one scale for x, and for w one or one for each output")
+    with options(device="numpy"), checking():
+        limits = (-math.inf, math.inf) if activation is None else bounds_of(activation)
+        real = function(x, w, **geometry).dequantize().astype(np.float64)
+    is_last = function is nn.linear or "layout" in geometry
+    real = (real if is_last else np.moveaxis(real, 1, -1)).reshape(-1, len(w))
+    reach = max(abs(real).max(initial=0), float(np.min(x.scale * w.scale)) * 16)
+    if getattr(w_qtype, "scale", None) is None and 0 < limits[1] < reach:  # so that not every value is cut off
+        factor = 2.0 ** math.floor(math.log2(limits[1] / reach) + 1)
+        w, real, reach = (
+            _plain(w.codes, QType(w.qtype.storage, w.scale * factor, w.offset, axis=w.qtype.axis)),
+            real * factor,
+            reach * factor,
+        )
+    unit, channels = np.broadcast_to(x.scale * w.scale, len(w)).astype(np.float64), [range(len(w))]
+    bits = _data.noise(draw, channels)
+    # The bias moves each channel's first value to somewhere near zero, and within the activation's limits.
+    wanted = np.clip((bits % 1024 / 1024 - 0.25 * (limits[0] < 0)) * reach / 2, *limits)
+    shift = (wanted - real[0] if len(real) else wanted) * has_bias
+    grid = _grid_for(draw, np.clip(real + shift, *limits), qtype, x.qtype.storage, float(unit[0]), rounding)
+    given = {"activation": activation} if activation is not None else {}
+    if has_bias:
+        tie = (np.floor(wanted / grid.scale) + 0.5) * grid.scale
+        steps = np.rint((shift + tie - wanted) / unit) + np.choose(bits >> 10 & 3, [0, 0, 1, -1]) * pick(draw, 0, 1, 1)
+        scale = x.scale * w.scale
+        given["bias"] = _plain(
+            steps.clip(-(2**30), 2**30).astype(np.int32), QType("int32", scale, axis=0 if scale.ndim else None)
+        )
+    return _known(Call(function, x, w, **given, **geometry, qtype=grid, rounding=rounding))
+
+
+def _grid_for(draw: st.DrawFn, real: Array, qtype: Any, storage: str, unit: float, rounding: Any) -> QType:
+    """It spans about the values. Often its scale is `unit` times a power of two, which makes exact ties."""
+    recipe = _grids.wanted(draw, "qtype", qtype, (storage,))
+    if isinstance(recipe, QType):
+        return _grids.qtype_on(draw, "qtype", recipe, [])
+    kind = recipe.storage
+    if recipe.axis is not None or not kind.is_affine:
+        raise InvalidArgument("a layer's qtype has integer codes, and one scale")
+    low, high, count = min(real.min(initial=0), 0), max(real.max(initial=0), 0), min(kind.high - kind.low, 2**16)
+    is_centred = recipe.offset is not None or (kind.bits > 8 and runtime_for(rounding) is not None)
+    span = 2 * max(high, -low) if is_centred else high - low
+    scale = max(span / count * pick(draw, 1.5, 1.5, 1.1, 4, 0.85), unit * pick(draw, 2, 2, 0.5))
+    if pick(draw, True, True, False, False):
+        scale = unit * 2.0 ** math.ceil(math.log2(scale / unit) - 0.2)
+    offset = round((kind.low + kind.high - (low + high) / scale) / 2) + pick(draw, 0, 1, 0, 3)
+    return DrawnQType(kind.name, scale, kind.middle if is_centred else min(max(offset, kind.low), kind.high))
+
+
+def _plain(codes: Array, qtype: QType) -> QArray:
+    return laid_out(codes, qtype, tuple(range(codes.ndim)), [":"] * codes.ndim)
+
+
+def _known(call: Call) -> Call:
+    """Drawn numbers that the runtime refuses are drawn again. Types that it refuses are the user's mistake."""
+    with options(device="numpy"), checking():
+        try:
+            call()
+        except UnknownError:
+            reject()
+    return call
+
+
+@st.composite
+def accumulators(
+    draw: st.DrawFn, *, shape: Any = None, qtype: Any = None, ratio: Any = None, rounding: Any = "half_even"
+) -> Call:
+    """Calls of ``requantize``, whose ``q`` holds int32 sums on ties, one either side of them, and far out of range.
+
+    ``ratio`` is their scale over that of ``qtype``. By default it lies in 2**-20..1, and is often a power of two.
+    """
+    rounding, ratio = drawn(draw, rounding), drawn(draw, ratio)
+    window, grid = _strategies.window_and_qtype(draw, shape, drawn(draw, qtype) or "int8")
+    if ratio is None:
+        ratio = pick(draw, 1, 1, 1, 3 / 4, 2 / 3, None, None) or draw(st.floats(0.5, 1, width=32))
+        ratio *= 2.0 ** -pick(draw, 1, 2, 0, *range(3, 20))
+    if grid.axis is not None or not grid._storage.is_affine:
+        raise InvalidArgument("qtype must have integer codes, and one scale")
+    with checking("ratio: "):
+        source = QType("int32", ratio * grid.scale)
+    steps = _data.codes(draw, window, grid, grid._storage.low, grid._storage.high) - grid.offset
+    bits = _data.noise(draw, window)
+    which, half, far = np.minimum(bits & 7, pick(draw, 0, 3, 5, 7, 7, 7)), (bits >> 3 & 1) - 0.5, bits >> 4
+    ratio = float(source.scale) / float(grid.scale)
+    tie, between = np.rint((steps + half) / ratio), np.rint((steps + far % 1024 / 1024) / ratio)
+    # Rounding twice goes wrong up to a quarter of a step from a tie.
+    near = np.rint((steps + half * (1 - far % 1024 / 2048)) / ratio)
+    sums = np.choose(which, [tie, tie, tie - 1, tie + 1, near, between, tie, half * 2.0 ** (far % 33)])
+    return _known(
+        Call(requantize, _plain(np.asarray(sums.clip(-(2**31), 2**31 - 1), np.int32), source), grid, rounding=rounding)
+    )
+
+
+@st.composite
+def elementwise_layers(
+    draw: st.DrawFn,
+    *,
+    function: Any = None,
+    shape: Any = None,
+    storage: Any = None,
+    activation: Any = None,
+    qtype: Any = None,
+    rounding: Any = "acl",
+) -> Call:
+    """Calls of ``add``, ``subtract`` or ``multiply``, or of another ``function`` like them.
+
+    ``a`` and ``b`` have one shape and storage, and scales of like size. The result's grid spans its values.
+    """
+    rounding, activation, function = drawn(draw, rounding), drawn(draw, activation), drawn(draw, function)
+    runtime = runtime_for(rounding)
+    known = [x for x in (add, subtract, multiply) if runtime is None or x.__name__ in runtime.methods]  # type: ignore[attr-defined]
+    function, storage = function or pick(draw, *known or [add]), drawn(draw, storage) or pick(draw, "int8", "uint8")
+    window, first = _strategies.window_and_qtype(draw, shape, QType(storage) if storage == "int16" else storage)
+    scale = first.scale * (pick(draw, 1, 2, 0.5, 0.25, 3, None, None) or draw(st.floats(0.125, 8, width=32)))
+    second = _grids.qtype_on(
+        draw, "b", Recipe(first._storage, scale=scale, offset=0 if storage == "int16" else None), window
+    )
+    a, b = (_strategies.operand(draw, "", window, grid, None, False) for grid in (first, second))
+    given = {"activation": activation} if activation is not None else {}
+    with options(device="numpy"), checking():
+        real = function(a, b, **given, qtype="float32").dequantize().astype(np.float64)
+    unit = float(a.scale * b.scale if function is multiply else min(a.scale, b.scale))
+    grid = _grid_for(draw, real[np.isfinite(real)], qtype, storage, unit, rounding)
+    return _known(Call(function, a, b, **given, qtype=grid, rounding=rounding))
+
+
+@st.composite
+def pool_layers(
+    draw: st.DrawFn,
+    *,
+    function: Any = None,
+    batch: Any = None,
+    channels: Any = None,
+    image_size: Any = None,
+    kernel_size: Any = None,
+    stride: Any = None,
+    padding: Any = None,
+    qtype: Any = None,
+    rounding: Any = "half_even",
+    layout: Any = "NCHW",
+) -> Call:
+    """Calls of ``nn.avg_pool2d`` or ``nn.max_pool2d`` onto the grid of ``x``. Padding is left out of a mean."""
+    rounding, layout, function = drawn(draw, rounding), drawn(draw, layout), drawn(draw, function)
+    runtime = runtime_for(rounding)
+    known = [x for x in (nn.avg_pool2d, nn.max_pool2d) if runtime is None or x.__name__ in runtime.methods]
+    function = function or pick(draw, *known or [nn.avg_pool2d])
+    taps = [
+        side or range(pick(draw, 1, 2, 2, 3, 3, 4, 5, 7))
+        for side in _arguments.two_sides(draw, "kernel_size", kernel_size)
+    ]
+    stride = drawn(draw, stride) or (pick(draw, 1, 2, 2, 3), pick(draw, 1, 2, 2, 3))
+    if (padding := drawn(draw, padding)) is None:
+        padding = tuple(min(pick(draw, 0, 1, 1, 2), len(side) // 2) for side in taps)
+    margins = [0, 0] if isinstance(padding, str) else np.broadcast_to(np.transpose(padding), (2, 2)).sum(0).tolist()
+    given = _arguments.two_sides(draw, "image_size", image_size)
+    sides = [or_drawn(draw, side, 17, max(len(n) - margin, 1)) for side, n, margin in zip(given, taps, margins)]
+    planes = or_drawn(draw, _arguments.size(draw, "channels", channels, 1), 17)
+    window = [or_drawn(draw, _arguments.size(draw, "batch", batch), 2), planes, *sides]
+    window = [window[axis] for axis in (0, 2, 3, 1)] if layout == "NHWC" else window
+    x = _strategies.operand(draw, "", window, _grids.wanted(draw, "qtype", qtype, ("int8", "uint8")), None, False)
+    more = {"count_include_pad": False} if function is nn.avg_pool2d else {}
+    grid = _grids.qtype_on(draw, "qtype", x.qtype, window)
+    return _known(
+        Call(function, x, _data.shape_of(taps), stride, padding, **more, qtype=grid, rounding=rounding, layout=layout)
+    )
