@@ -103,7 +103,6 @@ def in_onnxruntime(op, arrays, qtype, activation=None, **options):
             "multiply": ("Mul", {}),
             "avg_pool2d": ("AveragePool", steps | {"count_include_pad": options.get("count_include_pad")}),
             "mean": ("GlobalAveragePool", {}),
-            "softmax": ("Softmax", {"axis": -1, "opset": 13}),
             "sigmoid": ("Sigmoid", {}),
             "leaky_relu": ("LeakyRelu", {"alpha": options.get("negative_slope")}),
         }[op]

@@ -103,7 +103,7 @@ def invoked(running, *inputs):
 def every_tensor(content, names, *batches):
     """The named tensors, from one run for each sample. Each batch has one more axis than its input."""
     running = interpreter(content)
-    places = {x["name"]: x["index"] for x in running.get_tensor_details()}
+    places = {x["name"] or f"tensor {x['index']}": x["index"] for x in running.get_tensor_details()}
     found = {name: [] for name in names}
     for sample in zip(*batches):
         invoked(running, *sample)

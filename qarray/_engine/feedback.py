@@ -27,14 +27,16 @@ _BATCH, _ROWS = 64, 4096
 def second_moments(inputs: Any, full: bool) -> Array:
     """The sum of `outer(x, x)` over the inputs' rows, or its diagonal, scaled to a mean of 1 there and damped."""
     total = None
-    for batch in inputs if isinstance(inputs, Iterator) else [inputs]:
+    has_batches = isinstance(inputs, (list, tuple)) and all(getattr(x, "ndim", 0) > 1 for x in inputs)
+    for batch in inputs if has_batches or isinstance(inputs, Iterator) else [inputs]:
         x = checks.real_array("inputs", batch)
         if not x.ndim or (total is not None and x.shape[-1] != len(total)):
             raise ValueError(f"inputs must have one length along their last axis; got a batch of shape {x.shape}")
         total = np.zeros(x.shape[-1:] * (1 + full)) if total is None else total
         rows = x.reshape(-1, x.shape[-1]) if x.size else x.reshape(0, x.shape[-1])
         for start in range(0, len(rows), _ROWS):
-            part = checks.finite("inputs", rows[start : start + _ROWS]).astype(np.float64)
+            if not np.isfinite(part := rows[start : start + _ROWS].astype(np.float64)).all():
+                raise ValueError("inputs must be finite; they hold NaN or an infinity")
             total += part.T @ part if full else np.square(part).sum(0)
     if total is None or (total.size and not total.any()):
         raise ValueError("inputs must hold some value other than zero")

@@ -57,9 +57,11 @@ def joined(contents: Contents, folder: Path, joins: bool) -> Contents:
     for prefix, parts in groups.items():
         try:
             with blaming(f"layer {prefix.rstrip('.')!r}", unless=_UnknownError):
-                layers[prefix] = _reader(parts)(parts, config)
+                layers[prefix] = _reader(parts)(parts, _for_layer(config, prefix.rstrip(".")))
         except _UnknownError as error:
             notes.append(f"the tensors of layer {prefix.rstrip('.')!r} are as stored: {error}")
+    if not config and any(layer.kind.startswith("GPTQ") for layer in layers.values()):
+        notes.append("no config.json lies beside it, so its layers are taken for the first version of GPTQ's format")
     entries = {}
     for name, entry in contents.entries.items():
         part = name.rpartition(".")[2]
@@ -87,6 +89,14 @@ def _configuration(folder: Path) -> dict[str, Any]:
             fields = inner if name == "config.json" else fields
             found |= {k: x.lower() if type(x) is str else x for k, x in fields.items()} if type(fields) is dict else {}
     return found
+
+
+def _for_layer(config: dict[str, Any], name: str) -> dict[str, Any]:
+    """With a list of the groups that name the layer, or else of all."""
+    groups = config.get("config_groups")
+    listed = [x for x in groups.values() if type(x) is dict] if type(groups) is dict else []
+    own = [x for x in listed if type(x.get("targets")) is list and name in x["targets"]]
+    return config | {"config_groups": own or listed}
 
 
 def _array(entry: Entry) -> Array:
@@ -148,13 +158,13 @@ def _gptq(parts: dict[str, Entry], bits: int, config: dict[str, Any], is_lowered
 
 
 def _group_size(extent: int, groups: int, *stated: Any) -> int:
-    """A stated size that gives so many groups, or else the one that divides the extent."""
+    """The stated size that gives so many groups, or else the power of two that does so evenly."""
     if groups == 1:
         return max(extent, 1)
-    for size in stated:
-        if type(size) is int and size > 0 and -(-extent // size) == groups:
-            return size
-    if not groups or extent % groups:
+    fitting = {size for size in stated if type(size) is int and size > 0 and -(-extent // size) == groups}
+    if len(fitting) == 1:
+        return fitting.pop()
+    if fitting or not groups or extent % groups or (extent // groups).bit_count() != 1:
         raise _UnknownError(f"no configuration beside it says how {extent} weights make {groups} groups")
     return extent // groups
 
@@ -179,19 +189,21 @@ def _grouped(codes: Array, storage: str, scale: Array, offset: Array, groups: in
 def _compressed(parts: dict[str, Entry], config: dict[str, Any]) -> _Layer:
     """compressed-tensors' layouts, which take in those of float8 checkpoints."""
     data, scale = parts.get("weight_packed") or parts["weight"], parts.get("weight_scale") or parts["weight_scale_inv"]
-    groups = config.get("config_groups")
-    stated = [x.get("weights") or {} for x in groups.values() if type(x) is dict] if type(groups) is dict else []
+    stated = [x["weights"] for x in config["config_groups"] if type(x.get("weights")) is dict]
     if len(data.shape) != 2 or len(scale.shape) > 2 or "marlin" in str(config.get("format")):
         raise _UnknownError(f"weights of shape {data.shape} and scales of shape {scale.shape} fit no known layout")
     storage, shape, bits = data.type, data.shape, 8
     if "weight_packed" in parts and data.type == "uint8":
         storage, shape, bits = "float4_e2m1fn", (shape[0], 2 * shape[1]), 4
+        if shape[1] != (32 if scale.type in ("uint8", "float8_e8m0fnu") else 16) * (*scale.shape, 1, 1)[1]:
+            raise _UnknownError("its packed bytes are neither MXFP4 nor NVFP4")
     elif "weight_packed" in parts and data.type == "int32" and "weight_shape" in parts:
         shape = tuple(_array(parts["weight_shape"]).tolist())
         widths = [n for n in range(2, 9) if data.shape[1] in (-(-shape[1] * n // 32), -(-shape[1] // (32 // n)))]
         named = [n for n in widths if any(x.get("num_bits") == n for x in stated)]
-        if len(widths := named or [n for n in widths if len(widths) == 1 or n in (4, 8)]) != 1:
-            raise _UnknownError("no configuration beside it gives the width of its codes")
+        usual = [n for n in widths if len(widths) == 1 or (n in (4, 8) and shape[1] * n == 32 * data.shape[1])]
+        if len(widths := named if stated else usual) != 1:
+            raise _UnknownError("no configuration beside it gives its codes a width of 2 to 8 bits")
         storage, bits = f"int{widths[0]}", widths[0]
     elif "weight_packed" in parts or (storage != "int8" and storage not in floats.TYPES):
         raise _UnknownError(f"its codes, of {data.type}, have no known layout")
@@ -225,7 +237,11 @@ def _read_compressed(parts: dict[str, Entry], storage: str, bits: int, shape: Sh
         codes = parts["weight"].read()  # type: ignore[misc]
         codes = codes.codes if isinstance(codes, QArray) else codes
     offset = _array(parts["weight_zero_point"]) if "weight_zero_point" in parts else np.zeros((), np.int8)
-    if offset.dtype == np.int32 and offset.ndim == 2 and offset.shape != scale.shape:
+    if (
+        offset.dtype == np.int32
+        and offset.ndim == 2
+        and (("weight_packed" in parts and len(offset) == 1) or offset.shape != scale.shape)
+    ):
         offset = signed(offset.T, len(scale)).T
     if 1 < len(scale) < shape[0]:
         owners = np.arange(shape[0]) // rows

@@ -95,7 +95,9 @@ def _convolution(order: Shape) -> Callable[[Operands], Step]:
 def _transposed(given: Operands) -> Step:
     """The padding is that of the convolution which would take the result back to the input."""
     options, x, geometry, cuts = _weighted(given, 2, 1, 3, (0, 3, 1, 2)), given[2], _geometry(given), []
-    for n, wanted, size, step in zip(x.shape[2:4], given.numbers(0)[1:3], options["w"].shape[2:], geometry["stride"]):
+    for n, wanted, size, step in zip(
+        x.shape[2:4], given.result_shape(0)[1:3], options["w"].shape[2:], geometry["stride"]
+    ):
         excess = (n - 1) * step + size - wanted
         cuts.append((max(excess, 0) // 2, excess - max(excess, 0) // 2))
     geometry["padding"] = [(before, max(after, 0)) for before, after in cuts]

@@ -16,6 +16,7 @@ from ..testing import _suspects
 from . import arithmetic
 from .graph import Tensor
 from .layer import Layer, Values, batch_of
+from .operands import count_of
 
 _MOST_ELEMENTS = 1 << 20  # of the samples in which a cause is sought
 
@@ -73,7 +74,7 @@ class Differences(Sequence[Difference]):
 def compared(layers: Sequence[Layer], values: Values, theirs: Mapping[str, Any], roundings: list[Any]) -> Differences:
     if not isinstance(theirs, Mapping):
         raise TypeError(f"theirs must be a dict of codes by tensor name; got {type(theirs).__name__}")
-    count = next(map(len, values.values()), 1)
+    count = count_of(values)
     made = [x for layer in layers for x in layer.outputs if x.codes is None]
     given = {x: _theirs(x, theirs[x.name], count) for x in made if x.name in theirs}
     if not given:
@@ -127,7 +128,7 @@ def _causes(layer: Layer, values: Values, pair: tuple[Any, Any], wrong: Any, rou
         return
     size = max(x.size for x in (*layer.inputs, *layer.outputs))
     chosen = np.argsort(-wrong.reshape(len(wrong), -1).sum(1), kind="stable")[: max(_MOST_ELEMENTS // size, 1)]
-    given = layer._operands({x: values[x][chosen] for x in layer.inputs}, rounding)
+    given = layer._operands({x: values[x][chosen % len(values[x])] for x in layer.inputs}, rounding)
     call = arithmetic.OPERATORS[layer.operator](given).call
     expected = call()
     yield from _suspects.causes(call, pair[1].codes[chosen].reshape(expected.shape), expected)

@@ -16,7 +16,7 @@ from .._options import options
 from .._runtimes.table import RUNTIMES
 from . import arithmetic, moves
 from .graph import Node, Tensor
-from .operands import Operands, on_grid
+from .operands import Operands, count_of, on_grid
 
 Values = dict[Tensor, Any]
 PRODUCTS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL")
@@ -127,7 +127,7 @@ def batches(tensors: Sequence[Tensor], given: Sequence[Any], rounding: Any) -> V
         names = ", ".join(repr(x.name) for x in tensors)
         raise TypeError(f"it takes {len(tensors)} input{'s' * (len(tensors) != 1)}, {names}; got {len(given)}")
     found = {tensor: batch_of(tensor, x, rounding) for tensor, x in zip(tensors, given)}
-    if len({len(x) for x in found.values()}) > 1:
+    if any(len(x) != count_of(found) and (tensor.qtype or len(x) != 1) for tensor, x in found.items()):
         raise ValueError(f"the inputs must have one batch size; got {[len(x) for x in found.values()]}")
     return found
 

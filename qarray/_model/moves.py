@@ -21,7 +21,9 @@ from .operands import Operands, on_grid
 def _reshape(given: Operands) -> Any:
     x = given[0]
     is_given = given.has(1) and len(given.tensor(1).shape) == 1 and given.tensor(1).storage == "int32"
-    shape = given.numbers(1) if is_given else np.asarray(given.option("newShape", None)).tolist() or given.out.shape
+    shape = (
+        given.result_shape(1) if is_given else np.asarray(given.option("newShape", None)).tolist() or given.out.shape
+    )
     known = -math.prod(shape)
     return x.reshape(len(x), *(math.prod(x.shape[1:]) // known if n == -1 and known > 0 else n for n in shape))
 

@@ -28,12 +28,17 @@ def on_grid(tensor: Tensor, codes: Any) -> Any:
     return wrap(engine.Tensor(codes._tensor.codes, grid))
 
 
+def count_of(values: dict[Tensor, Any]) -> int:
+    """The batch's size. A tensor with no grid, such as a shape, may be given once for all."""
+    return next((len(x) for tensor, x in values.items() if tensor.qtype or len(x) != 1), 1)
+
+
 class Operands:
     """`kept` holds what has been made of the node's constants, so that they stay on their device."""
 
     def __init__(self, node: Node, values: dict[Tensor, Any], kept: dict[Any, Any], rounding: Any) -> None:
         self.node, self.rounding, self._values, self._kept = node, rounding, values, kept
-        self.count = next((len(values[x]) for x in node.inputs if x in values), 1)
+        self.count = count_of({x: values[x] for x in node.inputs if x in values})
         self.out = node.outputs[0]
 
     def has(self, index: int) -> bool:
@@ -62,6 +67,15 @@ class Operands:
 
     def numbers(self, index: int) -> list[int]:
         return list(map(int, self.constant(index).ravel()))
+
+    def result_shape(self, index: int) -> list[int]:
+        """From that input. One that comes only at run time must be the shape that the file gives the result."""
+        if self.tensor(index).codes is not None:
+            return self.numbers(index)
+        given, shape = np.asarray(self[index]), self.out.shape
+        if given.shape[1:] != (len(shape),) or not ((given == shape) | (given == -1))[:, 1:].all():
+            raise ValueError(f"its input {self.tensor(index).name!r} must hold the result's shape, {shape}")
+        return list(shape)
 
     def option(self, name: str, default: Any = 0) -> Any:
         return getattr(self.node.options, name, default)

@@ -33,7 +33,7 @@ def write(path: str, out: Path, files: Sequence[str], count: int, seed: int, rou
     if out.exists() and (not out.is_dir() or (any(out.iterdir()) and not (out / "manifest.json").is_file())):
         raise ValueError(f"--out must be a new or empty folder, or one with earlier vectors; got {out}")
     count = checks.integer("--count", count, 1)
-    inputs = [_loaded(name) for name in files] or [_random(rng, x, count) for x in model.inputs]
+    inputs = [_loaded(name) for name in files] or [_random(rng, x, count, model.layers) for x in model.inputs]
     values = dict(model._run(tuple(inputs), rounding))
     records = []
     for layer in model.layers:
@@ -57,7 +57,10 @@ def _loaded(name: str) -> Array:
             raise ValueError(f"cannot read {name} as an .npy file: {error}") from None
 
 
-def _random(rng: np.random.Generator, tensor: Tensor, count: int) -> Array:
+def _random(rng: np.random.Generator, tensor: Tensor, count: int, layers: list[Layer]) -> Array:
+    for layer in layers:
+        if tensor in layer.inputs and tensor.qtype is None and layer.operator in ("TRANSPOSE_CONV", "RESHAPE"):
+            return np.array(layer.outputs[0].shape, tensor.storage)
     if tensor.storage.startswith("float"):
         return rng.uniform(-1, 1, (count, *tensor.shape)).astype(tensor.storage)
     ends = np.iinfo(tensor.storage)

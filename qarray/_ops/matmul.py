@@ -83,7 +83,10 @@ def _multiplied(
     out: Tensor | None, left: Tensor, right: Tensor, plain_out: bool, warns: bool, *arguments: Any
 ) -> Tensor:
     shape = result_shape(left.shape, right.shape)
-    op, outputs = "linear" if len(right.shape) <= 2 else "matmul", len(right.shape) - 1 or None
+    op, outputs = (
+        "linear" if len(right.shape) <= 2 and right.format.bits <= 8 else "matmul",
+        len(right.shape) - 1 or None,
+    )
     how = epilogue_of([left, right], out, shape, *arguments, Layer(op, outputs, shape[-1:] if outputs else ()))
     job, unrounded = job_of("matmul", [left, right], shape, left.shape[-1], how), Grid.unit(floats.plain(F32))
     if plain_out and how.call:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from .._array import operand
 from .._base import checks
 from .._base.recording import traceable
@@ -20,11 +22,13 @@ from .arguments import clamp_of, delivered, named, target_of, tensor_out
 
 @traceable
 def by_runtime(
-    op: str, arrays: dict[str, Any], *numbers: float, rounding: Any, qtype: Any, activation: Any = None, out: Any = None
+    op: str, arrays: dict[str, Any], *numbers: Any, rounding: Any, qtype: Any, activation: Any = None, out: Any = None
 ) -> Any:
     operands, target = [operand(name, x) for name, x in arrays.items()], tensor_out(out, qtype)
     if out is not None and target is None:
         raise TypeError(f"rounding={rounding!r} gives codes, so out must be a QArray")
+    if not all(np.isfinite(number).all() for number in numbers):
+        raise ValueError(f"{op} needs finite numbers; got {numbers}")
     how = runtime_for(rounding), op, tuple(arrays), target, None if target else named(qtype)
     views = (View.of(number, F32) for number in numbers)
     return delivered(planned(_applied, *how, *clamp_of(activation)[:2], *operands, *views), out)

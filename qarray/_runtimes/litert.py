@@ -64,7 +64,7 @@ def _in_16_bits(prepare: Any, *sides: Side) -> tuple[Array, Array]:
 
 def _of_dense(x: Side, w: Side, out: Side) -> tuple[Array]:
     require(w.scale.size == 1 or w.storage.signed, "uint8 weights with one scale")
-    require_symmetric(*[w] * w.storage.signed)
+    require_symmetric(*[w] * (w.scale.size > 1 or x.storage.bits == 16))
     _no_wide_offsets(x, out)
     return (_exact_ratio(x, w, out),)
 

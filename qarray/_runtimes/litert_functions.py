@@ -131,7 +131,7 @@ def _exp(x: Array) -> Array:
     return np.where(x == 0, INT32_MAX, found)
 
 
-def _of_softmax(x: Side, out: Side, beta: Array, count: int) -> tuple[Array]:
+def _of_softmax(x: Side, out: Side, beta: Array) -> tuple[Array]:
     """The power for each distance below the row's greatest code."""
     require_grid(out, 2.0**-out.storage.bits, out.storage.low)
     real = min(float(beta) * float(x.scale) * 2**26, INT32_MAX)
@@ -174,7 +174,7 @@ def _looked_up(table: Table, x: Expr) -> Expr:
     return (first + (((second - first) * (x & 127) + 64) >> 7)).to(I64)
 
 
-def _of_wide_softmax(x: Side, out: Side, beta: Array, count: int) -> tuple[Array, ...]:
+def _of_wide_softmax(x: Side, out: Side, beta: Array) -> tuple[Array, ...]:
     require_symmetric(x, out)
     require(abs(out.scale * 32768 - 1) <= 1e-3, "a result of scale 1/32768")
     tables = _interpolated(np.exp, -10, 0), _interpolated(lambda x: 1 / (1 + x), 0, 1)

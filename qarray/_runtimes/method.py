@@ -70,6 +70,7 @@ class Method(NamedTuple):
     names: str = ""  # of its first parameters, for test vectors
     tables: int = 0
     needs_float64: bool = False
+    broadcasts: bool = True  # its formula is the same where an operand is broadcast along the last axis
     takes_bias: bool = False  # `prepare` gets a product's bias as real values, then its groups; the sums lack it
 
     @property
@@ -131,14 +132,6 @@ def fused(a: Any, b: Any, c: Any) -> Any:
     if isinstance(a, Expr):
         return (a.to(F64) * b.to(F64) + c.to(F64)).to(F32)
     return (np.asarray(a, F64) * b + c).astype(F32)
-
-
-def by_reciprocal(types: str) -> Method:
-    def prepare(x: Side, out: Side) -> tuple[Array]:
-        require(out.scale.size == 1, "one scale")
-        return (1 / out.scale,)
-
-    return Method(types, "Times `1 / scale`, ties to even", prepare, lambda x, inverse: nearest(x * inverse), "inverse")
 
 
 def by_ratio(types: str, check: Callable[[Side, Side, Side], None] = lambda *_: None) -> Method:

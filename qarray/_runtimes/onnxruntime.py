@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,6 @@ from .method import (
     Pool,
     Runtime,
     Side,
-    Table,
     alike,
     by_ratio,
     by_table,
@@ -74,19 +72,6 @@ def _pooled(x: Expr, fold: Folder, count: Expr, is_whole: bool, scale: Expr, out
     return nearest(fold(e.add, x.to(F32) * scale) / count.to(F32) / out_scale + offset.to(F32)) - offset
 
 
-def _of_softmax(x: Side, out: Side, beta: Array, count: int) -> tuple[Array, ...]:
-    """The powers are as large as their sum allows."""
-    require(beta == 1, "beta=1")
-    room = math.log(np.finfo(F32).max / F32.type(count))
-    powers = np.exp((max(room - 5, 0) / float(x.scale) - np.arange(256)) * float(x.scale))
-    return powers.astype(F32), np.floor(1 / out.scale)
-
-
-def _softmax(x: Expr, fold: Folder, powers: Table, steps: Expr) -> Expr:
-    power = powers(fold(e.at_least, x) - x)
-    return nearest(power * steps / fold(e.add, power))
-
-
 def _sigmoid(x: Side, out: Side) -> Array:
     t = np.clip(x.values, -18, 18)
     odd, even = (functools.reduce(lambda p, c: fused(p, t * t, c), np.array(terms, F32)) for terms in (_P, _Q))
@@ -119,7 +104,9 @@ ONNXRUNTIME = Runtime(
             )
         ],
         **dict.fromkeys(("conv2d", "linear", "matmul"), _PRODUCTS),
-        "add": [Method(alike(_BOTH, 2), "Fused multiply-adds of codes", _of_sum, _sum, needs_float64=True)],
+        "add": [
+            Method(alike(_BOTH, 2), "Fused multiply-adds of codes", _of_sum, _sum, needs_float64=True, broadcasts=False)
+        ],
         "multiply": [
             Method(
                 alike(_BOTH, 2),
@@ -138,7 +125,6 @@ ONNXRUNTIME = Runtime(
                 lambda x, fold, ratio: nearest(total(x, fold).to(F32) * ratio),
             )
         ],
-        "softmax": [Method(alike(_BOTH, 1), "float32 sums, in order", _of_softmax, _softmax, tables=1)],
         "sigmoid": [by_table(alike(_BOTH, 1), "A rational function", _sigmoid)],
         "leaky_relu": [by_table(alike(_BOTH, 1), _DIVIDED, _leaky_relu)],
     },

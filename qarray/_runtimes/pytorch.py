@@ -16,8 +16,6 @@ from .method import (
     Runtime,
     Side,
     alike,
-    by_ratio,
-    by_reciprocal,
     by_table,
     fused,
     greatest,
@@ -33,6 +31,15 @@ _BOTH = "int8 uint8"
 _MOST_GROUPS, _LANES = 100, 32
 
 
+def _of_values(x: Side, out: Side) -> tuple[Array, ...]:
+    require(out.scale.size == 1, "one scale")
+    return 1 / out.scale, out.offset
+
+
+def _quantized(x: Expr, inverse: Expr, offset: Expr) -> Expr:
+    return nearest(fused(e.nan_to_zero(x), inverse, offset.to(F32))) - offset
+
+
 def _of_linear(x: Side, w: Side, out: Side, bias: Array, groups: int) -> tuple[Array, ...]:
     scale = x.scale * w.scale
     return (scale / out.scale, *((bias, 1 / scale) if w.scale.size == 1 else (bias / scale, F32.type(1))))
@@ -43,9 +50,10 @@ def _linear(acc: Expr, ratio: Expr, bias: Expr, inverse: Expr) -> Expr:
 
 
 def _of_convolution(x: Side, w: Side, out: Side, bias: Array, groups: int) -> tuple[Array, ...]:
+    """The input's scale is handed on as its reciprocal."""
     require_symmetric(w)
     require(groups <= _MOST_GROUPS, f"at most {_MOST_GROUPS} groups")
-    return x.scale, w.scale, bias, 1 / out.scale, out.offset
+    return 1 / (1 / x.scale), w.scale, bias, 1 / out.scale, out.offset
 
 
 def _convolution(acc: Expr, x_scale: Expr, w_scale: Expr, bias: Expr, inverse: Expr, offset: Expr) -> Expr:
@@ -87,7 +95,15 @@ def _activation(function: Any, error: float = 0) -> list[Method]:
 PYTORCH = Runtime(
     "pytorch",
     {
-        "quantize": [by_reciprocal("float32 int8, float32 uint8")],
+        "quantize": [
+            Method(
+                "float32 int8, float32 uint8",
+                "Fused: times `1 / scale`, plus offset",
+                _of_values,
+                _quantized,
+                needs_float64=True,
+            )
+        ],
         "conv2d": [
             Method("uint8 int8 uint8", "float32 values and bias", _of_convolution, _convolution, takes_bias=True)
         ],
@@ -98,7 +114,13 @@ PYTORCH = Runtime(
         ],
         "add": [Method(alike(_BOTH, 2), "float32 values", _of_sum, _sum, needs_float64=True)],
         "multiply": [
-            (_RATIO := by_ratio(alike(_BOTH, 2)))._replace(formula=lambda a, b, ratio: _RATIO.formula(a * b, ratio))
+            Method(
+                alike(_BOTH, 2),
+                "float32 ratio, ties to even",
+                lambda a, b, out: (a.scale * b.scale * (1 / out.scale),),
+                lambda a, b, ratio: nearest((a * b).to(F32) * ratio),
+                "ratio",
+            )
         ],
         "max_pool2d": [greatest(alike(_BOTH, 1))],
         "avg_pool2d": [Method(alike(_BOTH, 1), "Times `1 / count`", _of_pool, _pooled)],

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -39,8 +38,8 @@ def tanh(x: Any, *, qtype: Any = None, rounding: Any = "half_even") -> Any:
 
 def leaky_relu(x: Any, negative_slope: float = 0.01, *, qtype: Any = None, rounding: Any = "half_even") -> Any:
     """``x``, times ``negative_slope`` where it is below zero."""
-    if not is_number(negative_slope) or not -math.inf < negative_slope < math.inf:
-        raise ValueError(f"negative_slope must be a finite number; got {negative_slope!r}")
+    if not is_number(negative_slope):
+        raise TypeError(f"negative_slope must be a number; got {negative_slope!r}")
     return _applied(LEAKY_RELU, x, qtype, rounding, negative_slope=negative_slope)
 
 

@@ -49,8 +49,8 @@ def softmax(
 def _softmax(source: Tensor, axes: Shape, beta: View | None, qtype: Any, rounding: Any) -> Tensor:
     target, job = qtype and resolve(qtype, source.shape), Job.on("softmax", [source])
     if (runtime := runtime_for(rounding)) is not None:
-        call, count = runtimes.checked(runtime, "softmax", [source], target), max(source.shape[axes[0]], 1)
-        return runtimes.reduced(call, job, source, axes, None, beta or View.of(1, F32), count)
+        call = runtimes.checked(runtime, "softmax", [source], target)
+        return runtimes.reduced(call, job, source, axes, None, beta or View.of(1, F32))
     real, rule = values(source), float_rule(rounding)
     real = real.then(real.expr * e.variable("beta", beta.dtype), {"beta": beta}) if beta else real
     job.check_room(source.shape, real.expr.dtype)

@@ -93,7 +93,7 @@ def test_which_axis_of_a_square_meets_the_inputs(host):
         ({}, "need inputs"),
         ({"inputs": np.ones((5, 7))}, "7 features, which is neither axis"),
         ({"inputs": np.zeros((5, 3))}, "other than zero"),
-        ({"inputs": [[1, 2, np.inf]]}, "holds inf"),
+        ({"inputs": [[1, 2, np.inf]]}, "must be finite"),
         ({"inputs": np.ones(3), "method": "mse"}, "inputs belong to"),
     ],
 )

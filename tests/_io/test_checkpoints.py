@@ -68,10 +68,34 @@ def test_gptq(tmp_path, bits, version):
 def test_gptq_with_reordered_groups(tmp_path):
     tensors, values = gptq(4, np.random.default_rng(0).permutation(IN) // GROUP)
     with pytest.warns(UserWarning, match="a scale per weight"):
-        assert_array_equal(only_weight(written(tmp_path, tensors), 28), values)
+        assert_array_equal(only_weight(written(tmp_path, tensors, {"quant_method": "gptq"}), 28), values)
     tensors["fc.g_idx"][0] = 4
     with pytest.raises(ValueError, match="g_idx"):
         qa.load(written(tmp_path, tensors), quantized=True)
+
+
+def test_what_only_the_configuration_tells_is_not_guessed_in_silence(tmp_path):
+    with pytest.warns(UserWarning, match="no config.json.*first version"):
+        qa.load(written(tmp_path, gptq(4, np.arange(IN) // GROUP)[0]), quantized=True)
+    tiles = {"fc.weight": np.ones((160, 256), ml_dtypes.float8_e4m3fn), "fc.weight_scale": np.ones((2, 2), F32)}
+    mxfp6 = {"fc.weight_packed": np.ones((4, 48), np.uint8), "fc.weight_scale": np.ones((4, 2), np.uint8)}
+    for tensors, cause in ((tiles, "160 weights make 2 groups"), (mxfp6, "neither MXFP4")):
+        with pytest.warns(UserWarning, match=cause):
+            assert list(qa.load(written(tmp_path, tensors), quantized=True)) == list(tensors)
+
+
+def test_a_layer_has_the_tiles_of_its_own_group(tmp_path):
+    tensors = {"fc.weight": np.ones((192, 192), ml_dtypes.float8_e4m3fn), "fc.weight_scale": F32([[1, 2], [3, 4]])}
+    groups = {name: {"targets": [name], "weights": {"block_structure": [n, n]}} for name, n in (("a", 128), ("fc", 96))}
+    path = written(tmp_path, tensors, {"quant_method": "compressed-tensors", "config_groups": groups})
+    assert_array_equal(only_weight(path, 9), np.kron(tensors["fc.weight_scale"], np.ones((96, 96))))
+
+
+def test_the_packed_zero_point_of_a_single_row(tmp_path):
+    codes, zero = np.arange(8)[None] * 30, np.array([[57]])
+    tensors = {"packed": words(codes, 8), "scale": F32([[2]]), "shape": np.array([1, 8]), "zero_point": words(zero, 8)}
+    path = written(tmp_path, {f"fc.weight_{name}": x for name, x in tensors.items()})
+    assert_array_equal(only_weight(path, 16), 2 * (codes - 57))
 
 
 def test_awq(tmp_path):
@@ -126,6 +150,7 @@ def test_a_layer_that_spans_shards(tmp_path):
     tensors, values = gptq(4, np.arange(IN) // GROUP)
     names = {key: f"model-0000{1 + i % 2}-of-00002.safetensors" for i, key in enumerate(tensors)}
     paths = [written(tmp_path, {k: x for k, x in tensors.items() if names[k] == n}, name=n) for n in {*names.values()}]
+    (tmp_path / "quantize_config.json").write_text('{"bits": 4}')
     for path in (*paths, tmp_path):
         assert_array_equal(only_weight(path, 4.4), values)
     (index := tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": names}))
