@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -16,6 +18,7 @@ class Setup:
     variant: str | None
     quick: bool
     patience: float
+    models: Sequence[Path] = ()
 
     def size(self, full: T, quick: T) -> T:
         return quick if self.quick else full

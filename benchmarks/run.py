@@ -34,6 +34,7 @@ SUITES = {
         "vectors",
         "packed",
         "resnet18",
+        "golden",
         "encoder",
         "language",
         "programs",
@@ -46,6 +47,7 @@ SUITES = {
 PEERS = ("numpy", "onnxruntime", "torch", "triton")
 OPTIONAL = {
     "llama_cpp",
+    "ai_edge_litert",
     "gguf",
     "sklearn",
     "torch",
@@ -74,6 +76,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the rows, for chart.py")
     parser.add_argument("--times", action="store_true", help="also give qarray's and the peer's time per call")
     parser.add_argument("--patience", type=float, default=1, help="sample this many times as long")
+    parser.add_argument("--models", nargs="+", type=Path, default=[], metavar="FILE", help="TFLite files, for golden")
     parser.add_argument("--suite", choices=SUITES, help="the groups of another kind of device")
     args = parser.parse_args()
     args.device = qa.devices()[qa.devices().index(args.device)]
@@ -123,7 +126,7 @@ def save(path: Path | None, report: dict[str, Any]) -> None:
 def main() -> None:
     args = arguments()
     sys.stdout.reconfigure(line_buffering=True, errors="replace")
-    setup = Setup(args.device, args.variant, args.quick, args.patience)
+    setup = Setup(args.device, args.variant, args.quick, args.patience, args.models)
     hardware = f"{args.device.name} ({args.device.driver})" + (f", {CORES} cores" if args.suite == "cpu" else "")
     report: dict[str, Any] = {"hardware": hardware, "variant": args.variant, "quick": args.quick}
     report |= {"qarray": qa.__version__, "seed": args.seed if args.sweep else None, "failed": [], "groups": {}}

@@ -99,7 +99,7 @@ def for_product(
     runtime: Runtime, op: str, x: Tensor, w: Tensor, outputs: int | None, target: Target | None, limits: Limits
 ) -> Call:
     """`outputs` is the axis of the weights along which their scales may vary."""
-    method = method_for(runtime, op, [x.format, w.format, target and results.format_in(target)])
+    method = method_for(runtime, op, [x.format, w.format, results.format_in(target) if target else None])
     if isinstance(target, Fit) or (target is None and limits):
         raise ValueError(f"rounding={runtime!r} needs a qtype with a scale, or with no activation none at all")
     call = Call(runtime, op, method, (x, w), target, limits)
@@ -229,7 +229,8 @@ def _parameters(call: Call, scales: Sequence[View] | None, numbers: Sequence[Any
 
 def _side(storage: Format, scale: Array, offset: Any, channels: Shape = ()) -> Side:
     scale, offset = np.asarray(scale, F32), np.asarray(offset, I32)
-    return Side(storage, *(x.reshape(()) if x.size == 1 else x for x in (scale, offset)), channels)
+    scale, offset = (x.reshape(()) if x.size == 1 else x for x in (scale, offset))
+    return Side(storage, scale, offset, channels)
 
 
 def _prepared(prepare: Callable[..., Any], name: str, op: str, channels: Shape, count: int, *rest: Any) -> Any:

@@ -36,7 +36,8 @@ class Differences(Sequence[Difference]):
 
     def __init__(self, rows: list[Difference], notes: list[str]) -> None:
         self._rows, self._notes = rows, notes
-        self.first, self.cause = next(((row.layer, row.cause) for row in rows if row.differing), (None, ""))
+        row = next((row for row in rows if row.differing), None)
+        self.first, self.cause = row.layer if row else None, row.cause if row else ""
 
     def __getitem__(self, index: Any) -> Any:
         return self._rows[index]

@@ -87,7 +87,7 @@ def _multiplied(
         "linear" if len(right.shape) <= 2 and right.format.bits <= 8 else "matmul",
         len(right.shape) - 1 or None,
     )
-    how = epilogue_of([left, right], out, shape, *arguments, Layer(op, outputs, shape[-1:] if outputs else ()))
+    how = epilogue_of([left, right], out, shape, *arguments, layer=Layer(op, outputs, shape[-1:] if outputs else ()))
     job, unrounded = job_of("matmul", [left, right], shape, left.shape[-1], how), Grid.unit(floats.plain(F32))
     if plain_out and how.call:
         raise TypeError(f"rounding={how.call.runtime!r} gives codes, so out must be a QArray")
@@ -110,6 +110,7 @@ def epilogue_of(
     is_relu: bool,
     qtype: Wanted | None,
     rounding: Any,
+    *,
     layer: Layer | None = None,
 ) -> Epilogue:
     if bias is not None:

@@ -31,7 +31,7 @@ def method_for(runtime: Runtime, op: str, storages: Sequence[Format | None]) -> 
     if op not in runtime.methods:
         others = ", ".join(repr(name) for name, other in RUNTIMES.items() if op in other.methods)
         raise ValueError(f"{what} is not known for {op}" + f"; {others} can do it" * bool(others))
-    names = [storage and _name(storage) for storage in storages]
+    names = [_name(storage) if storage else None for storage in storages]
     if op in ("conv2d", "conv_transpose2d", "linear") and storages[1] and storages[1].is_affine:
         names[1] = storages[1].in_bytes.name
     for method in runtime.methods[op]:

@@ -80,7 +80,7 @@ def _convolved(op: str, images: Tensor, filters: Tensor, bias: Tensor | None, ge
     if bias is not None:
         bias = _checked_bias(bias, (count,), shapes).indexed([range(count), *[None] * (3 - axes[3])])
     how = epilogue_of(
-        [images, filters], None, shape, bias, *arguments, Layer(op, 0, (count, *[1] * (3 - axes[3])), groups)
+        [images, filters], None, shape, bias, *arguments, layer=Layer(op, 0, (count, *[1] * (3 - axes[3])), groups)
     )
     job = job_of(op, [images, filters], shape, math.prod(filters.shape[1:]), how)
     return convolution.convolve(job, images, filters, window, groups, axes, how)

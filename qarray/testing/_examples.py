@@ -32,10 +32,11 @@ class DrawnQType(QType):
 
 
 class DrawnQArray(QArray):
-    __slots__ = ("_base", "_steps")
+    __slots__ = ("_base", "_steps", "_window")
 
     _base: QArray
     _steps: str
+    _window: Sequence[range]  # where it lies in the table of noise
 
     def __repr__(self) -> str:
         qtype = self._base.qtype
@@ -55,7 +56,7 @@ class DrawnReals(tuple[Array, QType]):
         return f"({source}, {qtype!r})"
 
 
-def laid_out(codes: Array, qtype: QType, order: Shape, cuts: Sequence[str]) -> QArray:
+def laid_out(codes: Array, qtype: QType, order: Shape, cuts: Sequence[str]) -> DrawnQArray:
     """The codes as a view, of a base whose axes are theirs in `order` and are each cut in one of the CUTS."""
     parameters, axis = [qtype.scale, qtype.offset, qtype.intercept], qtype.axis
     kind = qtype._storage.base

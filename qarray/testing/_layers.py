@@ -26,7 +26,7 @@ from . import _arguments, _data, _grids, _strategies
 from ._arguments import checking, drawn, or_drawn
 from ._call import Call
 from ._data import pick
-from ._examples import DrawnQType, laid_out
+from ._examples import DrawnQArray, DrawnQType, laid_out
 from ._grids import Recipe
 
 
@@ -81,6 +81,7 @@ def linear_layers(
 @st.composite
 def conv2d_layers(
     draw: st.DrawFn,
+    /,
     *,
     x_qtype: Any = None,
     w_qtype: Any = None,
@@ -99,7 +100,8 @@ def conv2d_layers(
         operands = _strategies.conv2d_operands(x_qtype=types[0], w_qtype=types[1], **{"views": False} | geometry)
     x, w, steps = draw(operands)
     if layout == "NHWC" and x.qtype.axis is None:
-        x = _plain(x.codes.transpose(0, 2, 3, 1), x.qtype)
+        window, x = x._window, _plain(x.codes.transpose(0, 2, 3, 1), x.qtype)  # type: ignore[attr-defined]
+        x._window = window
     steps |= {"layout": layout} if axes[3] == 3 else {}
     return _layer(draw, nn.conv2d, x, w, steps, types[1], bias, activation, qtype, rounding)
 
@@ -119,12 +121,14 @@ def _layer(
     )
     if x.qtype.axis is not None or set(w._tensor.varying) - {0} or not all(q._tensor.format.is_affine for q in (x, w)):
         raise InvalidArgument("a layer has integer factors, with one scale for x, and for w one or one for each output")
+    # Each channel's bias stays as it is when others are shrunk away, and changes with the first row.
+    bits = _data.noise(draw, [x._window[0][:1] or range(1), w._window[0]])[0]  # type: ignore[attr-defined]
     with options(device="numpy"), checking():
         limits = (-math.inf, math.inf) if activation is None else bounds_of(activation)
         real = function(x, w, **geometry).dequantize().astype(np.float64)
     is_last = function is nn.linear or "layout" in geometry
     real = (real if is_last else np.moveaxis(real, 1, -1)).reshape(-1, len(w))
-    reach = max(abs(real).max(initial=0), float(np.min(x.scale * w.scale)) * 16)
+    reach = max(abs(real).max(initial=0), float(np.min(x.scale * w.scale)) * 256)
     if getattr(w_qtype, "scale", None) is None and 0 < limits[1] < reach:  # so that not every value is cut off
         factor = 2.0 ** math.floor(math.log2(limits[1] / reach) + 1)
         w, real, reach = (
@@ -132,8 +136,7 @@ def _layer(
             real * factor,
             reach * factor,
         )
-    unit, channels = np.broadcast_to(x.scale * w.scale, len(w)).astype(np.float64), [range(len(w))]
-    bits = _data.noise(draw, channels)
+    unit = np.broadcast_to(x.scale * w.scale, len(w)).astype(np.float64)
     # The bias moves each channel's first value to somewhere near zero, and within the activation's limits.
     wanted = np.clip((bits % 1024 / 1024 - 0.25 * (limits[0] < 0)) * reach / 2, *limits)
     shift = (wanted - real[0] if len(real) else wanted) * has_bias
@@ -160,14 +163,14 @@ def _grid_for(draw: st.DrawFn, real: Array, qtype: Any, storage: str, unit: floa
     low, high, count = min(real.min(initial=0), 0), max(real.max(initial=0), 0), min(kind.high - kind.low, 2**16)
     is_centred = recipe.offset is not None or (kind.bits > 8 and runtime_for(rounding) is not None)
     span = 2 * max(high, -low) if is_centred else high - low
-    scale = max(span / count * pick(draw, 1.5, 1.5, 1.1, 4, 0.85), unit * pick(draw, 2, 2, 0.5))
+    scale = max(span / count * pick(draw, 1.5, 1.5, 1.1, 4, 0.85), unit * pick(draw, 4, 4, 4, 2, 0.5))
     if pick(draw, True, True, False, False):
         scale = unit * 2.0 ** math.ceil(math.log2(scale / unit) - 0.2)
     offset = round((kind.low + kind.high - (low + high) / scale) / 2) + pick(draw, 0, 1, 0, 3)
     return DrawnQType(kind.name, scale, kind.middle if is_centred else min(max(offset, kind.low), kind.high))
 
 
-def _plain(codes: Array, qtype: QType) -> QArray:
+def _plain(codes: Array, qtype: QType) -> DrawnQArray:
     return laid_out(codes, qtype, tuple(range(codes.ndim)), [":"] * codes.ndim)
 
 
@@ -264,16 +267,24 @@ def pool_layers(
     runtime = runtime_for(rounding)
     known = [x for x in (nn.avg_pool2d, nn.max_pool2d) if runtime is None or x.__name__ in runtime.methods]
     function = function or pick(draw, *known or [nn.avg_pool2d])
-    taps = [
-        side or range(pick(draw, 1, 2, 2, 3, 3, 4, 5, 7))
-        for side in _arguments.two_sides(draw, "kernel_size", kernel_size)
+    sides = [or_drawn(draw, side, 17) for side in _arguments.two_sides(draw, "image_size", image_size)]
+    given, stride = _arguments.two_sides(draw, "kernel_size", kernel_size), drawn(draw, stride)
+    stride, padding = stride or (pick(draw, 1, 2, 2, 3), pick(draw, 1, 2, 2, 3)), drawn(draw, padding)
+    margins = [pick(draw, 0, 0, 1, 1, 2) for _ in sides]
+    if padding is not None:
+        margins = [0, 0] if isinstance(padding, str) else np.broadcast_to(np.transpose(padding), (2, 2)).max(0).tolist()
+    # A drawn window follows the image as that shrinks, and a given one makes the image grow.
+    sizes = [min(pick(draw, 2, 1, 2, 3, 3, 4, 5, 7), len(side) + margin) for side, margin in zip(sides, margins)]
+    sizes = [
+        len(fixed) if fixed else max(n, 2 * margin * (padding is not None))
+        for fixed, n, margin in zip(given, sizes, margins)
     ]
-    stride = drawn(draw, stride) or (pick(draw, 1, 2, 2, 3), pick(draw, 1, 2, 2, 3))
-    if (padding := drawn(draw, padding)) is None:
-        padding = tuple(min(pick(draw, 0, 1, 1, 2), len(side) // 2) for side in taps)
-    margins = [0, 0] if isinstance(padding, str) else np.broadcast_to(np.transpose(padding), (2, 2)).sum(0).tolist()
-    given = _arguments.two_sides(draw, "image_size", image_size)
-    sides = [or_drawn(draw, side, 17, max(len(n) - margin, 1)) for side, n, margin in zip(given, taps, margins)]
+    margins = [min(margin, n // 2) for margin, n in zip(margins, sizes)]
+    if image_size is None:
+        sides = [
+            range(side.start, max(side.stop, side.start + n - margin)) for side, n, margin in zip(sides, sizes, margins)
+        ]
+    padding = tuple(margins) if padding is None else padding
     planes = or_drawn(draw, _arguments.size(draw, "channels", channels, 1), 17)
     window = [or_drawn(draw, _arguments.size(draw, "batch", batch), 2), planes, *sides]
     window = [window[axis] for axis in (0, 2, 3, 1)] if layout == "NHWC" else window
@@ -281,5 +292,5 @@ def pool_layers(
     more = {"count_include_pad": False} if function is nn.avg_pool2d else {}
     grid = _grids.qtype_on(draw, "qtype", x.qtype, window)
     return _known(
-        Call(function, x, _data.shape_of(taps), stride, padding, **more, qtype=grid, rounding=rounding, layout=layout)
+        Call(function, x, tuple(sizes), stride, padding, **more, qtype=grid, rounding=rounding, layout=layout)
     )

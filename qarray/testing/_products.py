@@ -116,7 +116,7 @@ class Product(NamedTuple):
         bias = None if call.bias is None else operand("bias", call.bias)
         arguments = *clamp_of(call.activation), named(call.qtype), changes.get("rounding", call.rounding)
         factors = [self.x._tensor, self.w._tensor]
-        how = epilogue_of(factors, None, sums.shape, bias, *arguments, self.layer)
+        how = epilogue_of(factors, None, sums.shape, bias, *arguments, layer=self.layer)
         view = View.of(sums, I32 if self.x._tensor.format.bits <= 8 and abs(sums).max() < 2**30 else I64)
         acc = plain(view).then(plain(view).expr.to(I64) if bias and not how.call else plain(view).expr)
         scales = (View.of(np.reshape(q.scale, (1, -1)), F32) for q in (self.x, self.w))

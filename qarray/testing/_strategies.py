@@ -254,7 +254,9 @@ def _array(draw: st.DrawFn, prefix: str, window: Window, qtype: QType, code_rang
     order, cuts = tuple(range(codes.ndim)), [":"] * codes.ndim
     if _arguments.flag(draw, "views", views) and codes.size and pick(draw, False, False, True):
         order, cuts = tuple(draw(st.permutations(order))), [pick(draw, *CUTS) for _ in order]
-    return laid_out(codes, qtype, order, cuts)
+    array = laid_out(codes, qtype, order, cuts)
+    array._window = window
+    return array
 
 
 # As functions, since Hypothesis warns if a pytest plugin evaluates a strategy while it is imported.

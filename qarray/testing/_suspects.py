@@ -21,7 +21,6 @@ from ._call import Call
 from ._products import WIDTHS, Product
 
 Suspects = Iterator[tuple[str, Callable[[], Array]]]
-_MOST_NAMED = 6
 
 
 def causes(call: Call, actual: Array, expected: QArray) -> list[str]:
@@ -35,7 +34,9 @@ def causes(call: Call, actual: Array, expected: QArray) -> list[str]:
             for name, make in suspects:
                 with contextlib.suppress(ValueError, TypeError):  # it cannot be made with these operands
                     found += [name] * np.array_equal(make(), codes)
-    return list(dict.fromkeys(found))[:_MOST_NAMED] or patterns(actual, expected.codes, call)
+    rules = [name for name in found if name.startswith("rounding=")]
+    found = [", ".join(rules) if name in rules else name for name in found]
+    return list(dict.fromkeys(found)) or patterns(actual, expected.codes, call)
 
 
 def _of_any(call: Call, expected: QArray) -> Suspects:

@@ -5,6 +5,7 @@ Run as a script, this draws many more, on the device in force:
 """
 
 import contextlib
+import runpy
 import sys
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import pytest
 sys.path.append(str(Path(__file__).parents[1]))
 
 from peers import theirs
+from truth import untraced
 
 import qarray as qa
 from qarray._runtimes.method import UnknownError
@@ -144,8 +146,7 @@ def drawn(runtime, op, types, seed):
         is_centred = op == "tanh" or kind == "int16"
         offset = (ends.min + ends.max + 1) // 2 if is_centred else ends.min
         return arrays, qa.QType(result, 2.0 ** (is_centred - ends.bits), offset), options
-    with qa.options(device="numpy"):
-        real = ours(None, op, arrays, "float32", **options)
+    real = untraced(lambda: ours(None, op, arrays, "float32", **options))
     return arrays, draw.grid(result, max(float(abs(np.asarray(real)).max()), 0.01) * 0.8), options
 
 
@@ -211,6 +212,11 @@ def test_a_gpu_agrees_with_the_reference(cell):
             with qa.options(device="gpu"), qa.trace() as ran:
                 np.testing.assert_array_equal(ours(*cell[:2], arrays, qtype, **options).codes, expected.codes)
             assert {event.device for event in ran.events} == {"gpu"}
+
+
+def test_the_manual_has_the_table():
+    maker = runpy.run_path(str(Path(__file__).parents[2] / "docs/make_runtimes.py"))
+    assert maker["PAGE"].read_text(encoding="utf-8") == maker["page"](), "run python docs/make_runtimes.py"
 
 
 if __name__ == "__main__":

@@ -51,6 +51,7 @@
 #ifdef HAS_POCL
 #define IS_WITHIN_PAGE(p, bytes) ((size_t)(p) % 4096 <= 4096 - (bytes))
 #define FILLED(U, x, count, last) (CONVERT(U, LANE_NUMBERS) < (U)(count) ? (x) : (V(U))(last))
+#define LOAD_RAW LOAD_RUN
 #define STORE_PIECE(T, p, count, x, n)                                                         \
     if (n < LANES && (count & n) != 0) {                                                       \
         typedef T __attribute__((ext_vector_type(n))) Whole;                                   \
@@ -66,6 +67,7 @@
 #define IS_WITHIN_PAGE(p, bytes) false
 #define FILLED(U, x, count, last) (x)
 #define STORE_END STORE_LANES
+#define LOAD_RAW(T, p) VLOAD(p)
 #endif
 #define STORE_LANES(T, p, at, count, x) store_partial_##T(p, at, 1, count, x);
 
@@ -102,7 +104,7 @@
     INLINE float read_##T(global const T *p, long at) { return as_float(WIDENED((int)p[at])); }      \
     INLINE void write_##T(global T *p, long at, float x) { p[at] = as_uint(x) >> SHIFT; }            \
     INLINE V(float) load_whole_##T(global const T *p) {                                              \
-        const V(int) raw = CONVERT(int, LOAD_RUN(RAW, p)), bits = WIDENED(raw);                      \
+        const V(int) raw = CONVERT(int, LOAD_RAW(RAW, p)), bits = WIDENED(raw);                      \
         return AS(float, bits);                                                                      \
     }                                                                                                \
     DEFINE_LANE_ACCESS(T, float)                                                                     \
