@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from qarray._runtimes.method import Method
@@ -12,20 +13,20 @@ PAGE = Path(__file__).with_name("runtimes.md")
 LABELS = {"relu": "ReLU, in models", "concatenate": "Joining, in models", "resize": "Bilinear resizing, in models"}
 
 
-def types(method: Method) -> str:
-    def written(*signature: str) -> str:
-        *operands, result = (name.replace("uint", "u").replace("int", "i").replace("float", "f") for name in signature)
-        operands = list(dict.fromkeys(operands))
-        return " x ".join(operands) + f" to {result}" * (operands[0] != result)
-
-    return ", ".join(written(*signature) for signature in method.signatures)
+def cell(methods: Sequence[Method]) -> str:
+    by_summary: dict[str, list[str]] = {}
+    for method in methods:
+        for signature in method.signatures:
+            *operands, result = (re.sub(r"(?<=[a-z])[a-z]+", "", name) for name in signature)
+            written = " x ".join(dict.fromkeys(operands)) + f" to {result}" * (operands[0] != result)
+            by_summary.setdefault(method.summary, []).append(written)
+    return " ".join(f"{summary}: {', '.join(types)}." for summary, types in by_summary.items())
 
 
 def page() -> str:
     rows = [["Operator", *(f'`"{name}"`' for name in RUNTIMES)]]
     for op in dict.fromkeys(op for runtime in RUNTIMES.values() for op in runtime.methods):
-        cells = ([f"{x.summary}: {types(x)}." for x in runtime.methods.get(op, ())] for runtime in RUNTIMES.values())
-        rows.append([LABELS.get(op, f"`{op}`"), *map(" ".join, cells)])
+        rows.append([LABELS.get(op, f"`{op}`"), *(cell(x.methods.get(op, ())) for x in RUNTIMES.values())])
     head, *body = (f"| {' | '.join(row)} |\n" for row in rows)
     table = "".join([head, "|---" * len(rows[0]) + "|\n", *body])
     return re.sub(

@@ -1,6 +1,7 @@
 """The notebooks run on the default device, and their stored copies are fit to read."""
 
 import re
+import shutil
 from importlib.util import find_spec
 
 import pytest
@@ -85,6 +86,8 @@ def test_it_runs(path, nbformat, tmp_path):
     for module in {"nbclient", "ipykernel", *re.findall(r"^(?:import|from) (\w+)", source, re.MULTILINE)} - {"qarray"}:
         if find_spec(module) is None:
             pytest.skip(f"{module} is not installed")
+    if '"cc"' in source and not shutil.which("cc"):
+        pytest.skip("needs a C compiler")
     for model in re.findall(r'hf_hub_download\("(.+?)", "(.+?)"', source):
         try:
             pytest.importorskip("huggingface_hub").hf_hub_download(*model)
