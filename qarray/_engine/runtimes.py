@@ -101,7 +101,9 @@ def for_product(
     """`outputs` is the axis of the weights along which their scales may vary."""
     method = method_for(runtime, op, [x.format, w.format, results.format_in(target) if target else None])
     if isinstance(target, Fit) or (target is None and limits):
-        raise ValueError(f"rounding={runtime!r} needs a qtype with a scale, or with no activation none at all")
+        raise ValueError(
+            f"rounding={runtime!r} needs a qtype with a scale; leave out qtype and activation for the sums"
+        )
     call = Call(runtime, op, method, (x, w), target, limits)
     is_single = x.grid.scale.size <= 1 and (target is None or call.grid.scale.size == 1)
     if not is_single or set(w.varying) - {outputs} or max(w.grid.blocks, default=0) > 1:

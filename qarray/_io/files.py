@@ -143,8 +143,9 @@ def tflite_source(path: FilePath) -> Iterator[Source]:
     """Any ValueError is given the file's name."""
     from . import tflite
 
+    name = _name(path)
     try:
-        with _source(name := _name(path), False, True) as source:
+        with _source(name, False, True) as source:
             if _reader(source.file.read(32), _suffix(name)) is not tflite.contents:
                 raise ValueError("it is not a TFLite file; qarray.load reads its tensors")
             yield source
@@ -187,7 +188,9 @@ def _reader(head: bytes, suffix: str) -> Callable[[Source], Contents]:
 def _name(path: FilePath) -> str:
     if not isinstance(path, (str, bytes, os.PathLike)):
         raise TypeError(f"path must be a str or an os.PathLike; got {type(path).__name__}")
-    return os.fsdecode(path)
+    if "\0" in (name := os.fsdecode(path)):
+        raise ValueError("path holds a null byte; it must be a file's name, not its contents")
+    return name
 
 
 def _suffix(name: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -77,8 +78,14 @@ def compared(layers: Sequence[Layer], values: Values, theirs: Mapping[str, Any],
         raise TypeError(f"theirs must be a dict of codes by tensor name; got {type(theirs).__name__}")
     count = count_of(values)
     made = [x for layer in layers for x in layer.outputs if x.codes is None]
-    given = {x: _theirs(x, theirs[x.name], count) for x in made if x.name in theirs}
-    if not given:
+    # Past a layer that cannot be run, shapes are the file's, which may be placeholders.
+    doubtful, given = set[Tensor](), {}
+    for layer in layers:
+        doubtful.update(layer.outputs if layer.unsupported or doubtful.intersection(layer.inputs) else ())
+    for x in (x for x in made if x.name in theirs):
+        with contextlib.suppress(*[ValueError] * (x in doubtful)):
+            given[x] = _theirs(x, theirs[x.name], count)
+    if not any(x.name in theirs for x in made):
         example = f", such as {made[0].name!r}" if made else ""
         raise ValueError(f"theirs has none of the names of the layers' outputs{example}")
     known = {x.name for layer in layers for x in (*layer.inputs, *layer.constants, *layer.outputs)}
@@ -86,9 +93,11 @@ def compared(layers: Sequence[Layer], values: Values, theirs: Mapping[str, Any],
     for layer, rounding in zip(layers, roundings):
         wanted = [x for x in layer.outputs if x in given]
         can_run = not layer.unsupported and all(x in values for x in layer.inputs)
-        ours = layer._run({x: values[x] for x in layer.inputs}, rounding) if can_run else {}
+        ours: Values = {}
+        with contextlib.suppress(*[ValueError] * bool(doubtful.intersection(layer.inputs))):
+            ours = layer._run({x: values[x] for x in layer.inputs}, rounding) if can_run else {}
         earlier = set[int]().union(*(unseen.get(x, ()) for x in layer.inputs))
-        if wanted and can_run:
+        if wanted and ours:
             rows.append(_row(layer, values, [(ours[x], given[x]) for x in wanted], rounding, earlier))
         elif any(x.codes is None for x in layer.outputs):
             skipped.append(str(layer.index))
@@ -104,7 +113,8 @@ def compared(layers: Sequence[Layer], values: Values, theirs: Mapping[str, Any],
 def _theirs(tensor: Tensor, given: Any, count: int) -> Any:
     """A flat dump will do."""
     x = given.codes if isinstance(given, QArray) else checks.real_array(f"theirs[{tensor.name!r}]", given)
-    if (x.dtype.kind == "f") != tensor.storage.startswith("float"):
+    is_other = x.dtype != tensor.storage and x.dtype.itemsize <= np.dtype(tensor.storage).itemsize
+    if (x.dtype.kind == "f") != tensor.storage.startswith("float") or (is_other and x.dtype.kind != "f"):
         raise TypeError(f"theirs[{tensor.name!r}] must hold {tensor.storage} codes; got {x.dtype}")
     found = batch_of(tensor, x.reshape(count, *tensor.shape) if x.shape == (count * tensor.size,) else x, "litert")
     if len(found) != count:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -44,11 +45,15 @@ def _transpose(given: Operands) -> Any:
 
 def _pad(given: Operands) -> Any:
     x, margins = on_grid(given.out, given[0]), [(0, 0), *given.constant(1).reshape(-1, 2).tolist()]
+    return _padded(x, margins, on_grid(given.out, given.constant(2).reshape(1)) if given.has(2) else 0)
+
+
+def _padded(x: Any, margins: list[Any], fill: Any) -> Any:
     if not isinstance(x, QArray) or len(margins) != x.ndim or np.min(margins) < 0:
         raise ValueError("it must pad each axis of a quantized or float tensor by 0 or more")
     out = empty([n + sum(pad) for n, pad in zip(x.shape, margins)], x.qtype)
     with np.errstate(all="ignore"):
-        out[...] = on_grid(given.out, given.constant(2).reshape(1)) if given.has(2) else 0
+        out[...] = fill
         out[tuple(slice(before, before + n) for n, (before, _) in zip(x.shape, margins))] = x
     return out
 
@@ -151,6 +156,47 @@ def _bilinear(given: Operands) -> Any:
     return in_a_model("resize", corners, *numbers, rounding=given.rounding, qtype=given.out.qtype)
 
 
+def _gather(given: Operands) -> Any:
+    if given.option("batchDims"):
+        raise ValueError("it has batch axes")
+    return _cut(given[0], given.axis(given.option("axis"), given[0].ndim - 1), given.constant(1))
+
+
+def _reduced(function: Callable[..., Any], given: Operands) -> Any:
+    if function is np.prod and isinstance(given[0], QArray):
+        raise ValueError("it multiplies codes, and only shapes may be")
+    axes = tuple({given.axis(axis, given[0].ndim - 1) for axis in given.numbers(1)})
+    found = function(given[0], axes, keepdims=bool(given.option("keepDims")))
+    return quantize(found, given[0].qtype) if type(found) is np.ndarray and isinstance(given[0], QArray) else found
+
+
+def _space_to_batch(given: Operands) -> Any:
+    """With its opposite, this makes a dilated convolution of a plain one."""
+    blocks, x = given.numbers(1), on_grid(given.out, given[0])
+    x = _padded(x, [(0, 0), (0, 0), *given.constant(2).tolist(), *[(0, 0)] * (x.ndim - len(blocks) - 2)], 0)
+    sides, rest = [n // block for n, block in zip(x.shape[2:], blocks)], x.shape[2 + len(blocks) :]
+    split, end = x.reshape(*x.shape[:2], *itertools.chain(*zip(sides, blocks)), *rest), 2 + 2 * len(blocks)
+    order = 0, *range(3, end, 2), 1, *range(2, end, 2), *range(end, split.ndim)
+    return split.transpose(order).reshape(len(x), x.shape[1] * math.prod(blocks), *sides, *rest)
+
+
+def _batch_to_space(given: Operands) -> Any:
+    blocks, x = given.numbers(1), given[0]
+    count, rank = x.shape[1] // math.prod(blocks), len(blocks)
+    split, sides = x.reshape(len(x), *blocks, count, *x.shape[2:]), [n * m for n, m in zip(x.shape[2:], blocks)]
+    pairs = itertools.chain(*((rank + 2 + i, 1 + i) for i in range(rank)))
+    whole = split.transpose(0, rank + 1, *pairs, *range(2 * rank + 2, split.ndim))
+    cuts = (slice(before, n - after) for n, (before, after) in zip(sides, given.constant(2).tolist(), strict=True))
+    return whole.reshape(len(x), count, *sides, *x.shape[rank + 2 :])[(slice(None), slice(None), *cuts)]
+
+
+def _shuffled(to_depth: bool, given: Operands) -> Any:
+    (*first, height, width, depth), n = given[0].shape, max(given.option("blockSize"), 1)
+    split = (height // n, n, width // n, n, depth) if to_depth else (height, width, n, n, depth // n**2)
+    joined = (height // n, width // n, depth * n**2) if to_depth else (height * n, width * n, depth // n**2)
+    return given[0].reshape(*first, *split).swapaxes(-4, -3).reshape(*first, *joined)
+
+
 def _dequantize(given: Operands) -> Any:
     if not isinstance(given[0], QArray):
         raise ValueError(f"its input is {given.tensor(0).storage} with no scale")
@@ -173,6 +219,14 @@ OPERATORS: dict[str, Callable[[Operands], Any]] = {
     "STRIDED_SLICE": _strided_slice,
     "RESIZE_NEAREST_NEIGHBOR": _nearest,
     "RESIZE_BILINEAR": _bilinear,
+    "TILE": lambda given: np.tile(given[0], (1, *given.numbers(1))),
+    "GATHER": _gather,
+    "REDUCE_MAX": functools.partial(_reduced, np.max),
+    "REDUCE_PROD": functools.partial(_reduced, np.prod),
+    "SPACE_TO_BATCH_ND": _space_to_batch,
+    "BATCH_TO_SPACE_ND": _batch_to_space,
+    "SPACE_TO_DEPTH": functools.partial(_shuffled, True),
+    "DEPTH_TO_SPACE": functools.partial(_shuffled, False),
     "DEQUANTIZE": _dequantize,
     "SHAPE": lambda given: np.array([given.tensor(0).shape], given.out.storage),
 }

@@ -16,9 +16,11 @@ from .graph import Node, Tensor
 def on_grid(tensor: Tensor, codes: Any) -> Any:
     """Codes, or those of a QArray, with the tensor's one scale. A tensor that has no grid is an ndarray."""
     if (qtype := tensor.qtype) is None:
-        return codes.codes if isinstance(codes, QArray) else codes
+        return np.asarray(getattr(codes, "codes", codes), tensor.storage)
     if qtype.axis is not None:
-        raise ValueError(f"tensor {tensor.name!r} has several scales, which only weights may")
+        raise ValueError(
+            f"tensor {tensor.name!r} has several scales, which only a convolution's or a dense layer's weights may"
+        )
     if not isinstance(codes, QArray):
         return QArray(codes, qtype.scale, qtype.offset, storage=qtype.storage)
     if codes._tensor.format.name != qtype.storage:

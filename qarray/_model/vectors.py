@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import re
@@ -27,7 +28,7 @@ _DIGITS = np.frombuffer(b"0123456789abcdef", np.uint8)
 
 
 def write(path: str, out: Path, files: Sequence[str], count: int, seed: int, rounding: str) -> Iterator[str]:
-    """Gives a line for each layer. Nothing is written unless the whole model runs."""
+    """Gives a line for each layer. Nothing changes unless the whole model runs; then any earlier vectors go."""
     checks.one_of("--rounding", rounding, RUNTIMES)
     model, rng = load_model(path), np.random.default_rng(checks.integer("--seed", seed, 0))
     if out.exists() and (not out.is_dir() or (any(out.iterdir()) and not (out / "manifest.json").is_file())):
@@ -35,6 +36,10 @@ def write(path: str, out: Path, files: Sequence[str], count: int, seed: int, rou
     count = checks.integer("--count", count, 1)
     inputs = [_loaded(name) for name in files] or [_random(rng, x, count, model.layers) for x in model.inputs]
     values = dict(model._run(tuple(inputs), rounding))
+    for path_before in (*out.glob("[0-9][0-9][0-9]*_*/*.npy"), *out.glob("[0-9][0-9][0-9]*_*/*.hex")):
+        path_before.unlink()
+        with contextlib.suppress(OSError):  # it has more in it
+            path_before.parent.rmdir()
     records = []
     for layer in model.layers:
         folder = out / f"{layer.index:03}_{re.sub('[^a-z0-9]+', '_', layer.operator.lower())}"

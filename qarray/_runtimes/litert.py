@@ -206,7 +206,11 @@ LITERT = Runtime(
         "multiply": [_multiplying(alike(_ALL, 2), _TWICE, _of_product, lambda a, b, *rest: _scaled(a * b, *rest))],
         "prelu": [
             _multiplying(
-                alike("int8 uint8", 2), _TWICE, _of_prelu, _prelu, names="multiplier shift slope_multiplier slope_shift"
+                alike("int8 uint8", 2) + ", int16 int8 int16",
+                _TWICE,
+                _of_prelu,
+                _prelu,
+                names="multiplier shift slope_multiplier slope_shift",
             )
         ],
         "max_pool2d": [greatest(alike(_ALL, 1))],

@@ -24,7 +24,6 @@ from .method import (
     from_c,
     half_away,
     require,
-    require_grid,
     require_symmetric,
 )
 
@@ -133,7 +132,10 @@ def _exp(x: Array) -> Array:
 
 def _of_softmax(x: Side, out: Side, beta: Array) -> tuple[Array]:
     """The power for each distance below the row's greatest code."""
-    require_grid(out, 2.0**-out.storage.bits, out.storage.low)
+    usual, lowest = 2.0**-out.storage.bits, out.storage.low
+    require(
+        abs(out.scale / usual - 1) <= 1e-3 and out.offset == lowest, f"a result of scale {usual} and offset {lowest}"
+    )
     real = min(float(beta) * float(x.scale) * 2**26, INT32_MAX)
     require(real > 1, "a scale times beta above 2**-26")
     (multiplier, shift), below = map(int, split_multiplier(np.array(real))), np.arange(256)

@@ -129,6 +129,9 @@ def _layer(
     is_last = function is nn.linear or "layout" in geometry
     real = (real if is_last else np.moveaxis(real, 1, -1)).reshape(-1, len(w))
     reach = max(abs(real).max(initial=0), float(np.min(x.scale * w.scale)) * 256)
+    # Now and then the grid is finer than the sums, which takes a left shift. It then spans only the first values.
+    is_fine = pick(draw, *[False] * 7, has_bias)
+    reach = float(np.min(x.scale * w.scale)) * pick(draw, 64, 16) if is_fine else reach
     if getattr(w_qtype, "scale", None) is None and 0 < limits[1] < reach:  # so that not every value is cut off
         factor = 2.0 ** math.floor(math.log2(limits[1] / reach) + 1)
         w, real, reach = (
@@ -140,7 +143,8 @@ def _layer(
     # The bias moves each channel's first value to somewhere near zero, and within the activation's limits.
     wanted = np.clip((bits % 1024 / 1024 - 0.25 * (limits[0] < 0)) * reach / 2, *limits)
     shift = (wanted - real[0] if len(real) else wanted) * has_bias
-    grid = _grid_for(draw, np.clip(real + shift, *limits), qtype, x.qtype.storage, float(unit[0]), rounding)
+    spanned, least = (real[:1], float(unit.min()) / 32) if is_fine else (real, float(unit[0]))
+    grid = _grid_for(draw, np.clip(spanned + shift, *limits), qtype, x.qtype.storage, least, rounding)
     given = {"activation": activation} if activation is not None else {}
     if has_bias:
         tie = (np.floor(wanted / grid.scale) + 0.5) * grid.scale
@@ -172,6 +176,12 @@ def _grid_for(draw: st.DrawFn, real: Array, qtype: Any, storage: str, unit: floa
 
 def _plain(codes: Array, qtype: QType) -> DrawnQArray:
     return laid_out(codes, qtype, tuple(range(codes.ndim)), [":"] * codes.ndim)
+
+
+def _function(draw: st.DrawFn, option: Any) -> Any:
+    if (function := drawn(draw, option)) is not None and not callable(function):
+        raise InvalidArgument(f"function must be one of qarray's functions, such as qa.add; got {function!r}")
+    return function
 
 
 def _known(call: Call) -> Call:
@@ -229,7 +239,7 @@ def elementwise_layers(
 
     ``a`` and ``b`` have one shape and storage, and scales of like size. The result's grid spans its values.
     """
-    rounding, activation, function = drawn(draw, rounding), drawn(draw, activation), drawn(draw, function)
+    rounding, activation, function = drawn(draw, rounding), drawn(draw, activation), _function(draw, function)
     runtime = runtime_for(rounding)
     known = [x for x in (add, subtract, multiply) if runtime is None or x.__name__ in runtime.methods]  # type: ignore[attr-defined]
     function, storage = function or pick(draw, *known or [add]), drawn(draw, storage) or pick(draw, "int8", "uint8")
@@ -263,7 +273,7 @@ def pool_layers(
     layout: Any = "NCHW",
 ) -> Call:
     """Calls of ``nn.avg_pool2d`` or ``nn.max_pool2d`` onto the grid of ``x``. Padding is left out of a mean."""
-    rounding, layout, function = drawn(draw, rounding), drawn(draw, layout), drawn(draw, function)
+    rounding, layout, function = drawn(draw, rounding), drawn(draw, layout), _function(draw, function)
     runtime = runtime_for(rounding)
     known = [x for x in (nn.avg_pool2d, nn.max_pool2d) if runtime is None or x.__name__ in runtime.methods]
     function = function or pick(draw, *known or [nn.avg_pool2d])

@@ -36,7 +36,7 @@ def causes(call: Call, actual: Array, expected: QArray) -> list[str]:
                     found += [name] * np.array_equal(make(), codes)
     rules = [name for name in found if name.startswith("rounding=")]
     found = [", ".join(rules) if name in rules else name for name in found]
-    return list(dict.fromkeys(found)) or patterns(actual, expected.codes, call)
+    return list(dict.fromkeys(found)) or patterns(actual, expected.codes, call, expected.qtype)
 
 
 def _of_any(call: Call, expected: QArray) -> Suspects:
@@ -54,6 +54,10 @@ def _of_any(call: Call, expected: QArray) -> Suspects:
             for how, offset in (("left out", 0), ("with the wrong sign", -int(x.offset))):
                 change = lambda x=x, z=offset, key=name: {key: QArray(x.codes, x.scale, z)}  # noqa: E731
                 yield f"a wrong offset: that of {name}, {how}", lambda c=change: call(**c()).codes  # type: ignore[misc]
+    if arguments.get("activation") == "relu" and expected.qtype.axis is None:
+        yield "a wrong offset: ReLU at code 0", lambda: np.maximum(call(activation=None).codes, 0)
+    if call.function is nn.conv2d:
+        yield "a flipped kernel", lambda: call(w=call.w[..., ::-1, ::-1]).codes
     if (window := _window(call)) and window.padding != ((0, 0), (0, 0)):
         yield from _of_padding(call, window)
 
@@ -93,16 +97,19 @@ def _of_padding(call: Call, window: Window) -> Suspects:
         yield f"wrong padding: {how}", lambda sides=sides: call(padding=sides).codes  # type: ignore[misc]
 
 
-def patterns(actual: Array, expected: Array, call: Call | None = None) -> list[str]:
+def patterns(actual: Array, expected: Array, call: Call | None = None, qtype: QType | None = None) -> list[str]:
     """Weaker evidence, which needs no operands."""
-    wrong = actual != expected
+    wrong, gaps = actual != expected, np.unique(actual.astype(np.int64) - expected)
+    gaps = gaps[gaps != 0]
+    if qtype and wrong.sum() >= 3 and np.isin(expected[wrong], qtype._storage.ends).all():
+        return ["perhaps overflow or a wrong clamp: only codes that should saturate differ"]
     if (window := call and _window(call)) and call is not None:
         axes, inside = image_axes(call.x.shape, call.layout), []
         for axis, step, reach, (before, _) in zip(axes[1:3], window.stride, window.reach, window.padding):
             starts = np.arange(wrong.shape[axis]) * step - before
             inside.append((starts >= 0) & (starts + reach <= call.x.shape[axis]))
         within = wrong.transpose(axes)[:, np.outer(*inside)]
-        if within.size >= 8 and not within.any():
+        if within.size >= 8 and not within.any() and abs(gaps).max(initial=0) > 1:
             return ["perhaps wrong padding: only windows that reach it differ"]
     for where, lines in (("row", wrong.reshape(-1, *wrong.shape[-1:] or [1])), ("array", wrong.reshape(1, -1))):
         length, first = lines.shape[1], int(lines.any(0).argmax())
@@ -111,7 +118,6 @@ def patterns(actual: Array, expected: Array, call: Call | None = None) -> list[s
             return [
                 f"perhaps a dropped tail: only the {where}'s last {length - first} differ, past a multiple of {width}"
             ]
-    gaps = np.unique(actual[wrong].astype(np.int64) - expected[wrong])
     if len(gaps) == 1 and wrong.sum() >= max(8, math.ceil(0.9 * wrong.size)):
         return [f"perhaps a wrong offset: nearly every code is off by {gaps[0]}"]
     return []

@@ -118,8 +118,16 @@ def decoder(net):
     outputs += [net.squashed("TANH", net.moved("PADV2", y, [[0, 0], [1, 0], [0, 2], [0, 0]], fill))]
     outputs += net.add("UNPACK", [right], [net.grid_of(y)] * 2, "Unpack", num=2, axis=0)
     outputs += [net.weighted("FULLY_CONNECTED", "FullyConnected", right, (7, 5), keepNumDims=True)]
+    y = net.moved("SPACE_TO_BATCH_ND", net.moved("TILE", x, [1, 2, 1, 4]), [2, 3], [[1, 1], [0, 2]])
+    y = net.moved("BATCH_TO_SPACE_ND", y, [3, 2], [[1, 1], [0, 0]])
+    if net.storage != "int16":
+        y = net.moved("SPACE_TO_DEPTH", y, table="SpaceToDepth", blockSize=2)
+        y = net.moved("DEPTH_TO_SPACE", y, table="DepthToSpace", blockSize=4)
+    outputs += [
+        net.moved("REDUCE_MAX", net.moved("GATHER", y, [[2, 0], [1, 2]], table="Gather", axis=2), [-2], table="Reducer")
+    ]
     if net.storage != "uint8":
-        outputs += [net.add("BATCH_MATMUL", [right, outputs[-2]], net.grid(40), "BatchMatMul", adjY=True)]
+        outputs += [net.add("BATCH_MATMUL", [right, outputs[-3]], net.grid(40), "BatchMatMul", adjY=True)]
     if net.storage == "int16":
         fine, coarse = (net.add("QUANTIZE", [x], qa.QType("int16", 2.0**power)) for power in (-14, -12))
         outputs += [net.add(name.upper(), [fine, coarse], net.grid_of(coarse), name) for name in ("Add", "Sub")]
@@ -240,6 +248,9 @@ def test_an_operator_that_is_lacking_is_named(host, tmp_path):
     x = net.add("ELU", [net.add("RELU", [net.input(net.grid(), (1, 5))], net.grid())], net.grid(), shape=(1, 5))
     with pytest.warns(UserWarning, match="layer 1, ELU"):
         model = loaded(tmp_path, net.finished(net.squashed("TANH", x)))
+    theirs = {layer.name: np.zeros((4, 5), np.int8) for layer in model.layers[1:]}
+    theirs[model.layers[0].name] = model.layers[0](np.ones((1, 5))).codes
+    assert "Not compared: layers 1, 2" in repr(model.compare(np.ones((1, 5)), theirs))
     assert "lacks" in repr(model) and model.layers[2](np.zeros((3, 5))).shape == (3, 5)
     for run in (model, model.tensors, model.layers[1]):
         with pytest.raises(ValueError, match="layer 1, ELU"):
@@ -272,7 +283,10 @@ def test_bad_input(host, model, tmp_path):
 
 
 def test_vectors(host, model, tmp_path):
-    python("-m", "qarray", "vectors", tmp_path / "a model.tflite", "--out", out := tmp_path / "vectors", "--count", "2")
+    (stale := (out := tmp_path / "vectors") / "099_add").mkdir(parents=True)
+    (stale / "output.hex").touch(), (out / "manifest.json").touch()
+    python("-m", "qarray", "vectors", tmp_path / "a model.tflite", "--out", out, "--count", "2")
+    assert not stale.exists()
     layers = json.loads((out / "manifest.json").read_text())["layers"]
     assert [x["operator"] for x in layers] == [layer.operator for layer in model.layers]
     for path in out.glob("*/*.npy"):

@@ -86,6 +86,7 @@ def dense(call, bug):
         steps = np.trunc(sums * ratio + np.copysign(0.5, sums))
         return (steps + call.qtype.offset).clip(-128, 127).astype(np.int8)
     multiplier, shift = qa.lowp.quantize_multiplier(ratio)
+    shift = np.maximum(shift, 0) if bug == "no left shift" else shift
     stage = {"multiplier": multiplier, "shift": shift, "offset": call.qtype.offset, "dtype": "int8"}
     found = qa.lowp.output_stage(np.int32(sums), **stage)
     return found if call.function is qa.nn.linear else np.moveaxis(found, -1, 1)
@@ -117,6 +118,7 @@ BUGS = {
     "a layer's pairs": (litert(testing.linear_layers), check_layer, 4, "saturating pairs"),
     "a layer's offset": (litert(testing.linear_layers), check_layer, 2, "a wrong offset: the input's, left out"),
     "a layer's padding": (litert(testing.conv2d_layers), check_layer, 2, "wrong padding: code 0"),
+    "no left shift": (litert(testing.conv2d_layers), check_layer, 2, ""),
     "rounding twice": (litert(testing.linear_layers), check_layer, 2, "rounding twice"),
     "one rounding": (litert(testing.accumulators), check_rounding, 1, "rounding='single'"),
     "XNNPACK's sum": (litert(testing.elementwise_layers, function=qa.add), check_rounding, 2, "rounding='xnnpack'"),
