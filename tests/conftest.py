@@ -1,12 +1,14 @@
 """Every kernel test names its device, and checks by counting launches that NumPy did not answer in its place.
 
 QARRAY_TEST_DEVICES lists the OpenCL devices to test, such as "gpu" or "cpu,cpu:1". The default is all of them.
-Compiling kernels takes most of the time, so a second CPU driver gets only the kernel tests in CORE, unless it is named.
+Compiling kernels takes most of the time, so CPUs get fewer cases unless they are named: two of each test's for each
+variant, or one of a DEAR test's, and on a second driver only the kernel tests in CORE.
 """
 
 import collections
 import os
 import re
+import zlib
 from pathlib import Path
 
 import pytest
@@ -36,13 +38,27 @@ ON_THE_HOST = ("scatter", "sort", "argsort", "partition")
 CORE = re.compile(
     r"test_(formula.*-acl|accumulators_are_exact.*uint8-int8|output_stage\[.*uint8|depthwise\[|writing_nib)"
 )
+DEAR = re.compile(
+    r"test_(a_cpu_packs|8_bit_rows_times|accumulators_are_exact|gemm$|dot$|integer_layers|layers$|thin_float)"
+)
+ON_A_CPU = re.compile(r"[\[-](cpu(:\d)?(-(amx|vnni|avx2|neon|portable))?)[\]-]")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not chosen:
-        spare = [item for item in items if "cpu:" in item.name and not CORE.match(item.name)]
-        config.hook.pytest_deselected(items=spare)
-        items[:] = [item for item in items if item not in spare]
+    if chosen or any("[" in argument for argument in config.args):
+        return
+    spare, cases = set(), collections.defaultdict(list)
+    for item in items:
+        if "cpu:" in item.name and not CORE.match(item.name):
+            spare.add(item)
+        elif device := ON_A_CPU.search(item.name):
+            cases[item.path, item.originalname, device[1]].append(item)
+    for (_, name, variant), listed in cases.items():
+        # Each test and variant starts at another case, so that between them they have every kind.
+        first, kept = zlib.crc32(f"{name} {variant}".encode()), 1 if DEAR.match(name) else 2
+        spare |= set(listed) - {listed[(first + i * len(listed) // kept) % len(listed)] for i in range(kept)}
+    config.hook.pytest_deselected(items=list(spare))
+    items[:] = [item for item in items if item not in spare]
 
 
 def pytest_report_header():

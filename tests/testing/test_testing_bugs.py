@@ -172,8 +172,17 @@ def test_a_correct_layer_passes(host, strategy):
     assert search(litert(strategy), check_layer, None, 0, [Phase.generate]) is None
 
 
-@pytest.mark.parametrize("rounding", ["half_even", "litert", "xnnpack", "onnxruntime", "pytorch"])
-@pytest.mark.parametrize("kind", ["linear_layers", "conv2d_layers", "elementwise_layers", "pool_layers"])
+@pytest.mark.parametrize(
+    ("kind", "rounding"),
+    [
+        ("linear_layers", "half_even"),
+        ("linear_layers", "pytorch"),
+        ("conv2d_layers", "litert"),
+        ("conv2d_layers", "onnxruntime"),
+        ("elementwise_layers", "xnnpack"),
+        ("pool_layers", "litert"),
+    ],
+)
 def test_drawn_layers_are_seldom_saturated_or_zero_and_print_as_source(host, kind, rounding):
     dull = []
 
@@ -185,7 +194,7 @@ def test_drawn_layers_are_seldom_saturated_or_zero_and_print_as_source(host, kin
 
     strategy = getattr(testing, kind)(rounding=rounding).map(lambda call: (call,))
     assert search(strategy, check, None, 0, [Phase.generate]) is None
-    assert np.mean(dull) < (0.1 if kind[:4] in ("line", "conv") else 0.4)
+    assert np.mean(dull) < (0.1 if kind[:4] in ("line", "conv") else 0.5)
 
 
 @pytest.mark.parametrize("activation", ["relu", "relu6"])

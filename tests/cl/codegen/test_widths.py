@@ -52,7 +52,7 @@ def sources():
         patch.setattr(backend, "_fault", lambda *_: None)
         patch.setattr(backend, "tuning", tuning.CPU)
         patch.setattr(backend, "features", {"pocl", "cpu", "avx2", "vnni", "neon"})
-        patch.setattr("qarray._base.checks.finite", lambda name, array: array)
+        patch.setattr("qarray._engine.conversion._is_infinite", lambda scale: False)  # no kernel has made it
         patch.setattr("qarray._ops.fusion.MOST_STEPS", 1000)
         planning.forget()
         rng = np.random.default_rng(0)
