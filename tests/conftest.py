@@ -54,7 +54,7 @@ def pytest_collection_modifyitems(config, items):
         elif device := ON_A_CPU.search(item.name):
             cases[item.path, item.originalname, device[1]].append(item)
     for (_, name, variant), listed in cases.items():
-        # Each test and variant starts at another case, so that between them they have every kind.
+        # Each test and variant starts at another case, so that they do not all take the same ones.
         first, kept = zlib.crc32(f"{name} {variant}".encode()), 1 if DEAR.match(name) else 2
         spare |= set(listed) - {listed[(first + i * len(listed) // kept) % len(listed)] for i in range(kept)}
     config.hook.pytest_deselected(items=list(spare))

@@ -14,7 +14,7 @@ from .._ir.fixedpoint import INT32_MAX, INT32_MIN
 from .._ir.view import View
 from . import decisions, results, runtimes
 from .grid import Fit, Grid, usual
-from .job import Formula, Job, Sums, plain, values
+from .job import Formula, Job, Sums, plain, room_beside, values
 from .results import Target
 from .tensor import Tensor
 
@@ -64,9 +64,8 @@ def finish(job: Job, acc: Formula, a_scale: View, b_scale: View, how: Epilogue) 
         and how.wide.is_affine
         and (how.target is None or results.format_in(how.target).is_affine)
     ):
-        room = INT32_MAX - (acc.sums.product.depth if acc.sums else 0) * 255 * 255 if acc.expr.dtype == I32 else 0
         scale, is_whole, steps = graph.on_host(
-            decisions.accumulators, a_scale, b_scale, rank, room, how.rule in INTEGER_RULES, *bias
+            decisions.accumulators, a_scale, b_scale, rank, room_beside(acc), how.rule in INTEGER_RULES, *bias
         )
     if scale is None:
         real = acc.expr.to(F32) * e.variable("a_scale", F32) * e.variable("b_scale", F32)

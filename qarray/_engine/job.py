@@ -15,6 +15,7 @@ from .._ir import graph, work
 from .._ir.buffer import Buffer
 from .._ir.elements import bytes_for, is_packed
 from .._ir.expr import F32, F64, DType, Expr
+from .._ir.fixedpoint import INT32_MAX
 from .._ir.losses import Check, Note
 from .._ir.primitives import Backend, FloatProduct, Fold, Gemm, Product, Reduction, Stage
 from .._ir.view import View, inverse
@@ -58,6 +59,11 @@ def values(tensor: Tensor, name: str = "x") -> Formula:
 
 def steps(tensor: Tensor, name: str = "x") -> Formula:
     return values(tensor, name).then(integers.steps(tensor.grid.form(name)))
+
+
+def room_beside(acc: Formula) -> int:
+    """The largest bias that a product's sums can take within int32."""
+    return INT32_MAX - (acc.sums.product.depth if acc.sums else 0) * 255 * 255 if acc.expr.dtype == e.I32 else 0
 
 
 def float_type(*operands: Tensor) -> DType:

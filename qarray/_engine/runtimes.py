@@ -18,13 +18,12 @@ from .._formats.table import INT32
 from .._ir import expr as e
 from .._ir import graph
 from .._ir.expr import F32, F64, I32, I64, Expr
-from .._ir.fixedpoint import INT32_MAX
 from .._ir.view import View
 from .._runtimes.method import Method, Runtime, Side, UnknownError
 from .._runtimes.table import method_for
-from . import results
+from . import decisions, results
 from .grid import Fit, Grid
-from .job import Formula, Job, kept, order_of, plain, steps
+from .job import Formula, Job, kept, order_of, plain, room_beside, steps
 from .results import Target
 from .tensor import Tensor
 
@@ -176,8 +175,7 @@ def output_stage(call: Call, job: Job, acc: Formula, a_scale: View, b_scale: Vie
     if call.method.takes_bias and call.target is not None:
         numbers = [graph.on_host(_bias_values, *given)[0] if bias else View.of(0, F32), call.groups]
     elif bias is not None:
-        room = INT32_MAX - (acc.sums.product.depth if acc.sums else 0) * 255 * 255 if acc.expr.dtype == I32 else 0
-        (whole,) = graph.on_host(_bias_steps, a_scale, b_scale, room, *given)
+        (whole,) = graph.on_host(_bias_steps, a_scale, b_scale, room_beside(acc), *given)
         term = plain(whole, "bias")
         wide = I64 if I64 in (acc.expr.dtype, whole.dtype) else I32
         acc = acc.then(acc.expr.to(wide) + term.expr.to(wide), term.inputs)
@@ -186,15 +184,11 @@ def output_stage(call: Call, job: Job, acc: Formula, a_scale: View, b_scale: Vie
         return _stored(call, job, acc.then(call.method.formula(acc.expr, *parameters), inputs))
     if acc.expr.dtype == I64:
         return Tensor.plain(job.compute(acc))
-    (scale,) = graph.on_host(_scale_of_sums, a_scale, b_scale, len(acc.shape))
+    scale, _, _ = graph.on_host(decisions.accumulators, a_scale, b_scale, len(acc.shape), 0, False)
+    if scale is None:
+        raise ValueError("float32 cannot hold the product of the factors' scales")
     grid = Grid(INT32, scale, None).changed(lambda view: view, tuple(int(n != 1) for n in scale.shape))
     return Tensor(job.compute(acc), grid)
-
-
-def _scale_of_sums(a: Array, b: Array, rank: int) -> tuple[Array]:
-    if not np.all((np.finfo(F32).tiny <= a * b) & (a * b < np.inf)):
-        raise ValueError("float32 cannot hold the product of the factors' scales")
-    return (np.array(a * b, ndmin=rank),)
 
 
 def _bias_values(storage: Format, *parts: Array) -> tuple[Array]:

@@ -100,8 +100,8 @@ def require(condition: Any, what: str) -> None:
         raise UnknownError(what)
 
 
-def require_grid(x: Side, scale: float, offset: int, name: str = "a result") -> None:
-    require(x.scale == F32.type(scale) and x.offset == offset, f"{name} of scale {scale} and offset {offset}")
+def require_grid(x: Side, scale: float, offset: int) -> None:
+    require(x.scale == F32.type(scale) and x.offset == offset, f"a result of scale {scale} and offset {offset}")
 
 
 def require_symmetric(*sides: Side) -> None:

@@ -18,11 +18,11 @@ RUNTIMES = dict(zip(RUNTIME_NAMES, (LITERT, XNNPACK, ONNXRUNTIME, PYTORCH)))
 
 def runtime_for(rounding: Any) -> Runtime | None:
     """None for anything else, such as one of the rules."""
-    if type(rounding) is str:
+    if isinstance(rounding, str):
         return RUNTIMES.get(rounding)
     if isinstance(rounding, Multiplier):
         return runtime_of(rounding)
-    return rounding if isinstance(rounding, Runtime) else RUNTIMES.get(rounding) if isinstance(rounding, str) else None
+    return rounding if isinstance(rounding, Runtime) else None
 
 
 def method_for(runtime: Runtime, op: str, storages: Sequence[Format | None]) -> Method:

@@ -67,12 +67,9 @@ def assert_codes_equal(
         ]
     if wrong.any():
         worst = _index(distance.argmax(), got.shape)
-        beyond = f" by more than {atol}" if atol else ""
-        lines += [
-            f"{_share(wrong)} codes differ{beyond}. The worst is at index {worst}, off by {distance.max()}:",
-            f"  actual:   {_element(got, worst, parameters[-1] if grids else None)}",
-            f"  expected: {_element(wanted, worst, parameters[0] if grids else None)}",
-        ]
+        ours = _element(got, worst, parameters[-1] if grids else None)
+        theirs = _element(wanted, worst, parameters[0] if grids else None)
+        lines.append(_differing(wrong, atol, worst, distance.max(), ours, theirs))
         has_call = call is not None and same_grid and isinstance(expected, QArray)
         found = _suspects.causes(call, got, expected) if has_call else _suspects.patterns(got, wanted)  # type: ignore[arg-type]
         lines += ["Likely causes:", *(f"  {cause}" for cause in found)] if found else []
@@ -149,10 +146,7 @@ def _assert_levels_close(got: Array, wanted: Array, qtype: QType, atol: int) -> 
     if (wrong := (distance > atol) | (np.isnan(entries[got]) != np.isnan(entries[wanted]))).any():
         worst = _index(np.argmax(distance * wrong), got.shape)
         actual, expected = (f"code {x[worst]}, value {entries[x[worst]] * scale[worst]:.8g}" for x in (got, wanted))
-        raise AssertionError(
-            f"{_share(wrong)} codes differ{f' by more than {atol}' if atol else ''}. The worst is at index {worst}, "
-            f"off by {distance[worst]}:\n  actual:   {actual}\n  expected: {expected}"
-        )
+        raise AssertionError(_differing(wrong, atol, worst, distance[worst], actual, expected))
 
 
 def _assert_within_levels(q: QArray, reference: Array, steps: float) -> None:
@@ -181,10 +175,7 @@ def _assert_floats_close(actual: Any, expected: Any, atol: int) -> None:
     distance = abs(storage.ranks(got.codes) - storage.ranks(wanted.codes))
     if (wrong := distance > atol).any():
         worst = _index(distance.argmax(), got.shape)
-        raise AssertionError(
-            f"{_share(wrong)} codes differ{f' by more than {atol}' if atol else ''}. The worst is at index {worst}, "
-            f"off by {distance.max()}:\n  actual:   {got[worst]!s}\n  expected: {wanted[worst]!s}"
-        )
+        raise AssertionError(_differing(wrong, atol, worst, distance.max(), str(got[worst]), str(wanted[worst])))
 
 
 def _assert_within_spacings(q: QArray, reference: Array, steps: float) -> None:
@@ -234,6 +225,14 @@ def _same_shape(other: str, actual: Shape, expected: Shape) -> None:
     __tracebackhide__ = True
     if actual != expected:
         raise AssertionError(f"The shapes differ: actual has {actual}, and {other} has {expected}.")
+
+
+def _differing(wrong: Array, atol: int, worst: Shape, distance: int, actual: str, expected: str) -> str:
+    beyond = f" by more than {atol}" if atol else ""
+    return (
+        f"{_share(wrong)} codes differ{beyond}. The worst is at index {worst}, off by {distance}:\n"
+        f"  actual:   {actual}\n  expected: {expected}"
+    )
 
 
 def _share(wrong: Array) -> str:
