@@ -14,6 +14,7 @@ import numpy as np
 
 from . import QArray, __version__, _devices, _selftest, _tune, options, trace
 from ._base import settings
+from ._display.text import printable
 from ._io import table
 from .cl import discovery
 from .cl.drivers import cures, host
@@ -84,9 +85,9 @@ def _inspect(path: str) -> None:
     try:
         text = "\n".join(table.lines(path))
     except OSError as error:
-        sys.exit(table.printable(f"error: cannot read {error.filename or path}: {error.strerror or error}"))
+        sys.exit(printable(f"error: cannot read {error.filename or path}: {error.strerror or error}"))
     except (ValueError, ImportError) as error:
-        sys.exit(table.printable(f"error: {error}"))
+        sys.exit(printable(f"error: {error}"))
     encoding = sys.stdout.encoding or "utf-8"
     try:
         print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)

@@ -66,13 +66,13 @@ def checked_name(name: Any) -> str:
     return str(name).removesuffix(":0")
 
 
-def choose(size: int, operands: Iterable[View] = (), float64: bool = False) -> Backend:
-    """The backend for work on `size` elements of `operands`."""
+def choose(size: int, operands: Iterable[View] = (), float64: str = "") -> Backend:
+    """The backend for work on `size` elements of `operands`. If it needs `float64`, that tells the user why."""
     name = settings.get("device")
     if name != "auto":
         backend = named(name)
         if float64 and not backend.has_float64:
-            raise TypeError(f"{backend.device.name} has no float64; convert the operand to float32")
+            raise TypeError(f"{backend.device.name} has no float64; {float64}")
         return backend
     home = None
     for view in operands:

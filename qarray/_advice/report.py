@@ -7,9 +7,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from .._compare.report import printable
 from .._display import markup
-from .._display.text import aligned
+from .._display.text import aligned, printable
 from .._formats.qtype import QType, describe
 from .lines import Loss
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._display import markup
-from .._display.text import aligned
+from .._display.tabular import Table, Tabular
+from .._display.text import printable
 
 _COLUMNS = ("storage", "values", "bits/value", "max error", "bias", "RMSE", "RMSE/std", "SQNR (dB)", "clipped")
 _MOST_ROWS, _MOST_UNMATCHED = 500, 5
@@ -41,7 +41,7 @@ class Sums(NamedTuple):
         return total._replace(mean=self.mean + gap * share, spread=total.spread + gap * share * self.counted * gap)
 
 
-class Comparison:
+class Comparison(Tabular):
     """The error of an array against its reference. It shows as a table."""
 
     def __init__(self, sums: Sums, storage: str) -> None:
@@ -96,21 +96,13 @@ class Comparison:
         """What is stored for each value, parameters included."""
         return 8 * self._sums.nbytes / max(self.size, 1)
 
-    def __repr__(self) -> str:
-        header, rows, align = self._table()
-        return "\n".join([*aligned([header, *rows], align), *self._notes()])
-
-    def _repr_html_(self) -> str:
-        table = markup.tag("div", markup.table(*self._table()), style="max-height:480px;overflow:auto")
-        return markup.output(table, *map(markup.note, self._notes()))
-
     def _cells(self) -> tuple[str, ...]:
         share = f" ({100 * self.clipped / self.size:.3g}%)" if self.clipped else ""
         errors = (f"{error:.3g}" for error in (self.max_error, self.bias, self.rmse, self.relative_rmse))
         figures = f"{self.bits_per_value:.2f}", *errors, f"{self.sqnr_db:.1f}"
         return (self._storage, f"{self.size:,}", *figures, f"{self.clipped:,}{share}")
 
-    def _table(self) -> tuple[tuple[str, ...], list[tuple[str, ...]], str]:
+    def _table(self) -> Table:
         return _COLUMNS, [self._cells()], "<>>>>>>>>"
 
     def _notes(self) -> list[str]:
@@ -136,7 +128,7 @@ class Comparisons(Comparison, Mapping[str, Comparison]):
     def __len__(self) -> int:
         return len(self._tensors)
 
-    def _table(self) -> tuple[tuple[str, ...], list[tuple[str, ...]], str]:
+    def _table(self) -> Table:
         rows = [(printable(name), *self[name]._cells()) for name in list(self)[:_MOST_ROWS]]
         return ("tensor", *_COLUMNS), [*rows, ("(all)", *self._cells())], "<<>>>>>>>>"
 
@@ -148,8 +140,3 @@ class Comparisons(Comparison, Mapping[str, Comparison]):
             names, more = map(printable, self.unmatched[:_MOST_UNMATCHED]), len(self.unmatched) - _MOST_UNMATCHED
             notes.append(f"In only one of the two: {', '.join(names)}{f' and {more:,} more' * (more > 0)}")
         return notes
-
-
-def printable(name: object) -> str:
-    """Names come from files, and may hold line breaks or a terminal's escape codes."""
-    return str(name) if str(name).isprintable() else repr(name)

@@ -97,15 +97,18 @@ class Job(NamedTuple):
     name: str = ""  # of the whole operation, in a `part` of it
 
     @staticmethod
-    def on(op: str, operands: Iterable[Tensor | View], size: int | None = None, out: Tensor | None = None) -> Job:
-        """`size` is the number of elements worked on, where that exceeds every operand's."""
+    def on(
+        op: str,
+        operands: Iterable[Tensor | View],
+        size: int | None = None,
+        out: Tensor | None = None,
+        float64: str = "",
+    ) -> Job:
+        """`size` counts the elements worked on, where that exceeds every operand's. `float64` says what needs that."""
         views = [x.codes if isinstance(x, Tensor) else x for x in (*operands, out) if x]
         size = max([size or 0, *(view.size for view in views)])
-        return Job(
-            op,
-            _devices.choose(size, views, any(view.dtype == F64 for view in views)),
-            out.codes.buffer if out else None,
-        )
+        float64 = float64 or "convert the operand to float32" * any(view.dtype == F64 for view in views)
+        return Job(op, _devices.choose(size, views, float64), out.codes.buffer if out else None)
 
     def part(self, op: str) -> Job:
         return self._replace(op=op, name=self.name or self.op)

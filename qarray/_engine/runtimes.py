@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import _devices
-from .._base import settings
 from .._base.checks import Array, Shape
 from .._formats.format import Format
 from .._formats.table import INT32
@@ -48,12 +46,8 @@ class Call(NamedTuple):
 
     def job(self, op: str, size: int | None = None) -> Job:
         out = self.target if isinstance(self.target, Tensor) else None
-        job = Job.on(op, self.operands, size, out)
-        if self.method.needs_float64 and self.target is not None and not job.backend.has_float64:
-            if settings.get("device") != "auto":
-                raise TypeError(f"rounding={self.runtime!r} needs float64 for {op}, which {job.backend.device} lacks")
-            return job._replace(backend=_devices.named("numpy"))
-        return job
+        is_wide = self.method.needs_float64 and self.target is not None
+        return Job.on(op, self.operands, size, out, f"rounding={self.runtime!r} needs it for {self.op}" * is_wide)
 
     @property
     def grid(self) -> Grid:

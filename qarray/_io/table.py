@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .._display.text import aligned
+from .._display.text import aligned, printable
 from .files import FilePath, opened
 
 
@@ -16,8 +16,3 @@ def lines(path: FilePath) -> list[str]:
     table = aligned(rows, "<<<><")
     count, total = len(entries), sum(entry.nbytes for entry in entries.values())
     return [*table, f"{contents.format}: {count:,} tensor{'s' * (count != 1)}, {total:,} bytes"]
-
-
-def printable(text: str) -> str:
-    """With escapes for whatever a terminal would act on instead of showing."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

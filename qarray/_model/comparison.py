@@ -10,9 +10,8 @@ import numpy as np
 
 from .._array import QArray
 from .._base import checks
-from .._compare.report import printable
-from .._display import markup
-from .._display.text import aligned
+from .._display.tabular import Table, Tabular
+from .._display.text import printable
 from ..testing import _suspects
 from . import arithmetic
 from .graph import Tensor
@@ -32,11 +31,11 @@ class Difference(NamedTuple):
     cause: str
 
 
-class Differences(Sequence[Difference]):
+class Differences(Tabular, Sequence[Difference]):
     """A row for each layer compared. ``first`` is the first layer that differs, or None; ``cause`` is its cause."""
 
     def __init__(self, rows: list[Difference], notes: list[str]) -> None:
-        self._rows, self._notes = rows, notes
+        self._rows, self._omissions = rows, notes
         row = next((row for row in rows if row.differing), None)
         self.first, self.cause = row.layer if row else None, row.cause if row else ""
 
@@ -46,7 +45,7 @@ class Differences(Sequence[Difference]):
     def __len__(self) -> int:
         return len(self._rows)
 
-    def _table(self) -> tuple[tuple[str, ...], list[tuple[str, ...]], str]:
+    def _table(self) -> Table:
         rows: list[tuple[str, ...]] = [
             (
                 str(x.layer.index),
@@ -60,17 +59,9 @@ class Differences(Sequence[Difference]):
         ]
         return ("layer", "operator", "differ", "of", "worst", "likely cause"), rows, "><>>><"
 
-    def _lines(self) -> list[str]:
+    def _notes(self) -> list[str]:
         first = self.first and f"The first to differ is {self.first._label}: {printable(self.first.name)}"
-        return [first or "No compared layer differs.", *self._notes]
-
-    def __repr__(self) -> str:
-        header, rows, align = self._table()
-        return "\n".join([*aligned([header, *rows], align), *self._lines()])
-
-    def _repr_html_(self) -> str:
-        table = markup.tag("div", markup.table(*self._table()), style="max-height:480px;overflow:auto")
-        return markup.output(table, *map(markup.note, self._lines()))
+        return [first or "No compared layer differs.", *self._omissions]
 
 
 def compared(layers: Sequence[Layer], values: Values, theirs: Mapping[str, Any], roundings: list[Any]) -> Differences:

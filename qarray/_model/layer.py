@@ -10,7 +10,7 @@ import numpy as np
 
 from .._array import QArray
 from .._base import checks
-from .._compare.report import printable
+from .._display.text import printable
 from .._ops.creation import quantize
 from .._options import options
 from .._runtimes.table import RUNTIMES

@@ -6,9 +6,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .._base import notices
-from .._compare.report import printable
-from .._display import markup
-from .._display.text import aligned
+from .._display.tabular import Table, Tabular
+from .._display.text import printable
 from .._io import files
 from . import graph
 from .comparison import Differences, compared
@@ -31,7 +30,7 @@ def load_model(path: files.FilePath, *, signature: str | None = None) -> Model:
     return model
 
 
-class Model:
+class Model(Tabular):
     """Has ``layers``, and ``inputs`` and ``outputs``: tensors, each with a ``name``, ``shape`` and ``qtype``.
 
     A batch is any number of samples, one after another along a tensor's first axis. ``rounding`` is a runtime's name,
@@ -94,7 +93,7 @@ class Model:
         found = [f"{layer._label} ({layer.unsupported})" for layer in self.layers if layer.unsupported]
         return "; ".join(found[:_MOST_NAMED]) + f"; and {len(found) - _MOST_NAMED} more" * (len(found) > _MOST_NAMED)
 
-    def _table(self) -> tuple[tuple[str, ...], list[tuple[str, ...]], str]:
+    def _table(self) -> Table:
         makers = {x: str(layer.index) for layer in self.layers for x in layer.outputs}
         makers |= {x: f"input {i}" for i, x in enumerate(self.inputs)}
         rows = [("", f"input {i}", "", *_cells(x), "") for i, x in enumerate(self.inputs)]
@@ -103,13 +102,6 @@ class Model:
             for x in layer.outputs:
                 rows.append((str(layer.index), printable(layer.operator), sources, *_cells(x), layer.unsupported))
         return ("layer", "operator", "from", "tensor", "shape", "type", "scale", "offset", ""), rows, "><<<<<>><"
-
-    def __repr__(self) -> str:
-        header, rows, align = self._table()
-        return "\n".join(aligned([header, *rows], align))
-
-    def _repr_html_(self) -> str:
-        return markup.output(markup.tag("div", markup.table(*self._table()), style="max-height:480px;overflow:auto"))
 
 
 def _cells(tensor: Tensor) -> tuple[str, ...]:

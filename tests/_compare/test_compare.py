@@ -105,7 +105,7 @@ def test_dicts():
         found, *(np.concatenate([np.asarray(side[name]).ravel() for name in floats]) for side in (floats, model))
     )
     page = Page(found)
-    assert [row[0] for row in page.rows] == ["tensor", "w", HOSTILE, r"'two\nlines\x1b[2J'", "(all)"]
+    assert [row[0] for row in page.rows] == ["tensor", "w", HOSTILE, r"two\nlines\x1b[2J", "(all)"]
     assert not page.tags & {"img", "b", "i"} and "gone, <i>extra</i>" in page.text
     assert "mathjax_ignore" in page.elements[0][1]["class"]
     assert len(repr(found).splitlines()) == 6 and HOSTILE in repr(found)

@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from truth import assert_equal, random_qarray, steps
+from truth import assert_equal, random_qarray, steps, untraced
 
 import qarray as qa
 from qarray import lowp, nn
@@ -142,3 +142,15 @@ LITERT = {"qtype": GRID, "rounding": "litert"}
 def test_what_is_not_known_is_refused(host, words, call):
     with pytest.raises(ValueError, match=words):
         call()
+
+
+@pytest.mark.launches_nothing
+def test_a_device_without_float64_leaves_the_work_to_the_host(opencl, without, monkeypatch):
+    narrowed, rng = without("float64"), np.random.default_rng(0)
+    x, w = random_qarray(rng, "int8", (300, 70)), qa.QArray(rng.integers(-127, 128, (9, 70), np.int8), 1e-3)
+    with pytest.raises(TypeError, match="has no float64; rounding='litert' needs it for linear"):
+        nn.linear(x, w, qtype=GRID, rounding="litert")
+    monkeypatch.setattr("qarray._devices._best", lambda: narrowed)
+    found = untraced(lambda: nn.linear(x, w, qtype=GRID, rounding="litert"), "auto")
+    real = steps(x) @ steps(w).T * (np.float64(x.scale) * w.scale / GRID.scale)
+    assert_equal(found.codes, np.int8(np.clip(np.trunc(real + np.copysign(0.5, real)) - 3, -128, 127)))

@@ -86,6 +86,9 @@ def drawn(runtime, op, types, seed):
     if op == "quantize":
         grid = draw.grid(result, 2 ** rng.uniform(-3, 5))
         ends = np.iinfo(result)
+        if seed % 4 == 3 and runtime in ("litert", "onnxruntime"):
+            grids = [draw.grid(result, 2 ** rng.uniform(-3, 5)) for _ in range(3001)]
+            grid = qa.QType(result, [x.scale for x in grids], [x.offset for x in grids], axis=1)
         ties = F32((rng.integers(ends.min - 9, ends.max + 9, 3001) - grid.offset + 0.5) * grid.scale)
         return (
             [np.stack([ties, np.nextafter(ties, F32(9e9)), np.nextafter(ties, F32(-9e9)), ties * F32(0.9)])],
