@@ -56,6 +56,8 @@ def _info() -> Iterator[str]:
         yield f"  product: {ran.events[-1].variant} (of {names})"
     yield "\nnumpy: the reference, on the host"
     yield from _passed_over(survey)
+    if (name := settings.get("device")) != "auto":
+        _devices.named(name)  # any work would fail as this does
 
 
 def _tested(device: str | None, limit: float) -> Iterator[str]:

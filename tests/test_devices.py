@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from children import python, script
+from children import python, script, start
 from conftest import OPENCL
 from truth import assert_equal, random_qarray, steps, untraced
 
@@ -71,6 +71,13 @@ def test_process_defaults():
         QARRAY_DEVICE="numpy",
     )
     assert shown.split() == ["numpy", "int32", "False"]
+
+
+@pytest.mark.parametrize(("name", "cause"), [("gpu:9", "'gpu:9' is not available"), ("cuda", "got 'cuda'")])
+def test_info_fails_with_a_default_device_that_is_missing(name, cause):
+    with start("-m", "qarray", "info", QARRAY_DEVICE=name) as child:
+        printed, noise = child.communicate()
+    assert child.returncode == 1 and "numpy: the reference" in printed and cause in noise
 
 
 @pytest.mark.launches_nothing
