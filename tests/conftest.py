@@ -6,6 +6,7 @@ variant, or one of a DEAR test's, and on a second driver only the kernel tests i
 """
 
 import collections
+import gc
 import os
 import re
 import zlib
@@ -59,6 +60,12 @@ def pytest_collection_modifyitems(config, items):
         spare |= set(listed) - {listed[(first + i * len(listed) // kept) % len(listed)] for i in range(kept)}
     config.hook.pytest_deselected(items=list(spare))
     items[:] = [item for item in items if item not in spare]
+
+
+def pytest_collection_finish():
+    """The collector would otherwise search all that was imported, again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_report_header():

@@ -10,11 +10,10 @@
 typedef struct { long length, matrices, rows, period, capacity, depth, width, blocks, parts; } Sizes;
 
 #if HAS_BIAS
-#define BIAS_PARAMETERS bias_PARAMETERS,
+#define OPERANDS(X) queries_##X, keys_##X, values_##X, bias_##X, epilogue_##X
 #else
-#define BIAS_PARAMETERS
+#define OPERANDS(X) queries_##X, keys_##X, values_##X, epilogue_##X
 #endif
-#define OPERANDS queries_PARAMETERS, keys_PARAMETERS, values_PARAMETERS, BIAS_PARAMETERS epilogue_PARAMETERS
 // Below any score, yet finite, so that a row of masked keys makes no NaN.
 #define NO_PEAK (-0x1.fffffep127f)
 

@@ -28,7 +28,7 @@ INLINE V(float) sums_of(V(float) *x) {
 #define OVER_LANES(fold, x) \
     UNROLL for (int n = 1; n < LANES; n *= 2) x = fold(float, (V(float))(x.even, x.even), (V(float))(x.odd, x.odd))
 
-kernel void attend(SLICE, const Sizes s, OPERANDS) {
+kernel void attend(SLICE, const Sizes s, OPERANDS(PARAMETERS)) {
     #pragma OPENCL FP_CONTRACT ON
     RETURN_IF_IDLE;
     const index task = QUOTIENT(GLOBAL_ID, TEAM), layer = QUOTIENT(task, s.blocks), matrix = QUOTIENT(layer, s.parts);

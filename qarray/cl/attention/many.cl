@@ -36,7 +36,7 @@ INLINE void multiply(const float *x, const int apart, const int along, const V(f
     _Pragma("unroll 2") for (long n = 0; n < count; n++) EACH_SUM sums[i][c] += x[i * apart + n * along] * rows[n][c];
 }
 
-kernel void attend(SLICE, const Sizes s, OPERANDS) {
+kernel void attend(SLICE, const Sizes s, OPERANDS(PARAMETERS)) {
     #pragma OPENCL FP_CONTRACT ON
     RETURN_IF_IDLE;
     const index matrix = GROUP_ID / s.blocks, top = GROUP_ID % s.blocks * BLOCK, row = matrix * s.rows + top;

@@ -41,7 +41,7 @@ INLINE float quick_weight(float x) {
     }
 
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
-void attend(SLICE, const Sizes s, const float2 scale, OPERANDS) {
+void attend(SLICE, const Sizes s, const float2 scale, OPERANDS(PARAMETERS)) {
     local ushort memory[2 * TILE * PITCH] __attribute__((aligned(16)));
     local ushort *near = memory, *far = memory + TILE * PITCH;
     // The rows that see the most keys go first.

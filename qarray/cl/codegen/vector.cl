@@ -41,8 +41,14 @@ typedef uint uindex;
 // Every kernel's first argument. Long work is launched in slices of its work-groups. PoCL finishes compiling at a
 // kernel's first launch, so that is an idle one, which has a negative number here.
 #define SLICE const long first_group
+#ifdef OUTLINED  // see outline.py
+#define GROUP_ID group_number
+#define GLOBAL_ID GROUP_ID
+#define get_local_id(axis) ((size_t)0)
+#else
 #define GROUP_ID (first_group + get_group_id(0))
 #define GLOBAL_ID (first_group * get_local_size(0) + get_global_id(0))
+#endif
 #ifdef HAS_POCL
 #define RETURN_IF_IDLE if (first_group < 0) return
 #else

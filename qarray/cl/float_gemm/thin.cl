@@ -5,8 +5,7 @@
 // Each STRETCH of the depth is summed by itself, which keeps the rounding error of a long sum small.
 
 #define RUN 32
-#define THIN_PARAMETERS \
-    SLICE, const Sizes s, global const REAL *restrict a, weights_PARAMETERS, scales_PARAMETERS, epilogue_PARAMETERS
+#define OPERANDS(X) weights_##X, scales_##X, epilogue_##X
 #define EACH_ROW UNROLL for (int r = 0; r < ROWS; r++)
 
 #if DOWN
@@ -31,7 +30,7 @@ typedef EIGHT Sums;
 enum { STRETCHES, RUNS, WEIGHTS };
 #define SCALING (!SCALES_VARY ? STRETCHES : ROWS == 1 ? RUNS : WEIGHTS)
 
-kernel void float_matmul(THIN_PARAMETERS) {
+kernel void float_matmul(SLICE, const Sizes s, global const REAL *restrict a, OPERANDS(PARAMETERS)) {
     #pragma OPENCL FP_CONTRACT ON
     RETURN_IF_IDLE;
     const Task task = task_at(s, GROUP_ID);
@@ -122,7 +121,7 @@ INLINE void add_ragged(weights_PARAMETERS, scales_PARAMETERS, index line, int li
     EACH_ROW sums[r] += part[r] * scale;
 }
 
-kernel void float_matmul(THIN_PARAMETERS) {
+kernel void float_matmul(SLICE, const Sizes s, global const REAL *restrict a, OPERANDS(PARAMETERS)) {
     #pragma OPENCL FP_CONTRACT ON
     RETURN_IF_IDLE;
     const Task task = task_at(s, GROUP_ID);

@@ -9,14 +9,16 @@
 typedef struct { long rows, columns, rows_each, span, spans, rows_ahead, columns_ahead; } Sizes;
 
 #ifdef CHECKED
-#define LEDGER , global Slot *page, const SlotNumber number
+#define LEDGER_PARAMETERS , global Slot *page, const SlotNumber number
+#define LEDGER_ARGUMENTS , page, number
 #define STAGE(row, column, count) stage(stage_ARGUMENTS, row, column, count, &tally)
 #else
-#define LEDGER
+#define LEDGER_PARAMETERS
+#define LEDGER_ARGUMENTS
 #define STAGE(row, column, count) stage(stage_ARGUMENTS, row, column, count)
 #endif
 
-kernel void map(SLICE, const Sizes sizes, stage_PARAMETERS LEDGER) {
+kernel void map(SLICE, const Sizes sizes, stage_PARAMETERS LEDGER_PARAMETERS) {
     RETURN_IF_IDLE;
     const index id = GLOBAL_ID, rows = sizes.rows, columns = sizes.columns;
     const index first_row = QUOTIENT(id, sizes.spans) * (index)sizes.rows_each;

@@ -84,17 +84,17 @@ INLINE uint other_word(uint x, int distance) {
 #define NO_FOLDS(X)
 #if EARLIER == 2
 #define EARLIER_FOLDS(X) terms0_FOLDS(X) terms1_FOLDS(X)
-#define ALL_PARAMETERS terms0_PARAMETERS, terms1_PARAMETERS, terms_PARAMETERS
+#define ALL_TERMS(X) terms0_##X, terms1_##X, terms_##X
 #elif EARLIER == 1
 #define EARLIER_FOLDS terms0_FOLDS
-#define ALL_PARAMETERS terms0_PARAMETERS, terms_PARAMETERS
+#define ALL_TERMS(X) terms0_##X, terms_##X
 #else
 #define EARLIER_FOLDS NO_FOLDS
-#define ALL_PARAMETERS terms_PARAMETERS
+#define ALL_TERMS(X) terms_##X
 #endif
 #define FINISH(row, column, count) then(then_ARGUMENTS, row, column, count EARLIER_FOLDS(SINGLE) terms_FOLDS(SINGLE));
 
-kernel void reduce(SLICE, const Sizes sizes, ALL_PARAMETERS, then_PARAMETERS) {
+kernel void reduce(SLICE, const Sizes sizes, ALL_TERMS(PARAMETERS), then_PARAMETERS) {
     RETURN_IF_IDLE;
     EARLIER_FOLDS(DECLARE_SHARED) terms_FOLDS(DECLARE_SHARED)
     const int me = get_local_id(0) % TEAM;

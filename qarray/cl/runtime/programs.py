@@ -14,6 +14,7 @@ import numpy as np
 import pyopencl as cl
 
 from ..._ir.expr import F32
+from ..codegen.outline import outlined
 from ..codegen.writer import Call, Program
 from ..drivers import conformance, trust
 from ..drivers.background import Task
@@ -91,7 +92,8 @@ class Programs:
 
         try:
             options = build_options(self._features_for(program))
-            return kernel_cache.kernel(self._context, hardware, program, options, finish, direct)
+            whole = outlined(program) if group == 1 and "pocl" in hardware.features else program
+            return kernel_cache.kernel(self._context, hardware, whole, options, finish, direct)
         except (cl.Error, RuntimeError) as error:
             if isinstance(error, BuildError) or is_exhaustion(error):
                 return error

@@ -17,6 +17,7 @@ from qarray._ir.operations import UFUNCS
 from qarray._selftest.families import FAMILIES, products
 from qarray.cl.codegen import writer
 from qarray.cl.drivers import conformance
+from qarray.cl.codegen.outline import outlined
 from qarray.cl.gemm.family import GEMM, dense
 from qarray.cl.runtime.lowering import Lowering
 
@@ -44,8 +45,9 @@ def sources():
     backend, found = _devices.named(OPENCL[0]), {}
 
     def note(_, op, variant, launch, *rest):
-        found[launch.program.source] = next((v.needs for v in GEMM.variants if v.name == variant), set())
-        found[launch.program.source] |= {"avx2", "vnni"} if variant == "blocks" else set()
+        source = (outlined(launch.program) if launch.group == 1 else launch.program).source
+        found[source] = next((v.needs for v in GEMM.variants if v.name == variant), set())
+        found[source] |= {"avx2", "vnni"} if variant == "blocks" else set()
 
     with pytest.MonkeyPatch.context() as patch, qa.options(device=OPENCL[0]), np.errstate(all="ignore"):
         patch.setattr(Lowering, "run", note)
