@@ -16,8 +16,8 @@ from qarray._engine import planning
 from qarray._ir.operations import UFUNCS
 from qarray._selftest.families import FAMILIES, products
 from qarray.cl.codegen import writer
-from qarray.cl.drivers import conformance
 from qarray.cl.codegen.outline import outlined
+from qarray.cl.drivers import conformance
 from qarray.cl.gemm.family import GEMM, dense
 from qarray.cl.runtime.lowering import Lowering
 
