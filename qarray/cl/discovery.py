@@ -94,7 +94,7 @@ def _judged(cl: Any, handles: list[Any], fingerprint: str | None, retry: bool) -
     from .gemm.family import dense
 
     def checks(features: frozenset[str]) -> list[conformance.Check]:
-        return conformance.core(features, dense(features)[0])
+        return conformance.core(features, dense(features))
 
     def judge(handle: Any) -> Hardware | str:
         if reason := objection(cl, handle):

@@ -40,10 +40,12 @@ class Check(NamedTuple):
     files: tuple[str, ...] = ()
 
 
-def core(features: frozenset[str], variant: Any) -> list[Check]:
-    """What every device must pass before it does any work. `variant` is its best product."""
+def core(features: frozenset[str], variants: Sequence[Any]) -> list[Check]:
+    """What every device must pass before it does any work. `variants` are its products, best first."""
+    # AMX leaves products of few rows to the next variant.
+    products = [_tiles(), *_product(variants[1])] if "amx" in features else _product(variants[0])
     with np.errstate(all="ignore"):
-        found = [*_vectors(features), *_quotients(features), *_reduction(), *_product(variant), *_float64(features)]
+        found = [*_vectors(features), *_quotients(features), *_reduction(), *products, *_float64(features)]
     if "direct" in features:
         found.append(_of(_DIRECT, e.variable("x0", I32) >> 1, _drawn(I32), withholds=("direct",)))
     return found
@@ -187,6 +189,21 @@ def _product(variant: Any) -> Iterator[Check]:
     yield Check(f"a product with {variant.name}", code, (start, columns), expected, blamed, files=(variant.step,))
 
 
+def _tiles() -> Check:
+    """16 rows of 64 codes by two panels. Each work-item keeps one row, with the panels' sums added."""
+    bits = np.random.default_rng(0).integers(0, 256, (3, 16, 64), np.uint8)
+    rows, panels = bits[0], bits[1:].view(np.int8).reshape(2, 16, 16, 4)
+    code = """    int a[16 * TILE_WORDS];
+    for (int i = 0; i < 16 * TILE_WORDS; i++) a[i] = x0[i];
+    V(int) sums[16][2];
+    start_tiles();
+    multiply(16, a, TILE_WORDS, x1, 1024, TILE_WORDS, false, sums);
+    end_tiles();
+    store_run_int(out, at, LANES, sums[at / LANES][0] + sums[at / LANES][1]);"""
+    expected = np.einsum("rwk,pwck->rc", rows.reshape(16, 16, 4).astype(I32), panels.astype(I32)).ravel()
+    return Check("a product with amx", code, (rows.view(I32), panels), expected, ("amx",), files=("gemm/amx.cl",))
+
+
 def job(checks: Sequence[Check], features: frozenset[str], lanes: int) -> dict[str, Any]:
     """For `trial_child`. Inputs and results are each one buffer of rows."""
     rows: list[Array] = []
@@ -201,8 +218,8 @@ def job(checks: Sequence[Check], features: frozenset[str], lanes: int) -> dict[s
         rows += check.inputs
         body += [check.code, "}"]
     parts = [
-        writer.prelude(types, LANES=lanes, WIDE=0, B_CODE="char", B_SIGNED=1, B_SPACE="global"),
-        *(writer.kernel_file(file) for check in checks for file in check.files),
+        writer.prelude(types, LANES=lanes, WIDE=0, A_SIGNED=0, B_CODE="char", B_SIGNED=1, B_SPACE="global"),
+        *(f"{writer.kernel_file(file)}\n#undef ROWS\n#undef PANELS" for check in checks for file in check.files),
         "kernel void trial(global const uchar *inputs, global uchar *results) {",
         "#if LANES < 16\nlocal int shared[16 / LANES];\n#endif",
         "const int at = get_global_id(0) * LANES;",
@@ -216,6 +233,7 @@ def job(checks: Sequence[Check], features: frozenset[str], lanes: int) -> dict[s
         "result_bytes": max(len(checks), 1) * _ROW_BYTES,
         "items": _COUNT // lanes,
         "group": 16 // lanes,
+        "tiles": "amx" in features,
         "direct": next(
             ((i * _ROW_BYTES, (i + 1) * _ROW_BYTES) for i, x in enumerate(checks) if x.name == _DIRECT), None
         ),

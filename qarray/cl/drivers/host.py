@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import platform
 
 import numpy as np
+
+from .trial_child import may_use_tiles
 
 
 @functools.cache
@@ -34,11 +35,6 @@ def is_x86_linux() -> bool:
     return (platform.system(), platform.machine()) == ("Linux", "x86_64")
 
 
-def _may_use_tiles() -> bool:
-    """Linux grants AMX's registers to a process that asks: `arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)`."""
-    return is_x86_linux() and ctypes.CDLL(None).syscall(*map(ctypes.c_long, (158, 0x1023, 18))) == 0
-
-
 def instructions() -> frozenset[str]:
     """The features that tuned kernels need. NumPy asks the CPU itself, on every system."""
     has = getattr(np._core._multiarray_umath, "__cpu_features__", {})  # type: ignore[attr-defined]
@@ -49,7 +45,7 @@ def instructions() -> frozenset[str]:
         "avx2": has.get("AVX2"),
         "avx512_vnni": has.get("AVX512VNNI"),
         "vnni": has.get("AVX512VNNI") or avx_vnni,
-        "amx": "amx_int8" in flags and has.get("AVX512VNNI") and _may_use_tiles(),
+        "amx": "amx_int8" in flags and has.get("AVX512VNNI") and is_x86_linux() and may_use_tiles(),
         "neon": has.get("ASIMDDP"),
     }
     return frozenset(name for name, present in found.items() if present)

@@ -29,6 +29,11 @@ def report(what: str, value: object) -> None:
     print(f"\n{MARK}{(what, value)!a}", flush=True)
 
 
+def may_use_tiles() -> bool:
+    """Linux grants AMX's registers to a process that asks: `arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)`."""
+    return bool(ctypes.CDLL(None).syscall(*map(ctypes.c_long, (158, 0x1023, 18))) == 0)
+
+
 class Loader:
     def __init__(self, extension: str) -> None:
         if sys.platform == "win32":
@@ -92,6 +97,8 @@ def run(cl: Loader, device: c_void_p, job: dict[str, Any]) -> bytes:
     kernel = cl.create("clCreateKernel", program, b"trial")
 
     report("step", "running a kernel")
+    if job["tiles"]:
+        may_use_tiles()
     for position, buffer in enumerate(buffers):
         cl.call("clSetKernelArg", kernel, position, c_size_t(ctypes.sizeof(buffer)), byref(buffer))
     items, group = c_size_t(job["items"]), c_size_t(job["group"])

@@ -81,6 +81,20 @@ def test_an_instruction_that_the_cpu_lacks(wheel):
     assert "SIGILL while running a kernel, in the check of a product" in narrowed[Path(step).stem]
 
 
+@pytest.mark.skipif("amx" not in host.instructions(), reason="needs AMX")
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("#define end_tiles() __builtin_trap()\n", "SIGILL while running a kernel"),
+        ("#define multiply(height, a, pitch, b, ...) multiply(height, a, pitch, b + 1, __VA_ARGS__)\n", "wrong answer"),
+    ],
+)
+def test_tiles_that_do_not_work(wheel, fault, cause):
+    device, narrowed, warned = with_fault(wheel, fault, file="gemm/amx.cl")
+    assert (device, list(narrowed), warned) == ("cpu", ["amx"], [])
+    assert cause in narrowed["amx"]
+
+
 def test_flushed_subnormals(wheel):
     shown = python("-m", "qarray", "info", **wheel, POCL_EXTRA_BUILD_FLAGS="-cl-denorms-are-zero")
     assert "subnormal floats flushed" in shown and "corrected in the kernel" in shown and "passed over" not in shown
