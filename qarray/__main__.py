@@ -51,7 +51,7 @@ def _info() -> Iterator[str]:
     for hardware in survey.usable:
         yield from _described(hardware)
         with options(device=hardware.device), trace() as ran:
-            QArray(np.ones((1, 1), np.uint8), 1) @ QArray(np.ones((1, 1), np.int8), 1)
+            QArray(np.ones((64, 64), np.uint8), 1) @ QArray(np.ones((64, 64), np.int8), 1)
         names = ", ".join(variant.name for variant in dense(hardware.features))
         yield f"  product: {ran.events[-1].variant} (of {names})"
     yield "\nnumpy: the reference, on the host"

@@ -1,4 +1,5 @@
 import platform
+import re
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -127,10 +128,11 @@ def test_small_examples_never_wait_for_a_driver():
     assert shown.strip() == "False"
 
 
-def test_info():
-    shown = python("-m", "qarray", "info")
+def test_info(tmp_path):
+    shown = python("-m", "qarray", "info", QARRAY_TUNING=tmp_path / "absent.json")
     assert all(f"\n{device}: " in shown for device in qa.devices())
-    assert shown.count("product: ") == len(qa.devices()) - 1
+    products = re.findall(r"product: (\w+) \(of (\w+)", shown)
+    assert len(products) == len(qa.devices()) - 1 and all(used == best for used, best in products)
 
 
 def test_kernels_that_count_in_64_bits(opencl, monkeypatch):
