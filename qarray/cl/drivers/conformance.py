@@ -196,9 +196,10 @@ def _tiles() -> Check:
     code = """    int a[16 * TILE_WORDS];
     for (int i = 0; i < 16 * TILE_WORDS; i++) a[i] = x0[i];
     V(int) sums[16][2];
-    start_tiles();
+    uint16 earlier;
+    start_tiles(&earlier);
     multiply(16, a, TILE_WORDS, x1, 1024, TILE_WORDS, false, sums);
-    end_tiles();
+    end_tiles(&earlier);
     store_run_int(out, at, LANES, sums[at / LANES][0] + sums[at / LANES][1]);"""
     expected = np.einsum("rwk,pwck->rc", rows.reshape(16, 16, 4).astype(I32), panels.astype(I32)).ravel()
     return Check("a product with amx", code, (rows.view(I32), panels), expected, ("amx",), files=("gemm/amx.cl",))

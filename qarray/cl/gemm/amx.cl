@@ -25,13 +25,14 @@
 #define CONTINUE_TILE(t, p) LOAD_TILE(t, p, 128)
 #define DOT(sums, a, b) __asm__ volatile(INSTRUCTION " %%tmm" #b ", %%tmm" #a ", %%tmm" #sums ::)
 
-// The palette, then each tile's bytes in a row, and its rows.
-INLINE void start_tiles(void) {
-    const uint16 shapes = (uint16)(1, 0, 0, 0, (uint4)0x00400040, (uint4)0, 0x10101010, 0x10101010, 0, 0);
-    __asm__ volatile("ldtilecfg (%0)" :: "r"(&shapes) : "memory");
-}
+// The thread gets its earlier configuration back, since llama.cpp sets its own only once. Zeros release the tiles.
+INLINE void end_tiles(const uint16 *earlier) { __asm__ volatile("ldtilecfg (%0)" :: "r"(earlier) : "memory"); }
 
-INLINE void end_tiles(void) { __asm__ volatile("tilerelease" ::); }
+// A configuration is the palette, then each tile's bytes in a row, and its rows.
+INLINE void start_tiles(uint16 *earlier) {
+    const uint16 shapes = (uint16)(1, 0, 0, 0, (uint4)0x00400040, (uint4)0, 0x10101010, 0x10101010, 0, 0);
+    __asm__ volatile("sttilecfg (%0); ldtilecfg (%1)" :: "r"(earlier), "r"(&shapes) : "memory");
+}
 
 #define EACH_TILE(DO)                            \
     {                                            \

@@ -33,8 +33,8 @@
 
 #define EACH_PANEL UNROLL for (int c = 0; c < PANELS; c++)
 #ifndef TILE_WORDS
-INLINE void start_tiles(void) {}
-INLINE void end_tiles(void) {}
+INLINE void start_tiles(uint16 *earlier) {}
+INLINE void end_tiles(const uint16 *earlier) {}
 
 // `height` is a constant wherever this is inlined. The panels are `apart`. The prefetch runs on past their ends.
 INLINE void multiply(const int height, A_SPACE const int *a, long pitch, B_SPACE const B_CODE *panel, long apart,
@@ -64,7 +64,8 @@ kernel void matmul(SLICE, const Problem p, global const A_CODE *restrict a, glob
 #if PACKS
     uchar slab[SLAB / LANES * PANEL_CODES] __attribute__((aligned(64)));
 #endif
-    start_tiles();
+    uint16 earlier_tiles;
+    start_tiles(&earlier_tiles);
     ROLLED for (int first = 0; first < p.depth; first += STRETCH) {
         const int count = min((long)STRETCH, p.depth - first), words = CEIL_DIV(count, RUN);
         const bool is_last = first + count == p.depth;
@@ -108,5 +109,5 @@ kernel void matmul(SLICE, const Problem p, global const A_CODE *restrict a, glob
             }
         }
     }
-    end_tiles();
+    end_tiles(&earlier_tiles);
 }

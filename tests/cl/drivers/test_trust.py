@@ -85,7 +85,7 @@ def test_an_instruction_that_the_cpu_lacks(wheel):
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        ("#define end_tiles() __builtin_trap()\n", "SIGILL while running a kernel"),
+        ("#define end_tiles(earlier) __builtin_trap()\n", "SIGILL while running a kernel"),
         ("#define multiply(height, a, pitch, b, ...) multiply(height, a, pitch, b + 1, __VA_ARGS__)\n", "wrong answer"),
     ],
 )

@@ -7,6 +7,7 @@ from conftest import OPENCL
 from truth import F32, assert_equal, random_qarray, steps, values
 
 from qarray import _devices
+from qarray.cl.drivers import host
 
 DIRECT = [name for name in OPENCL if "direct" in _devices.named(name).features]
 pytestmark = pytest.mark.skipif(not DIRECT, reason="needs PoCL on x86-64 Linux")
@@ -59,6 +60,26 @@ def test_a_caller_that_flushes_subnormals_and_has_little_stack():
         threading.Thread(target=flushing).start()
     """
     assert script(START, calling, QARRAY_DEVICE=DIRECT[0]).split() == ["True"] * 3
+
+
+@pytest.mark.skipif("amx" not in host.instructions(), reason="needs AMX")
+def test_a_caller_keeps_its_own_tile_shapes():
+    """llama.cpp configures AMX once in each thread, and dies of SIGILL if it later finds the tiles released."""
+    calling = """
+        import mmap, struct
+        code = mmap.mmap(-1, 4096, prot=mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)
+        code.write(bytes.fromhex("c4e2784907c3 c4e2794907c3"))  # ldtilecfg (%rdi); ret; sttilecfg (%rdi); ret
+        start = ctypes.addressof(ctypes.c_char.from_buffer(code))
+        load, store = (ctypes.CFUNCTYPE(None, ctypes.c_char_p)(start + at) for at in (0, 6))
+        qa.set_options(variant="amx")
+        w, found = qa.QArray(np.ones((40, 40), np.int8), 1), ctypes.create_string_buffer(64)
+        for shapes in (struct.pack("B15xH30xB15x", 1, 32, 5), bytes(64)):  # one tile of 5 rows of 32 bytes; none
+            load(shapes)
+            is_right = ((w @ w).codes == 40).all()
+            store(found)
+            print(is_right, found.raw == shapes)
+    """
+    assert script(START, calling, QARRAY_DEVICE=DIRECT[0]).split() == ["True"] * 4
 
 
 def test_idle_members_sleep():
