@@ -132,6 +132,8 @@ def in_pytorch(op, arrays, qtype, activation=None, **options):
             pytest.skip("PyTorch lacks its x86 engine here")
         if op == "conv2d" and not torch.cpu._is_vnni_supported():
             pytest.skip("without VNNI, PyTorch has other convolutions")
+        if op in ("quantize", "avg_pool2d") and torch.__version__.startswith("2.13."):
+            pytest.skip("PyTorch 2.13 alone adds the offset before it rounds")
         torch.backends.quantized.engine = "x86"
         return _in_pytorch(torch, op, arrays, qtype, "_relu" * (activation == "relu"), options)
 
@@ -148,6 +150,7 @@ def _in_pytorch(torch, op, arrays, qtype, relu, options):
     (x, *rest), ops, out = map(tensor, arrays), torch.ops.quantized, (float(qtype.scale), int(qtype.offset))
     functions, has_images = torch.nn.functional, op.endswith("2d")
     x = x.permute(0, 3, 1, 2) if has_images else x
+    x = x.contiguous() if options.get("layout") == "NCHW" else x
     if "stride" in options:
         steps = [list(options["stride"]), list(options["padding"])]
     if op == "quantize":

@@ -51,7 +51,7 @@ class Pool(NamedTuple):
 
     includes_padding: bool  # there is some, and it counts
     is_whole: bool  # the window is the image
-    is_channels_last: bool
+    is_channels_last: bool  # in memory, as one channel or one pixel always is
 
 
 class Method(NamedTuple):
@@ -143,6 +143,18 @@ def by_ratio(types: str, check: Callable[[Side, Side, Side], None] = lambda *_: 
 
     return Method(
         types, "float32 ratio, ties to even", prepare, lambda acc, ratio: nearest(acc.to(F32) * ratio), "ratio"
+    )
+
+
+def by_reciprocal() -> Method:
+    """Quantizes floats."""
+
+    def prepare(x: Side, out: Side) -> tuple[Array]:
+        require(out.scale.size == 1, "one scale")
+        return (1 / out.scale,)
+
+    return Method(
+        "float32 int8, float32 uint8", "Times `1 / scale`, ties to even", prepare, lambda x, by: nearest(x * by)
     )
 
 

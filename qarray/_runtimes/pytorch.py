@@ -8,7 +8,7 @@ import numpy as np
 
 from .._base.checks import Array
 from .._ir import expr as e
-from .._ir.expr import F32, F64, I32, Expr
+from .._ir.expr import F32, F64, Expr
 from .method import (
     Folder,
     Method,
@@ -16,6 +16,7 @@ from .method import (
     Runtime,
     Side,
     alike,
+    by_reciprocal,
     by_table,
     fused,
     greatest,
@@ -27,17 +28,7 @@ from .method import (
 )
 
 _BOTH = "int8 uint8"
-# It gives convolutions of more groups to other kernels, and pools take channels this many at a time.
-_MOST_GROUPS, _LANES = 100, 32
-
-
-def _of_values(x: Side, out: Side) -> tuple[Array, ...]:
-    require(out.scale.size == 1, "one scale")
-    return 1 / out.scale, out.offset
-
-
-def _quantized(x: Expr, inverse: Expr, offset: Expr) -> Expr:
-    return nearest(fused(e.nan_to_zero(x), inverse, offset.to(F32))) - offset
+_MOST_GROUPS = 100  # it gives convolutions of more to other kernels
 
 
 def _of_linear(x: Side, w: Side, out: Side, bias: Array, groups: int) -> tuple[Array, ...]:
@@ -70,10 +61,9 @@ def _sum(a: Expr, b: Expr, *parameters: Expr) -> Expr:
 
 
 def _of_pool(x: Side, out: Side, pool: Pool) -> tuple[Array, ...]:
-    """Whole vectors of channels add the offset after rounding, and all else before."""
+    """With channels last it adds the offset after rounding, and otherwise before."""
     require_grid(out, float(x.scale), int(x.offset))
-    count = max(out.channels[-1], 1)
-    return (np.where(np.arange(count) < count // _LANES * _LANES * pool.is_channels_last, 0, x.offset).astype(I32),)
+    return (np.zeros_like(x.offset) if pool.is_channels_last else x.offset,)
 
 
 def _pooled(x: Expr, fold: Folder, count: Expr, offset: Expr) -> Expr:
@@ -95,15 +85,7 @@ def _activation(function: Any, error: float = 0) -> list[Method]:
 PYTORCH = Runtime(
     "pytorch",
     {
-        "quantize": [
-            Method(
-                "float32 int8, float32 uint8",
-                "Fused: times `1 / scale`, plus offset",
-                _of_values,
-                _quantized,
-                needs_float64=True,
-            )
-        ],
+        "quantize": [by_reciprocal()],
         "conv2d": [
             Method("uint8 int8 uint8", "float32 values and bias", _of_convolution, _convolution, takes_bias=True)
         ],

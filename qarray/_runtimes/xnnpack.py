@@ -13,6 +13,7 @@ from .method import (
     Side,
     alike,
     by_ratio,
+    by_reciprocal,
     by_table,
     from_c,
     greatest,
@@ -23,11 +24,6 @@ from .method import (
 )
 
 _BOTH = "int8 uint8"
-
-
-def _of_values(x: Side, out: Side) -> tuple[Array]:
-    require(out.scale.size == 1, "one scale")
-    return (1 / out.scale,)
 
 
 def _check_weights(x: Side, w: Side, out: Side) -> None:
@@ -97,14 +93,7 @@ _TABLE, _SHORT = "float32, offset before rounding", "Multiplier in 256ths, ties 
 XNNPACK = Runtime(
     "xnnpack",
     {
-        "quantize": [
-            Method(
-                "float32 int8, float32 uint8",
-                "Times `1 / scale`, ties to even",
-                _of_values,
-                lambda x, inverse: nearest(x * inverse),
-            )
-        ],
+        "quantize": [by_reciprocal()],
         "requantize": [by_table(alike(_BOTH, 1), _SHORT, lambda x, out: _scaled(x, x.scale / out.scale))],
         **dict.fromkeys(("conv2d", "conv_transpose2d", "linear"), _PRODUCTS),
         "matmul": [by_ratio("int8 int8 int8", _check_weights)],

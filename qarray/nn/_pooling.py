@@ -144,7 +144,8 @@ def _averaged(source: Tensor, geometry: Any, qtype: Any, rounding: Any) -> Tenso
         fill = grid.offset or View.of(0, source.codes.dtype)
         each = Tensor(patches(job, source.codes.transposed(axes), window, fill), grid)
         counts = View.of(divisor[..., None, None], I32)
-        pool = Pool(bool(count_include_pad and is_padded), window.size == tuple(image) and not is_padded, axes[3] == 3)
+        is_last = axes[3] == 3 or source.codes.shape[axes[3]] == 1 or max(image) == 1
+        pool = Pool(bool(count_include_pad and is_padded), window.size == tuple(image) and not is_padded, is_last)
         pooled = runtimes.reduced(call, job, each, _WINDOW_AXES, counts, pool)
         return Tensor(pooled.codes.reshape(nhwc).transposed(back), pooled.grid.changed(lambda view: view, ()))
     rule = float_rule(rounding)

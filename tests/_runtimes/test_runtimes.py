@@ -180,6 +180,15 @@ def test_every_cell(host, cell):
     assert sum(checked(*cell, seed) for seed in range(9)) >= 5
 
 
+@pytest.mark.parametrize("shape", [(9, 8, 7, 5), (9, 8, 7, 1), (99, 1, 1, 5)], ids=str)
+def test_pytorchs_average_with_channels_first(host, shape):
+    """An odd offset shows whether it is added before the ties are rounded or after."""
+    x = qa.QArray(np.random.default_rng(0).integers(0, 256, shape, np.uint8), 0.037, 101)
+    options = {"kernel_size": (2, 2), "stride": (1, 1), "padding": (1, 1), "count_include_pad": True, "layout": "NCHW"}
+    found = qa.nn.avg_pool2d(x.transpose(0, 3, 1, 2).copy(), rounding="pytorch", **options).transpose(0, 2, 3, 1)
+    np.testing.assert_array_equal(found.codes, theirs("pytorch", "avg_pool2d", [x], x.qtype, **options))
+
+
 # A cell for each kind of expression. A kernel takes about a second to compile, so the script runs the rest.
 ON_A_DEVICE = [
     ("litert", "quantize", ("float32", "int8")),
