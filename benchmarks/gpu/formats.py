@@ -1,4 +1,4 @@
-"""float8 times float8 beside cuBLASLt, and one row times weights of each family of format beside float16."""
+"""float8 times float8 beside cuBLASLt, and rows times weights of each family of format beside float16."""
 
 from __future__ import annotations
 
@@ -45,16 +45,16 @@ def product(bench: Bench, shape: tuple[int, int, int]) -> Row:
     return beside(work, SCALED, seconds, 0.9 if m == 8192 else None, note=note)
 
 
-def one_row(bench: Bench, name: str, w: np.ndarray) -> Row:
+def weights(bench: Bench, name: str, w: np.ndarray, rows: int) -> Row:
     q = qa.quantize(w, WEIGHTS[name])
-    x, real = torch.randn(1, w.shape[1], device=bench.where).half(), bench.tensor(q.dequantize())
+    x, real = torch.randn(rows, w.shape[1], device=bench.where).half(), bench.tensor(q.dequantize())
     row, halves = bench.resident(x, 1, storage="float16"), real.half()
 
     def ours() -> qa.QArray:
         with qa.options(precision="half"):
             return row @ q.T
 
-    work = f"one row times {name} {shape_name(w.shape)}"
+    work = f"{name} {shape_name((rows, *w.shape[::-1]))}"
     require(QARRAY, work, error(bench.tensor(ours()), x.double() @ real.double().T) < 2e-3, "it is far off")
     rivals = {QARRAY: ours, HALVES: lambda: x @ halves.T}
     rivals[HALVES]()
@@ -67,4 +67,6 @@ def measure(setup: Setup) -> Iterator[Row]:
         yield product(bench, shape)
     w = np.random.default_rng(0).standard_normal(setup.size((28672, 8192), (96, 128)), np.float32)
     for name in WEIGHTS:
-        yield one_row(bench, name, w)
+        yield weights(bench, name, w, 1)
+    for name in ("q4_0", "q4_1"):
+        yield weights(bench, name, w, 512)

@@ -16,14 +16,16 @@ FAR = 1 << 26
 
 
 class Weights(NamedTuple):
-    """The codes, and any scales and offsets, with their walks over matrices, the depth and the columns."""
+    """The codes, and any parameters, with their walks over matrices, the depth and the columns."""
 
     codes: View
     scale: View | None
     offset: View | None
+    intercept: View | None
     matrices: Axis
     k: Axis
     columns: Axis
+    block: int  # 0 if a column has one grid
 
     @property
     def bits(self) -> int:
@@ -42,18 +44,16 @@ class Weights(NamedTuple):
         """Whether every line starts on a 16-byte boundary."""
         return not any(at * self.bits % 128 for at in (self.codes.start, self.matrices.strides[0], self.pitch))
 
-    @property
-    def block(self) -> int:
-        """0 if a column has one scale."""
-        return max(self.k.blocks) if any(self.k.strides[1:]) else 0
 
-
-def weights_of(shape: Shape, codes: View, scale: View | None = None, offset: View | None = None) -> Weights | None:
+def weights_of(
+    shape: Shape, codes: View, scale: View | None = None, offset: View | None = None, intercept: View | None = None
+) -> Weights | None:
     """For views that broadcast to `(..., depth, columns)`, if a row or a column lies side by side."""
-    views = [view or View.of(0, I32) for view in (codes, scale, offset)]
+    views = [view or View.of(0, I32) for view in (codes, scale, offset, intercept)]
     *batch, k, columns = geometry.axes_of(shape, geometry.slots(geometry.layouts((), views)))
     batch = geometry.merged(batch) if any(any(axis.strides) for axis in batch) else []
-    found = Weights(codes, scale, offset, batch[0] if batch else geometry.unit_axis(3), k, columns)
+    block = max(k.blocks) if any(k.strides[1:]) else 0
+    found = Weights(codes, scale, offset, intercept, batch[0] if batch else geometry.unit_axis(4), k, columns, block)
     if (
         len(batch) > 1
         or max(found.matrices.blocks + columns.blocks) > 1

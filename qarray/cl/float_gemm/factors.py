@@ -41,10 +41,12 @@ def left_form(product: FloatProduct) -> GridForm | None:
 
 
 def weights(product: FloatProduct) -> Weights | None:
-    if right_form(product) is None:
-        return None
+    return None if right_form(product) is None else as_they_lie(product)
+
+
+def as_they_lie(product: FloatProduct) -> Weights | None:
     shape, inputs = (*product.shape[:-2], product.depth, product.columns), product.inputs
-    return weights_of(shape, inputs["b"], inputs.get("b_scale"), inputs.get("b_offset"))
+    return weights_of(shape, inputs["b"], *map(inputs.get, ("b_scale", "b_offset", "b_intercept")))
 
 
 def scaled(then: Stage, acc: Expr, **units: View | None) -> Stage:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._base.checks import Array
+from ..._base.checks import Array, Shape
 from ..._formats import integers, scales
 from ..._formats.codebooks import Codebook, Minifloat
 from ..._formats.format import Format
@@ -22,12 +22,13 @@ from ..reduce import folding
 from ..registry import Choice, Variant
 from ..runtime.lowering import Lowering
 from ..tuning import NO_TILE
-from ..weights import Weights, weights_of
+from ..weights import Weights
 from . import launch
 
 _F16, _BF16 = np.dtype("float16"), np.dtype("uint16")
 # Past this depth, a float32 total of runs would lose accuracy; and past the second, the tensor cores' own would.
 _DEEPEST, _DEEPEST_HALF = 1 << 14, 1 << 16
+_WHOLE_STAGES = 128  # a block that no stage cuts
 
 
 def _left_format(product: FloatProduct) -> Format | None:
@@ -45,7 +46,7 @@ def _entries(storage: Codebook) -> tuple[Array, float]:
 def _weights(product: FloatProduct, may_round: bool) -> Weights | None:
     """If the kernel can decode them."""
     form = factors.right_form(product)
-    if form is None or form.storage.has_intercept:
+    if form is None:
         return None
     if isinstance(storage := form.storage, Codebook) and not storage.keeps_nan:
         entries = _entries(storage)[0]
@@ -77,10 +78,11 @@ def half(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
 
 def _run(lowering: Lowering, op: str, variant: str, product: FloatProduct, then: Stage) -> None:
     product, form, warpgroups = _readable(lowering, product), factors.right_form(product), variant == "half"
-    assert form is not None
-    shape, inputs = (*product.shape[:-2], product.depth, product.columns), product.inputs
-    weights, storage = weights_of(shape, inputs["b"], inputs.get("b_scale"), inputs.get("b_offset")), form.storage
-    assert weights is not None
+    weights = factors.as_they_lie(product)
+    assert form is not None and weights is not None
+    if weights.intercept and not weights.block:  # the kernel takes intercepts only by blocks
+        weights = weights._replace(block=_WHOLE_STAGES)
+    storage = form.storage
     is_rounded = isinstance(storage, Codebook) and storage.bits <= 4 and not scales.holds(_entries(storage)[0], BFLOAT)
     rows, row_unit = _rows(lowering, product, weights, warpgroups or is_rounded)
     decoding, table_unit = _decoding(storage, rows.dtype)
@@ -88,7 +90,7 @@ def _run(lowering: Lowering, op: str, variant: str, product: FloatProduct, then:
     if weights.block and warpgroups and weights.scale:
         batch = product.shape[:-2] if weights.matrices.extent > 1 else (1,) * (len(product.shape) - 2)
         headroom = 0 if storage.name == "float8_e5m2" else 7
-        unit = lowering.derived(_column_units, ((*batch, 1, product.columns), headroom), weights.scale.stored())
+        unit = _column_units(lowering, (*batch, 1, product.columns), headroom, weights)
     elif unit is not None:
         unit = unit.distinct()
     then = factors.scaled(then, product.acc, row_unit=row_unit, column_unit=unit, table_unit=table_unit)
@@ -109,15 +111,16 @@ def _run(lowering: Lowering, op: str, variant: str, product: FloatProduct, then:
 
 
 def _readable(lowering: Lowering, product: FloatProduct) -> FloatProduct:
-    """With codes of 4 or 8 bits, made for this call, and with blocks' scales in float32, which are kept."""
+    """With codes of 4 or 8 bits, made for this call, and with scales and intercepts in float32, which are kept."""
     inputs = dict(product.inputs)
-    codes, scale = inputs["b"], inputs.get("b_scale")
+    codes = inputs["b"]
     if (bits := bits_of(codes.dtype)) % 4:
         wider = on_host(codes.dtype) if bits > 4 else INT4 if on_host(codes.dtype).kind == "i" else UINT4
         inputs["b"] = elementwise.converted(lowering, wider, codes)
-    if scale is not None and scale.dtype != F32:
-        wide = lowering.derived(elementwise.converted, (F32,), scale.stored())
-        inputs["b_scale"] = wide._replace(shape=scale.shape, blocks=scale.blocks)
+    for name in ("b_scale", "b_intercept"):
+        if (narrow := inputs.get(name)) is not None and narrow.dtype != F32:
+            wide = lowering.derived(elementwise.converted, (F32,), narrow.stored())
+            inputs[name] = wide._replace(shape=narrow.shape, blocks=narrow.blocks)
     return product._replace(inputs=inputs)
 
 
@@ -137,11 +140,26 @@ def _unit(peak: Expr, headroom: int) -> Expr:
     return e.at_least(e.from_bits(e.bits_of(peak) & 0x7F800000) * 2.0 ** (1 - headroom), 2.0**-126)
 
 
-def _column_units(lowering: Lowering, shape: tuple[int, ...], headroom: int, scale: View) -> View:
-    """A step of up to 448 times a scale of up to 128 units stays within float16. With less `headroom`, any does."""
-    units, peak = lowering.allocate(shape, F32), Fold("peak", e.at_least, abs(e.variable("scale", F32)))
-    whole, then = (*shape[:-2], scale.shape[-2], shape[-1]), Stage((_unit(peak.result, headroom),), (units,), {})
-    folding.run(lowering, "pack_right", whole, (len(shape) - 2,), (peak,), {"scale": scale}, then)
+def _column_units(lowering: Lowering, shape: Shape, headroom: int, weights: Weights) -> View:
+    """A step of up to 448 times a scale of up to 128 units stays within float16. With less `headroom`, any does.
+
+    Beside an intercept, steps are below 256, which leaves it room for 2**14 units. It may change without the scale.
+    """
+    assert weights.scale is not None
+    units = lowering.derived(_units_of, (shape, headroom), weights.scale.stored())
+    if weights.intercept is None:
+        return units
+    inputs = {"a": units, "b": lowering.derived(_units_of, (shape, 14), weights.intercept.stored())}
+    larger, both = e.at_least(*(e.variable(name, F32) for name in inputs)), lowering.allocate(shape, F32)
+    elementwise.run(lowering, "pack_right", Stage((larger,), (both,), inputs))
+    return both
+
+
+def _units_of(lowering: Lowering, shape: Shape, headroom: int, parameter: View) -> View:
+    units, peak = lowering.allocate(shape, F32), Fold("peak", e.at_least, abs(e.variable("x", F32)))
+    whole = (*shape[:-2], math.prod(parameter.shape[-2:-1]), shape[-1])
+    then = Stage((_unit(peak.result, headroom),), (units,), {})
+    folding.run(lowering, "pack_right", whole, (len(shape) - 2,), (peak,), {"x": parameter}, then)
     return units
 
 

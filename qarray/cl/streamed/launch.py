@@ -40,7 +40,7 @@ def _bytes(weights: Weights, rows: int, columns: int, step: int, row_bytes: int)
     stage = rows * step * row_bytes + columns * step * weights.bits // 8
     stage += 0 if weights.is_aligned else 16 * (columns if weights.is_down else step)
     runs = step // math.gcd(step, weights.block) if weights.block else 0
-    return stage, (1 + bool(weights.offset)) * runs * 4 * (columns + 8)
+    return stage, (3 if weights.intercept else 2 if weights.offset else 1) * runs * 4 * (columns + 8)
 
 
 def _warpgroup_tile(weights: Weights, a: View, broad: int) -> Tile:
@@ -58,7 +58,7 @@ def _tile(weights: Weights, a: View, warpgroups: bool) -> Tile:
     step, row_bytes = 128 // a.dtype.itemsize, planes * a.dtype.itemsize
     high = -(-rows // (-(-rows // 64) * 8)) * 8
     high = high if high <= 32 else -(-high // 16) * 16
-    if weights.bits == 4 and high * row_bytes <= 32:
+    if weights.bits == 4 and high * row_bytes <= 32 and not (weights.intercept and weights.block % 32):
         step = 128
     while True:
         stage, parameters = _bytes(weights, high, 128, step, row_bytes)
@@ -101,7 +101,8 @@ def run(
     No task sums more than `deepest` terms. `units` are what the kernel divides each column's scales by.
     `decoding` has the defines for codes that are not integers.
     """
-    (planes, matrices, rows, depth), (codes, scale, offset, batch, k, n), (out, *_) = a.shape, weights, then.outputs
+    (planes, matrices, rows, depth), (out, *_) = a.shape, then.outputs
+    codes, scale, offset, intercept, batch, k, n, _ = weights
     tile = _tile(weights, a, warpgroups)
     tiles = matrices * -(-rows // tile.rows) * -(-n.extent // tile.columns)
     stretch = _stretch(tile, tiles, depth, deepest, lowering.tuning.units)
@@ -139,6 +140,7 @@ def run(
         BLOCK=weights.block,
         RUN=math.gcd(tile.step, weights.block),
         HAS_OFFSET=int(offset is not None),
+        HAS_INTERCEPT=int(intercept is not None),
         SCALES_DOWN=int(abs(k.strides[1]) < abs(n.strides[1])),
         TRANSPOSED=int(is_transposed),
         AHEAD='"256B"' if weights.is_aligned and weights.bits > 4 else '"128B"',
@@ -146,13 +148,13 @@ def run(
     )
     numbers = [a.dtype.itemsize * x // 16 for x in (a.start, a.strides[1], a.strides[0], a.strides[2])]
     numbers += [codes.start, batch.strides[0], weights.pitch]
-    for i, view in ((1, scale), (2, offset)):
+    for i, view in enumerate((scale, offset, intercept), 1):
         numbers += [view.start if view else 0, batch.strides[i], k.strides[i], n.strides[i]]
     sizes = geometry.struct_of(*numbers, matrices, rows, n.extent, depth, stretch, parts)
     shared = []
     if parts > 1:
         shared = [lowering.allocate((parts, tiles, tile.rows, tile.columns), I32), View.of(np.zeros(tiles, I32))]
-    read = [a, codes, scale if weights.block else None, offset, units, *(shared or (None, None))]
+    read = [a, codes, scale if weights.block else None, offset, intercept, units, *(shared or (None, None))]
     arguments = [sizes, *((view or codes).buffer for view in read), *epilogue.arguments([*later, *then.outputs])]
     amount = work.of(then.exprs, out.shape, planes * depth // _SPEED) + matrices * depth * n.extent
     # A launch that stopped between slices would leave its counts unfinished.

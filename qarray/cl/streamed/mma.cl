@@ -1,7 +1,7 @@
 // The sums of streamed.cl on the tensor cores of compute capability 8.0 and later.
 //
 // Nothing is rounded before the sums. Tensor cores cut off what they add, so each RUN is summed by itself, and is
-// then scaled and added in float32.
+// then scaled and added in float32. An intercept multiplies the run's sum of a row, which is its product with ones.
 
 #define THREADS GROUP
 #define PIPELINE_BYTES (STAGES * STAGE_BYTES + 2 * PARAMETER_BYTES)
@@ -20,15 +20,17 @@ INLINE void multiply(SUM *sums, const uint *first, const uint *second, const uin
         : "r"(first[0]), "r"(second[0]), "r"(first[1]), "r"(second[1]), "r"(rows[0]), "r"(rows[1]));
 }
 
-INLINE void multiply_span(SUM sums[2][ROWS / 2], SUM parts[2][ROWS / 2], Columns *columns, uint stage, uint parameters,
+// The last of the `parts` is that of the ones.
+INLINE void multiply_span(SUM sums[2][ROWS / 2], SUM parts[3][ROWS / 2], Columns *columns, uint stage, uint parameters,
                           const int k) {
     const int t = ME % 32;
-    uint w[4][4], scales[2][4];
+    const uint ones[2] = {MINUS_ONES & 0x7fff7fff, MINUS_ONES & 0x7fff7fff};
+    uint w[4][4], scales[2][4], intercepts[2][4];
     load_codes(w, stage, k);
     UNROLL for (int h = 0; h < 2; h++) {
         load_parameters(columns, parameters, k + h * SPAN / 2);
         UNROLL for (int j = 0; j < 4; j++) {
-            scales[h][j] = columns->scales[j];
+            scales[h][j] = columns->scales[j], intercepts[h][j] = columns->intercepts[j];
             UNROLL for (int i = 2 * h; i < 2 * h + 2; i++) w[j][i] = steps(w[j][i], columns->zeros[j]);
         }
     }
@@ -37,16 +39,26 @@ INLINE void multiply_span(SUM sums[2][ROWS / 2], SUM parts[2][ROWS / 2], Columns
         uint rows[PLANES][4];
         UNROLL for (int plane = 0; plane < PLANES; plane++)
             LOAD_BLOCKS("", rows[plane], corner + (plane * ROWS + 8 * r) * 128);
-        UNROLL for (int h = 0; h < 2; h++)
+        UNROLL for (int h = 0; h < 2; h++) {
+            const bool starts = !EXACT && (k + h * SPAN / 2) % RUN == 0;
+            const bool ends = !EXACT && (k + (h + 1) * SPAN / 2) % RUN == 0;
+            SUM *plain = parts[2] + 4 * r;
+            if (HAS_INTERCEPT) {
+                if (starts) UNROLL for (int i = 0; i < 4; i++) plain[i] = 0;
+                UNROLL for (int plane = PLANES - 1; plane >= 0; plane--) multiply(plain, ones, ones, rows[plane] + 2 * h);
+            }
             UNROLL for (int m = 0; m < 2; m++) {
                 SUM *total = sums[m] + 4 * r, *part = EXACT ? total : parts[m] + 4 * r;
-                if (!EXACT && (k + h * SPAN / 2) % RUN == 0) UNROLL for (int i = 0; i < 4; i++) part[i] = 0;
+                if (starts) UNROLL for (int i = 0; i < 4; i++) part[i] = 0;
                 UNROLL for (int plane = PLANES - 1; plane >= 0; plane--)
                     multiply(part, w[2 * m] + 2 * h, w[2 * m + 1] + 2 * h, rows[plane] + 2 * h);
-                if (!EXACT && (k + (h + 1) * SPAN / 2) % RUN == 0)
-                    UNROLL for (int i = 0; i < 4; i++)
-                        total[i] = fma((float)part[i], BLOCK ? as_float(scales[h][2 * m + i / 2]) : 1, (float)total[i]);
+                if (ends) UNROLL for (int i = 0; i < 4; i++) {
+                    const int j = 2 * m + i / 2;
+                    total[i] = fma((float)part[i], BLOCK ? as_float(scales[h][j]) : 1, (float)total[i]);
+                    if (HAS_INTERCEPT) total[i] = fma((float)plain[i], as_float(intercepts[h][j]), (float)total[i]);
+                }
             }
+        }
     }
 }
 
@@ -57,7 +69,7 @@ INLINE void multiply_task(SUM sums[2][ROWS / 2], uint base, const Sizes s, const
     Waiting waiting;
     if (BLOCK) find_parameters(&waiting, s, task, f), fetch_parameters(&waiting, s, task, 0);
     Columns columns = columns_of(s, task, f);
-    SUM parts[2][ROWS / 2];
+    SUM parts[3][ROWS / 2];
     EACH_FOUR UNROLL for (int i = 0; i < 4; i++) sums[m][r + i] = 0;
     ROLLED for (int k = 0, now = 0; k < task.length; k += STEP, now = now + 1 == STAGES ? 0 : now + 1) {
         const uint stage = base + now * STAGE_BYTES;

@@ -11,6 +11,7 @@ typedef struct {
     long a_start, a_step, a_plane, a_pitch;  // in pieces; a step leads to the next matrix
     long start, step, pitch;                 // in codes
     long scale_start, scale_step, scale_k, scale_j, offset_start, offset_step, offset_k, offset_j;
+    long intercept_start, intercept_step, intercept_k, intercept_j;
     long matrices, rows, columns, depth, stretch, parts;
 } Sizes;
 

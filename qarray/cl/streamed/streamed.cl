@@ -6,6 +6,7 @@
 // Codes have BITS bits; 16 are floats. With DOWN a column's lie side by side and columns are `pitch` apart; otherwise
 // rows do and are. A row of `a` is the sum of PLANES rows of float16, or with BFLOAT of bfloat16. Without a BLOCK the
 // scale is the epilogue's business. With EXACT, `a` is bytes, and the sums are those of the raw codes, in int32.
+// With HAS_INTERCEPT, each weight also has intercept[k / BLOCK][j] added.
 // A 4-bit code may index a TABLE of such floats, and an 8-bit one may be a float with a FRACTION of so many bits.
 //
 // A work-group takes ROWS x GROUP outputs and a `stretch` of the depth. Where the depth has several `parts`, the
@@ -100,13 +101,13 @@ INLINE void finish(SUM sums[2][ROWS / 2], const Sizes s, const Task task, local 
 
 kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void streamed(
     SLICE, const Sizes s, global const uint4 *a, global const uint4 *codes, global const float *restrict scales,
-    global const CODE *restrict offsets, global const float *restrict units, global FOUR *parts, global uint *ended,
-    epilogue_PARAMETERS) {
+    global const CODE *restrict offsets, global const float *restrict intercepts, global const float *restrict units,
+    global FOUR *parts, global uint *ended, epilogue_PARAMETERS) {
     DECLARE_LOCAL(memory, (PIPELINE_BYTES > TILE_BYTES ? PIPELINE_BYTES : TILE_BYTES) + BOUNDARY);
     const uint skipped = -(uint)(size_t)memory % BOUNDARY;
     const Task task = task_at(s, GROUP_ID);
     const uint base = (uint)(size_t)memory + skipped;
-    const Factors factors = {a, codes, scales, offsets, units};
+    const Factors factors = {a, codes, scales, offsets, intercepts, units};
 #if WARPGROUPS
     if (get_local_id(0) < STAGES) start_barrier(FULL(ME), GROUP), start_barrier(EMPTY(ME), GROUP / 32);
     barrier(CLK_LOCAL_MEM_FENCE);

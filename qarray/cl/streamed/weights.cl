@@ -5,12 +5,13 @@
 // 16-bit floats, or with EXACT the q-th four as bytes. There a nibble becomes the upper half of its byte.
 //
 // With a BLOCK, scales and offsets hold for a RUN of k. Those of the next stage wait in registers, and are then put
-// in local memory in the form that is used: [stage][scales, zeros][run][thread's g][its four columns].
+// in local memory in the form that is used: [stage][scales, zeros, intercepts][run][thread's g][its four columns].
 
 #define SPAN (64 / ROW_BYTES)
 #define RUNS (STEP / RUN)
 #define RUN_BYTES (4 * (GROUP + 8))
-#define PARAMETER_BYTES (BLOCK ? (1 + HAS_OFFSET) * RUNS * RUN_BYTES : 0)
+#define HAS_ZEROS (HAS_OFFSET || HAS_INTERCEPT)
+#define PARAMETER_BYTES (BLOCK ? (1 + HAS_ZEROS + HAS_INTERCEPT) * RUNS * RUN_BYTES : 0)
 #define PER_HALF (DOWN ? 1 : 16 / BITS)
 
 #if SIGNED
@@ -25,7 +26,7 @@ typedef struct {
     global const uint4 *a, *codes;
     global const float *scales;
     global const CODE *offsets;
-    global const float *units;
+    global const float *intercepts, *units;
 } Factors;
 
 // The column that is number `place % 4` for the threads with g = place % 32 / 4, in warp place / 32.
@@ -137,7 +138,7 @@ INLINE uint steps(uint pair, uint zeros) {
         return fma_pairs(zeros, MINUS_ONES, masked(pair, ((1 << BITS) - 1) * 0x10001u, MAGIC | BIAS * 0x10001));
     const uint top = masked(pair, 0x00800080, MAGIC | (128 - BIAS) * 0x10001);
     const uint centred = fma_pairs(top, MINUS_ONES, masked(pair, 0x007f007f, MAGIC));
-    return SIGNED && !HAS_OFFSET ? centred : fma_pairs(zeros, MINUS_ONES, centred);
+    return SIGNED && !HAS_ZEROS ? centred : fma_pairs(zeros, MINUS_ONES, centred);
 }
 
 // Threads share out a stage's parameters so that neighbours read neighbours.
@@ -147,9 +148,9 @@ INLINE uint steps(uint pair, uint zeros) {
 
 // A thread's share of the next stage's parameters, and where their columns start.
 typedef struct {
-    float scales[RUNS], factors[RUNS];
+    float scales[RUNS], intercepts[RUNS], factors[RUNS];
     int offsets[RUNS];
-    ulong scale_columns[RUNS], offset_columns[RUNS];
+    ulong scale_columns[RUNS], offset_columns[RUNS], intercept_columns[RUNS];
 } Waiting;
 
 INLINE void find_parameters(Waiting *to, const Sizes s, const Task task, const Factors f) {
@@ -159,6 +160,11 @@ INLINE void find_parameters(Waiting *to, const Sizes s, const Task task, const F
         to->offset_columns[i] = (ulong)(f.offsets + s.offset_start + task.matrix * s.offset_step + column * s.offset_j);
         asm("" : "+l"(to->scale_columns[i]));
         asm("" : "+l"(to->offset_columns[i]));
+        if (HAS_INTERCEPT) {
+            const long at = s.intercept_start + task.matrix * s.intercept_step + column * s.intercept_j;
+            to->intercept_columns[i] = (ulong)(f.intercepts + at);
+            asm("" : "+l"(to->intercept_columns[i]));
+        }
         if (WARPGROUPS) to->factors[i] = 1 / f.units[task.matrix * s.columns + column];
     }
 }
@@ -172,28 +178,43 @@ INLINE void fetch_parameters(Waiting *to, const Sizes s, const Task task, int k)
         const uint block = ((uint)task.first + min(k + RUN_OF(i) * RUN, task.length - 1)) / max(BLOCK, 1);
         LOAD_AT(".f32", "=f"(to->scales[i]), to->scale_columns[i], block, 4 * s.scale_k);
         if (HAS_OFFSET) LOAD_AT(WEIGHTS_PTX, "=r"(to->offsets[i]), to->offset_columns[i], block, s.offset_k);
+        if (HAS_INTERCEPT) LOAD_AT(".f32", "=f"(to->intercepts[i]), to->intercept_columns[i], block, 4 * s.intercept_k);
     }
 }
 
-// With WARPGROUPS a scale is a pair of float16, in its column's unit.
+// With WARPGROUPS a scale or an intercept is a pair of float16, in its column's unit.
+INLINE uint in_unit(float x, float factor) {
+    uint word = as_uint(x);
+    if (WARPGROUPS) asm("cvt.rn.f16x2.f32 %0, %1, %1;" : "=r"(word) : "f"(x * factor));
+    return word;
+}
+
+// Beside an intercept, the offset becomes the code nearest to zero, and the intercept its value. Then they never cancel.
 INLINE void store_parameters(uint parameters, const Waiting *from) {
     UNROLL for (int i = 0; i < RUNS; i++) {
         const uint at = parameters + RUN_OF(i) * RUN_BYTES + 4 * PLACE_OF(i);
-        uint scale = as_uint(from->scales[i]);
-        if (WARPGROUPS) asm("cvt.rn.f16x2.f32 %0, %1, %1;" : "=r"(scale) : "f"(from->scales[i] * from->factors[i]));
-        store_word(at, scale);
-        if (HAS_OFFSET) store_word(at + RUNS * RUN_BYTES, zeros_of(from->offsets[i]));
+        const float scale = from->scales[i], factor = WARPGROUPS ? from->factors[i] : 1;
+        int offset = HAS_OFFSET ? from->offsets[i] : 0;
+        store_word(at, in_unit(scale, factor));
+        if (HAS_INTERCEPT) {
+            const float zero = offset - native_divide(from->intercepts[i], scale);
+            const float nearest = rint(fmin(fmax(zero, (float)-BIAS), (float)((1 << BITS) - 1 - BIAS)));
+            store_word(at + 2 * RUNS * RUN_BYTES, in_unit((nearest - offset) * scale + from->intercepts[i], factor));
+            offset = (int)nearest;
+        }
+        if (HAS_ZEROS) store_word(at + RUNS * RUN_BYTES, zeros_of(offset));
     }
 }
 
-// The scales and zeros of a thread's columns.
-typedef struct { uint scales[4], zeros[4]; } Columns;
+// The parameters of a thread's columns.
+typedef struct { uint scales[4], zeros[4], intercepts[4]; } Columns;
 
 INLINE Columns columns_of(const Sizes s, const Task task, const Factors f) {
     Columns columns;
     UNROLL for (int j = 0; j < 4; j++) {
         const long at = s.offset_start + task.matrix * s.offset_step + COLUMN_OF(ME / 4 * 4 + j) * s.offset_j;
         columns.zeros[j] = zeros_of(HAS_OFFSET && !BLOCK ? f.offsets[at] : 0), columns.scales[j] = 0;
+        columns.intercepts[j] = 0;
     }
     return columns;
 }
@@ -203,9 +224,12 @@ INLINE void load_parameters(Columns *to, uint parameters, const int k) {
     const uint at = parameters + k / RUN * RUN_BYTES + ME / 4 * 16;
     uint4 x = load_piece(at);
     to->scales[0] = x.x, to->scales[1] = x.y, to->scales[2] = x.z, to->scales[3] = x.w;
-    if (!HAS_OFFSET) return;
+    if (!HAS_ZEROS) return;
     x = load_piece(at + RUNS * RUN_BYTES);
     to->zeros[0] = x.x, to->zeros[1] = x.y, to->zeros[2] = x.z, to->zeros[3] = x.w;
+    if (!HAS_INTERCEPT) return;
+    x = load_piece(at + 2 * RUNS * RUN_BYTES);
+    to->intercepts[0] = x.x, to->intercepts[1] = x.y, to->intercepts[2] = x.z, to->intercepts[3] = x.w;
 }
 
 // A thread's sums[j / 2][4 * r + 2 * (j % 2) + i] is that of its column j and row 8 * r + 2 * q + i.

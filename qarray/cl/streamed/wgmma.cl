@@ -40,7 +40,8 @@ INLINE void multiply_span(SUM sums[2][ROWS / 2], Columns *columns, uint stage, u
         load_parameters(columns, parameters, k + i * SPAN / 4);
         UNROLL for (int j = 0; j < 4; j++) {
             w[j][i] = steps(w[j][i], columns->zeros[j]);
-            if (BLOCK) asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(w[j][i]) : "r"(columns->scales[j]));
+            if (HAS_INTERCEPT) w[j][i] = fma_pairs(w[j][i], columns->scales[j], columns->intercepts[j]);
+            else if (BLOCK) asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(w[j][i]) : "r"(columns->scales[j]));
             asm volatile("" : "+r"(w[j][i]));  // no decoding may sink in among the products
         }
     }

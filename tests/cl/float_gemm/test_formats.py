@@ -5,7 +5,7 @@ import pytest
 from conftest import OPENCL, only_on
 from formats import IQ4_NL, TABLES, drawn
 from guards import Guards
-from truth import F32
+from truth import F32, untraced
 
 import qarray as qa
 from qarray import _devices
@@ -20,7 +20,11 @@ WEIGHTS = {
     "uint7": {"storage": "uint7"},
     "ternary": {"storage": "uint2", "table": TABLES["uint2"]},
 }
-ON_TENSOR_CORES = {name: fields for name, fields in WEIGHTS.items() if name != "q4_k"} | {
+ON_TENSOR_CORES = WEIGHTS | {
+    "q4_1": {"storage": "uint4", "block_size": 32, "offsets": False, "intercept": True, "scale_dtype": "float16"},
+    "q5_1": {"storage": "uint5", "block_size": 32, "offsets": False, "intercept": True},
+    "int8_shifted": {"storage": "int8", "block_size": 48, "offsets": False, "intercept": True},
+    "uint8_shifted": {"storage": "uint8", "intercept": True},
     "q4_0": {"storage": "uint4", "block_size": 32, **HALF},
     "mxfp4": {"storage": "float4_e2m1fn", "block_size": 32, "scale_dtype": "float8_e8m0fnu"},
     "nf4": {"storage": "nf4", "block_size": 64, "scale_dtype": "bfloat16"},
@@ -87,6 +91,21 @@ def test_tensor_cores(hopper, monkeypatch, kind, is_down):
         options = {"precision": "half"} if is_half else {}
         check("half" if rows > 64 else "thin", x, q, np.asarray(x, float) @ w, 2e-3 if is_half else 1e-5, **options)
     assert guards.are_whole()
+
+
+@pytest.mark.parametrize(("variant", "rows"), [("thin", 5), ("thin", 70), ("half", 70)])
+@pytest.mark.parametrize("layout", [{}, {"axis": -2}, {"axis": -1, "block_size": 64}], ids=["one", "lines", "blocks"])
+def test_intercepts_that_cancel_or_dominate(hopper, variant, rows, layout):
+    """An outlier puts zero far from the intercept, and a shift leaves the steps tiny beside it."""
+    rng = np.random.default_rng(0)
+    x, w = rng.normal(size=(2, rows, 4000)).astype(F32), rng.normal(size=(2, 200, 4000))
+    share, options = (2e-3, {"precision": "half"}) if variant == "half" else (1e-5, {})
+    outlying = w.copy()
+    outlying[..., 7], x[..., 7] = -150, 0
+    for real in (outlying, 1e9 + 1e3 * w, 1e-12 * w, np.full_like(w, 3)):
+        q = untraced(lambda real=real: qa.quantize(real, qa.QType("uint8", include_zero=False, **layout)))
+        for each in (q, untraced(lambda q=q: q + 1e6)):  # which shares its scales
+            check(variant, x, each.mT, x.astype(float) @ untraced(each.dequantize).mT, share, **options)
 
 
 @pytest.mark.parametrize("storage", ["float8_e4m3fn", "float8_e5m2"])
