@@ -1,5 +1,6 @@
 """Each runtime's own answer. An operator takes what qarray's function of that name does, with images as NHWC."""
 
+import os
 import warnings
 
 import numpy as np
@@ -127,6 +128,7 @@ def in_onnxruntime(op, arrays, qtype, activation=None, **options):
 def in_pytorch(op, arrays, qtype, activation=None, **options):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # its quantized tensors are deprecated
+        os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX512_CORE_VNNI"  # its convolutions round otherwise on AMX
         torch = pytest.importorskip("torch")
         if "x86" not in torch.backends.quantized.supported_engines:
             pytest.skip("PyTorch lacks its x86 engine here")

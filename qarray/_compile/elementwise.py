@@ -198,8 +198,7 @@ def _exactly(recorder: Recorder, operation: Operation, items: list[Item], shape:
     if not all(not x.format.is_float or (item.is_scalar and recorder.can_read(x.codes.buffer)) for item, x in choices):
         return None
     grids = [x.grid for _, x in choices if not x.format.is_float]
-    needs_values = len(set(grids)) > 1 or not operation.picks
-    if needs_values and not all(recorder.can_read(buffer) for grid in grids for buffer in grid.buffers):
+    if not all(map(recorder.can_read, exact.looked_at(operation, grids))):
         return None
     return exact.attempt(recorder.job(operation.name), operation, tensors, shape)
 

@@ -10,6 +10,7 @@ from .._base.checks import Shape
 from .._formats.codebooks import Minifloat
 from .._ir import expr as e
 from .._ir import graph
+from .._ir.buffer import Buffer
 from .._ir.expr import BOOL, I32, I64
 from .._ir.operations import Operation
 from .._ir.view import View
@@ -21,6 +22,14 @@ from .tensor import Tensor
 
 def may_be(operation: Operation) -> bool:
     return operation.picks or operation.formula in (*_BY_NUMBER, *_UNARY)
+
+
+def looked_at(operation: Operation, grids: Sequence[Grid]) -> list[Buffer]:
+    """The parameters whose values decide on the host whether the result is exact."""
+    if len(set(grids)) > 1:
+        return [buffer for grid in grids for buffer in grid.buffers]
+    views = [view for grid in grids for view in (grid.scale, grid.intercept) if view]
+    return [view.buffer for view in views if operation.formula in _BY_NUMBER]
 
 
 def attempt(job: Job, operation: Operation, operands: Sequence[Tensor], shape: Shape) -> Tensor | None:

@@ -108,7 +108,8 @@ def encoded(q: QArray) -> tuple[str, Array]:
     tensor, storage = q._tensor, q._tensor.format
     along = tensor.grid.blocks[-1] if q.ndim - 1 in tensor.varying else 0
     if not q.ndim or q.shape[-1] % BLOCK or along % BLOCK:
-        raise ValueError(f"GGUF has only whole blocks of {BLOCK} along the last axis, each with one scale")
+        found = f"a scale for every {along} along it" if along % BLOCK else f"shape {q.shape}"
+        raise ValueError(f"GGUF has only whole blocks of {BLOCK} along the last axis, each with one scale; got {found}")
 
     def by_block(parameter: Any) -> Array:
         stored = np.zeros((1,) * q.ndim, np.int8) if parameter is None else parameter.read()

@@ -80,5 +80,7 @@ def _operator(q: QArray, float_type: int) -> tuple[str, dict[str, Array], dict[s
         parts["codes"] = codes.astype(dtype)
         if np.any(qtype.offset):
             parts["offset"] = np.asarray(qtype.offset).astype(storage.unpacked).astype(dtype)
+    if parts["scale"].shape == (1,):  # ONNX Runtime takes that for a whole tensor's, and then refuses a block size
+        return "DequantizeLinear", parts | {name: parts[name].reshape(()) for name in parts.keys() - {"codes"}}, {}
     layout = {"axis": qtype.axis, "block_size": qtype.block_size}
     return "DequantizeLinear", parts, {key: value for key, value in layout.items() if value is not None}

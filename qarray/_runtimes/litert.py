@@ -46,7 +46,7 @@ def _exact_ratio(x: Side, w: Side, out: Side) -> Array:
 
 
 def _of_filters(x: Side, w: Side, out: Side) -> tuple[Array, Array]:
-    require_symmetric(w)
+    require_symmetric(w, role="weights")
     _no_wide_offsets(x, out)
     return split_multiplier(_exact_ratio(x, w, out))
 
@@ -64,7 +64,7 @@ def _in_16_bits(prepare: Any, *sides: Side) -> tuple[Array, Array]:
 
 def _of_dense(x: Side, w: Side, out: Side) -> tuple[Array]:
     require(w.scale.size == 1 or w.storage.signed, "uint8 weights with one scale")
-    require_symmetric(*[w] * (w.scale.size > 1 or x.storage.bits == 16))
+    require_symmetric(*[w] * (w.scale.size > 1 or x.storage.bits == 16), role="weights")
     _no_wide_offsets(x, out)
     return (_exact_ratio(x, w, out),)
 

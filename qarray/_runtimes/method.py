@@ -104,9 +104,9 @@ def require_grid(x: Side, scale: float, offset: int) -> None:
     require(x.scale == F32.type(scale) and x.offset == offset, f"a result of scale {scale} and offset {offset}")
 
 
-def require_symmetric(*sides: Side) -> None:
+def require_symmetric(*sides: Side, role: str = "arrays") -> None:
     for side in sides:
-        require(side.offset == 0, f"{side.storage.name} with offset 0 there")
+        require(side.offset == 0, f"{side.storage.name} {role} with offset 0")
 
 
 def half_away(t: Array) -> Array:

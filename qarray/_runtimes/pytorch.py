@@ -1,4 +1,4 @@
-"""PyTorch's quantized operators with its x86 engine, on a CPU with AVX-512 VNNI."""
+"""PyTorch's quantized operators with its x86 engine, on a CPU with AVX-512 VNNI and no AMX."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from .._base.checks import Array
 from .._ir import expr as e
-from .._ir.expr import F32, F64, Expr
+from .._ir.expr import F32, F64, I32, Expr
 from .method import (
     Folder,
     Method,
@@ -28,7 +28,7 @@ from .method import (
 )
 
 _BOTH = "int8 uint8"
-_MOST_GROUPS = 100  # it gives convolutions of more to other kernels
+_MOST_GROUPS = 100  # oneDNN does convolutions of up to so many, and FBGEMM the others
 
 
 def _of_linear(x: Side, w: Side, out: Side, bias: Array, groups: int) -> tuple[Array, ...]:
@@ -42,8 +42,11 @@ def _linear(acc: Expr, ratio: Expr, bias: Expr, inverse: Expr) -> Expr:
 
 def _of_convolution(x: Side, w: Side, out: Side, bias: Array, groups: int) -> tuple[Array, ...]:
     """The input's scale is handed on as its reciprocal."""
-    require_symmetric(w)
-    require(groups <= _MOST_GROUPS, f"at most {_MOST_GROUPS} groups")
+    require_symmetric(w, role="weights")
+    if groups > _MOST_GROUPS:  # with one scale, how the bias is rounded depends on the shapes
+        require(w.scale.size > 1 or not bias.any(), f"a scale for each filter, or no bias, past {_MOST_GROUPS} groups")
+        one, scale = F32.type(1), x.scale * w.scale
+        return one, one, bias / scale, scale / out.scale, I32.type(0)
     return 1 / (1 / x.scale), w.scale, bias, 1 / out.scale, out.offset
 
 

@@ -27,7 +27,7 @@ _BOTH = "int8 uint8"
 
 
 def _check_weights(x: Side, w: Side, out: Side) -> None:
-    require_symmetric(*[w] * w.storage.signed)
+    require_symmetric(*[w] * w.storage.signed, role="weights")
     require(w.storage.signed or w.scale.size == 1, "uint8 weights with one scale")
     require(x.scale * w.scale / out.scale < 256, "a ratio of scales below 256")
 

@@ -149,6 +149,23 @@ def test_quantizing_inside_multiplies_exactly(device):
         compiled(x)
 
 
+@pytest.mark.parametrize(
+    ("function", "storage"),
+    [
+        (lambda a: -a * 2, "q4_0"),
+        (lambda a: abs(-a) / 4, "uint6"),
+        (lambda a: -np.negative(a), "nf4"),
+        (lambda a: -(a * 2), "q5_1"),
+        (lambda a: -qa.quantize(a, "int4", axis=0), "float32"),
+    ],
+)
+def test_a_chain_of_exact_steps_keeps_its_codes(host, function, storage):
+    q = qa.quantize(floats(8, 64), storage)
+    found, expected = qa.compile(function, strict=True)(q), function(q)
+    assert found.qtype == expected.qtype
+    assert_equal(found.codes, expected.codes)
+
+
 def test_writes_reach_arguments_that_overlap(device):
     def function(a, b, q):
         a += b

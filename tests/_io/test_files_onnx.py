@@ -296,6 +296,7 @@ def test_export(path):
     arrays = {f"{s} {name}": qa.quantize(x, s, **layout) for s in storages for name, layout in layouts.items()}
     arrays |= {name: qa.quantize(x, name) for name in ("q4_0", "mxfp8", "float8_e5m2", "float16", "bfloat16")}
     arrays |= {"view": arrays["int4 blocks"].T[3:], "plain": x, "q4_0.scale": np.arange(3), "one": qa.quantize(2.5)}
+    arrays |= {f"one {shape}": qa.quantize(x[0, :7].reshape(shape), "q4_0") for shape in ((7,), (1, 7), (7, 1))}
     qa.save(path, arrays, {"author": "é"})
     onnx.checker.check_model(path, full_check=True)
     session, loaded = ort.InferenceSession(path), qa.load(path, quantized=True)

@@ -189,6 +189,18 @@ def test_pytorchs_average_with_channels_first(host, shape):
     np.testing.assert_array_equal(found.codes, theirs("pytorch", "avg_pool2d", [x], x.qtype, **options))
 
 
+@pytest.mark.parametrize(("size", "each", "has_bias"), [(3, 1, True), (5, 1, True), (3, 4, True), (3, 1, False)])
+def test_pytorchs_convolution_of_many_groups(host, size, each, has_bias):
+    """The formula for fewer groups is off in a few codes of a million."""
+    draw, channels = Drawing("pytorch", size + each), 104 * each
+    x, codes = draw.array("uint8", (4, 50, 50, channels), 4), draw.rng.integers(-63, 64, (channels, each, size, size))
+    w = qa.QArray(codes, draw.scale(0.004, channels if has_bias else ()), storage="int8", axis=0 if has_bias else None)
+    arrays, grid = [x, w, F32(draw.rng.normal(size=channels) * has_bias)], draw.grid("uint8", 4)
+    options = {"stride": (1, 1), "padding": (size // 2,) * 2, "dilation": (1, 1), "groups": 104}
+    expected = theirs("pytorch", "conv2d", arrays, grid, **options)
+    np.testing.assert_array_equal(ours("pytorch", "conv2d", arrays, grid, **options).codes, expected)
+
+
 # A cell for each kind of expression. A kernel takes about a second to compile, so the script runs the rest.
 ON_A_DEVICE = [
     ("litert", "quantize", ("float32", "int8")),
