@@ -138,7 +138,7 @@ class Pool:
         """If `error` is a lack of memory, a second attempt, after freeing all that is kept only to save time."""
         if not is_exhaustion(error):
             raise error
-        for found in gc.get_objects():
+        for found in gc.get_referrers(Buffer):  # there may be no room for a list of all objects
             if type(found) is Buffer and found.derived:
                 found.derived = {}
         gc.collect()

@@ -67,6 +67,18 @@ def test_running_out_frees_the_pool_and_retries_before_it_raises():
     assert script(START, filling).split() == ["True", "True", "0"]
 
 
+def test_a_retry_drops_derived_data_and_takes_little_memory():
+    retrying = """
+        import tracemalloc
+        buffer, many = q._tensor.codes.buffer, [[] for _ in range(200000)]
+        buffer.derived = {"packed": None}
+        tracemalloc.start()
+        print(backend._pool.retried(MemoryError(), lambda: buffer.derived, "it"), tracemalloc.get_traced_memory()[1])
+    """
+    derived, peak = script(START, retrying).split()
+    assert derived == "{}" and int(peak) < 200000
+
+
 @pytest.mark.parametrize("where", ["name", "'numpy'"])
 def test_ctrl_c_at_every_step(where):
     """A real SIGINT, sent at the first, second, third... write of an operation that takes several."""
