@@ -45,7 +45,8 @@ INLINE void multiply_span(SUM sums[2][ROWS / 2], SUM parts[3][ROWS / 2], Columns
             SUM *plain = parts[2] + 4 * r;
             if (HAS_INTERCEPT) {
                 if (starts) UNROLL for (int i = 0; i < 4; i++) plain[i] = 0;
-                UNROLL for (int plane = PLANES - 1; plane >= 0; plane--) multiply(plain, ones, ones, rows[plane] + 2 * h);
+                UNROLL for (int plane = PLANES - 1; plane >= 0; plane--)
+                    multiply(plain, ones, ones, rows[plane] + 2 * h);
             }
             UNROLL for (int m = 0; m < 2; m++) {
                 SUM *total = sums[m] + 4 * r, *part = EXACT ? total : parts[m] + 4 * r;

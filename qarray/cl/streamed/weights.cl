@@ -189,7 +189,7 @@ INLINE uint in_unit(float x, float factor) {
     return word;
 }
 
-// Beside an intercept, the offset becomes the code nearest to zero, and the intercept its value. Then they never cancel.
+// Beside an intercept, the offset becomes the code nearest zero, and the intercept its value, so they can't cancel.
 INLINE void store_parameters(uint parameters, const Waiting *from) {
     UNROLL for (int i = 0; i < RUNS; i++) {
         const uint at = parameters + RUN_OF(i) * RUN_BYTES + 4 * PLACE_OF(i);
