@@ -51,7 +51,8 @@ def _info() -> Iterator[str]:
     for hardware in survey.usable:
         yield from _described(hardware)
         with options(device=hardware.device), trace() as ran:
-            QArray(np.ones((64, 64), np.uint8), 1) @ QArray(np.ones((64, 64), np.int8), 1)
+            # Few rows, or weights that lie across the summed axis, may go to a variant of their own.
+            QArray(np.ones((128, 128), np.uint8), 1) @ QArray(np.ones((128, 128), np.int8), 1).T
         names = ", ".join(variant.name for variant in dense(hardware.features))
         yield f"  product: {ran.events[-1].variant} (of {names})"
     yield "\nnumpy: the reference, on the host"

@@ -159,7 +159,7 @@ def test_quantizing_inside_multiplies_exactly(device):
         (lambda a: -qa.quantize(a, "int4", axis=0), "float32"),
     ],
 )
-def test_a_chain_of_exact_steps_keeps_its_codes(host, function, storage):
+def test_a_chain_of_exact_steps_keeps_its_codes(device, function, storage):
     q = qa.quantize(floats(8, 64), storage)
     found, expected = qa.compile(function, strict=True)(q), function(q)
     assert found.qtype == expected.qtype
