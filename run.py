@@ -53,7 +53,9 @@ if __name__ == "__main__":
     install(extra)
     if sys.argv[1] == "test":
         # Every core already has a test process; BLAS threads would only spin against them.
-        os.environ.setdefault("OMP_NUM_THREADS", "1")
+        # OMP_NUM_THREADS would also hold qarray to one thread, and so hide its races.
+        for name in ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
+            os.environ.setdefault(name, "1")
         # Nothing was compiled on installing, and the tests start many interpreters.
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     sys.exit(subprocess.call([PYTHON, *arguments, *sys.argv[2:]], cwd=ROOT))

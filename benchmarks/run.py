@@ -18,6 +18,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+sys.path.append(str(Path(__file__).resolve().parents[1] / "examples"))
+
+import blas
 import sweep
 from checks import WrongResult
 from rows import Row, Setup
@@ -128,12 +131,19 @@ def main() -> None:
     sys.stdout.reconfigure(line_buffering=True, errors="replace")
     setup = Setup(args.device, args.variant, args.quick, args.patience, args.models)
     hardware = f"{args.device.name} ({args.device.driver})" + (f", {CORES} cores" if args.suite == "cpu" else "")
-    report: dict[str, Any] = {"hardware": hardware, "variant": args.variant, "quick": args.quick}
+    report: dict[str, Any] = {
+        "hardware": hardware,
+        "blas": blas.description(),
+        "variant": args.variant,
+        "quick": args.quick,
+    }
     report |= {"qarray": qa.__version__, "seed": args.seed if args.sweep else None, "failed": [], "groups": {}}
     save(args.json, report)
     print(f"{args.device}: {hardware}" + ("\nA quick run: its figures mean nothing." if args.quick else ""))
-    if args.suite == "cpu" and (limits := [name for name in THREAD_LIMITS if name in os.environ]):
-        print(f"{limits[0]} is set, which may hold the peers back.")
+    if args.suite == "cpu":
+        print(report["blas"])
+        if limits := [name for name in THREAD_LIMITS if name in os.environ]:
+            print(f"{limits[0]} is set, which may hold the peers back.")
 
     rows = []
     for group in args.only:

@@ -10,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+import blas
 import llama
 from tokenizers import Tokenizer
 
@@ -63,7 +64,10 @@ def main() -> None:
     print()
     if len(times) > 3:  # the second token's time is that of compiling for one token
         rate = (len(times) - 3) / (times[-1] - times[2])
-        print(f"[first token after {times[1] - times[0]:.1f} s, then {rate:.0f} tokens a second]", file=sys.stderr)
+        where = f"; float32 is {blas.description()}" if args.weights == "float32" else ""
+        print(
+            f"[first token after {times[1] - times[0]:.1f} s, then {rate:.0f} tokens a second{where}]", file=sys.stderr
+        )
 
 
 if __name__ == "__main__":

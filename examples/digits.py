@@ -6,6 +6,7 @@ import functools
 import timeit
 from typing import Any
 
+import blas
 import numpy as np
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
@@ -41,7 +42,8 @@ def main() -> None:
     floats, images, labels = trained()
     layers, compiled = quantized(floats), qa.compile(forward)
 
-    print(f"{len(images)} test images\n\n{'':<9}{'accuracy':>9}{'model bytes':>13}{'ms':>8}")
+    print(f"{len(images)} test images; float32 is {blas.description()}")
+    print(f"\n{'':<9}{'accuracy':>9}{'model bytes':>13}{'ms':>8}")
     for name, function, model in (("float32", forward, floats), ("qarray", compiled, layers)):
         accuracy = np.mean(function(images, model) == labels)
         size = sum(weights.nbytes + bias.nbytes for weights, bias in model)

@@ -13,6 +13,7 @@ import inspect
 import time
 from typing import Any
 
+import blas
 import numpy as np
 from minilm import MODEL, Config, Encoder, forward
 
@@ -75,7 +76,7 @@ def main() -> None:
 
     floats, texts = Encoder.load(args.model), documentation()
     encoders, vectors = {"float32": floats, "qarray": quantized(floats)}, {}
-    print(f"{len(texts)} texts\n\n{'':<9}{'model bytes':>13}{'seconds':>9}")
+    print(f"{len(texts)} texts; float32 is {blas.description()}\n\n{'':<9}{'model bytes':>13}{'seconds':>9}")
     for name, encoder in encoders.items():
         encoder.embed(list(texts.values()))  # traces each shape, and compiles the kernels
         began = time.perf_counter()

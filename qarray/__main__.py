@@ -17,7 +17,7 @@ from ._base import settings
 from ._display.text import printable
 from ._io import table
 from .cl import discovery
-from .cl.drivers import cures, host
+from .cl.drivers import cures, host, threads
 from .cl.drivers.hardware import LOSSES, Hardware
 from .cl.gemm.family import dense
 
@@ -30,7 +30,7 @@ def _machine() -> Iterator[str]:
 
 def _described(hardware: Hardware) -> Iterator[str]:
     yield f"\n{hardware.device}: {hardware.device.name}"
-    yield f"  driver:  {hardware.device.driver}"
+    yield f"  driver:  {hardware.device.driver}" + (f", compiling for {hardware.target}" if hardware.target else "")
     causes = dict(hardware.narrowed)
     for feature, loss in LOSSES.items():
         if feature in causes or (feature in ("divide", "float64") and feature not in hardware.features):
@@ -55,6 +55,8 @@ def _info() -> Iterator[str]:
             QArray(np.ones((128, 128), np.uint8), 1) @ QArray(np.ones((128, 128), np.int8), 1).T
         names = ", ".join(variant.name for variant in dense(hardware.features))
         yield f"  product: {ran.events[-1].variant} (of {names})"
+        if hardware.device.kind == "cpu":
+            yield f"  threads: {min(hardware.handle.max_compute_units, threads.allowed())}"
     yield "\nnumpy: the reference, on the host"
     yield from _passed_over(survey)
     if (name := settings.get("device")) != "auto":

@@ -168,8 +168,10 @@ class QArray(Methods):
         """Where the codes are. Those that no OpenCL device has touched are on ``"numpy"``."""
         return namespace.device_for(namespace.asker(), _devices.device_of(self._tensor.codes))
 
-    def to_device(self, device: str) -> QArray:
+    def to_device(self, device: str, *, stream: None = None) -> QArray:
         """A copy on that device. Under ``device="auto"``, operations on it run there."""
+        if stream is not None:
+            raise ValueError(f"each device has one queue, so stream must be None; got {stream!r}")
         backend = _devices.named(_devices.checked_name(device))
         return wrap(exact.copied(Job("to_device", backend), self._tensor))
 

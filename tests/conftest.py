@@ -2,13 +2,16 @@
 
 QARRAY_TEST_DEVICES lists the OpenCL devices to test, such as "gpu" or "cpu,cpu:1". The default is all of them.
 Compiling kernels takes most of the time, so CPUs get fewer cases unless they are named: two of each test's for each
-variant, or one of a DEAR test's, and on a second driver only the kernel tests in CORE.
+variant, or one of a DEAR test's, and on a second driver only the kernel tests in CORE. Which cases those are changes
+with each commit; QARRAY_TEST_TURN repeats another commit's. With no driver the tests fail, unless the list is "none".
 """
 
 import collections
+import contextlib
 import gc
 import os
 import re
+import subprocess
 import zlib
 from pathlib import Path
 
@@ -31,7 +34,10 @@ settings.register_profile("long", settings.get_profile("quick"), derandomize=Fal
 settings.load_profile(os.environ.get("QARRAY_TEST_PROFILE", "quick"))
 
 chosen = os.environ.get("QARRAY_TEST_DEVICES")
-OPENCL = chosen.split(",") if chosen else qa.devices()[:-1]
+OPENCL = [] if chosen == "none" else chosen.split(",") if chosen else qa.devices()[:-1]
+if not OPENCL and not chosen:
+    reasons = "; ".join(discovery.survey().passed_over)
+    raise pytest.UsageError(f"no OpenCL device works: {reasons}. QARRAY_TEST_DEVICES=none tests NumPy's alone.")
 PRODUCTS = [(device, variant.name) for device in OPENCL for variant in dense(_devices.named(device).features)]
 ON_THE_HOST = ("scatter", "sort", "argsort", "partition")
 
@@ -45,6 +51,17 @@ DEAR = re.compile(
 ON_A_CPU = re.compile(r"[\[-](cpu(:\d)?(-(amx|vnni|avx2|neon|portable))?)[\]-]")
 
 
+def commit():
+    with contextlib.suppress(OSError):
+        done = subprocess.run(["git", "rev-parse", "HEAD"], cwd=Path(__file__).parent, capture_output=True, text=True)
+        return done.stdout[:7]
+    return ""
+
+
+# Set for the workers, which must agree even if a commit is made while they start.
+TURN = os.environ.setdefault("QARRAY_TEST_TURN", commit())
+
+
 def pytest_collection_modifyitems(config, items):
     if chosen or any("[" in argument for argument in config.args):
         return
@@ -56,7 +73,7 @@ def pytest_collection_modifyitems(config, items):
             cases[item.path, item.originalname, device[1]].append(item)
     for (_, name, variant), listed in cases.items():
         # Each test and variant starts at another case, so that they do not all take the same ones.
-        first, kept = zlib.crc32(f"{name} {variant}".encode()), 1 if DEAR.match(name) else 2
+        first, kept = zlib.crc32(f"{name} {variant} {TURN}".encode()), 1 if DEAR.match(name) else 2
         spare |= set(listed) - {listed[(first + i * len(listed) // kept) % len(listed)] for i in range(kept)}
     config.hook.pytest_deselected(items=list(spare))
     items[:] = [item for item in items if item not in spare]
@@ -69,7 +86,8 @@ def pytest_collection_finish():
 
 
 def pytest_report_header():
-    return [f"{device}: {device.name}, {device.driver}" for device in qa.devices() if device in OPENCL]
+    tested = [f"{device}: {device.name}, {device.driver}" for device in qa.devices() if device in OPENCL]
+    return [*tested, f"QARRAY_TEST_TURN={TURN}"]
 
 
 def only_on(device, variant=None, request=None):
@@ -162,10 +180,9 @@ def untried(tmp_path):
 def only_the_wheel():
     """The PoCL that is installed with qarray. Its ways are known, and it starts soonest."""
     library = next((Path(installed.extension()).parent / ".libs").glob("libpocl*.so"), None)
-    knows_the_cpu = any("Language 3.0" in device.driver for device in qa.devices())
-    return {"OCL_ICD_VENDORS": library, "OCL_ICD_FILENAMES": None} if library and knows_the_cpu else {}
+    return {"OCL_ICD_VENDORS": library, "OCL_ICD_FILENAMES": None} if library else {}
 
 
 @pytest.fixture
 def wheel(untried):
-    return untried | (only_the_wheel() or pytest.skip("no PoCL wheel that works on this CPU"))
+    return untried | (only_the_wheel() or pytest.skip("there is no PoCL wheel for this system"))

@@ -148,3 +148,10 @@ def test_kernels_that_count_in_64_bits(opencl, monkeypatch):
         for program, _ in _devices.named(opencl).programs.built
         if program.kernel in ("matmul", "streamed")
     )
+
+
+def test_to_device_takes_the_array_apis_stream():
+    q = qa.QArray([1, 2], 1)
+    assert q.to_device("numpy", stream=None).tolist() == [1, 2]
+    with pytest.raises(ValueError, match="stream must be None"):
+        q.to_device("numpy", stream=1)

@@ -45,9 +45,9 @@ def _masks(number: Any, kept: Any) -> bool:
     return 0 < largest * 2 ** (kept._tensor.format.in_bytes.bits / 2) < abs(float(number))
 
 
-@handles(ON_DEVICE, "clip")
+@handles(ON_DEVICE, "clip", passes="min max")
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **options: Any) -> Any:
     operation, inputs = operations.for_clip(a, options.pop("min", a_min), options.pop("max", a_max))
-    if options or not all(map(is_real, inputs)):
+    if not all(map(is_real, inputs)):
         return NotImplemented
     return evaluate("clip", single(operation, len(inputs)), dict(zip(("a", "min", "max"), inputs)), out=out, warns=True)

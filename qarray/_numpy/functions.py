@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from .._array import QArray
 from . import choosing, dask, fallback, gathers, joins, products, reductions, scatters, tables, views  # noqa: F401
-from .handlers import ON_DEVICE, REARRANGING, named
+from .handlers import ON_DEVICE, REARRANGING, named, parameters_of
 
 _WRITE_THEIR_FIRST = set(named("copyto put putmask place put_along_axis fill_diagonal"))
 
@@ -41,8 +40,6 @@ def _written(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
 
 @functools.cache
 def _out_position(function: Any) -> int | None:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except ValueError:  # before NumPy 2.4, functions written in C have no signature
+    if not (parameters := parameters_of(function)):
         return 2 if function in (np.dot, np.concatenate) else None
     return next((i for i, p in enumerate(parameters) if p.name == "out" and p.kind is not p.KEYWORD_ONLY), None)

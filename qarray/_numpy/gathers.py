@@ -14,7 +14,7 @@ from .._engine.job import Job
 from .._engine.planning import planned
 from .._engine.tensor import Tensor
 from .._ir.view import View
-from .handlers import ON_DEVICE, REARRANGING, Handler, all_quantized, handles, handles_each, into
+from .handlers import ON_DEVICE, REARRANGING, Handler, all_quantized, handles, handles_each, holds_nan, into
 
 
 def along(a: Any, axis: Any, choose: Handler) -> Any:
@@ -90,31 +90,41 @@ def _tile(A: Any, reps: Any) -> Any:
     return tiled if set(counts) - {1} else tiled.copy()
 
 
-@handles_each(REARRANGING, "sort partition")
-def _sort(function: Handler, a: Any, *args: Any, **kwargs: Any) -> Any:
+@handles(REARRANGING, "sort")
+def _sort(
+    a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None, descending: Any = None
+) -> Any:
     """Codes sort as their values do. Under several scales the array is widened first."""
-    given = dict(zip(("kth", "axis") if function is np.partition else ("axis",), args)) | kwargs
-    rest = {key: value for key, value in given.items() if key != "axis"}
-    if len(args) > len(given) - len(kwargs):
-        rest["kind"] = args[len(given) - len(kwargs)]
-    tensor, axis = _ordered_along(a, given.get("axis", -1))
-    storage = tensor.format
-    if function is np.sort and sorting.takes(tensor):
-        np.sort(np.empty(0), **rest)  # checks the arguments, none of which can change the codes
-        return wrap(planned(sorting.sorted_along, tensor, axis))
+    np.sort(np.empty(0), -1, kind, order, stable=stable)  # checks the arguments, none of which can change the codes
+    if descending and holds_nan(a):  # NaN stays last
+        return np.take_along_axis(
+            a.ravel() if axis is None else a, np.argsort(np.negative(a.dequantize()), axis), axis or 0
+        )
+    tensor, axis = _ordered_along(a, axis)
+    if sorting.takes(tensor):
+        found = wrap(planned(sorting.sorted_along, tensor, axis))
+    else:
+        found = _on_the_host(np.sort, np.argsort, tensor, axis, kind=kind, stable=stable)
+    return np.flip(found, axis).copy() if descending else found
 
+
+@handles(REARRANGING, "partition")
+def _partition(a: Any, kth: Any, axis: Any = -1, kind: Any = "introselect", order: Any = None) -> Any:
+    return _on_the_host(np.partition, np.argpartition, *_ordered_along(a, axis), kth=kth, kind=kind, order=order)
+
+
+def _on_the_host(function: Handler, indirectly: Handler, tensor: Tensor, axis: int, **options: Any) -> QArray:
     def ordered() -> Any:
         codes = tensor.codes.read()
-        if storage.is_ordered:
-            return function(codes, axis=axis, **rest)
-        indices: Handler = np.argpartition if function is np.partition else np.argsort
-        return np.take_along_axis(codes, indices(storage.ranks(codes), axis=axis, **rest), axis)
+        if tensor.format.is_ordered:
+            return function(codes, axis=axis, **options)
+        return np.take_along_axis(codes, indirectly(tensor.format.ranks(codes), axis=axis, **options), axis)
 
     codes = tracing.timed(function.__name__, "numpy", "reference", ordered)
     return wrap(Tensor(View.of(codes, tensor.codes.dtype), tensor.grid))
 
 
-@handles(REARRANGING, "argsort")
+@handles(REARRANGING, "argsort", passes="kind order stable")
 def _argsort(a: Any, axis: Any = -1, *args: Any, **kwargs: Any) -> Any:
     varying = a._tensor.varying
     if (

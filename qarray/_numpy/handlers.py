@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -22,28 +25,57 @@ def named(names: str) -> list[Any]:
     """NumPy's functions of those dotted names, less any that this version lacks."""
     found = []
     for name in names.split():
-        module, _, last = name.rpartition(".")
-        found.append(vars(getattr(np, module) if module else np).get(last))
+        *modules, last = name.split(".")
+        found.append(vars(functools.reduce(getattr, modules, np)).get(last))
     return [function for function in found if function is not None]
 
 
-def handles(table: dict[Any, Handler], names: str) -> Callable[[H], H]:
+def handles(table: dict[Any, Handler], names: str, passes: str = "") -> Callable[[H], H]:
+    """`passes` names the arguments that the handler understands among its `*args` and `**kwargs`."""
+
     def register(handler: H) -> H:
-        table.update(dict.fromkeys(named(names), handler))
+        table.update({function: guarded(function, handler, passes) for function in named(names)})
         return handler
 
     return register
 
 
-def handles_each(table: dict[Any, Handler], names: str) -> Callable[[H], H]:
+def handles_each(table: dict[Any, Handler], names: str, passes: str = "") -> Callable[[H], H]:
     """For a handler that takes NumPy's own function as its first argument."""
 
     def register(handler: H) -> H:
         for function in named(names):
-            table[function] = lambda *args, _function=function, **kwargs: handler(_function, *args, **kwargs)
+            table[function] = guarded(function, functools.partial(handler, function), passes)
         return handler
 
     return register
+
+
+def guarded(function: Any, handler: Handler, passes: str) -> Handler:
+    """Leaves a call to NumPy if it has an argument that the handler does not name, such as one that NumPy added."""
+
+    @functools.cache
+    def limits() -> tuple[set[str], float]:
+        own = inspect.signature(handler).parameters.values()
+        known = {p.name for p in own if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)} | {*passes.split()}
+        if not any(p.kind is p.VAR_POSITIONAL for p in own):
+            return known, sum(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in own)
+        theirs = enumerate(parameters_of(function))
+        unknown = (i for i, p in theirs if p.kind is p.POSITIONAL_OR_KEYWORD and p.name not in known)
+        return known, next(unknown, math.inf)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        known, most = limits()
+        return handler(*args, **kwargs) if len(args) <= most and known.issuperset(kwargs) else NotImplemented
+
+    return call
+
+
+def parameters_of(function: Any) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except ValueError:  # before NumPy 2.4, functions written in C have no signature
+        return []
 
 
 def stand_in(x: Any) -> Any:

@@ -32,7 +32,7 @@ _BY_INDEX = ("edge", "reflect", "symmetric", "wrap")
 @handles(ON_DEVICE, "concatenate")
 def _concatenate(arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind") -> Any:
     arrays = list(arrays)
-    if not all_quantized(*arrays) or not is_float32(dtype):
+    if not all_quantized(*arrays) or not is_float32(dtype) or casting not in ("safe", "same_kind", "unsafe"):
         return NotImplemented
     if axis is None:
         arrays, axis = [np.ravel(x) for x in arrays], 0
@@ -46,7 +46,7 @@ def _concatenate(arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = No
     return into(out, wrap(planned(joining.concatenate, axis, shape, *[x._tensor for x in arrays])))
 
 
-@handles(ON_DEVICE, "stack")
+@handles(ON_DEVICE, "stack", passes="dtype casting")
 def _stack(arrays: Any, axis: int = 0, out: Any = None, **options: Any) -> Any:
     arrays = list(arrays)
     if not all_quantized(*arrays) or len({x.shape for x in arrays}) != 1:
@@ -54,7 +54,7 @@ def _stack(arrays: Any, axis: int = 0, out: Any = None, **options: Any) -> Any:
     return _concatenate([np.expand_dims(x, axis) for x in arrays], axis, out, **options)
 
 
-@handles_each(ON_DEVICE, "vstack hstack dstack column_stack")
+@handles_each(ON_DEVICE, "vstack hstack dstack column_stack", passes="dtype casting")
 def _stack_along(function: Handler, tup: Any, **options: Any) -> Any:
     if not all_quantized(*tup):
         return NotImplemented
@@ -92,7 +92,7 @@ def _block(arrays: Any) -> Any:
     return joined(arrays, depths[0]) if depths[0] else arrays.copy()
 
 
-@handles(ON_DEVICE, "pad")
+@handles(ON_DEVICE, "pad", passes="constant_values reflect_type")
 def _pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Any:
     widths = np.asarray(pad_width)
     if widths.dtype.kind != "i" or widths.min(initial=0) < 0 or not array.ndim:

@@ -20,8 +20,8 @@ Labels = Sequence[Hashable]
 
 
 @handles(ON_DEVICE, "matmul linalg.matmul")
-def _matmul(a: Any, b: Any, /, out: Any = None, **others: Any) -> Any:
-    if others or not (is_real(a) and is_real(b)):
+def _matmul(a: Any, b: Any, /, out: Any = None) -> Any:
+    if not (is_real(a) and is_real(b)):
         return NotImplemented
     return matmul(a, b) if out is None else product_of(a, b, out=out, warns=True)
 
@@ -99,18 +99,19 @@ _CORE_SUMS = {"vecdot": "...k,...k->...", "matvec": "...ik,...k->...i", "vecmat"
 
 
 @handles_each(ON_DEVICE, "vecdot linalg.vecdot matvec vecmat")
-def _core_sum(function: Handler, a: Any, b: Any, /, out: Any = None, **others: Any) -> Any:
-    if function.__name__ == "vecdot" and "axis" in others:
-        axis = others.pop("axis")
+def _core_sum(function: Handler, a: Any, b: Any, /, out: Any = None, *, axis: Any = None) -> Any:
+    if axis is not None:
+        if function.__name__ != "vecdot":
+            return NotImplemented
         a, b = np.moveaxis(a, axis, -1), np.moveaxis(b, axis, -1)
-    return NotImplemented if others else _einsum(_CORE_SUMS[function.__name__], a, b, out=out)
+    return _einsum(_CORE_SUMS[function.__name__], a, b, out=out)
 
 
 @handles(ON_DEVICE, "einsum")
-def _einsum(*operands: Any, out: Any = None, optimize: Any = False, **others: Any) -> Any:
-    if not others and out is None and (view := einsum_view(*operands)) is not NotImplemented:
+def _einsum(*operands: Any, out: Any = None, optimize: Any = False) -> Any:
+    if out is None and (view := einsum_view(*operands)) is not NotImplemented:
         return view
-    if others or len(operands) != 3 or not isinstance(operands[0], str):
+    if len(operands) != 3 or not isinstance(operands[0], str):
         return NotImplemented
     term = r"([a-zA-Z]*(?:\.\.\.)?[a-zA-Z]*)"
     if not (parsed := re.fullmatch(f"{term},{term}(?:->{term})?", operands[0].replace(" ", ""))):

@@ -45,21 +45,17 @@ def _reduce(
     return into(out, result)
 
 
-@handles(ON_DEVICE, "sum")
-def _sum(
-    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: Any = False, *more: Any, **others: Any
-) -> Any:
-    return (
-        NotImplemented if more else _reduce("sum", a, axis, out, keepdims, others | {"dtype": dtype}, reductions.total)
-    )
+@handles(ON_DEVICE, "sum", passes="where")
+def _sum(a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: Any = False, **others: Any) -> Any:
+    return _reduce("sum", a, axis, out, keepdims, others | {"dtype": dtype}, reductions.total)
 
 
-@handles(ON_DEVICE, "mean")
+@handles(ON_DEVICE, "mean", passes="where")
 def _mean(a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: Any = False, **others: Any) -> Any:
     return _reduce("mean", a, axis, out, keepdims, others | {"dtype": dtype}, reductions.mean)
 
 
-@handles_each(ON_DEVICE, "var std")
+@handles_each(ON_DEVICE, "var std", passes="where")
 def _variance(
     function: Handler,
     a: Any,
@@ -74,12 +70,10 @@ def _variance(
     return _reduce(name, a, axis, out, keepdims, others | {"dtype": dtype}, reductions.variance, ddof, name == "std")
 
 
-@handles_each(ON_DEVICE, "max amax min amin")
-def _extreme(
-    function: Handler, a: Any, axis: Any = None, out: Any = None, keepdims: Any = False, *more: Any, **others: Any
-) -> Any:
+@handles_each(ON_DEVICE, "max amax min amin", passes="where")
+def _extreme(function: Handler, a: Any, axis: Any = None, out: Any = None, keepdims: Any = False, **others: Any) -> Any:
     name = function.__name__[-3:]
-    return NotImplemented if more else _reduce(name, a, axis, out, keepdims, others, _picked, name == "max", keepdims)
+    return _reduce(name, a, axis, out, keepdims, others, _picked, name == "max", keepdims)
 
 
 def _picked(job: Job, x: Tensor, axes: Shape, largest: bool, keepdims: bool, skips: bool = False) -> Result:
@@ -112,7 +106,7 @@ def _count_nonzero(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
     return _reduce("count_nonzero", a, axis, None, keepdims, {}, reductions.nonzero)
 
 
-@handles_each(ON_DEVICE, "any all")
+@handles_each(ON_DEVICE, "any all", passes="where")
 def _truth(function: Handler, a: Any, axis: Any = None, out: Any = None, keepdims: Any = False, **others: Any) -> Any:
     return _reduce(function.__name__, a, axis, out, keepdims, others, _enough_nonzero, function is np.all)
 
@@ -151,7 +145,9 @@ _SKIPPING: dict[str, tuple[Handler, tuple[str, ...], str]] = {
 }
 
 
-@handles_each(ON_DEVICE, "nansum nanmean nanvar nanstd nanmax nanmin nanargmax nanargmin")
+@handles_each(
+    ON_DEVICE, "nansum nanmean nanvar nanstd nanmax nanmin nanargmax nanargmin", "axis dtype out ddof keepdims where"
+)
 def _skipping_nan(function: Handler, a: Any, *args: Any, **kwargs: Any) -> Any:
     name = function.__name__.removeprefix("nan")
     if not holds_nan(a):

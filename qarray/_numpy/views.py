@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided, sliding_window_view
+from numpy.lib.stride_tricks import as_strided
 
 from .._array import QArray, wrap
 from .._base import checks
@@ -24,12 +24,17 @@ _ORIGIN = np.zeros(1, np.uint8)
     REARRANGING,
     "shape ndim size can_cast common_type result_type iscomplexobj isrealobj einsum_path "
     "diag_indices_from tril_indices_from triu_indices_from",
+    passes="a x axis from_ to casting optimize arr k",
 )
 def _of_shape(function: Handler, *args: Any, **kwargs: Any) -> Any:
     return function(*map(stand_in, args), **{key: stand_in(value) for key, value in kwargs.items()})
 
 
-@handles_each(REARRANGING, "transpose swapaxes moveaxis rollaxis matrix_transpose linalg.matrix_transpose")
+@handles_each(
+    REARRANGING,
+    "transpose swapaxes moveaxis rollaxis matrix_transpose linalg.matrix_transpose",
+    "axes axis axis1 axis2 source destination start",
+)
 def _permute(function: Handler, a: Any, *args: Any, **kwargs: Any) -> Any:
     return wrap(a._tensor.transposed(permutation(function, a.ndim, *args, **kwargs)))
 
@@ -40,7 +45,7 @@ def permutation(function: Handler, ndim: int, *args: Any, **kwargs: Any) -> list
     return [stride - 1 for stride in function(marked, *args, **kwargs).strides]
 
 
-@handles_each(REARRANGING, "squeeze expand_dims")
+@handles_each(REARRANGING, "squeeze expand_dims", passes="axis")
 def _add_or_drop_axes(function: Handler, a: Any, *args: Any, **kwargs: Any) -> Any:
     return reshape(a, function(stand_in(a), *args, **kwargs).shape)
 
@@ -99,7 +104,10 @@ def _view_like(view: View, result: Array) -> View:
     return View(view.buffer, view.dtype, result.shape, result.strides, view.start + (moved if result.size else 0))
 
 
-@handles_each(REARRANGING, "flip fliplr flipud rot90 diagonal linalg.diagonal")
+@handles_each(
+    REARRANGING, "flip fliplr flipud rot90 diagonal linalg.diagonal", passes="a axis axes k offset axis1 axis2"
+)
+@handles_each(REARRANGING, "lib.stride_tricks.sliding_window_view", passes="x window_shape axis")
 def _restride(function: Handler, m: Any = None, *args: Any, **kwargs: Any) -> Any:
     """NumPy makes the same view of the codes and of their parameters, broadcast to them."""
     if not all_quantized(m) or m.ndim == 0:
@@ -133,9 +141,6 @@ def einsum_view(*operands: Any) -> Any:
     return _restride(of, a) if np.may_share_memory(of(probe), probe) else NotImplemented
 
 
-REARRANGING[sliding_window_view] = lambda *args, **kwargs: _restride(sliding_window_view, *args, **kwargs)
-
-
 @handles_each(REARRANGING, "split array_split hsplit vsplit dsplit")
 def _split(function: Handler, ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
     if not all_quantized(ary):
@@ -159,8 +164,8 @@ def _unstack(x: Any, /, *, axis: int = 0) -> Any:
 
 
 @handles(REARRANGING, "real real_if_close")
-def _real(val: QArray = NotImplemented, *args: Any, **kwargs: Any) -> QArray:
-    return val
+def _real(val: Any = None, tol: Any = 100, *, a: Any = None) -> QArray:
+    return a if val is None else val
 
 
 @handles(REARRANGING, "imag")
@@ -186,7 +191,7 @@ def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -
     return None
 
 
-@handles_each(REARRANGING, "zeros_like empty_like")
+@handles_each(REARRANGING, "zeros_like empty_like", passes="prototype device")
 def _zeros_like(
     function: Handler,
     a: Any = None,
@@ -210,7 +215,7 @@ def _zeros_like(
     return wrap(results.filled(job, results.destination(job, fitting.blank_like(grid, shape), shape)))
 
 
-@handles_each(REARRANGING, "ones_like full_like")
+@handles_each(REARRANGING, "ones_like full_like", passes="fill_value dtype order subok shape device")
 def _filled_like(function: Handler, a: Any, *args: Any, **kwargs: Any) -> Any:
     """An ndarray, unless `a` is elastic: its grid may have no code for the value."""
     if all_quantized(a) and a.elastic:
@@ -223,7 +228,7 @@ def _filled_like(function: Handler, a: Any, *args: Any, **kwargs: Any) -> Any:
     return function(stand_in(a), *args, **kwargs)
 
 
-@handles_each(REARRANGING, "shares_memory may_share_memory")
+@handles_each(REARRANGING, "shares_memory may_share_memory", passes="max_work")
 def _shares(function: Handler, a: Any, b: Any, *args: Any, **kwargs: Any) -> bool:
     if not all_quantized(a, b) or a._tensor.codes.buffer is not b._tensor.codes.buffer:
         return False

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import subprocess
 import sys
 import tempfile
@@ -12,7 +11,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
-from ..cl.drivers import trial
+from ..cl.drivers import threads, trial
 from ..cl.drivers.hardware import Hardware
 from ..cl.gemm.family import dense
 from .child import MARK
@@ -46,7 +45,7 @@ def outcomes(hardware: Hardware, limit: float) -> Iterator[Outcome]:
     running: list[_Child] = []
     with contextlib.ExitStack() as stack:
         while waiting or running:
-            while waiting and len(running) < min(os.cpu_count() or 1, _MOST_CHILDREN):
+            while waiting and len(running) < min(threads.allowed(), _MOST_CHILDREN):
                 family, output = waiting.popleft(), stack.enter_context(tempfile.TemporaryFile())
                 process = subprocess.Popen(
                     [trial.interpreter(), "-c", _CHILD.format(sys.path), hardware.device, family],

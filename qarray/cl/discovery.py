@@ -90,7 +90,7 @@ def _survey(retry: bool) -> Survey:
 
 def _judged(cl: Any, handles: list[Any], fingerprint: str | None, retry: bool) -> list[Hardware | str]:
     """Each device with the features that it has earned, or why it is passed over. The trials run side by side."""
-    from .drivers import background, conformance, installed, trust
+    from .drivers import background, bundled, conformance, host, installed, trust
     from .gemm.family import dense
 
     def checks(features: frozenset[str]) -> list[conformance.Check]:
@@ -100,12 +100,16 @@ def _judged(cl: Any, handles: list[Any], fingerprint: str | None, retry: bool) -
         if reason := objection(cl, handle):
             return reason
         device = Device(kind_of(cl, handle), handle.name.strip(), f"{handle.platform.name} {handle.driver_version}")
-        features = claims(cl, handle)
+        hardware = Hardware(device, handle, claims(cl, handle), (), fingerprint)
+        if bundled.retarget(
+            handle.int_ptr, handle.driver_version, target := bundled.target_for(host.instruction_sets())
+        ):
+            hardware = hardware._replace(target=target)
         if fingerprint is not None:
-            return trust.earned(Hardware(device, handle, features, (), fingerprint), checks, retry)
+            return trust.earned(hardware, checks, retry)
         if handle.platform.name == POCL and installed.lacks_linker():
             return cures.NO_LINKER
-        return Hardware(device, handle, features - {"own_header", "direct"})
+        return hardware._replace(features=hardware.features - {"own_header", "direct"})
 
     return [task.result() for task in [background.Task(functools.partial(judge, handle)) for handle in handles]]
 
@@ -152,15 +156,11 @@ def _pyopencl() -> Any:
 
 def _load(cl: Any, extension: str | None, drivers: list[str], passed_over: list[str]) -> list[Any]:
     """Loads the drivers into this process, and returns their devices."""
-    from .drivers import folders, installed
+    from .drivers import installed
 
-    changes: dict[str, str | None] = {}
-    cache = folders.pocl()
-    if cache and (cache != folders.pocl_default() or "HOME" not in os.environ):  # with no HOME, users would share one
-        changes["POCL_CACHE_DIR"] = cache
     steering: Any = installed.only(drivers, extension) if extension else contextlib.nullcontext({})
     is_steered = bool(os.environ.get("OCL_ICD_VENDORS"))
-    with steering as more, installed.environment({**changes, **more}):
+    with steering as more, installed.environment({**installed.pocl_settings(), **more}):
         return _list(cl, passed_over, is_steered)
 
 

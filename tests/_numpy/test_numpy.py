@@ -307,3 +307,28 @@ def test_unknown_array_types_get_their_turn():
     q = qa.quantize([1, 2])
     assert q + Other() == np.concatenate([q, Other()]) == "theirs"
     assert (q + np.ma.masked_equal([1, 2], 1)).mask.tolist() == [True, False]
+
+
+@pytest.mark.parametrize(("name", "arguments"), [x for x in CALLS if find(x[0]) in TABLES["device"] | TABLES["codes"]])
+def test_no_handler_takes_an_argument_that_it_does_not_know(name, arguments):
+    handler = (handlers.ON_DEVICE | handlers.REARRANGING)[find(name)]
+    assert eval(f"f({arguments}, added_later=True)", {"np": np, "f": handler}, operands("tensor")) is NotImplemented
+
+
+def test_a_new_positional_argument_is_not_ignored_either():
+    def numpys(a, axis=0, added_later=False): ...
+
+    for handler, passes in [(lambda a, *args, **kwargs: "ours", "axis"), (lambda a, axis=0: "ours", "")]:
+        guarded = handlers.guarded(numpys, handler, passes)
+        assert (guarded(1, 2), guarded(1, axis=2), guarded(1, 2, True)) == ("ours", "ours", NotImplemented)
+
+
+@pytest.mark.parametrize("axis", [0, -1, None])
+@pytest.mark.parametrize("kind", [{}, {"missing": True}, {"qtype": "float16"}, {"axis": 0}], ids=str)
+def test_sorting_downwards_leaves_nan_last(host, kind, axis):
+    x = np.random.default_rng(0).normal(size=(5, 7))
+    x[1, 2] = np.nan if kind.keys() & {"missing", "qtype"} else 0
+    q = qa.quantize(x, **kind)
+    # As NumPy 2.5 and later pass it on.
+    found = q.__array_function__(np.sort, [qa.QArray], (q, axis), {"descending": True})
+    np.testing.assert_allclose(found.dequantize(), -np.sort(-q.dequantize(), axis), atol=1e-6)

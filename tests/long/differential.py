@@ -152,7 +152,7 @@ def outcomes(run, pieces, jobs):
     if jobs == 1:
         yield from (run_family(run, cases) for cases in pieces)
         return
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
         futures = [pool.submit(run_family, run, cases) for cases in pieces]
         for cases, future in zip(pieces, futures):

@@ -1,6 +1,6 @@
 """Sets up other drivers and CPUs in a folder, and runs the self-test on each. It takes too long for CI.
 
-    python tests/long/drivers.py --folder /tmp/drivers wheel zen4 debian conda homebrew intel mesa zen5 arm64
+    python tests/long/drivers.py --folder /tmp/drivers wheel debian conda homebrew intel mesa zen5 nehalem arm64
 
 It needs x86-64 Debian, the right to run apt-get, and conda, mamba or micromamba. Each driver is installed by the
 command that qarray's own messages give. With `--pytest ARGUMENTS`, that runs in place of the self-test.
@@ -21,18 +21,18 @@ sys.path.insert(0, str(ROOT))
 
 from qarray.cl.drivers import cures  # noqa: E402
 
-PACKAGES = ["filelock", "ml_dtypes", "numpy", "platformdirs", "pyopencl", "pytest", "pytest-xdist", "hypothesis"]
-WHEEL = "pocl-binary-distribution"
-ZEN_5 = "qemu-x86_64-static -cpu EPYC-Milan,family=26,model=2,check=off"
-WORK = """
-import warnings, numpy as np, qarray as qa
-codes = np.random.default_rng(0).integers(-128, 128, (200, 200), np.int8)
-with warnings.catch_warnings(record=True) as warned:
-    warnings.simplefilter("always")
-    q = qa.QArray(codes, 1)
-    assert np.array_equal((q @ q).codes, codes.astype(int) @ codes) and q.sum() == codes.sum()
-print((q @ q).device, len(warned), *(warning.message for warning in warned))
-"""
+PACKAGES = [
+    "filelock",
+    "ml_dtypes",
+    "numpy",
+    "platformdirs",
+    "pyopencl",
+    "tqdm",
+    "pytest",
+    "pytest-xdist",
+    "hypothesis",
+]
+WHEEL = "pocl-binary-distribution==3.0"
 
 
 def run(*command, **options):
@@ -77,16 +77,6 @@ def wheel(folder):
     return environment(folder, WHEEL), nothing_from_the_system(folder), "Language 3.0"
 
 
-def zen4(folder):
-    """On a real Zen 4, run `wheel` instead."""
-    flags = Path("/proc/cpuinfo").read_text().split()
-    if not {"cpuid_fault", "avx512f"} <= set(flags):
-        sys.exit("zen4 needs a CPU with the flags cpuid_fault and avx512f")
-    python, variables, driver = wheel(folder)
-    run("gcc", "-shared", "-fPIC", "-O", "-o", folder / "as_zen4.so", Path(__file__).with_name("as_zen4.c"))
-    return python, variables | {"LD_PRELOAD": folder / "as_zen4.so"}, driver
-
-
 def debian(folder):
     apt(shlex.split(cures.APT)[-1])
     return environment(folder), {}, "debian"
@@ -115,29 +105,25 @@ def mesa(folder):
     return python, {"OCL_ICD_VENDORS": library, "RUSTICL_ENABLE": "llvmpipe", "LP_CL": "1"}, "rusticl"
 
 
-def zen5(folder):
-    """The bundled driver does not know family 26. Each cure that the warning names must then give a device."""
+def emulated(folder, cpu):
+    """The bundled driver on another CPU, under qemu."""
     apt("qemu-user-static")
-    shutil.rmtree(folder, ignore_errors=True)
-    native = environment(folder, WHEEL)
-    python = script(folder / "bin/python-zen5", f'exec {ZEN_5} -0 "$0" {native} "$@"')
+    native, variables, driver = wheel(folder)
+    return (
+        script(folder / "bin/python-qemu", f'exec qemu-x86_64-static -cpu {cpu} -0 "$0" {native} "$@"'),
+        variables,
+        driver,
+    )
 
-    def work(interpreter=python, **variables):
-        with tempfile.TemporaryDirectory() as cache:
-            printed = run(interpreter, "-c", WORK, env=inherited(variables, cache), stdout=subprocess.PIPE, text=True)
-        print(printed.stdout, end="", flush=True)
-        return printed.stdout
 
-    # Also where only the first process is emulated, so that the trial sees another CPU.
-    outer = script(folder / "outer", f'exec {ZEN_5} {native} "$@"')
-    for interpreter in (python, outer):
-        warning = work(interpreter, **nothing_from_the_system(folder))
-        assert warning.startswith("numpy 1 ") and all(cure in warning for cure in (cures.APT, cures.CONDA, cures.INTEL))
-    apt(shlex.split(cures.APT)[-1])
-    for interpreter in (python, outer):
-        assert work(interpreter).strip() == work(interpreter, CONDA_PREFIX=conda_pocl(folder)).strip() == "cpu 0"
-    run(native, "-m", *shlex.split(cures.INTEL), "-q")
-    return python, {}, "Intel"
+def zen5(folder):
+    """A family that the driver's LLVM does not know. qemu has no AVX-512."""
+    return emulated(folder, "EPYC-Milan,family=26,model=2,check=off")
+
+
+def nehalem(folder):
+    """No AVX at all."""
+    return emulated(folder, "Nehalem,check=off")
 
 
 def arm64(folder):
@@ -182,7 +168,7 @@ def arm64(folder):
     return python, variables | {"OCL_ICD_VENDORS": "libpocl.so.2"}, "debian"
 
 
-SETUPS = {setup.__name__: setup for setup in (wheel, zen4, debian, conda, homebrew, intel, mesa, zen5, arm64)}
+SETUPS = {setup.__name__: setup for setup in (wheel, debian, conda, homebrew, intel, mesa, zen5, nehalem, arm64)}
 
 
 def inherited(variables, cache):

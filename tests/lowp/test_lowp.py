@@ -12,7 +12,7 @@ from truth import F32, assert_equal, random_codes, random_qarray, seeds, steps, 
 import qarray as qa
 from qarray import lowp
 
-VECTORS = ROOT.parent / "shared/cases/gemmlowp_vectors.json"
+VECTORS = ROOT / "tests/fixtures/gemmlowp.json", ROOT.parent / "shared/cases/gemmlowp_vectors.json"
 LEGACY = ("a_offset", "b_offset", "output_offset", "output_mult_int", "shift")
 
 
@@ -28,9 +28,8 @@ def checked(function, *args, **kwargs):
 @pytest.fixture(scope="module")
 def vectors():
     """Outputs of gemmlowp itself."""
-    if not VECTORS.exists():
-        pytest.skip("gemmlowp's vectors are not here")
-    return json.loads(VECTORS.read_text())
+    files = [json.loads(path.read_text()) for path in VECTORS if path.exists()]
+    return {kind: [case for file in files for case in file[kind]] for kind in ("fixed_point", "legacy_gemm")}
 
 
 def test_gemmlowp_output_stage_vectors(device, vectors):

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import stat
+import sys
 import tempfile
 
 from platformdirs import user_cache_dir
@@ -19,9 +20,12 @@ def own() -> str | None:
 
 
 def pocl_default() -> str:
-    """PoCL follows the XDG rule on every system."""
-    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return os.environ.get("POCL_CACHE_DIR") or os.path.join(base, "pocl/kcache")
+    """Where PoCL keeps its kernels if it is told nothing. It follows the XDG rule on macOS too."""
+    if sys.platform == "win32":
+        usual = os.path.join(os.environ.get("LOCALAPPDATA") or tempfile.gettempdir(), "pocl")
+    else:
+        usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "pocl/kcache")
+    return os.environ.get("POCL_CACHE_DIR") or usual
 
 
 @functools.cache

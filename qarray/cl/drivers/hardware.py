@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from ..._ir.primitives import Device
-from . import cures, host
+from . import host
 
 POCL = "Portable Computing Language"
 
@@ -31,7 +31,7 @@ class Hardware(NamedTuple):
     """Each feature is a macro in the kernels, such as HAS_FLOAT64.
 
     `narrowed` says why each claimed feature was withheld. `fingerprint` names the verdicts on this machine's
-    drivers, and is None where no trial can be run.
+    drivers, and is None where no trial can be run. `target` is the CPU that the bundled driver was told to compile for.
     """
 
     device: Device
@@ -39,6 +39,7 @@ class Hardware(NamedTuple):
     features: frozenset[str]
     narrowed: tuple[tuple[str, str], ...] = ()
     fingerprint: str | None = None
+    target: str | None = None
 
     @property
     def label(self) -> str:
@@ -65,8 +66,6 @@ def objection(cl: Any, handle: Any) -> str | None:
         return "is big-endian"
     if not handle.single_fp_config & cl.device_fp_config.INF_NAN:
         return "has no infinities and NaNs"
-    if handle.platform.name == POCL and "x86_64" in handle.version and handle.version.endswith("-generic"):
-        return f"does not know this CPU: {cures.another_driver()}"
     return None
 
 

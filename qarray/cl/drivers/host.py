@@ -35,9 +35,14 @@ def is_x86_linux() -> bool:
     return (platform.system(), platform.machine()) == ("Linux", "x86_64")
 
 
+def instruction_sets() -> dict[str, bool]:
+    """NumPy asks the CPU itself, on every system."""
+    return getattr(np._core._multiarray_umath, "__cpu_features__", {})  # type: ignore[attr-defined]
+
+
 def instructions() -> frozenset[str]:
-    """The features that tuned kernels need. NumPy asks the CPU itself, on every system."""
-    has = getattr(np._core._multiarray_umath, "__cpu_features__", {})  # type: ignore[attr-defined]
+    """The features that tuned kernels need."""
+    has = instruction_sets()
     flags = cpu_info().get("flags", "").split()
     # NumPy does not look for AVX-VNNI. Linux does, but under an emulator it describes another CPU.
     avx_vnni = "avx_vnni" in flags and ("avx512f" in flags) == has.get("AVX512F")

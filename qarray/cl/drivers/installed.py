@@ -15,7 +15,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 
-from . import host
+from . import folders, host, threads
 
 Changes = Mapping[str, str | None]  # to the environment; None unsets
 
@@ -101,6 +101,17 @@ def only(libraries: list[str], extension: str) -> Iterator[Changes]:
                 with open(os.path.join(folder, f"{number:03}.icd"), "wb") as file:
                     file.write(os.fsencode(library) + b"\n")
             yield {"OCL_ICD_VENDORS": folder + os.sep, "OCL_ICD_FILENAMES": None, "PYOPENCL_HOME": None}
+
+
+def pocl_settings() -> dict[str, str | None]:
+    """The environment in which PoCL starts. It leaves alone what the user has set."""
+    # With its JIT, PoCL writes no shared libraries, which are what `runtime/team.py` calls.
+    settings: dict[str, str | None] = {} if "POCL_CPU_JIT" in os.environ else {"POCL_CPU_JIT": "0"}
+    if not os.environ.keys() & {"POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT"}:
+        settings["POCL_MAX_PTHREAD_COUNT"] = str(threads.allowed())
+    if cache := folders.pocl():
+        settings["POCL_CACHE_DIR"] = cache
+    return settings
 
 
 def fingerprint(extension: str) -> str:

@@ -77,7 +77,8 @@ def started(device: str, job: dict[str, Any] | None, drivers: list[str] | None =
     extension = installed.extension()
     assert extension is not None
     with contextlib.ExitStack() as stack:
-        changes = dict(stack.enter_context(installed.only(loaded if drivers is None else drivers, extension)))
+        changes = installed.pocl_settings()
+        changes |= stack.enter_context(installed.only(loaded if drivers is None else drivers, extension))
         if (cache := folders.pocl()) is not None:  # a kernel found in the cache would not try the linker
             folder = tempfile.TemporaryDirectory(dir=cache, ignore_cleanup_errors=True)
             changes["POCL_CACHE_DIR"] = stack.enter_context(folder)
@@ -119,11 +120,14 @@ class Child:
     """A driver has hung after PATIENCE seconds, or up to 20 times that on a machine that is so much slower."""
 
     def __init__(self, extension: str, device: str, job: dict[str, Any] | None, changes: installed.Changes) -> None:
-        source = (resources.files(__package__) / "trial_child.py").read_text(encoding="utf-8")
+        source, bundled = (
+            (resources.files(__package__) / name).read_text(encoding="utf-8")
+            for name in ("trial_child.py", "bundled.py")
+        )
         # -I would ignore the PYTHONHOME that this interpreter may need.
         flags = ["-S", "-c"] if "PYTHONHOME" in os.environ else ["-I", "-S", "-c"]
         with tempfile.TemporaryFile() as orders:
-            orders.write(ascii((extension, device, job, 40 * PATIENCE)).encode())
+            orders.write(ascii((extension, device, job, 40 * PATIENCE, bundled)).encode())
             orders.seek(0)
             self._process = subprocess.Popen(
                 [interpreter(), *flags, source],

@@ -1,7 +1,7 @@
 """The program that tries one OpenCL device, in a process that may die of it.
 
-It reads pyopencl's extension module, the device's label, its job from `conformance`, and the seconds it may live.
-It reaches the drivers through the loader that this module is linked with, so it need not import NumPy or pyopencl.
+It reads pyopencl's extension module, the device's label, its job from `conformance`, the seconds it may live, and the
+source of `bundled`. It reaches the drivers through the loader that pyopencl is linked with, so it imports no package.
 Every step is announced first, so that the last report says where a driver crashed or hung.
 """
 
@@ -125,7 +125,7 @@ def called_directly(job: dict[str, Any]) -> bytes:
 
 def main() -> None:
     slowness = time.process_time() / _USUAL_START
-    extension, wanted, job, seconds = ast.literal_eval(sys.stdin.read())
+    extension, wanted, job, seconds, bundled = ast.literal_eval(sys.stdin.read())
     if sys.platform != "win32":
         import resource
         import signal
@@ -143,6 +143,11 @@ def main() -> None:
             if wanted not in labels:
                 report("missing", True)
             else:
+                if job["target"] is not None:
+                    module: dict[str, Any] = {}
+                    exec(bundled, module)
+                    version = cl.text("clGetDeviceInfo", labels[wanted], _DRIVER_VERSION)
+                    module["retarget"](labels[wanted].value, version, job["target"])
                 report("results", run(cl, labels[wanted], job))
         except RuntimeError as error:
             report("error", str(error))

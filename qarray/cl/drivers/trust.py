@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from . import conformance, installed, trial, verdicts
 from .conformance import Check
@@ -22,7 +23,7 @@ def earned(hardware: Hardware, checks: Checks, retry: bool = False) -> Hardware 
         return hardware
     first = checks(hardware.features)
     # A change to the checks, or to the kernel files that they are made of, makes a new key.
-    key = installed.digest(hardware.fingerprint, hardware.label, conformance.job(first, hardware.features, 16))
+    key = installed.digest(hardware.fingerprint, hardware.label, _job(hardware, hardware.features, first, 16))
     verdict = verdicts.recall(
         key, lambda: _examined(hardware, checks), lambda old: retry and bool(old.has_faults() or old.narrowed)
     )
@@ -80,9 +81,13 @@ def _run(hardware: Hardware, features: frozenset[str], checks: Sequence[Check]) 
     """A CPU's kernels always have 16 lanes. A GPU's have 4, 8 or 16, which are tried side by side."""
     widths = (16,) if hardware.device.kind == "cpu" else (4, 8, 16)
     with contextlib.ExitStack() as stack:
-        jobs = [conformance.job(checks, features, lanes) for lanes in widths]
+        jobs = [_job(hardware, features, checks, lanes) for lanes in widths]
         for child in [stack.enter_context(trial.started(hardware.label, job)) for job in jobs]:
             results = child.wait().get("results")
             if found := child.fault(hardware.label) if results is None else conformance.first_wrong(checks, results):
                 return found
     return None
+
+
+def _job(hardware: Hardware, features: frozenset[str], checks: Sequence[Check], lanes: int) -> dict[str, Any]:
+    return conformance.job(checks, features, lanes) | {"target": hardware.target}

@@ -29,7 +29,7 @@ def kernel(
     """`finish` completes the kernel's compilation. With `direct` the result is `Compiled`, if PoCL kept its file."""
     handle, flags = hardware.handle, os.environ.get("POCL_EXTRA_BUILD_FLAGS")
     record = "kernel-" + installed.digest(
-        hardware.label, handle.version, host.description(), flags, options, program[:2]
+        hardware.label, handle.version, hardware.target, host.description(), flags, options, program[:2]
     )
 
     def build(source: str) -> Any:

@@ -17,6 +17,7 @@ from ..._ir.buffer import Buffer, moving, numbers
 from ..._ir.plan import Launch, Run, picker
 from .. import tuning
 from ..codegen.geometry import Struct
+from ..drivers import threads
 from ..drivers.hardware import Hardware
 from . import chain, team
 from .ledger import Ledger
@@ -45,8 +46,10 @@ class Runtime:
         self.device = hardware.device
         self.features = hardware.features
         usual = tuning.CPU if self.device.kind == "cpu" else tuning.GPU
-        self.tuning = usual._replace(units=handle.max_compute_units).within(handle.max_work_group_size)
         self._units = handle.max_compute_units
+        if self.device.kind == "cpu":  # its driver may have been started by others, or may know of no limit
+            self._units = min(self._units, threads.allowed())
+        self.tuning = usual._replace(units=self._units).within(handle.max_work_group_size)
         self.argument_bytes = handle.max_parameter_size
         # PoCL's CPU devices compute directly in the host memory that they are given.
         self.shares_host = "pocl" in hardware.features

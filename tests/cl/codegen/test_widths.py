@@ -24,7 +24,7 @@ from qarray.cl.runtime.lowering import Lowering
 CLANG = shutil.which("clang") or max(glob.glob("/usr/bin/clang-[0-9]*"), default=None)
 # Clang's flags, the features of such a CPU, and the bytes in its vector registers.
 TARGETS = {
-    "Zen 4 under LLVM 14": ("--target=x86_64-linux-gnu -march=znver3", "avx2 vnni avx512_vnni divide", 32),
+    "AVX2 on a CPU that has more": ("--target=x86_64-linux-gnu -march=znver3", "avx2 vnni avx512_vnni divide", 32),
     "SSE2": ("--target=x86_64-linux-gnu -march=x86-64", "divide", 16),
     "Arm": ("--target=aarch64-linux-gnu", "neon", 16),
 }
