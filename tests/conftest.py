@@ -79,6 +79,11 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if item not in spare]
 
 
+def pytest_configure(config):
+    # Hypothesis looks for what refers to its own generator, and misses that among frozen objects.
+    config.addinivalue_line("filterwarnings", "ignore:It looks like `register_random`")
+
+
 def pytest_collection_finish():
     """The collector would otherwise search all that was imported, again and again."""
     gc.freeze()

@@ -10,6 +10,8 @@ argmax argmin nanargmax nanargmin
 linalg.norm linalg.vector_norm: a | a, axis=0 | c, axis=-1, keepdims=True | c, keepdims=True
 sum max var linalg.vector_norm: c, axis=(0, 2)
 var: a, 1, ddof=1
+minmax: a | a, 0
+top_k: a, 2
 linalg.norm: a, 1, 1 | a, np.inf, 0 | a, "fro"
 prod nanprod cumsum cumprod nancumsum nancumprod cumulative_sum cumulative_prod median nanmedian average diff
 gradient unwrap trapezoid trapz sort flip stack unstack: a, axis=1

@@ -12,7 +12,8 @@ DEQUANTIZED = frozenset(
     array_equiv array_repr array_str astype average bincount choose convolve corrcoef correlate cov cross cumprod
     cumsum cumulative_prod cumulative_sum diagflat diff digitize ediff1d fill_diagonal fix flatnonzero geomspace
     gradient histogram histogram2d histogram_bin_edges histogramdd i0 in1d insert interp intersect1d isclose
-    iscomplex isin isneginf isposinf isreal kron lexsort linspace logspace median min_scalar_type nan_to_num
+    iscomplex isin isneginf isposinf isreal kron lexsort linspace logspace median min_scalar_type minmax
+    nan_to_num top_k
     nancumprod nancumsum nanmedian nanpercentile nanprod nanquantile nonzero percentile piecewise place poly polyadd
     polyder polydiv polyfit polyint polymul polysub polyval prod put put_along_axis putmask quantile roots round save
     savetxt savez savez_compressed searchsorted select setdiff1d setxor1d sinc sort_complex trace trapezoid trapz

@@ -97,6 +97,8 @@ RESULTS = [
 
 @pytest.mark.parametrize("text", RESULTS)
 def test_results_have_the_plain_type_and_values(host, text):
+    if "uint8), -5" in text and np.__version__.startswith("2.0."):
+        pytest.skip("NumPy 2.0 refuses bounds outside the type")
     x = floats(4, 6) * 3
     given = {"x": x, "q": qa.quantize(x[::-1]), "rows": qa.quantize(x, axis=0)}
     given |= {"wide": qa.quantize(x, "int16"), "half": qa.quantize(x, "float16")}

@@ -256,7 +256,7 @@ METHODS = """
     x.round(1); x.real; x.imag; x.mT; x.flatten('F'); x.item(7); x.item(1, 2); x.flat[3:9]; x.flat[-1]; list(x.flat);
     x.tobytes(); x.astype(int); x.take([1], 1); x.trace(); x.nonzero(); x.strides; x.itemsize; x.T.flags['C'];
     x.T.flags.f_contiguous; x.sort() or x; x.fill(0) or x; 0 in x; x.flat.__setitem__(5, 0) or x; x.copy('F').strides;
-    np.copy(x.T).strides; np.isfortran(x.T); x.flat.copy(); np.sum(x, 0, out=np.zeros(6, int))
+    np.copy(x.T).strides; x.T.flags.fnc; x.flat.copy(); np.sum(x, 0, out=np.zeros(6, int))
 """
 
 

@@ -146,7 +146,7 @@ def test_pytorch():
 
 
 def test_the_array_api():
-    xp = Q.__array_namespace__(api_version="2023.12")
+    xp = Q.__array_namespace__(api_version="2022.12")
     assert xp == X.__array_namespace__() and isinstance(xp.permute_dims(xp.concat([Q, Q]), (1, 0)), qa.QArray)
     assert_equal(xp.asarray(Q, device=Q.device) + xp.zeros(8, dtype=Q.dtype, device=Q.device), X)
     assert_equal(xp.from_dlpack(Q), X)
