@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from qarray._runtimes.method import Method
-from qarray._runtimes.table import RUNTIMES
+from qarray._interop.runtimes.method import Method
+from qarray._interop.runtimes.table import RUNTIMES
 
 PAGE = Path(__file__).with_name("runtimes.md")
 LABELS = {"relu": "ReLU, in models", "concatenate": "Joining, in models", "resize": "Bilinear resizing, in models"}

@@ -6,9 +6,9 @@ import textwrap
 from collections.abc import Iterable
 from pathlib import Path
 
-from qarray import _methods
+from qarray._array import handlers, tables
+from qarray._array import methods as _methods
 from qarray._ir.operations import UFUNCS
-from qarray._numpy import handlers, tables
 
 PAGE = Path(__file__).with_name("numpy-support.md")
 

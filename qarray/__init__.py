@@ -3,29 +3,30 @@
 import importlib as _importlib
 import typing as _typing
 
-from . import _numpy, nn  # noqa: F401
+from . import nn
 from ._array import QArray
 from ._base.notices import RangeWarning
 from ._devices import devices, synchronize
-from ._display.trace import trace
 from ._formats.qtype import QType
+from ._ops import connect as _connect  # noqa: F401
 from ._ops.calibrator import Calibrator
 from ._ops.creation import dequantize, empty, quantize, requantize, zeros
-from ._ops.elementwise import add, divide, maximum, minimum, multiply, prelu, squared_difference, subtract
+from ._ops.founding import add, divide, maximum, minimum, multiply, prelu, squared_difference, subtract
 from ._ops.fusion import fuse
 from ._ops.matmul import matmul
 from ._options import options, set_options
+from ._tools.display.trace import trace
 from .nn._ranking import matmul_topk, topk
 
 if _typing.TYPE_CHECKING:
     from . import lowp, plot
     from . import testing as testing
-    from ._advice import advise
-    from ._compare import compare
     from ._compile import CompileWarning, compile
-    from ._io.cf import from_cf, to_cf
-    from ._io.files import load, load_metadata, save
-    from ._model import load_model
+    from ._interop.files.api import load, load_metadata, save
+    from ._interop.files.cf import from_cf, to_cf
+    from ._interop.models import load_model
+    from ._tools.advice import advise
+    from ._tools.compare import compare
 
 __version__ = "0.1.0"
 
@@ -72,9 +73,15 @@ __all__ = [
 ]
 
 # Imported on first use, to keep `import qarray` quick: modules, and the homes of functions.
-_LATER = {"lowp": "", "plot": "", "testing": "", "compare": "_compare", "load": "_io.files", "save": "_io.files"}
-_LATER |= {"compile": "_compile", "CompileWarning": "_compile", "advise": "_advice"}
-_LATER |= {"from_cf": "_io.cf", "to_cf": "_io.cf", "load_metadata": "_io.files", "load_model": "_model"}
+_LATER = {
+    **dict.fromkeys(("lowp", "plot", "testing"), ""),
+    **dict.fromkeys(("compile", "CompileWarning"), "_compile"),
+    **dict.fromkeys(("load", "load_metadata", "save"), "_interop.files.api"),
+    **dict.fromkeys(("from_cf", "to_cf"), "_interop.files.cf"),
+    "load_model": "_interop.models",
+    "advise": "_tools.advice",
+    "compare": "_tools.compare",
+}
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -12,10 +12,11 @@ from pathlib import Path
 
 import numpy as np
 
-from . import QArray, __version__, _devices, _selftest, _tune, options, trace
+from . import QArray, __version__, _devices, options, trace
 from ._base import settings
-from ._display.text import printable
-from ._io import table
+from ._interop.files import table
+from ._tools import selftest, tune
+from ._tools.display.text import printable
 from .cl import discovery
 from .cl.drivers import cures, host, threads
 from .cl.drivers.hardware import LOSSES, Hardware
@@ -75,7 +76,7 @@ def _tested(device: str | None, limit: float) -> Iterator[str]:
     failed = total = 0
     for hardware in chosen:
         yield from _described(hardware)
-        for outcome in _selftest.outcomes(hardware, limit):
+        for outcome in selftest.outcomes(hardware, limit):
             failed, total = failed + bool(outcome.fault), total + 1
             yield str(outcome)
     yield from _passed_over(survey)
@@ -101,7 +102,7 @@ def _inspect(path: str) -> None:
 
 
 def _vectors(given: argparse.Namespace) -> Iterator[str]:
-    from ._model.vectors import write
+    from ._interop.models.vectors import write
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*qarray cannot run")  # running it says so
@@ -114,11 +115,11 @@ def main() -> None:
     commands.add_parser("info", help="list the devices, their kernels, and why any driver was passed over")
     inspect = commands.add_parser("inspect", help="list the tensors of a safetensors, ONNX, GGUF or TFLite file")
     inspect.add_argument("file", metavar="FILE")
-    tune = commands.add_parser("tune", help="find and save the fastest product kernels for a device")
-    tune.add_argument("--device", default="auto")
-    selftest = commands.add_parser("selftest", help="check every family of kernels, and print a report")
-    selftest.add_argument("--device", help="by default, every OpenCL device")
-    selftest.add_argument("--limit", type=float, default=300, metavar="SECONDS", help="for each family (300)")
+    tuning = commands.add_parser("tune", help="find and save the fastest product kernels for a device")
+    tuning.add_argument("--device", default="auto")
+    testing = commands.add_parser("selftest", help="check every family of kernels, and print a report")
+    testing.add_argument("--device", help="by default, every OpenCL device")
+    testing.add_argument("--limit", type=float, default=300, metavar="SECONDS", help="for each family (300)")
     vectors = commands.add_parser("vectors", help="write each layer's integers of a TFLite model, as .npy and hex text")
     vectors.add_argument("model", metavar="MODEL")
     vectors.add_argument("--out", type=Path, required=True, metavar="DIR")
@@ -132,7 +133,7 @@ def main() -> None:
         return
     reports: dict[str, Callable[[], Iterator[str]]] = {
         "info": _info,
-        "tune": lambda: _tune.tune(arguments.device),
+        "tune": lambda: tune.tune(arguments.device),
         "selftest": lambda: _tested(arguments.device, arguments.limit),
         "vectors": lambda: _vectors(arguments),
     }

@@ -11,16 +11,17 @@ LAYERS = {
         "_base",
         "_ir",
         "_formats",
-        "_reference cl _runtimes",
+        "_reference cl _interop.runtimes",
         "_devices",
-        "_engine _options _methods",
-        "_display",
+        "_engine _options",
+        "_tools.display",
         "_array",
-        "_ops _compare",
-        "_numpy lowp nn _io plot _advice",
+        "_ops _tools.compare",
+        "lowp nn _interop.files plot _tools.advice",
         "_compile testing",
-        "_model",
-        "_selftest _tune",
+        "_interop.models",
+        "_tools.selftest _tools.tune",
+        "_interop.__init__ _tools.__init__",
         "__init__",
         "__main__",
     ],
@@ -51,10 +52,16 @@ def imports(module):
                 yield next(filter(MODULES.get, [name, f"{name}.__init__", home, f"{home}.__init__"]), home)
 
 
+def part_of(module, package):
+    """`_interop` and `_tools` only gather parts, which are layers of their own."""
+    names = module.removeprefix(f"{package}.").split(".")
+    return ".".join(names[: 2 if names[0] in ("_interop", "_tools") else 1])
+
+
 def test_imports_go_down():
     for package, layers in LAYERS.items():
         height = {part: number for number, layer in enumerate(layers) for part in layer.split()}
-        inside = {name: name.removeprefix(f"{package}.").split(".")[0] for name in MODULES if name.startswith(package)}
+        inside = {name: part_of(name, package) for name in MODULES if name.startswith(package)}
         assert set(inside.values()) == set(height)
         for module, own in inside.items():
             for name in imports(module):

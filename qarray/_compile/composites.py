@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from .._array import QArray
+from .._array.handlers import ON_DEVICE, named
 from .._base import checks
 from .._ir.expr import F64
-from .._numpy import views
-from .._numpy.handlers import ON_DEVICE, named
+from .._ops import views
 from . import access
 from .recorder import TRANSPARENT, Handler, Recorder, mapped, traces
 from .value import Item

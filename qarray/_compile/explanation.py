@@ -7,7 +7,7 @@ import os
 from typing import NamedTuple
 
 from .._base.checks import Shape
-from .._display.markup import note, output, table
+from .._tools.display.markup import note, output, table
 
 _HEADER, _MOST_ROWS = ("", "kernel", "variant", "result", "fused", "lines"), 200
 

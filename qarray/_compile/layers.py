@@ -18,12 +18,12 @@ from .._engine.tensor import Tensor
 from .._formats.format import Format
 from .._formats.qtype import as_qtype
 from .._formats.table import INT32
+from .._interop.runtimes.table import runtime_for
 from .._ir.expr import BOOL, F32, F64, I64
 from .._ops import creation
 from .._ops.arguments import named as named_grid
 from .._ops.matmul import matmul, product_of
 from .._ops.runtimes import by_runtime
-from .._runtimes.table import runtime_for
 from ..nn import _attention
 from ..nn._normalization import dim_of
 from ..nn._ranking import TopK, matmul_topk

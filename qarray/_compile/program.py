@@ -11,11 +11,11 @@ import numpy as np
 
 from .._base import settings
 from .._ir.buffer import Buffer
+from .._ir.fusion import fusing, memory
 from .._ir.graph import New
 from .._ir.plan import Allocate, Builder, Derive, Launch, Placeholder, Run, picker
 from .._ir.primitives import Gemm
 from .._ir.view import View
-from . import fusing, memory
 from .explanation import Explanation, Row
 from .recorder import Recorder
 

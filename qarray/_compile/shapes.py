@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._array import wrap
+from .._array.handlers import REARRANGING, named
 from .._base import checks
 from .._base.checks import Shape
 from .._base.recording import Untraceable
@@ -18,8 +19,7 @@ from .._engine.tensor import Tensor
 from .._formats.table import FLOAT32, INT32
 from .._ir.expr import F32, DType
 from .._ir.view import View, matched_axes
-from .._numpy import views
-from .._numpy.handlers import REARRANGING, named
+from .._ops import views
 from . import access, elementwise, indexing, storing
 from .access import lifted
 from .numbers import Number

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from .._array import QArray
+from .._array.methods import Methods
 from .._base import recording
 from .._base.checks import Shape
 from .._base.recording import StandIn, Untraceable
 from .._engine.tensor import Tensor
 from .._formats.format import Format
 from .._ir.expr import F32, DType
-from .._methods import Methods
 from .._ops import creation
 from .numbers import Number
 

@@ -10,11 +10,11 @@ import numpy as np
 from .._base import checks
 from .._formats.format import RULES, float_rule, rule_among
 from .._formats.qtype import QType
+from .._interop.runtimes.method import Runtime
+from .._interop.runtimes.table import runtime_for
 from .._ir import graph
 from .._ir.expr import F32
 from .._ir.view import View
-from .._runtimes.method import Runtime
-from .._runtimes.table import runtime_for
 from . import clipping, feedback, fitting, least_squares, results, runtimes, writes
 from .clipping import Method
 from .grid import Fit, Grid, Wanted, resolve, wanted

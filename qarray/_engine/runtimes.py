@@ -13,12 +13,12 @@ import numpy as np
 from .._base.checks import Array, Shape
 from .._formats.format import Format
 from .._formats.table import INT32
+from .._interop.runtimes.method import Method, Runtime, Side, UnknownError
+from .._interop.runtimes.table import method_for
 from .._ir import expr as e
 from .._ir import graph
 from .._ir.expr import F32, F64, I32, I64, Expr
 from .._ir.view import View
-from .._runtimes.method import Method, Runtime, Side, UnknownError
-from .._runtimes.table import method_for
 from . import decisions, results
 from .grid import Fit, Grid
 from .job import Formula, Job, kept, order_of, plain, room_beside, steps

@@ -17,10 +17,10 @@ from .._engine.tensor import Tensor
 from .._engine.writes import planned_into
 from .._formats import floats
 from .._formats.format import RULES, float_rule, rule_among
+from .._interop.runtimes.table import runtime_for
 from .._ir.expr import F32
 from .._ir.losses import WRITE, Check
 from .._ir.view import View
-from .._runtimes.table import runtime_for
 from .arguments import check_plain_out, clamp_of, delivered, named, target_of, tensor_out
 
 

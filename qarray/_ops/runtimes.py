@@ -13,10 +13,10 @@ from .._engine import runtimes
 from .._engine.grid import Wanted
 from .._engine.planning import planned
 from .._engine.tensor import Tensor
+from .._interop.runtimes.method import Runtime
+from .._interop.runtimes.table import runtime_for
 from .._ir.expr import F32
 from .._ir.view import View
-from .._runtimes.method import Runtime
-from .._runtimes.table import runtime_for
 from .arguments import clamp_of, delivered, named, target_of, tensor_out
 
 

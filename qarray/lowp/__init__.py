@@ -1,6 +1,6 @@
 """The founding kernels of Arm Compute Library and gemmlowp, bit for bit, on plain ndarrays."""
 
-from .._runtimes.multiplier import Multiplier
+from .._interop.runtimes.multiplier import Multiplier
 from ._calls import validate
 from ._gemm import gemm, gemm_packed, interleave4x4, transpose1xw
 from ._local import col2im, im2col, locally_connected_matmul, reshape_weights

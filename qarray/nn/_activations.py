@@ -8,12 +8,12 @@ import numpy as np
 
 from .._array import is_number
 from .._base import checks
+from .._interop.runtimes.table import runtime_for
 from .._ir.activations import GELU, HARDSWISH, LEAKY_RELU, SIGMOID, SILU
 from .._ir.operations import UFUNCS, Operation
 from .._ops.evaluation import evaluate, single
 from .._ops.fusion import Traced, traced_call
 from .._ops.runtimes import by_runtime
-from .._runtimes.table import runtime_for
 
 
 def gelu(x: Any, approximate: str = "none", *, qtype: Any = None) -> Any:

@@ -15,12 +15,12 @@ from .._engine import convolution, local, product
 from .._engine.job import Job
 from .._engine.planning import planned, typed
 from .._engine.tensor import Tensor
+from .._interop.runtimes.table import runtime_for
 from .._ir.expr import F32
 from .._ir.view import inverse
 from .._ops.arguments import clamp_of, delivered, named
 from .._ops.geometry import image_axes, spreading_window, window_on
 from .._ops.matmul import Layer, epilogue_of, job_of, matmul
-from .._runtimes.table import runtime_for
 
 
 @traceable

@@ -17,13 +17,13 @@ from .._engine.job import Job, float_type, values
 from .._engine.planning import planned
 from .._engine.tensor import Tensor
 from .._formats.format import float_rule
+from .._interop.runtimes.table import runtime_for
 from .._ir import expr as e
 from .._ir.expr import F32
 from .._ir.primitives import Fold
 from .._ir.view import View
 from .._ops.arguments import delivered, named
 from .._ops.evaluation import storage_like
-from .._runtimes.table import runtime_for
 
 _AFFINE = ("weight", "bias")
 

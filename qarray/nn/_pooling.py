@@ -18,14 +18,14 @@ from .._engine.planning import planned, typed
 from .._engine.tensor import Tensor
 from .._engine.windows import Window, patches
 from .._formats.format import RULES, float_rule, rule_among
+from .._interop.runtimes.method import Pool
+from .._interop.runtimes.table import runtime_for
 from .._ir import expr as e
 from .._ir.expr import F32, I32, I64
 from .._ir.view import View, inverse
 from .._ops.arguments import delivered, named, target_of
 from .._ops.evaluation import finished
 from .._ops.geometry import image_axes, window_on
-from .._runtimes.method import Pool
-from .._runtimes.table import runtime_for
 
 _WINDOW_AXES, _SMALL_WINDOW = (3, 4), 9
 

@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike
 from .._array import QArray
 from .._base import checks
 from .._base.checks import Array, Shape
-from .._compare.measuring import beyond
-from .._compare.pieces import Source, pair, pieces, read, source
-from .._display.reading import Part, box_of, points_of, sample_index
+from .._tools.compare.measuring import beyond
+from .._tools.compare.pieces import Source, pair, pieces, read, source
+from .._tools.display.reading import Part, box_of, points_of, sample_index
 from ._axes import not_empty, prepared, sampled
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from .._display.text import printable
+from .._tools.display.text import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

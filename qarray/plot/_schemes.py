@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from .._base import checks
 from .._base.checks import Array
-from .._compare import Comparison, compare
+from .._tools.compare import Comparison, compare
 from ._axes import literal, not_empty, prepared, sampled
 
 if TYPE_CHECKING:

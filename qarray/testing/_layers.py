@@ -15,13 +15,13 @@ from .. import nn
 from .._array import QArray
 from .._base.checks import Array
 from .._formats.qtype import QType
+from .._interop.runtimes.method import UnknownError
+from .._interop.runtimes.table import runtime_for
 from .._ops.arguments import bounds_of
 from .._ops.creation import requantize
-from .._ops.elementwise import add, multiply, subtract
+from .._ops.founding import add, multiply, subtract
 from .._ops.geometry import image_axes
 from .._options import options
-from .._runtimes.method import UnknownError
-from .._runtimes.table import runtime_for
 from . import _arguments, _data, _grids, _strategies
 from ._arguments import checking, drawn, or_drawn
 from ._call import Call

@@ -12,13 +12,13 @@ from .._array import QArray, operand
 from .._base.checks import Array
 from .._engine import epilogue
 from .._engine.job import Job, plain
+from .._interop.runtimes.multiplier import Multiplier
 from .._ir.expr import F32, I32, I64
 from .._ir.fixedpoint import split_multiplier
 from .._ir.view import View
 from .._ops.arguments import clamp_of, named
 from .._ops.geometry import image_axes, window_on
 from .._ops.matmul import Layer, epilogue_of, matmul
-from .._runtimes.multiplier import Multiplier
 from ._call import Call
 
 WIDTHS = (2, 4, 8, 16, 32, 64)

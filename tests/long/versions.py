@@ -16,8 +16,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 CORE = (
-    "tests/test_array.py tests/test_cases.py tests/test_devices.py tests/test_signatures.py tests/_numpy tests/_ops "
-    "tests/_engine tests/_compile tests/_formats/test_quantize.py tests/_io/test_files.py tests/nn "
+    "tests/test_array.py tests/test_cases.py tests/test_devices.py tests/test_signatures.py tests/_array tests/_ops "
+    "tests/_engine tests/_compile tests/_formats/test_quantize.py tests/_interop/files/test_files.py tests/nn "
     "tests/testing/test_testing_assertions.py tests/testing/test_testing_strategies.py"
 )
 

@@ -14,7 +14,7 @@ import qarray as qa
 from qarray import _devices
 from qarray._engine import planning
 from qarray._ir.operations import UFUNCS
-from qarray._selftest.families import FAMILIES, products
+from qarray._tools.selftest.families import FAMILIES, products
 from qarray.cl.codegen import writer
 from qarray.cl.codegen.outline import outlined
 from qarray.cl.drivers import conformance

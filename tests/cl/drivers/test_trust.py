@@ -165,7 +165,8 @@ def test_drivers_are_found_in_a_prefix(monkeypatch, tmp_path, variable):
 
 SELFTEST = """
     import sys
-    from qarray import __main__, _selftest
+    from qarray import __main__
+    from qarray._tools import selftest as _selftest
 
     _selftest.FAMILIES, _selftest.dense = dict.fromkeys(["depthwise"]), lambda _: []
     _selftest._CHILD = {before!r} + _selftest._CHILD

@@ -11,8 +11,9 @@ from guards import MARK, Guards
 from truth import F32, assert_equal, on_grid, random_qarray, steps, values
 
 import qarray as qa
-from qarray import _devices, _tune
+from qarray import _devices
 from qarray._engine import planning
+from qarray._tools import tune as _tune
 from qarray.cl import tuned
 from qarray.cl.families import FAMILIES
 from qarray.cl.float_gemm.family import FLOAT_GEMM

@@ -1,0 +1,333 @@
+"""QArray: the public handle on a tensor. Operations reach it through NumPy's protocols."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .. import _devices
+from .._base import checks, foreign
+from .._base.checks import Array, Shape
+from .._engine import clipping, exact, indexing, masking, roots, wrapping, writes
+from .._engine.conversion import converted
+from .._engine.grid import Grid, resolve
+from .._engine.job import Job
+from .._engine.planning import planned
+from .._engine.tensor import Tensor
+from .._formats.format import Format
+from .._formats.qtype import QType, additions, describe, either_offset, pickled_fields, version_of
+from .._formats.table import FORMATS, INT32, format_of, name_of
+from .._ir import graph
+from .._ir.expr import F32, DType
+from .._ir.primitives import Device
+from .._ir.view import View
+from . import namespace
+from .methods import Flags, Methods
+
+
+class QArray(Methods):
+    """Integer codes, each standing for the float32 value ``scale * (code - offset) + intercept``, or of floats.
+
+    The constructor wraps a copy of ``codes``; ``qarray.quantize`` makes one from real values. The storage is the
+    codes' own type unless ``storage`` names another; Python integers and int64 become int32. ``missing`` is
+    the code that reads as NaN; masked codes get one. ``copy=False`` shares the codes' memory, or raises.
+    """
+
+    __module__ = "qarray"
+    __slots__ = ("__weakref__", "_tensor")
+    __hash__ = None  # type: ignore[assignment]
+
+    _tensor: Tensor
+    # Installed by `qarray._numpy`, the layer above.
+    _ufunc: ClassVar[Callable[..., Any]]
+    _function: ClassVar[Callable[..., Any]]
+    _token: ClassVar[Callable[..., Any]]
+
+    def __init__(
+        self,
+        codes: ArrayLike,
+        scale: ArrayLike,
+        offset: ArrayLike | None = None,
+        *,
+        axis: int | None = None,
+        block_size: int | None = None,
+        storage: Any = None,
+        zero_point: ArrayLike | None = None,
+        intercept: ArrayLike | None = None,
+        missing: bool | int | None = None,
+        include_zero: bool | None = None,
+        elastic: bool = False,
+        copy: bool | None = True,
+        table: ArrayLike | None = None,
+        scale_dtype: Any = None,
+        signed_scale: bool | None = None,
+    ) -> None:
+        if scale is None:
+            raise TypeError("scale is needed to give the codes their values")
+        given, mask = (
+            codes,
+            np.ma.getmaskarray(codes) if np.ma.isMaskedArray(codes) and np.ma.is_masked(codes) else None,
+        )
+        codes = foreign.as_codes(codes, name_of(storage)) if hasattr(codes, "__dlpack__") else codes
+        own = FORMATS.get(np.asarray(codes).dtype.name, INT32)
+        kind = format_of(storage if storage is not None else "int32" if own.is_float else own.name, table=table)
+        if mask is not None:
+            codes, missing = wrapping.unmasked(np.asarray(codes), mask, kind, missing)
+        array = kind.checked_codes(codes)
+        more: dict[str, Any] = {
+            "intercept": intercept,
+            "missing": missing,
+            "include_zero": include_zero,
+            "elastic": elastic,
+            "table": table,
+            "scale_dtype": scale_dtype,
+            "signed_scale": signed_scale,
+        }
+        qtype = QType(kind.name, scale, either_offset(offset, zero_point), axis=axis, block_size=block_size, **more)
+        grid = resolve(qtype, array.shape)
+        assert isinstance(grid, Grid)
+        shares = copy is not None and not copy
+        view = wrapping.shared(given, array, grid.storage) if shares else View.of(array, kind.dtype)
+        self._tensor = wrap(Tensor(view, grid))._tensor
+
+    @property
+    def shape(self) -> Shape:
+        return self._tensor.codes.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def dtype(self) -> DType:
+        """float32, the type of the values. The codes' type is ``qtype.storage``."""
+        return F32
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the codes, and of per-axis or per-block parameters."""
+        return self._tensor.codes.nbytes + self._tensor.grid.nbytes
+
+    @property
+    def strides(self) -> Shape:
+        """As if the codes were their float32 values, to agree with ``dtype`` and ``itemsize``."""
+        return tuple(stride * F32.itemsize for stride in self._tensor.codes.strides)
+
+    @property
+    def flags(self) -> Flags:
+        codes = self._tensor.codes
+        dense = [view.try_reshape((view.size,)) for view in (codes, codes.transposed(range(self.ndim)[::-1]))]
+        c_order, f_order = (flat is not None and (flat.size < 2 or flat.strides == (1,)) for flat in dense)
+        return Flags(c_order, f_order, codes.buffer.is_writable and not codes.overlaps_itself)
+
+    @property
+    def codes(self) -> Array:
+        """A read-only copy of the codes."""
+        codes = self._tensor.codes.read().copy()
+        codes.flags.writeable = False
+        return codes
+
+    @property
+    def qtype(self) -> QType:
+        return self._tensor.grid.qtype(self.shape)
+
+    @property
+    def scale(self) -> Any:
+        return self.qtype.scale
+
+    @property
+    def offset(self) -> Any:
+        return self.qtype.offset
+
+    zero_point = offset
+
+    @property
+    def intercept(self) -> Any:
+        return self.qtype.intercept
+
+    @property
+    def missing(self) -> int | None:
+        """The code that reads as NaN."""
+        return self._tensor.format.missing
+
+    @property
+    def elastic(self) -> bool:
+        """Whether the grid follows what is written."""
+        return self._tensor.format.is_elastic
+
+    @property
+    def device(self) -> Device:
+        """Where the codes are. Those that no OpenCL device has touched are on ``"numpy"``."""
+        return namespace.device_for(namespace.asker(), _devices.device_of(self._tensor.codes))
+
+    def to_device(self, device: str, *, stream: None = None) -> QArray:
+        """A copy on that device. Under ``device="auto"``, operations on it run there."""
+        if stream is not None:
+            raise ValueError(f"each device has one queue, so stream must be None; got {stream!r}")
+        backend = _devices.named(_devices.checked_name(device))
+        return wrap(exact.copied(Job("to_device", backend), self._tensor))
+
+    def dequantize(self) -> Array:
+        """The values, as a new float32 ndarray."""
+        return planned(writes.dequantized, self._tensor).read()
+
+    def requantize(self, qtype: Any, *, rounding: str = "half_even") -> QArray:
+        """The values rounded once onto ``qtype``'s grid, or onto a fitted one if it has no scale."""
+        return wrap(converted("requantize", self._tensor, qtype, clipping.MINMAX, rounding))
+
+    def copy(self, order: str = "C") -> QArray:
+        order = checks.one_of("order", str(order or "C").upper(), ("C", "F", "A", "K"))
+        if order == "F" or (order != "C" and self.flags.fnc):
+            return self.T.copy().T
+        return wrap(planned(writes.copied, self._tensor))
+
+    def __getitem__(self, key: Any) -> Any:
+        if (mask := masking.mask_in(key, self.shape)) is not None:
+            return wrap(masking.gather(self._tensor, mask))
+        index = indexing.parse(key, self.shape)
+        if index.arrays:
+            return wrap(indexing.gather(self._tensor, index))
+        view = wrap(self._tensor.indexed(index.basic))
+        return view.dequantize()[()] if index.is_element else view
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        """Rounds the values onto this array's own grid, which follows them if it is elastic."""
+        if type(key) is int and type(value) is QArray and value._tensor.buffers[0] is self._tensor.buffers[0]:
+            foreign.refuse_shuffle(sys._getframe(1))
+        writes.assign(self._tensor, key, source_for("value", value, self._tensor.format))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("a QArray holds codes, so its values cannot be had without a copy")
+        return self.dequantize().astype(F32 if dtype is None else dtype, copy=False)
+
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        """A copy of the values, in the host's memory."""
+        if copy is False:
+            raise BufferError("a QArray holds codes, so its values cannot be had without a copy")
+        return self.dequantize().__dlpack__(**options)
+
+    @property
+    def __array_namespace__(self) -> Any:
+        return namespace.method_for(namespace.asker())
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        return QArray._ufunc(ufunc, method, inputs, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return QArray._function(function, types, args, kwargs)
+
+    @property
+    def __pandas_priority__(self) -> int:
+        """A DataFrame would take a matrix for a list of rows, so it is told to leave the operation to this array."""
+        return 5000 if self.ndim == 2 else 0
+
+    def __sizeof__(self) -> int:
+        return object.__sizeof__(self) + self.nbytes
+
+    def __dask_tokenize__(self) -> Any:
+        return QArray._token(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        qtype = self.qtype
+        fields = {name: getattr(qtype, name) for name in ("storage", "scale", "axis", "block_size")}
+        offset = self._tensor.grid.offset and qtype.offset.astype(self._tensor.grid.storage.unpacked)
+        return {
+            "version": version_of(qtype),
+            "codes": self.codes,
+            "offset": offset,
+            **fields,
+            **additions(qtype),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        QArray.__init__(self, **pickled_fields(state))
+
+    def __repr__(self) -> str:
+        from .._tools.display.card import granularity, traits  # here and below, so that `import qarray` need not
+        from .._tools.display.reading import is_small
+
+        grid, summarised = self._tensor.grid, self.size > np.get_printoptions()["threshold"]
+        parts = [f"shape={self.shape}"] if summarised or (self.size == 0 and self.ndim > 1) else []
+        parameters = describe(self.qtype) if is_small(grid.scale) else [granularity(self._tensor), *traits(grid)]
+        details = ", ".join([*parts, f"storage={grid.storage.name!r}", *parameters])
+        text = self._text(summarised, separator=", ", prefix="QArray(")
+        gap = "\n       " if "\n" in text or len(text) + len(details) > 90 else " "
+        return f"QArray({text},{gap}{details})"
+
+    def _repr_html_(self) -> str:
+        from .._tools.display.card import card
+
+        return card(self._tensor)
+
+    def __str__(self) -> str:
+        return self._text(self.size > np.get_printoptions()["threshold"])
+
+    def __format__(self, spec: str) -> str:
+        return format(self.dequantize(), spec) if spec else str(self)
+
+    def _text(self, summarised: bool, **style: Any) -> str:
+        """Of a large array, only the corners that NumPy shows are dequantized."""
+        from .._tools.display.reading import points_of
+
+        if not summarised:
+            return np.array2string(self.dequantize(), threshold=sys.maxsize, **style)
+        edge = np.get_printoptions()["edgeitems"]
+        corners = [np.r_[: edge + 1, n - edge : n] if n > 2 * edge else np.arange(n) for n in self.shape]
+        return np.array2string(points_of(self._tensor, np.ix_(*corners)).values(), threshold=0, **style)
+
+
+def wrap(tensor: Tensor) -> QArray:
+    array = object.__new__(QArray)
+    array._tensor = roots.adopted(tensor) if tensor.format.is_elastic and not graph.active.get() else tensor
+    return array
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, (int, float, np.integer, np.floating, np.bool_))
+
+
+def number(value: float, dtype: DType = F32) -> Tensor:
+    if -6e4 < value < 6e4:
+        return Tensor.plain(View.of(value, dtype))
+    with np.errstate(over="ignore"):
+        return Tensor.plain(View.of(value, dtype))
+
+
+def operand(name: str, value: Any, dtype: DType | None = None) -> Tensor:
+    """An argument as the engine takes it. Plain values become `dtype`, or what NumPy makes of them and float32."""
+    if isinstance(value, QArray):
+        return value._tensor
+    if type(value) is np.ndarray and value.dtype is F32 and (dtype is None or dtype is F32):
+        return Tensor.plain(View.borrow(value))
+    if is_number(value):
+        return number(float(value), F32 if dtype is None else dtype)
+    if type(value := foreign.unlabelled(value)) is QArray:
+        return value._tensor
+    with np.errstate(over="ignore"):
+        array = checks.real_array(name, value)
+        if dtype is None:
+            dtype = F32 if np.promote_types(array.dtype, F32) == F32 else np.dtype(np.float64)
+        return Tensor.plain(View.borrow(array.astype(dtype, copy=False)))
+
+
+def source_for(name: str, value: Any, storage: Format) -> Tensor:
+    """Values that are to be rounded to that format. By way of float32, float64 would be rounded to float16 twice."""
+    value = checks.filled(value) if storage.keeps_nan else value
+    if storage.dtype.kind == "f" and not isinstance(value, QArray):
+        array = checks.real_array(name, float(value) if is_number(value) else value)
+        with np.errstate(over="ignore"):
+            value = array if array.dtype == F32 else array.astype(storage.dtype)
+    return operand(name, value, F32)

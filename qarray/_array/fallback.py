@@ -1,0 +1,65 @@
+"""Everything without a kernel: NumPy does it, on the dequantized values."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._base import notices, settings, tracing
+from .._base.checks import Array
+from .._engine.writes import writable
+from . import QArray
+
+
+def run(
+    name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], written: Sequence[Any] = ()
+) -> Any:
+    """QArrays among `written` get back what NumPy writes to their values, rounded onto their grids."""
+    policy = settings.get("fallback")
+    if policy != "allow":
+        message = f"{name} has no quantized form for these arguments, and runs on dequantized values"
+        if policy == "error":
+            raise TypeError(f"{message}; fallback='error' forbids that")
+        notices.warn(message)
+    targets = [target for target in written if isinstance(target, QArray)]
+    for target in targets:
+        writable("the output", target._tensor)
+    stand_ins: dict[int, Array] = {}
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, QArray):
+            if id(value) not in stand_ins:
+                stand_ins[id(value)] = value.dequantize()
+            return stand_ins[id(value)]
+        if isinstance(value, (list, tuple, deque)) or (
+            isinstance(value, np.ndarray) and value.dtype == object and value.ndim
+        ):
+            items = [plain(item) for item in value]
+            if any(new is not old for new, old in zip(items, value)):
+                return tuple(items) if isinstance(value, tuple) else items
+        return value
+
+    def restored(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(restored, value))
+        return next((target for target in targets if value is stand_ins[id(target)]), value)
+
+    args, kwargs = plain(list(args)), {key: plain(value) for key, value in kwargs.items()}
+    before = [plain(target).copy() for target in targets]
+    result = tracing.timed(name, "numpy", "fallback", lambda: function(*args, **kwargs))
+    for target, old in zip(targets, before):
+        new = stand_ins[id(target)]
+        changed = changes(new, old)
+        if np.all(changed):
+            target[...] = new
+        else:
+            target[changed] = new[changed]
+    return restored(result)
+
+
+def changes(new: Array, old: Array) -> Array:
+    """Only these are rounded again: float32 cannot tell all int32 codes apart."""
+    return (new != old) & ((new == new) | (old == old))

@@ -1,0 +1,1 @@
+"""Other projects: their files, their runtimes' integers, and their models."""

@@ -1,0 +1,197 @@
+"""`save` and `load`, and which reader takes a file. The formats are imported on first use, to keep `import` quick."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..._array import QArray
+from ..._base import notices
+from ..._base.checks import Array
+from .entries import Contents, Entry, Source, blaming
+
+FilePath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+
+_FOREIGN = (".onnx", ".gguf", ".tflite")
+_MISTAKEN = {
+    b"version https://git-lfs": "a Git LFS pointer; `git lfs pull` fetches the real file",
+    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint or an .npz file",
+    b"\x93NUMPY": "an .npy file, which numpy.load reads",
+    **dict.fromkeys((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"), "a pickle, which qarray never loads"),
+    **dict.fromkeys((b"<!DOCTYPE", b"<!doctype", b"<html"), "a web page; the download may have failed"),
+}
+_MOST_NOTES = 8
+
+
+def save(
+    path: FilePath,
+    array_or_dict: QArray | Array | Mapping[str, QArray | Array],
+    metadata: Mapping[str, Any] | None = None,
+) -> None:
+    """Writes a QArray, an ndarray or a dict of them at exactly that path: as GGUF or ONNX by suffix, else safetensors.
+
+    Every value is kept, or ValueError says what the format lacks. The file appears all at once: whatever goes wrong,
+    an earlier one stays whole. ``metadata`` maps strings to strings, or in GGUF also to numbers and lists.
+    """
+    from . import gguf_export, native, onnx_export
+
+    name, is_bare = _name(path), not isinstance(array_or_dict, Mapping)
+    if (suffix := _suffix(name)) == ".tflite":
+        raise ValueError(f"cannot save to {name}: save writes safetensors, GGUF and ONNX, not TFLite")
+    arrays = dict(array_or_dict) if isinstance(array_or_dict, Mapping) else {"array": array_or_dict}
+    for key, array in arrays.items():
+        native.check(key, array, "what is saved" if is_bare else f"the value of {key!r}")
+    if metadata is not None and not isinstance(metadata, Mapping):
+        raise TypeError(f"metadata must be a dict; got {type(metadata).__name__}")
+    for key, value in (metadata := metadata or {}).items():
+        if not isinstance(key, str) or not (isinstance(value, str) or suffix == ".gguf"):
+            raise TypeError(
+                f"metadata must have strings for keys, and except in GGUF for values; got {key!r}: {value!r:.80}"
+            )
+    if suffix not in _FOREIGN:
+        return native.save(name, arrays, is_bare, metadata)
+    try:
+        (gguf_export if suffix == ".gguf" else onnx_export).save(name, arrays, metadata)
+    except ValueError as error:
+        raise ValueError(f"cannot save to {name}: {str(error).removeprefix(f'cannot save to {name}: ')}") from None
+
+
+def load(path: FilePath, *, mmap: bool = False, quantized: bool = False) -> Any:
+    """What ``save`` wrote, or a dict by name of the tensors in a safetensors, ONNX, GGUF or TFLite file or a folder.
+
+    With ``quantized``, all that a QArray can hold stays so, a quantized layer's tensors become one array, and any
+    shard gives its whole checkpoint. With ``mmap``, the arrays of a safetensors file are read from the disk as they
+    are used. They can be written to, which never changes the file. The other formats are always read into memory.
+
+    Nothing is unpickled or run. A file that cannot be read raises ValueError, naming the file and the cause.
+    """
+    arrays, name = {}, _name(path)
+    with opened(path, mmap, quantized) as contents:
+        for key, entry in contents.entries.items():
+            if entry.read is None:
+                notices.warn(f"tensor {key!r} of {name} is left out: {entry.note}")
+                continue
+            with blaming(f"tensor {key!r}"):
+                arrays[key] = entry.read()
+    if notes := contents.notes:
+        more = [f"and {len(notes) - _MOST_NOTES:,} more"] * (len(notes) > _MOST_NOTES)
+        notices.warn(f"in {name}, {'; '.join([*notes[:_MOST_NOTES], *more])}")
+    if text := _expansion(contents, arrays, quantized):
+        notices.warn(f"in {name}, {text}")
+    return arrays.popitem()[1] if contents.bare else arrays
+
+
+def load_metadata(path: FilePath) -> dict[str, Any]:
+    """The metadata of what ``load`` takes. GGUF's numbers keep their NumPy types, so ``save`` writes them back."""
+    with opened(path) as contents:
+        return dict(contents.metadata)
+
+
+def _expansion(contents: Contents, arrays: dict[str, Any], quantized: bool) -> str:
+    def has_grown(entry: Entry, array: Any) -> bool:
+        if isinstance(array, QArray):  # by a scale for every few weights
+            return quantized and array.size > 1024 and array.nbytes > 2.5 * entry.nbytes > 0
+        return bool(array.dtype == np.float32 and array.nbytes > entry.nbytes > 0)
+
+    grown = [key for key, array in arrays.items() if has_grown(contents.entries[key], array)]
+    found = [f"the tensors of {contents.apart:,} quantized layers are loaded apart"] * bool(contents.apart)
+    if grown:
+        kinds = ", ".join(sorted({contents.entries[key].type for key in grown}))
+        before, after = (sum(x[key].nbytes for key in grown) for x in (contents.entries, arrays))
+        which = f"tensor {grown[0]!r}" + f" and {len(grown) - 1:,} more" * (len(grown) > 1)
+        found.append(f"{which}, of {kinds}, grew from {before:,} to {after:,} bytes")
+    cure = "load(path, quantized=True) keeps all that a QArray can hold"
+    cause = "no QArray has that layout, so each is float32 or has a scale per weight"
+    return f"{', and '.join(found)}; {cause if quantized else cure}" if found else ""
+
+
+@contextlib.contextmanager
+def opened(path: FilePath, mmap: bool = False, quantized: bool = False) -> Iterator[Contents]:
+    """What a file or a checkpoint holds. Any ValueError, there or in reading an entry, is given its name."""
+    from . import checkpoints, shards
+
+    name = _name(path)
+    try:
+        with contextlib.ExitStack() as stack:
+
+            def read(file: str) -> Contents:
+                source = stack.enter_context(_source(file, mmap, quantized))
+                with contextlib.nullcontext() if file == name else blaming(os.path.basename(file)):
+                    return _reader(source.file.read(32), _suffix(file))(source)
+
+            if os.path.isdir(name) or shards.is_index(name):
+                files, known = shards.in_folder(name) if os.path.isdir(name) else shards.beside(name), {}
+            else:
+                known = {name: read(name)}
+                is_shard = shards.count_of(known[name]) > 1 or (quantized and known[name].format == "safetensors")
+                files = shards.beside(name) if is_shard else [name]
+            contents = shards.joined([known.get(file) or read(file) for file in files])
+            is_plain = contents.format == "safetensors"
+            yield checkpoints.joined(contents, Path(files[0]).parent, quantized) if is_plain else contents
+    except ValueError as error:
+        raise ValueError(f"cannot read {name}: {error}") from error.__cause__
+
+
+@contextlib.contextmanager
+def tflite_source(path: FilePath) -> Iterator[Source]:
+    """Any ValueError is given the file's name."""
+    from . import tflite
+
+    name = _name(path)
+    try:
+        with _source(name, False, True) as source:
+            if _reader(source.file.read(32), _suffix(name)) is not tflite.contents:
+                raise ValueError("it is not a TFLite file; qarray.load reads its tensors")
+            yield source
+    except ValueError as error:
+        raise ValueError(f"cannot read {name}: {error}") from error.__cause__
+
+
+@contextlib.contextmanager
+def _source(name: str, mmap: bool, quantized: bool) -> Iterator[Source]:
+    if not stat.S_ISREG(os.stat(name).st_mode):  # opening a pipe could wait for ever
+        raise ValueError("it is not a regular file")
+    with open(name, "rb") as handle:
+        yield Source(name, handle, os.fstat(handle.fileno()).st_size, mmap, quantized)
+
+
+def _reader(head: bytes, suffix: str) -> Callable[[Source], Contents]:
+    """The first bytes decide. ONNX has no signature, but nearly always begins with its field number 1."""
+    from . import gguf, native, onnx, tflite
+
+    if not head:
+        raise ValueError("it is empty")
+    if head.startswith(b"GGUF"):
+        return gguf.contents
+    if head[4:7] == b"TFL":
+        return tflite.contents
+    if head[4:9] == b"\0\0\0\0{":
+        return native.contents
+    for signature, what in _MISTAKEN.items():
+        if head.startswith(signature) and len(head) > 8:
+            raise ValueError(f"it is {what}")
+    if suffix == ".onnx" or (head[0] == 8 and suffix not in (".safetensors", *_FOREIGN)):
+        return onnx.contents
+    if len(head) <= 8:
+        raise ValueError(f"it is truncated: there are only {len(head)} bytes")
+    if head[8:9] == b"{":
+        return native.contents
+    raise ValueError(f"it is not a safetensors, ONNX, GGUF or TFLite file; it begins with {head[:12]!r}")
+
+
+def _name(path: FilePath) -> str:
+    if not isinstance(path, (str, bytes, os.PathLike)):
+        raise TypeError(f"path must be a str or an os.PathLike; got {type(path).__name__}")
+    if "\0" in (name := os.fsdecode(path)):
+        raise ValueError("path holds a null byte; it must be a file's name, not its contents")
+    return name
+
+
+def _suffix(name: str) -> str:
+    return os.path.splitext(name)[1].lower()

@@ -1,0 +1,101 @@
+"""What an operator is given. Each array has one more axis in front than its tensor: the batch, or 1 for a constant."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ..._array import QArray, wrap
+from ..._base.checks import Array
+from ..._engine import tensor as engine
+from ..._engine.grid import Grid, resolve
+from .graph import Node, Tensor
+
+
+def on_grid(tensor: Tensor, codes: Any) -> Any:
+    """Codes, or those of a QArray, with the tensor's one scale. A tensor that has no grid is an ndarray."""
+    if (qtype := tensor.qtype) is None:
+        return np.asarray(getattr(codes, "codes", codes), tensor.storage)
+    if qtype.axis is not None:
+        raise ValueError(
+            f"tensor {tensor.name!r} has several scales, which only a convolution's or a dense layer's weights may"
+        )
+    if not isinstance(codes, QArray):
+        return QArray(codes, qtype.scale, qtype.offset, storage=qtype.storage)
+    if codes._tensor.format.name != qtype.storage:
+        raise ValueError(f"tensor {tensor.name!r} is {qtype.storage}, but its input is {codes.qtype.storage}")
+    grid = resolve(qtype, codes.shape)
+    assert isinstance(grid, Grid)
+    return wrap(engine.Tensor(codes._tensor.codes, grid))
+
+
+def count_of(values: dict[Tensor, Any]) -> int:
+    """The batch's size. A tensor with no grid, such as a shape, may be given once for all."""
+    return next((len(x) for tensor, x in values.items() if tensor.qtype or len(x) != 1), 1)
+
+
+class Operands:
+    """`kept` holds what has been made of the node's constants, so that they stay on their device."""
+
+    def __init__(self, node: Node, values: dict[Tensor, Any], kept: dict[Any, Any], rounding: Any) -> None:
+        self.node, self.rounding, self._values, self._kept = node, rounding, values, kept
+        self.count = count_of({x: values[x] for x in node.inputs if x in values})
+        self.out = node.outputs[0]
+
+    def has(self, index: int) -> bool:
+        return index < len(self.node.inputs) and self.node.inputs[index] is not None
+
+    def tensor(self, index: int) -> Tensor:
+        if not self.has(index):
+            raise ValueError(f"it lacks input {index}")
+        return self.node.inputs[index]  # type: ignore[return-value]
+
+    def __getitem__(self, index: int) -> Any:
+        tensor = self.tensor(index)
+        if tensor.codes is None:
+            return self._values[tensor]
+        return self.once(index, lambda: on_grid(tensor, self.constant(index)[None]))
+
+    def once(self, key: Any, make: Any) -> Any:
+        if key not in self._kept:
+            self._kept[key] = make()
+        return self._kept[key]
+
+    def constant(self, index: int) -> Array:
+        if (tensor := self.tensor(index)).codes is None:
+            raise ValueError(f"its input {tensor.name!r} is not a constant")
+        return tensor.codes
+
+    def numbers(self, index: int) -> list[int]:
+        return list(map(int, self.constant(index).ravel()))
+
+    def result_shape(self, index: int) -> list[int]:
+        """From that input. One that comes only at run time must be the shape that the file gives the result."""
+        if self.tensor(index).codes is not None:
+            return self.numbers(index)
+        given, shape = np.asarray(self[index]), self.out.shape
+        if given.shape[1:] != (len(shape),) or not ((given == shape) | (given == -1))[:, 1:].all():
+            raise ValueError(f"its input {self.tensor(index).name!r} must hold the result's shape, {shape}")
+        return list(shape)
+
+    def option(self, name: str, default: Any = 0) -> Any:
+        return getattr(self.node.options, name, default)
+
+    def axis(self, given: int, rank: int) -> int:
+        """Counting the batch."""
+        if not -rank <= given < rank:
+            raise ValueError(f"its axis {given} is not one of {rank}")
+        return int(given) % rank + 1
+
+    def whole(self, index: int) -> Any:
+        """For the whole batch, if it is a constant."""
+        x = self[index]
+        return x if len(x) == self.count else np.broadcast_to(x, (self.count, *x.shape[1:]))
+
+
+def merged(x: Any, rank: int) -> Any:
+    """With the batch as part of the first of its tensor's axes."""
+    if x.ndim != rank + 1:
+        raise ValueError(f"its input must have {rank} axes; got shape {x.shape[1:]}")
+    return x.reshape(len(x) * x.shape[1], *x.shape[2:])

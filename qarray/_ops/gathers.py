@@ -1,0 +1,165 @@
+"""NumPy's functions that choose elements. Most are run on the indices of one axis, and the codes are gathered."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from .._array import QArray, wrap
+from .._array.handlers import ON_DEVICE, REARRANGING, Handler, all_quantized, handles, handles_each, holds_nan, into
+from .._base import checks, tracing
+from .._engine import indexing, ranking, results, sorting
+from .._engine.job import Job
+from .._engine.planning import planned
+from .._engine.tensor import Tensor
+from .._ir.view import View
+
+
+def along(a: Any, axis: Any, choose: Handler) -> Any:
+    """`choose` gets the indices of `axis`, or with None those of the flattened array."""
+    if axis is None:
+        return a.flat[np.asarray(choose(np.arange(a.size)))]
+    a = np.atleast_1d(a)
+    axis = checks.axis_of(axis, a.ndim)
+    chosen = a[(*[slice(None)] * axis, choose(np.arange(a.shape[axis])))]
+    return chosen.copy() if all_quantized(chosen) and np.may_share_memory(chosen, a) else chosen
+
+
+@handles(ON_DEVICE, "take")
+def _take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: Any = "raise") -> Any:
+    return (
+        into(out, along(a, axis, lambda every: every.take(indices, mode=mode))) if all_quantized(a) else NotImplemented
+    )
+
+
+@handles(ON_DEVICE, "take_along_axis")
+def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
+    if axis is None or not all_quantized(arr) or np.ndim(indices) != arr.ndim or indices.dtype.kind not in "iu":
+        return NotImplemented
+    return arr[indexing.along_axis(arr.shape, indices, axis)]
+
+
+@handles(ON_DEVICE, "repeat")
+def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
+    return along(a, axis, lambda every: every.repeat(repeats))
+
+
+@handles(ON_DEVICE, "delete")
+def _delete(arr: Any, obj: Any, axis: Any = None) -> Any:
+    return along(arr, axis, lambda every: np.delete(every, obj)) if all_quantized(arr) else NotImplemented
+
+
+@handles(ON_DEVICE, "compress")
+def _compress(condition: Any, a: Any, axis: Any = None, out: Any = None) -> Any:
+    if not all_quantized(a):
+        return NotImplemented
+    return into(out, along(a, axis, lambda every: every.compress(np.asarray(condition))))
+
+
+@handles(ON_DEVICE, "extract")
+def _extract(condition: Any, arr: Any) -> Any:
+    return _compress(np.ravel(np.asarray(condition)), arr)
+
+
+@handles(ON_DEVICE, "resize")
+def _resize(a: Any, new_shape: Any) -> Any:
+    return along(a, None, lambda every: np.resize(every, new_shape)) if a.size else NotImplemented
+
+
+@handles(ON_DEVICE, "roll")
+def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
+    if axis is None:
+        return along(a, None, lambda every: np.roll(every, shift).reshape(a.shape))
+    pairs = np.broadcast(shift, normalize_axis_tuple(axis, a.ndim, allow_duplicate=True))
+    for step, one in pairs:
+        a = along(a, one, lambda every, step=step: np.roll(every, step))
+    return a if pairs.size else a.copy()
+
+
+@handles(ON_DEVICE, "tile")
+def _tile(A: Any, reps: Any) -> Any:
+    if not all_quantized(A):
+        return NotImplemented
+    counts = checks.shape_of(reps)
+    tiled = A[(None,) * max(len(counts) - A.ndim, 0) + (...,)]
+    for axis, count in enumerate(counts, -len(counts)):
+        if count != 1:
+            tiled = along(tiled, axis, lambda every, count=count: np.tile(every, count))
+    return tiled if set(counts) - {1} else tiled.copy()
+
+
+@handles(REARRANGING, "sort")
+def _sort(
+    a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None, descending: Any = None
+) -> Any:
+    """Codes sort as their values do. Under several scales the array is widened first."""
+    np.sort(np.empty(0), -1, kind, order, stable=stable)  # checks the arguments, none of which can change the codes
+    if descending and holds_nan(a):  # NaN stays last
+        return np.take_along_axis(
+            a.ravel() if axis is None else a, np.argsort(np.negative(a.dequantize()), axis), axis or 0
+        )
+    tensor, axis = _ordered_along(a, axis)
+    if sorting.takes(tensor):
+        found = wrap(planned(sorting.sorted_along, tensor, axis))
+    else:
+        found = _on_the_host(np.sort, np.argsort, tensor, axis, kind=kind, stable=stable)
+    return np.flip(found, axis).copy() if descending else found
+
+
+@handles(REARRANGING, "partition")
+def _partition(a: Any, kth: Any, axis: Any = -1, kind: Any = "introselect", order: Any = None) -> Any:
+    return _on_the_host(np.partition, np.argpartition, *_ordered_along(a, axis), kth=kth, kind=kind, order=order)
+
+
+def _on_the_host(function: Handler, indirectly: Handler, tensor: Tensor, axis: int, **options: Any) -> QArray:
+    def ordered() -> Any:
+        codes = tensor.codes.read()
+        if tensor.format.is_ordered:
+            return function(codes, axis=axis, **options)
+        return np.take_along_axis(codes, indirectly(tensor.format.ranks(codes), axis=axis, **options), axis)
+
+    codes = tracing.timed(function.__name__, "numpy", "reference", ordered)
+    return wrap(Tensor(View.of(codes, tensor.codes.dtype), tensor.grid))
+
+
+@handles(REARRANGING, "argsort", passes="kind order stable")
+def _argsort(a: Any, axis: Any = -1, *args: Any, **kwargs: Any) -> Any:
+    varying = a._tensor.varying
+    if (
+        not a.ndim
+        or not sorting.rises(a._tensor)
+        or (varying and (axis is None or checks.axis_of(axis, a.ndim) in varying))
+    ):
+        return NotImplemented
+    if sorting.is_on_gpu(a._tensor):
+        np.argsort(np.empty(0), -1, *args, **kwargs)  # checks the arguments; the stable order serves for every kind
+        x, axis = (a.ravel(), 0) if axis is None else (a, checks.axis_of(axis, a.ndim))
+        found = planned(ranking.indices, "argsort", np.moveaxis(x, axis, -1)._tensor, x.shape[axis], False)
+        return np.ascontiguousarray(np.moveaxis(found.read(), -1, axis))
+    keys = a.codes if a._tensor.format.is_ordered else a._tensor.format.ranks(a.codes)
+    return tracing.timed("argsort", "numpy", "reference", lambda: np.argsort(keys, axis, *args, **kwargs))
+
+
+def _ordered_along(a: QArray, axis: Any) -> tuple[Tensor, int]:
+    a, axis = (a.ravel(), 0) if axis is None else (a, checks.axis_of(axis, a.ndim))
+    tensor = a._tensor
+    return (
+        results.as_int32(Job.on("sort", [tensor]), tensor)
+        if axis in tensor.varying or not sorting.rises(tensor)
+        else tensor
+    ), axis
+
+
+@handles_each(ON_DEVICE, "tril triu")
+def _triangle(function: Handler, m: Any, k: int = 0) -> Any:
+    return np.where(function(np.ones(m.shape[-2:], bool), k), m, 0) if m.ndim else NotImplemented
+
+
+@handles(ON_DEVICE, "diag")
+def _diag(v: Any, k: int = 0) -> Any:
+    if v.ndim != 1 or not v.size:
+        return np.diagonal(v, k) if v.ndim == 2 else NotImplemented
+    row = np.pad(v, (max(k, 0), max(-k, 0)))
+    return np.where(np.eye(len(row), k=k, dtype=bool), row, 0)

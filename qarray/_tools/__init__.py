@@ -1,0 +1,1 @@
+"""What looks at arrays and devices: reprs, `compare`, `advise`, `selftest` and `tune`."""
