@@ -172,7 +172,7 @@ def _reader(path: str, scheme: str) -> Callable[[str], Any]:
 
 
 def _gguf_reader(path: str, config: dict[str, Any]) -> Callable[[str], Any]:
-    tensors, width = qa.load(path, quantized=True), config["hidden_size"] // config["num_attention_heads"]
+    tensors, width = qa.load(path), config["hidden_size"] // config["num_attention_heads"]
     found = getattr(tensors.get("token_embd.weight"), "shape", None)
     if (
         found != (config["vocab_size"], config["hidden_size"])

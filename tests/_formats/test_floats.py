@@ -215,11 +215,7 @@ def test_files_and_pickles(host, storage, tmp_path):
     for same in (qa.load(path)["q"], qa.load(path, mmap=True)["q"], pickle.loads(pickle.dumps(q)), copy.deepcopy(q)):
         assert_is(same, storage, q.dequantize())
     with safe_open(path, "np") as file:
-        assert file.metadata()["qarray.version"] == "2" == str(q.__getstate__()["version"])
         assert file.get_slice("q").get_dtype() == {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}[storage]
-    qa.save(path, {"w": qa.quantize([1, 2]), "x": np.float16([1])})
-    with safe_open(path, "np") as file:
-        assert file.metadata()["qarray.version"] == "1" == str(qa.quantize([1]).__getstate__()["version"])
 
 
 def test_files_and_pickles_of_version_2_open(host):

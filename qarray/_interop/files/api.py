@@ -62,17 +62,17 @@ def save(
         raise ValueError(f"cannot save to {name}: {str(error).removeprefix(f'cannot save to {name}: ')}") from None
 
 
-def load(path: FilePath, *, mmap: bool = False, quantized: bool = False) -> Any:
+def load(path: FilePath, *, mmap: bool = False) -> Any:
     """What ``save`` wrote, or a dict by name of the tensors in a safetensors, ONNX, GGUF or TFLite file or a folder.
 
-    With ``quantized``, all that a QArray can hold stays so, a quantized layer's tensors become one array, and any
-    shard gives its whole checkpoint. With ``mmap``, the arrays of a safetensors file are read from the disk as they
-    are used. They can be written to, which never changes the file. The other formats are always read into memory.
+    All that a QArray can hold stays quantized, a quantized layer's tensors become one array, and any shard gives its
+    whole checkpoint. With ``mmap``, the arrays of a safetensors file are read from the disk as they are used. They
+    can be written to, which never changes the file. The other formats are always read into memory.
 
     Nothing is unpickled or run. A file that cannot be read raises ValueError, naming the file and the cause.
     """
     arrays, name = {}, _name(path)
-    with opened(path, mmap, quantized) as contents:
+    with opened(path, mmap, joins=True) as contents:
         for key, entry in contents.entries.items():
             if entry.read is None:
                 notices.warn(f"tensor {key!r} of {name} is left out: {entry.note}")
@@ -82,7 +82,7 @@ def load(path: FilePath, *, mmap: bool = False, quantized: bool = False) -> Any:
     if notes := contents.notes:
         more = [f"and {len(notes) - _MOST_NOTES:,} more"] * (len(notes) > _MOST_NOTES)
         notices.warn(f"in {name}, {'; '.join([*notes[:_MOST_NOTES], *more])}")
-    if text := _expansion(contents, arrays, quantized):
+    if text := _expansion(contents, arrays):
         notices.warn(f"in {name}, {text}")
     return arrays.popitem()[1] if contents.bare else arrays
 
@@ -93,27 +93,28 @@ def load_metadata(path: FilePath) -> dict[str, Any]:
         return dict(contents.metadata)
 
 
-def _expansion(contents: Contents, arrays: dict[str, Any], quantized: bool) -> str:
+def _expansion(contents: Contents, arrays: dict[str, Any]) -> str:
     def has_grown(entry: Entry, array: Any) -> bool:
         if isinstance(array, QArray):  # by a scale for every few weights
-            return quantized and array.size > 1024 and array.nbytes > 2.5 * entry.nbytes > 0
+            return array.size > 1024 and array.nbytes > 2.5 * entry.nbytes > 0
         return bool(array.dtype == np.float32 and array.nbytes > entry.nbytes > 0)
 
     grown = [key for key, array in arrays.items() if has_grown(contents.entries[key], array)]
-    found = [f"the tensors of {contents.apart:,} quantized layers are loaded apart"] * bool(contents.apart)
-    if grown:
-        kinds = ", ".join(sorted({contents.entries[key].type for key in grown}))
-        before, after = (sum(x[key].nbytes for key in grown) for x in (contents.entries, arrays))
-        which = f"tensor {grown[0]!r}" + f" and {len(grown) - 1:,} more" * (len(grown) > 1)
-        found.append(f"{which}, of {kinds}, grew from {before:,} to {after:,} bytes")
-    cure = "load(path, quantized=True) keeps all that a QArray can hold"
+    if not grown:
+        return ""
+    kinds = ", ".join(sorted({contents.entries[key].type for key in grown}))
+    before, after = (sum(x[key].nbytes for key in grown) for x in (contents.entries, arrays))
+    which = f"tensor {grown[0]!r}" + f" and {len(grown) - 1:,} more" * (len(grown) > 1)
     cause = "no QArray has that layout, so each is float32 or has a scale per weight"
-    return f"{', and '.join(found)}; {cause if quantized else cure}" if found else ""
+    return f"{which}, of {kinds}, grew from {before:,} to {after:,} bytes; {cause}"
 
 
 @contextlib.contextmanager
-def opened(path: FilePath, mmap: bool = False, quantized: bool = False) -> Iterator[Contents]:
-    """What a file or a checkpoint holds. Any ValueError, there or in reading an entry, is given its name."""
+def opened(path: FilePath, mmap: bool = False, joins: bool = False) -> Iterator[Contents]:
+    """What a file or a checkpoint holds. Any ValueError, there or in reading an entry, is given its name.
+
+    Unless it `joins` a checkpoint's shards and its layers' tensors, those of a safetensors file are as stored.
+    """
     from . import checkpoints, shards
 
     name = _name(path)
@@ -121,7 +122,7 @@ def opened(path: FilePath, mmap: bool = False, quantized: bool = False) -> Itera
         with contextlib.ExitStack() as stack:
 
             def read(file: str) -> Contents:
-                source = stack.enter_context(_source(file, mmap, quantized))
+                source = stack.enter_context(_source(file, mmap))
                 with contextlib.nullcontext() if file == name else blaming(os.path.basename(file)):
                     return _reader(source.file.read(32), _suffix(file))(source)
 
@@ -129,11 +130,11 @@ def opened(path: FilePath, mmap: bool = False, quantized: bool = False) -> Itera
                 files, known = shards.in_folder(name) if os.path.isdir(name) else shards.beside(name), {}
             else:
                 known = {name: read(name)}
-                is_shard = shards.count_of(known[name]) > 1 or (quantized and known[name].format == "safetensors")
+                is_shard = shards.count_of(known[name]) > 1 or (joins and known[name].format == "safetensors")
                 files = shards.beside(name) if is_shard else [name]
             contents = shards.joined([known.get(file) or read(file) for file in files])
-            is_plain = contents.format == "safetensors"
-            yield checkpoints.joined(contents, Path(files[0]).parent, quantized) if is_plain else contents
+            has_layers = joins and contents.format == "safetensors"
+            yield checkpoints.joined(contents, Path(files[0]).parent) if has_layers else contents
     except ValueError as error:
         raise ValueError(f"cannot read {name}: {error}") from error.__cause__
 
@@ -145,7 +146,7 @@ def tflite_source(path: FilePath) -> Iterator[Source]:
 
     name = _name(path)
     try:
-        with _source(name, False, True) as source:
+        with _source(name, False) as source:
             if _reader(source.file.read(32), _suffix(name)) is not tflite.contents:
                 raise ValueError("it is not a TFLite file; qarray.load reads its tensors")
             yield source
@@ -154,11 +155,11 @@ def tflite_source(path: FilePath) -> Iterator[Source]:
 
 
 @contextlib.contextmanager
-def _source(name: str, mmap: bool, quantized: bool) -> Iterator[Source]:
+def _source(name: str, mmap: bool) -> Iterator[Source]:
     if not stat.S_ISREG(os.stat(name).st_mode):  # opening a pipe could wait for ever
         raise ValueError("it is not a regular file")
     with open(name, "rb") as handle:
-        yield Source(name, handle, os.fstat(handle.fileno()).st_size, mmap, quantized)
+        yield Source(name, handle, os.fstat(handle.fileno()).st_size, mmap)
 
 
 def _reader(head: bytes, suffix: str) -> Callable[[Source], Contents]:

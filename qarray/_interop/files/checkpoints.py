@@ -42,15 +42,12 @@ class _Layer(NamedTuple):
     read: Callable[[], Any]
 
 
-def joined(contents: Contents, folder: Path, joins: bool) -> Contents:
-    """Unless it `joins` them, it only notes that they are there."""
+def joined(contents: Contents, folder: Path) -> Contents:
     groups: dict[str, dict[str, Entry]] = {}
     for name, entry in contents.entries.items():
         if (part := name.rpartition(".")[2]) in _PARTS and entry.read:
             groups.setdefault(name.removesuffix(part), {})[part] = entry
     groups = {prefix: parts for prefix, parts in groups.items() if _reader(parts)}
-    if not joins:
-        return contents._replace(apart=len(groups))
     config, notes, layers = _configuration(folder), [], {}
     if (method := config.get("quant_method")) not in _METHODS:
         return contents._replace(notes=(f"its quant_method, {method!r}, is not known, so its tensors are as stored",))

@@ -30,7 +30,6 @@ class Contents(NamedTuple):
     bare: bool = False  # one array was saved, not a dict
     metadata: Mapping[str, Any] = {}
     notes: tuple[str, ...] = ()  # of what is loaded, but not as it was meant
-    apart: int = 0  # quantized layers whose tensors are listed separately
 
 
 class Source(NamedTuple):
@@ -40,7 +39,6 @@ class Source(NamedTuple):
     file: BinaryIO
     size: int
     mmap: bool = False
-    quantized: bool = False
 
     def read(self, start: int, count: int) -> Array:
         """Those bytes, in memory of their own."""

@@ -16,8 +16,10 @@ _NAMES = "bfloat16 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz flo
 TYPES: dict[str, DType] = {name: np.dtype(getattr(ml_dtypes, name)) for name in _NAMES.split()}
 
 
-def loaded(array: Array, quantized: bool) -> Any:
-    """An array of one of those types as float32, or if `quantized` in the storage of that name."""
-    if quantized and array.dtype.name in FORMATS:
+def loaded(array: Array) -> Any:
+    """An array of one of those types as a QArray, or as float32 if there is no such storage. Others are kept."""
+    if array.dtype.name not in TYPES:
+        return array
+    if array.dtype.name in FORMATS:
         return QArray(array.view(f"u{array.itemsize}"), 1, storage=array.dtype.name)
     return array.astype(np.float32)

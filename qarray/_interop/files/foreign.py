@@ -15,8 +15,6 @@ from ..._formats.table import FORMATS
 from ..._ir.expr import F32, DType
 from .entries import granularity
 
-_WIDER = {"int2": "int4", "uint2": "uint4"}
-
 
 class Parameters(NamedTuple):
     """As in QType, but a scale may be any float, and an offset any number."""
@@ -64,50 +62,35 @@ class Parameters(NamedTuple):
         return parameter.take(np.arange(shape[self.axis]) // self.block_size, self.axis)
 
 
-def storage_for(kind: str, keeps: bool) -> Format | None:
-    """For codes of that type. Unless it `keeps` all it can, that is one of the first release's."""
-    storage = FORMATS.get(kind if keeps else _WIDER.get(kind, kind))
-    return storage if storage and (storage.is_uniform or (keeps and not storage.is_float)) else None
-
-
-def from_numbers(numbers: Array, kind: str, parameters: Parameters, keeps: bool) -> QArray | Array:
+def from_numbers(numbers: Array, kind: str, parameters: Parameters) -> QArray | Array:
     """For codes that have been read as the numbers that they are."""
     if kind == "int64":
         if numbers.size and not -(2**31) <= numbers.min() <= numbers.max() < 2**31:
             return _values(numbers, parameters, np.float64)
         kind = "int32"
-    if (storage := storage_for(kind, keeps)) is None:
+    if (storage := FORMATS.get(kind)) is None or storage.is_float:
         return _values(numbers, parameters)
     codes = numbers if storage.is_uniform else numbers.astype(storage.file_dtype).view(np.uint8)
-    return quantized(codes, storage, parameters, F32 if keeps else None)
+    return quantized(codes, storage, parameters)
 
 
 def quantized(
-    codes: Array, storage: Format, parameters: Parameters, scale_type: DType | None, intercept: Array | None = None
+    codes: Array, storage: Format, parameters: Parameters, scale_type: DType = F32, intercept: Array | None = None
 ) -> QArray | Array:
-    """A QArray wherever one holds the values exactly, and otherwise float32.
-
-    With no `scale_type`, its scales are positive float32.
-    """
+    """A QArray wherever one holds the values exactly, and otherwise float32."""
     scale, offset, axis, block_size = parameters
     low, high = (storage.low, storage.high) if storage.is_uniform else (0, 0)
     if not (((low <= offset) & (offset <= high) & (offset == np.rint(offset))).all() and np.isfinite(scale).all()):
-        return _values(
-            codes if storage.is_uniform else storage.values(codes, np.ones((), F32), np.zeros(())), parameters
-        )
-    offset, negative = offset.astype(storage.unpacked), scale < 0
-    if scale_type is None and negative.any():
-        # The lowest code has no opposite, so codes and offset are mirrored within the storage's range instead.
-        codes = np.where(parameters.spread(negative, codes.shape), low + high - codes, codes)
-        scale, offset = abs(scale), np.where(negative, low + high - offset, offset)
+        numbers = codes if storage.is_uniform else storage.values(codes, np.ones((), F32), np.zeros(()))
+        values = _values(numbers, parameters)
+        return values if intercept is None else values + parameters.spread(intercept, codes.shape)
+    offset = offset.astype(storage.unpacked)
     if (zero := scale == 0).any() and not storage.lacks_zero:
         is_void = parameters.spread(zero, codes.shape)
         if storage.keeps_nan:
             is_void = is_void & np.isfinite(storage.values(codes, np.ones((), F32), np.zeros(())))
-        codes, scale = (
-            np.where(is_void, parameters.spread(offset, codes.shape), codes),
-            np.where(zero, F32.type(1), scale),
-        )
+        zeros = parameters.spread(offset, codes.shape) if storage.is_uniform else storage.nearest_codes(np.zeros(()))
+        codes, scale = np.where(is_void, zeros, codes), np.where(zero, F32.type(1), scale)
     return QArray(
         codes,
         scale,
@@ -118,7 +101,7 @@ def quantized(
         table=storage.table,
         intercept=intercept,
         include_zero=None if intercept is None else False,
-        scale_dtype=scales.NAMES[F32 if scale_type is None else scale_type],
+        scale_dtype=scales.NAMES[scale_type],
         signed_scale=bool((scale < 0).any()),
     )
 

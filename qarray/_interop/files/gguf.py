@@ -18,8 +18,6 @@ from . import floats, ggml
 from .entries import Contents, Entry, Source, granularity, optional, truncated
 from .foreign import Parameters, quantized
 
-# These are QArrays even without `quantized`.
-_RELEASED = ("Q8_0", "Q4_0")
 _STRING, _ARRAY = 8, 9
 # Metadata's numbers, by the numbers of their types, and tensors' by their names.
 NUMBERS = {
@@ -79,17 +77,14 @@ def _is_known(gguf: Any, kind: Any) -> bool:
 def _read(gguf: Any, source: Source, kind: Any, shape: Shape, start: int, nbytes: int) -> Any:
     memory = source.read(start, nbytes)
     if kind.name in PLAIN:
-        array = memory.view(PLAIN[kind.name]).reshape(shape)
-        return floats.loaded(array, source.quantized) if kind.name == "BF16" else array
+        return floats.loaded(memory.view(PLAIN[kind.name]).reshape(shape))
     blocks, known = memory.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1]), ggml.KINDS.get(kind.name)
-    if known and (source.quantized or kind.name in (*_RELEASED, "Q8_K")):
+    if known:
         codes, *numbers = known.parts(blocks)
         if kind.name == "Q8_K" or all(np.isfinite(x).all() for x in numbers):
             scale, *intercept = (x.reshape(*shape[:-1], shape[-1] // known.group) for x in numbers)
             parameters = Parameters.of(shape, scale, known.offset, -1, known.group)
-            return quantized(
-                codes.reshape(shape), known.storage, parameters, known.scales if source.quantized else None, *intercept
-            )
+            return quantized(codes.reshape(shape), known.storage, parameters, known.scales, *intercept)
     return gguf.dequantize(blocks, kind).reshape(shape) if nbytes else np.empty(shape, np.float32)
 
 

@@ -15,7 +15,7 @@ from ..._base.checks import Array, Shape
 from ..._engine.grid import Grid, blocks_of, parameter_shape
 from ..._engine.tensor import Tensor
 from ..._formats import scales
-from ..._formats.qtype import QType, traits_of, version_of
+from ..._formats.qtype import QType, traits_of
 from ..._formats.table import format_of
 from ..._ir import elements
 from ..._ir.buffer import Buffer
@@ -26,7 +26,7 @@ from . import atomic, floats, safetensors
 from .entries import Contents, Entry, Source, blaming, granularity, unused
 from .safetensors import Outgoing, Reader, Stored
 
-VERSION = 4  # the newest; each file has the oldest that can hold it
+VERSION = 4
 _VERSION_KEY, _CONTENTS_KEY = "qarray.version", "qarray.contents"
 _PIECE = 1 << 22  # elements written at a time
 
@@ -43,13 +43,12 @@ def save(path: str, arrays: dict[str, Any], bare: bool, metadata: Mapping[str, s
         tensors[name] = tensor
         return name
 
-    records, version = [], 1
+    records = []
     for name, array in arrays.items():
         data = _codes(array) if isinstance(array, QArray) else _plain(np.asarray(array))
         record: dict[str, Any] = {"name": name, "data": add(name, data, own=name != safetensors.METADATA)}
         if isinstance(array, QArray):
             qtype, grid = array.qtype, array._tensor.grid
-            version = max(version, version_of(qtype))
             record |= {"storage": qtype.storage, "shape": array.shape, "axis": qtype.axis}
             record |= {"block_size": qtype.block_size, "offset": None}
             has_scale = not array._tensor.format.is_float
@@ -62,9 +61,11 @@ def save(path: str, arrays: dict[str, Any], bare: bool, metadata: Mapping[str, s
                 like = grid.intercept if grid.intercept.dtype == grid.scale.dtype else None
                 record["intercept"] = add(f"{name}.intercept", _floats(qtype.intercept, like))
             record |= {key: x for key, x in traits_of(qtype._storage, qtype._scales).items() if key != "include_zero"}
+            if array.elastic:
+                record["elastic"] = True
         records.append(record)
     contents = json.dumps({"bare": bare, "arrays": records}, ensure_ascii=False, separators=(",", ":"))
-    header, ordered = safetensors.encoded(tensors, {_VERSION_KEY: str(version), _CONTENTS_KEY: contents, **metadata})
+    header, ordered = safetensors.encoded(tensors, {_VERSION_KEY: str(VERSION), _CONTENTS_KEY: contents, **metadata})
     with atomic.replacing(path) as file:
         safetensors.write(file, header, ordered)
 

@@ -42,7 +42,7 @@ def contents(source: Source) -> Contents:
 
 class _Model:
     def __init__(self, onnx: Any, model: Any, source: Source) -> None:
-        self._onnx, self._path, self._keeps, self._graph = onnx, source.path, source.quantized, model.graph
+        self._onnx, self._path, self._graph = onnx, source.path, model.graph
         self.notes: list[str] = []
         self._nodes: list[Node] = []
         self._users: dict[Constant, list[Node]] = {}  # for every constant, in the file's order
@@ -102,18 +102,12 @@ class _Model:
 
     def _plain(self, constant: Constant) -> Any:
         array = constant.read()
-        return (
-            floats.loaded(array.astype(floats.TYPES[constant.kind]), True)
-            if self._keeps and constant.kind in floats.TYPES
-            else array
-        )
+        return floats.loaded(array.astype(floats.TYPES.get(constant.kind, array.dtype), copy=False))
 
     def _quantized(self, constant: Constant, use: Use) -> Entry:
         kind, shape, codes = use.recoded or (constant.kind, constant.shape, constant.read)
         nbytes = constant.nbytes + sum(parameter.nbytes for parameter in use.folded if parameter is not None)
-        return Entry(
-            kind, shape, nbytes, lambda: from_numbers(codes(), kind, use.parameters, self._keeps), use.parameters.note
-        )
+        return Entry(kind, shape, nbytes, lambda: from_numbers(codes(), kind, use.parameters), use.parameters.note)
 
     def _walk(self, graph: Any, scope: Scope) -> None:
         """Or the body of a function."""

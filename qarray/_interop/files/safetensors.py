@@ -140,7 +140,7 @@ class Reader:
             memory, before = self.memory(tensor)
             memory = unpacked(memory[before:], 4) if tensor.tag == _FLOAT4 else memory[before:]
             array = memory.view(floats.TYPES.get(kind, tensor.dtype)).reshape(tensor.shape)
-            return floats.loaded(array, self._source.quantized) if kind in floats.TYPES and not as_saved else array
+            return array if as_saved else floats.loaded(array)
 
         return Entry(kind, tensor.shape, tensor.nbytes, read)
 

@@ -39,7 +39,7 @@ def contents(source: Source) -> Contents:
     schema, model, buffers = parsed(source)
     entries: dict[str, Entry] = {}
     for graph in model.subgraphs:
-        constants = Constants(schema, graph.tensors or [], buffers, source.quantized)
+        constants = Constants(schema, graph.tensors or [], buffers)
         found = {}
         for index, tensor in enumerate(constants.tensors):
             name = (tensor.name or b"").decode(errors="replace") or f"tensor {index}"
@@ -67,8 +67,8 @@ def listed(vector: Any) -> list[Any]:
 class Constants:
     """The tensors of one graph that have data in the file."""
 
-    def __init__(self, schema: Any, tensors: list[Any], buffers: list[Array], keeps: bool) -> None:
-        self.tensors, self._buffers, self._keeps = tensors, buffers, keeps
+    def __init__(self, schema: Any, tensors: list[Any], buffers: list[Array]) -> None:
+        self.tensors, self._buffers = tensors, buffers
         self.folded: set[int] = set()  # those that are another's scales or zero points
         self._kinds = {number: name.lower() for name, number in vars(schema.TensorType).items() if name.isupper()}
 
@@ -91,15 +91,9 @@ class Constants:
             axis = 0 if len(shape) == 1 else given.quantizedDimension
             parameters = Parameters.of(shape, given.scale, np.array(listed(given.zeroPoint) or 0), axis)
         else:
-            return Entry(kind, shape, memory.size, lambda: self.array(tensor, self._keeps))
+            return Entry(kind, shape, memory.size, lambda: floats.loaded(self._stored(tensor)))
         nbytes = memory.size + parameters.scale.nbytes
-        return Entry(
-            kind,
-            shape,
-            nbytes,
-            lambda: from_numbers(self.array(tensor), kind, parameters, self._keeps),
-            parameters.note,
-        )
+        return Entry(kind, shape, nbytes, lambda: from_numbers(self.array(tensor), kind, parameters), parameters.note)
 
     def _blocks(self, details: Any, shape: Shape) -> Parameters | None:
         """Blocks lie along the last axis. Their scales and zero points are tensors, and -1 stands for none."""
@@ -135,10 +129,14 @@ class Constants:
         if needed > held or min(shape, default=0) < 0:
             raise ValueError(f"shape {shape} of {kind} needs {needed:,} bytes, but its buffer has {held:,}")
 
-    def array(self, tensor: Any, keeps: bool = False) -> Any:
+    def array(self, tensor: Any) -> Array:
+        """In a type that NumPy has."""
+        stored = self._stored(tensor)
+        return stored.astype(np.float32) if stored.dtype.name in floats.TYPES else stored
+
+    def _stored(self, tensor: Any) -> Array:
         kind, shape, memory = self.kind(tensor), listed(tensor.shape), self._memory(tensor)
         count = math.prod(shape)
         if kind in _PACKED:
             return unpacked(memory, _PACKED[kind], signed=kind.startswith("int"))[:count].reshape(shape)
-        array = np.frombuffer(memory, np.dtype(floats.TYPES.get(kind, kind)), count).reshape(shape)
-        return floats.loaded(array, keeps) if kind in floats.TYPES else array.copy()
+        return np.frombuffer(memory, np.dtype(floats.TYPES.get(kind, kind)), count).reshape(shape).copy()

@@ -60,7 +60,7 @@ def read(source: Source, signature: str | None) -> Graph:
     operators = {number: name for name, number in vars(schema.BuiltinOperator).items() if name.isupper()}
     with blaming("it is not valid TFLite"):
         graph = model.subgraphs[0 if signature is None else places[signature]]
-    constants, tensors = tflite.Constants(schema, graph.tensors or [], buffers, True), dict[str, Tensor]()
+    constants, tensors = tflite.Constants(schema, graph.tensors or [], buffers), dict[str, Tensor]()
     for index, tensor in enumerate(constants.tensors):
         name = unused(_text(tensor.name) or f"tensor {index}", tensors)
         with blaming(f"tensor {name!r}"):

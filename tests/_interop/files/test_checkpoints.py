@@ -44,7 +44,7 @@ def layer(bits, groups=None):
 
 
 def only_weight(path, most_bits):
-    ((name, q),) = qa.load(path, quantized=True).items()
+    ((name, q),) = qa.load(path).items()
     assert name == "fc.weight" and isinstance(q, qa.QArray) and 8 * q.nbytes <= most_bits * q.size
     return q
 
@@ -59,10 +59,8 @@ def gptq(bits, groups, lowered=1):
 @pytest.mark.parametrize("version", ["gptq", "gptq_v2"])
 def test_gptq(tmp_path, bits, version):
     tensors, values = gptq(bits, np.arange(IN) // GROUP, version == "gptq")
-    path = written(tmp_path, tensors, {"quant_method": "gptq", "checkpoint_format": version})
+    written(tmp_path, tensors, {"quant_method": "gptq", "checkpoint_format": version})
     assert_array_equal(only_weight(tmp_path, bits + 24 / GROUP), values)
-    with pytest.warns(UserWarning, match="1 quantized layers are loaded apart; .*quantized=True"):
-        assert list(qa.load(path)) == list(tensors)
 
 
 def test_gptq_with_reordered_groups(tmp_path):
@@ -71,17 +69,17 @@ def test_gptq_with_reordered_groups(tmp_path):
         assert_array_equal(only_weight(written(tmp_path, tensors, {"quant_method": "gptq"}), 28), values)
     tensors["fc.g_idx"][0] = 4
     with pytest.raises(ValueError, match="g_idx"):
-        qa.load(written(tmp_path, tensors), quantized=True)
+        qa.load(written(tmp_path, tensors))
 
 
 def test_what_only_the_configuration_tells_is_not_guessed_in_silence(tmp_path):
     with pytest.warns(UserWarning, match="no config.json.*first version"):
-        qa.load(written(tmp_path, gptq(4, np.arange(IN) // GROUP)[0]), quantized=True)
+        qa.load(written(tmp_path, gptq(4, np.arange(IN) // GROUP)[0]))
     tiles = {"fc.weight": np.ones((160, 256), ml_dtypes.float8_e4m3fn), "fc.weight_scale": np.ones((2, 2), F32)}
     mxfp6 = {"fc.weight_packed": np.ones((4, 48), np.uint8), "fc.weight_scale": np.ones((4, 2), np.uint8)}
     for tensors, cause in ((tiles, "160 weights make 2 groups"), (mxfp6, "neither MXFP4")):
         with pytest.warns(UserWarning, match=cause):
-            assert list(qa.load(written(tmp_path, tensors), quantized=True)) == list(tensors)
+            assert list(qa.load(written(tmp_path, tensors))) == list(tensors)
 
 
 def test_a_layer_has_the_tiles_of_its_own_group(tmp_path):
@@ -142,7 +140,7 @@ def test_float4(tmp_path):
 def test_an_unknown_layout_is_left_with_a_warning(tmp_path, config):
     tensors, _ = gptq(4, np.arange(IN) // GROUP)
     with pytest.warns(UserWarning, match="as stored") as caught:
-        assert list(qa.load(written(tmp_path, tensors, config), quantized=True)) == list(tensors)
+        assert list(qa.load(written(tmp_path, tensors, config))) == list(tensors)
     assert list(config.values())[-1] in str(caught[0].message)
 
 
@@ -160,7 +158,7 @@ def test_a_layer_that_spans_shards(tmp_path):
     paths[0].unlink()
     for path in (paths[1], index, tmp_path):
         with pytest.raises(ValueError, match=f"shard {paths[0].name} is missing"):
-            qa.load(path, quantized=True)
+            qa.load(path)
     index.unlink()
     with pytest.raises(ValueError, match="several checkpoints"):
         qa.load(tmp_path)
@@ -170,14 +168,13 @@ def test_odd_types_cost_only_themselves(tmp_path):
     raw = np.uint8([0x21, 0x7F, 0xF8])
     tensors = {tag: (tag, [3], raw) for tag in ("F8_E8M0", "F8_E4M3FNUZ", "F8_E5M2")}
     path = written(tmp_path, tensors | {"F4": ("F4", [2, 3], raw), "F6": ("F6_E2M3", [4], raw)})
-    for quantized in (False, True):
-        with pytest.warns(UserWarning) as caught:
-            loaded = qa.load(path, quantized=quantized)
-        assert "'F6'" in str(caught[0].message) and "grew" in str(caught[1].message) and len(caught) == 2
-        assert_array_equal(loaded["F4"], [[0.5, 1, -6], [6, 0, -6]])
-        assert_array_equal(loaded["F8_E8M0"], [2.0**-94, 1, 2.0**121])
-        assert_array_equal(loaded["F8_E4M3FNUZ"], [0.0703125, 240, -128])
-        assert isinstance(loaded["F8_E5M2"], qa.QArray) == isinstance(loaded["F4"], qa.QArray) == quantized
+    with pytest.warns(UserWarning) as caught:
+        loaded = qa.load(path)
+    assert "'F6'" in str(caught[0].message) and "grew" in str(caught[1].message) and len(caught) == 2
+    assert_array_equal(loaded["F4"], [[0.5, 1, -6], [6, 0, -6]])
+    assert_array_equal(loaded["F8_E8M0"], [2.0**-94, 1, 2.0**121])
+    assert_array_equal(loaded["F8_E4M3FNUZ"], [0.0703125, 240, -128])
+    assert isinstance(loaded["F8_E5M2"], qa.QArray) and isinstance(loaded["F4"], qa.QArray)
 
 
 def test_metadata_and_bfloat16_are_saved(tmp_path):

@@ -168,7 +168,7 @@ def test_version_1(host, path):
         }
         assert loaded["blocks"].qtype == qa.QType("int4", [[0.5, 2], [4, 4]], [[1, 0], [0, 3]], axis=1, block_size=2)
     qa.save(path, loaded)
-    assert path.read_bytes() == FIXTURE.read_bytes()
+    assert path.read_bytes() == FIXTURE.read_bytes().replace(b'"qarray.version":"1"', b'"qarray.version":"4"')
 
 
 def test_the_documented_layout(host, path):
@@ -177,7 +177,7 @@ def test_the_documented_layout(host, path):
     arrays = {f"{storage} {kind}": sample(storage, **kind) for storage in STORAGES for kind in GRANULARITIES}
     qa.save(path, arrays)
     with package.safe_open(path, "numpy") as file:
-        assert file.metadata()["qarray.version"] == "1"
+        assert file.metadata()["qarray.version"] == "4"
         records = json.loads(file.metadata()["qarray.contents"])["arrays"]
         assert [record["name"] for record in records] == list(arrays)
         for record in records:
@@ -194,18 +194,20 @@ def test_the_documented_layout(host, path):
 
 
 @both_ways
-def test_plain_safetensors(path, mmap):
+def test_plain_safetensors(host, path, mmap):
     writer, ml_dtypes = pytest.importorskip("safetensors.numpy"), pytest.importorskip("ml_dtypes")
     narrow = {"bfloat16": np.arange(1 << 16, dtype=np.uint16).view(ml_dtypes.bfloat16).reshape(256, 256)}
     narrow |= {name: np.arange(256, dtype=np.uint8).view(name) for name in ("float8_e4m3fn", "float8_e5m2")}
     plain = {"w": np.ones((2, 3), np.float16), "i": np.array(7), "none": np.ones((0, 2), bool)}
     writer.save_file(plain | narrow, path, metadata={"format": "np"})
-    with pytest.warns(UserWarning, match="grew from 131,584 to 264,192 bytes"):
-        loaded = qa.load(path, mmap=mmap)
+    loaded = qa.load(path, mmap=mmap)
     assert loaded.keys() == plain.keys() | narrow.keys()
-    with np.errstate(invalid="ignore"):
-        for name, saved in (plain | narrow).items():
-            same(loaded[name], saved.astype(np.float32) if name in narrow else saved)
+    for name, saved in plain.items():
+        same(loaded[name], saved)
+    for name, saved in narrow.items():
+        assert loaded[name].qtype.storage == name
+        with np.errstate(invalid="ignore"):
+            same(loaded[name].dequantize(), saved.astype(np.float32))
 
 
 @pytest.mark.parametrize("skew", [1, 4])
@@ -445,7 +447,7 @@ def test_inspect(host, path, monkeypatch, capsys):
         r"name              type     shape      bytes  scales",
         r"w                 int4     (64, 100)  4,000  blocks of 32 on axis 0",
         r"é\x1b[2J\n\u202e  float16  (3,)           6",
-        r"qarray format 1: 2 tensors, 4,006 bytes",
+        r"qarray format 4: 2 tensors, 4,006 bytes",
     ]
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(SystemExit, match=r"^error: cannot read .*file.safetensors: it is truncated") as caught:

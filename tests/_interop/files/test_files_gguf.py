@@ -55,13 +55,13 @@ def test_blocks_are_lossless_whatever_the_scale(tmp_path, kind, storage):
             assert (loaded[name].qtype.storage, loaded[name].qtype.block_size) == (storage, 32)
 
 
-def test_other_types_are_floats(tmp_path):
+def test_what_no_qarray_holds_is_floats(tmp_path):
     rng = np.random.default_rng(0)
-    kinds = (Type.Q4_1, Type.Q5_0, Type.Q4_K, Type.Q6_K, Type.IQ4_NL, Type.BF16)
+    kinds = (Type.IQ2_XXS, Type.IQ3_S, Type.TQ1_0)
     tensors = {k.name: (rng.integers(0, 256, (3, 2 * gguf.GGML_QUANT_SIZES[k][1]), np.uint8), k) for k in kinds}
     plain = {name: np.arange(6, dtype=name).reshape(2, 3) for name in ("float16", "float32", "int8", "int32")}
     path = written(tmp_path, tensors | {name: (data, None) for name, data in plain.items()})
-    with pytest.warns(UserWarning, match="'Q4_1' and 5 more, of BF16, .* grew .* quantized=True") as caught:
+    with pytest.warns(UserWarning, match="'IQ2_XXS' and 2 more, of IQ2_XXS, .* grew") as caught:
         loaded = qa.load(path)
     assert len(caught) == 1
     with np.errstate(all="ignore"):
@@ -69,14 +69,8 @@ def test_other_types_are_floats(tmp_path):
     for name, values in expected.items():
         assert type(loaded[name]) is np.ndarray and loaded[name].flags.writeable
         np.testing.assert_array_equal(loaded[name], values, strict=True)
-    assert table.lines(path)[3].split() == [
-        "Q4_K",
-        "Q4_K",
-        "(3,",
-        "512)",
-        "864",
-        *["blocks", "of", "32", "on", "axis", "1"],
-    ]
+    path = written(tmp_path, {"w": (np.zeros((3, 288), np.uint8), Type.Q4_K)})
+    assert " ".join(table.lines(path)[1].split()) == "w Q4_K (3, 512) 864 blocks of 32 on axis 1"
 
 
 def test_bad_files(tmp_path):
@@ -113,7 +107,7 @@ def finite_blocks(kind, rng):
 def test_block_types_stay_quantized(tmp_path, name):
     kind = Type[name]
     data = finite_blocks(kind, np.random.default_rng(0))
-    loaded = qa.load(written(tmp_path, {"w": (data, kind), "none": (data[:0], kind)}), quantized=True)
+    loaded = qa.load(written(tmp_path, {"w": (data, kind), "none": (data[:0], kind)}))
     np.testing.assert_array_equal(loaded["w"].dequantize(), gguf.dequantize(data, kind), strict=True)
     assert loaded["w"].nbytes <= data.nbytes * {"Q2_K": 2.3, "Q3_K": 1.5}.get(name, 1.34 if name[-1] in "KS" else 1)
     assert loaded["none"].shape == (0, *loaded["w"].shape[1:])
@@ -128,7 +122,7 @@ def test_an_odd_tensor_costs_only_itself(tmp_path):
     at = data.index(b"later") + 17
     path.write_bytes(data[:at] + struct.pack("<I", 999) + data[at + 4 :])
     with pytest.warns(UserWarning) as caught:
-        loaded = qa.load(path, quantized=True)
+        loaded = qa.load(path)
     for name, warning in zip([*(kind.name for kind in odd), "later", "IQ2_XXS"], caught, strict=True):
         assert repr(name) in str(warning.message)
     assert list(loaded) == ["IQ2_XXS", "Q8_K"]
@@ -185,7 +179,7 @@ def test_whatever_gguf_can_hold_is_exported_exactly(tmp_path):
         "F16": x.astype(np.float16),
         "F32": x.astype(">f4").T,
     }
-    found, loaded = exported(path, arrays), qa.load(path, quantized=True)
+    found, loaded = exported(path, arrays), qa.load(path)
     for name, array in arrays.items():
         kind = found[name].tensor_type
         assert kind.name == name.split()[0]

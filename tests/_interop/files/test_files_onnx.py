@@ -101,13 +101,12 @@ def test_float_weights_that_the_graph_quantizes(load, kind):
 def test_what_no_qarray_holds(load):
     constants = {"f8": np.array([1.5, -3], ml_dtypes.float8_e4m3fn), "twice": np.int8([1, 2]), "s": np.float32(2)}
     constants |= {"t": np.float32(3), "bf": np.array([1.5], ml_dtypes.bfloat16), "i4": np.array([-8], "int4")}
-    with pytest.warns(UserWarning) as caught:
+    with pytest.warns(UserWarning, match="'twice' is as stored"):
         loaded = load(model([node("DequantizeLinear", inputs) for inputs in ("f8 s", "twice s", "twice t")], constants))
-    assert "'twice' is as stored" in str(caught[0].message) and "'f8' and 1 more" in str(caught[1].message)
     expected = constants | {"f8": np.float32([3, -6]), "bf": np.float32([1.5]), "i4": np.int8([-8])}
     assert loaded.keys() == expected.keys()
     for name, values in expected.items():
-        np.testing.assert_array_equal(loaded[name], values, strict=True)
+        np.testing.assert_array_equal(np.asarray(loaded[name]), values, strict=True)
 
 
 @pytest.mark.parametrize("style", ["dynamic", "QOperator", "QDQ"])
@@ -274,7 +273,7 @@ DOUBTFUL = {
 def test_what_is_not_understood_is_named(path, cause):
     path.write_bytes(DOUBTFUL[cause].SerializeToString())
     with pytest.warns(UserWarning, match=f"tensor '[wy]' is (as stored|left out).*{cause}"):
-        loaded = qa.load(path, quantized=True)
+        loaded = qa.load(path)
     assert "y" not in loaded and getattr(loaded["w"], "scale", 1) == 1
 
 
@@ -299,7 +298,7 @@ def test_export(path):
     arrays |= {f"one {shape}": qa.quantize(x[0, :7].reshape(shape), "q4_0") for shape in ((7,), (1, 7), (7, 1))}
     qa.save(path, arrays, {"author": "é"})
     onnx.checker.check_model(path, full_check=True)
-    session, loaded = ort.InferenceSession(path), qa.load(path, quantized=True)
+    session, loaded = ort.InferenceSession(path), qa.load(path)
     assert [output.name for output in session.get_outputs()] == list(loaded) == list(arrays)
     assert qa.load_metadata(path) == {"author": "é"}
     for (name, array), found in zip(arrays.items(), session.run(None, {})):
@@ -313,7 +312,7 @@ def test_small_floats_are_onnxs_on_every_code(path, storage):
     q = qa.QArray(np.arange(1 << int(storage[5])), 0.5, storage=storage)
     qa.save(path, q)
     onnx.checker.check_model(path, full_check=True)
-    for found in (evaluator(str(path)).run(None, {})[0], qa.load(path, quantized=True)["array"]):
+    for found in (evaluator(str(path)).run(None, {})[0], qa.load(path)["array"]):
         np.testing.assert_array_equal(found, q)
     levels = np.unique(q.dequantize()[np.isfinite(q)])
     x = np.concatenate([levels * 1.1, (levels[1:] + levels[:-1]) / 2])
