@@ -47,6 +47,9 @@ class Samples:
         self.low, self.high = np.fmin.reduce(rows, 1, initial=0), np.fmax.reduce(rows, 1, initial=0)
 
     def percentile(self, percent: float, absolute: bool) -> Array:
+        is_long = self.rows.shape[0] == 1 and self.rows.size > _ROW_ELEMENTS
+        if is_long and (found := _bracketed(self.rows[0], percent, absolute)) is not None:
+            return found
         rows = np.abs(self.rows) if absolute else self.rows
         if not (gaps := np.isnan(rows)).any():
             return np.percentile(rows, percent, axis=1)
@@ -57,6 +60,30 @@ class Samples:
         x, reach = self.rows, np.maximum(np.maximum(self.high, -self.low), TINY)[:, None]
         squares = np.square((np.rint(x / step).clip(least, most) * step - x) / reach)
         return np.fmax(squares, 0).sum(1, dtype=np.float64)  # NaN counts as no error
+
+
+def _bracketed(row: Array, percent: float, absolute: bool) -> Array | None:
+    """A percentile in one pass, with no copy of the row: a sample brackets it, and only what lies between is kept.
+
+    It is None if the bracket misses.
+    """
+    sample = row[np.random.default_rng(0).integers(row.size, size=1 << 14)]
+    sample = np.sort((np.abs(sample) if absolute else sample)[~np.isnan(sample)])
+    place, margin = len(sample) * percent / 100, 256  # four standard deviations of its place, or more
+    low = sample[int(place - margin)] if place > margin else -np.inf
+    high = sample[int(place + margin)] if place + margin < len(sample) else np.inf
+    below, count, kept = 0, row.size, []
+    for piece in np.array_split(row, row.size // _ROW_ELEMENTS):
+        piece = np.abs(piece) if absolute else piece
+        below += np.count_nonzero(piece < low)
+        count -= np.count_nonzero(np.isnan(piece))
+        kept.append(piece[(low <= piece) & (piece <= high)])
+    between, rank = np.concatenate(kept), (count - 1) * percent / 100
+    neighbours = [math.floor(rank) - below, math.ceil(rank) - below]
+    if not 0 <= neighbours[0] <= neighbours[1] < len(between):
+        return None
+    between.partition(neighbours)
+    return np.quantile(between[None, neighbours], float(rank % 1), axis=1)
 
 
 def clipped(samples: Samples, wanted: Fit, method: Method) -> Range:

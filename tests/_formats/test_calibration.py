@@ -82,3 +82,12 @@ def test_refusals_leave_the_calibrator_as_it_was():
         qa.Calibrator(before)
     with pytest.raises(ValueError, match="percentile must"):
         qa.quantize([1], method="percentile", percentile=0.999)
+
+
+@pytest.mark.parametrize("percentile", [50.5, 99, 99.99, 100])
+@pytest.mark.parametrize("kind", ["normal", "sorted", "ties", "gaps"])
+def test_the_percentile_of_a_large_tensor(host, kind, percentile):
+    x = np.random.default_rng(0).normal(size=600_001).astype(np.float32)
+    x = {"normal": x, "sorted": np.sort(x), "ties": x.round(), "gaps": np.where(x > 1, np.nan, x)}[kind]
+    q = qa.quantize(x, method="percentile", percentile=percentile, missing=True)
+    np.testing.assert_allclose(127 * q.scale, np.nanpercentile(abs(x).astype(float), percentile), rtol=3e-7)

@@ -32,7 +32,7 @@ def save(path: str, arrays: dict[str, Any], metadata: Mapping[str, Any]) -> None
             elif key.startswith("split."):
                 raise ValueError("it describes shards, and this is one whole file")
             else:
-                writer.add_key_value(key, *_typed(gguf.GGUFValueType, value))
+                writer.add_key_value(key, *_typed(gguf.GGUFValueType, value, key.startswith(f"{architecture}.")))
     for name, array in arrays.items():
         with blaming(f"tensor {name!r}"):
             if len(name.encode()) > _LONGEST_NAME or array.ndim > _MOST_AXES:
@@ -40,6 +40,9 @@ def save(path: str, arrays: dict[str, Any], metadata: Mapping[str, Any]) -> None
             kind, data = _encoded(array)
             # Given bytes, the writer would work the shape out from theirs.
             writer.add_tensor(name, data.reshape(-1).view(np.int8), array.shape, gguf.GGMLQuantizationType[kind])
+        if kind not in PLAIN and "general.quantization_version" not in metadata:
+            metadata["general.quantization_version"] = gguf.GGML_QUANT_VERSION
+            writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     with atomic.replacing(path) as file:
         try:
             writer.write_header_to_file(Path(file.name))
@@ -59,7 +62,7 @@ def _encoded(array: Any) -> tuple[str, Array]:
     return kind, np.ascontiguousarray(array, PLAIN[kind])
 
 
-def _typed(types: Any, value: Any) -> tuple[Any, ...]:
+def _typed(types: Any, value: Any, is_the_models: bool) -> tuple[Any, ...]:
     """The value, its type, and that of its items. Python's numbers get the types that llama.cpp's keys mostly have."""
     if isinstance(value, str):
         return _text(value), types.STRING
@@ -72,12 +75,22 @@ def _typed(types: Any, value: Any) -> tuple[Any, ...]:
     if numbers.ndim > 1 or numbers.dtype.name not in _TYPE_NUMBERS:
         raise ValueError(f"GGUF holds numbers, truth values, strings, and lists of one of those; got {value!r:.80}")
     if not isinstance(value, (np.ndarray, np.generic)) and numbers.dtype.kind != "b":
-        kinds = ["float32"] if numbers.dtype.kind == "f" else ["int32"] if numbers.ndim else ["uint32", "int32"]
-        with np.errstate(all="ignore"):
-            narrow = (numbers.astype(kind) for kind in kinds)
-            numbers = next((x for x in narrow if np.allclose(x, numbers, 1e-7 * (x.dtype.kind == "f"), 0)), numbers)
+        numbers = _narrowed(numbers, is_the_models)
     kind = types(_TYPE_NUMBERS[numbers.dtype.name])
     return (numbers.tolist(), types.ARRAY, kind) if numbers.ndim else (numbers.item(), kind)
+
+
+@np.errstate(all="ignore")
+def _narrowed(numbers: Array, is_the_models: bool) -> Array:
+    """In 32 bits if they read back as they were written, as 1e-5 does. llama.cpp takes a model's fractions only so."""
+    for kind in ["float32"] if numbers.dtype.kind == "f" else ["int32"] if numbers.ndim else ["uint32", "int32"]:
+        narrow = numbers.astype(kind)
+        is_kept = narrow == numbers
+        if kind == "float32":
+            is_kept |= (numbers % 1 != 0) & (is_the_models | (narrow.astype(str).astype(float) == numbers))
+        if is_kept.all():
+            return narrow
+    return numbers
 
 
 def _text(text: str) -> bytes:

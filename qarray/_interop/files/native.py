@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 from collections.abc import Iterator, Mapping
@@ -28,7 +29,7 @@ from .safetensors import Outgoing, Reader, Stored
 
 VERSION = 4
 _VERSION_KEY, _CONTENTS_KEY = "qarray.version", "qarray.contents"
-_PIECE = 1 << 22  # elements written at a time
+_PIECE = 1 << 20  # elements written at a time
 
 
 def save(path: str, arrays: dict[str, Any], bare: bool, metadata: Mapping[str, str]) -> None:
@@ -48,21 +49,8 @@ def save(path: str, arrays: dict[str, Any], bare: bool, metadata: Mapping[str, s
         data = _codes(array) if isinstance(array, QArray) else _plain(np.asarray(array))
         record: dict[str, Any] = {"name": name, "data": add(name, data, own=name != safetensors.METADATA)}
         if isinstance(array, QArray):
-            qtype, grid = array.qtype, array._tensor.grid
-            record |= {"storage": qtype.storage, "shape": array.shape, "axis": qtype.axis}
-            record |= {"block_size": qtype.block_size, "offset": None}
-            has_scale = not array._tensor.format.is_float
-            record["scale"] = add(f"{name}.scale", _floats(qtype.scale, grid.scale)) if has_scale else None
-            offset = np.asarray(qtype.offset, grid.storage.unpacked)
-            if offset.any():
-                offset = np.asarray(offset.flat[0]) if offset.min() == offset.max() else offset
-                record["offset"] = add(f"{name}.offset", _plain(offset))
-            if grid.intercept is not None:
-                like = grid.intercept if grid.intercept.dtype == grid.scale.dtype else None
-                record["intercept"] = add(f"{name}.intercept", _floats(qtype.intercept, like))
-            record |= {key: x for key, x in traits_of(qtype._storage, qtype._scales).items() if key != "include_zero"}
-            if array.elastic:
-                record["elastic"] = True
+            fields, parameters = _described(array)
+            record |= fields | {field: add(f"{name}.{field}", tensor) for field, tensor in parameters.items()}
         records.append(record)
     contents = json.dumps({"bare": bare, "arrays": records}, ensure_ascii=False, separators=(",", ":"))
     header, ordered = safetensors.encoded(tensors, {_VERSION_KEY: str(VERSION), _CONTENTS_KEY: contents, **metadata})
@@ -90,9 +78,39 @@ def _plain(array: Array) -> Outgoing:
     return Outgoing(array.dtype, array.shape, (array[key] for key in keys))
 
 
-def _floats(parameter: Any, like: View | None) -> Outgoing:
-    dtype = F32 if like is None else like.dtype
-    return _plain(np.asarray(elements.narrowed(parameter, dtype), order="C").view(_in_file(dtype)))
+def _described(array: QArray) -> tuple[dict[str, Any], dict[str, Outgoing]]:
+    """Its record's fields, and its parameters. They may be as many as the codes, and `array.qtype` would copy them."""
+    grid, shape = array._tensor.grid, array.shape
+    axis = block_size = None
+    layout = stored = grid.scale.shape
+    if sum(grid.blocks) == 1:
+        axis = grid.blocks.index(1)
+        stored = (shape[axis],)
+    elif any(grid.blocks):
+        sizes = [block or max(n, 1) for block, n in zip(grid.blocks, shape)]
+        axis = max(range(len(shape)), key=lambda i: (grid.blocks[i] > 1, sizes[i], i))
+        block_size = sizes[axis]
+        layout = stored = parameter_shape(blocks_of(axis, block_size, len(shape)), shape)
+
+    parameters = {}
+    for field, view in grid.parameters.items():
+        if field != "offset":
+            dtype = view.dtype if view.dtype == grid.scale.dtype else F32
+            pieces = map(functools.partial(_narrowed, dtype), _pieces(view.broadcast_to(layout)))
+            parameters[field] = Outgoing(_in_file(dtype), stored, pieces)
+        elif (offsets := view.distinct().read()).any():
+            if offsets.min() == offsets.max():
+                parameters[field] = _plain(np.asarray(offsets.flat[0], grid.storage.unpacked))
+            else:
+                parameters[field] = Outgoing(grid.storage.unpacked, stored, _pieces(view.broadcast_to(layout)))
+
+    fields = {"storage": grid.storage.name, "shape": shape, "axis": axis, "block_size": block_size}
+    traits = {key: x for key, x in traits_of(grid.storage, grid.scale.dtype).items() if key != "include_zero"}
+    return fields | {"offset": None, "scale": None} | traits | ({"elastic": True} if array.elastic else {}), parameters
+
+
+def _narrowed(dtype: DType, values: Array) -> Array:
+    return np.asarray(elements.narrowed(values, dtype), order="C").view(_in_file(dtype))
 
 
 def _in_file(scale_type: DType) -> DType:

@@ -117,6 +117,8 @@ class _Model:
         for proto in graph.node:
             op = proto.op_type if proto.domain in _DOMAINS else f"{_text(proto.domain)}.{_text(proto.op_type)}"
             node = Node(op, [*map(_text, proto.input)], [*map(_text, proto.output)], {}, scope)
+            if not node.outputs and proto.domain in _DOMAINS:
+                raise ValueError(f"it is not valid ONNX: its {_text(op)} node {_text(proto.name)!r} has no output")
             for attribute in proto.attribute:
                 if attribute.ref_attr_name:  # each call of the function has its own
                     node.attributes[f"{attribute.name} from its caller"] = None
@@ -125,7 +127,7 @@ class _Model:
                     node.attributes[attribute.name] = self._value(attribute)
                 for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
                     self._walk(inner, Scope(scope))
-            if op == "Constant" and node.outputs:
+            if op == "Constant":
                 self._add_node(node)
             self._nodes.append(node)
             scope.makers.update(dict.fromkeys(node.outputs, node))

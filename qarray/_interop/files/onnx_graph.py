@@ -107,7 +107,7 @@ def uses(weight: Constant, nodes: list[Node]) -> Iterator[Use | str]:
     while ahead:
         node, name, axes = ahead.pop()
         for index in (i for i, given in enumerate(node.inputs) if given == name):
-            if node.op in _MOVES and index == 0 and node.outputs and id(node) not in seen:
+            if node.op in _MOVES and index == 0 and id(node) not in seen:
                 seen.add(id(node))
                 if node.op == "Transpose" and axes is not None:
                     axes = [axes[i] for i in node.attributes.get("perm", range(len(axes))[::-1])]

@@ -85,6 +85,7 @@ def _convolution(order: Shape) -> Callable[[Operands], Step]:
     def step(given: Operands) -> Step:
         options, x = _weighted(given, 0, 1, 2, order), given[0]
         dilation = given.option("dilationHFactor", 1), given.option("dilationWFactor", 1)
+        given.check_size("window", [(n - 1) * step + 1 for n, step in zip(options["w"].shape[2:], dilation)])
         groups = max(x.shape[-1] // max(options["w"].shape[1], 1), 1)
         call = Call(nn.conv2d, merged(x, 4), **options, **_geometry(given), dilation=dilation, groups=groups)
         return Step(call, x.shape[1:2])
@@ -95,6 +96,7 @@ def _convolution(order: Shape) -> Callable[[Operands], Step]:
 def _transposed(given: Operands) -> Step:
     """The padding is that of the convolution which would take the result back to the input."""
     options, x, geometry, cuts = _weighted(given, 2, 1, 3, (0, 3, 1, 2)), given[2], _geometry(given), []
+    given.check_size("result", given.result_shape(0))
     for n, wanted, size, step in zip(
         x.shape[2:4], given.result_shape(0)[1:3], options["w"].shape[2:], geometry["stride"]
     ):
@@ -144,6 +146,7 @@ def _pool(function: Callable[..., Any], **more: Any) -> Callable[[Operands], Ste
     def step(given: Operands) -> Step:
         options, x = _activated(given) | _geometry(given) | more, merged(on_grid(given.out, given[0]), 4)
         options["kernel_size"] = given.option("filterHeight"), given.option("filterWidth")
+        given.check_size("window", options["kernel_size"])
         if (activation := options.pop("activation")) is None:
             return Step(Call(function, x, **options), given[0].shape[1:2])
 

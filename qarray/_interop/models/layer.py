@@ -16,7 +16,7 @@ from ..._tools.display.text import printable
 from ..runtimes.table import RUNTIMES
 from . import arithmetic, moves
 from .graph import Node, Tensor
-from .operands import Operands, count_of, on_grid
+from .operands import DamageError, Operands, count_of, on_grid
 
 Values = dict[Tensor, Any]
 PRODUCTS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL")
@@ -40,6 +40,8 @@ class Layer:
                 found = self._results(
                     {x: on_grid(x, np.zeros((0, *x.shape), x.storage)) for x in self.inputs}, "litert"
                 )
+        except DamageError as error:
+            raise ValueError(f"{self._label}, is damaged: {error}") from None
         except (ValueError, TypeError, IndexError) as error:
             self.unsupported = str(error)
             return

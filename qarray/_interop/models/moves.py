@@ -45,13 +45,15 @@ def _transpose(given: Operands) -> Any:
 
 def _pad(given: Operands) -> Any:
     x, margins = on_grid(given.out, given[0]), [(0, 0), *given.constant(1).reshape(-1, 2).tolist()]
-    return _padded(x, margins, on_grid(given.out, given.constant(2).reshape(1)) if given.has(2) else 0)
+    return _padded(given, x, margins, on_grid(given.out, given.constant(2).reshape(1)) if given.has(2) else 0)
 
 
-def _padded(x: Any, margins: list[Any], fill: Any) -> Any:
+def _padded(given: Operands, x: Any, margins: list[Any], fill: Any) -> Any:
     if not isinstance(x, QArray) or len(margins) != x.ndim or np.min(margins) < 0:
         raise ValueError("it must pad each axis of a quantized or float tensor by 0 or more")
-    out = empty([n + sum(pad) for n, pad in zip(x.shape, margins)], x.qtype)
+    shape = [n + sum(pad) for n, pad in zip(x.shape, margins)]
+    given.check_size("result", shape[1:])
+    out = empty(shape, x.qtype)
     with np.errstate(all="ignore"):
         out[...] = fill
         out[tuple(slice(before, before + n) for n, (before, _) in zip(x.shape, margins))] = x
@@ -119,6 +121,7 @@ def _sides(given: Operands) -> list[tuple[int, int, int, int]]:
     """For the height and the width: the input's and the result's lengths, and the two whose ratio is the step."""
     if given[0].ndim != 5 or len(sizes := given.numbers(1)) != 2 or min(sizes) < 1:
         raise ValueError("it must resize images of 4 axes to a height and a width")
+    given.check_size("result", [given[0].shape[1], *sizes, given[0].shape[4]])
     corners = [int(bool(given.option("alignCorners")) and n > 1) for n in sizes]
     return [(n, m, n - less, m - less) for n, m, less in zip(given[0].shape[2:4], sizes, corners)]
 
@@ -156,6 +159,12 @@ def _bilinear(given: Operands) -> Any:
     return in_a_model("resize", corners, *numbers, rounding=given.rounding, qtype=given.out.qtype)
 
 
+def _tile(given: Operands) -> Any:
+    counts = given.numbers(1)
+    given.check_size("result", [n * count for n, count in zip(given[0].shape[1:], counts, strict=True)])
+    return np.tile(given[0], (1, *counts))
+
+
 def _gather(given: Operands) -> Any:
     if given.option("batchDims"):
         raise ValueError("it has batch axes")
@@ -173,7 +182,7 @@ def _reduced(function: Callable[..., Any], given: Operands) -> Any:
 def _space_to_batch(given: Operands) -> Any:
     """With its opposite, this makes a dilated convolution of a plain one."""
     blocks, x = given.numbers(1), on_grid(given.out, given[0])
-    x = _padded(x, [(0, 0), (0, 0), *given.constant(2).tolist(), *[(0, 0)] * (x.ndim - len(blocks) - 2)], 0)
+    x = _padded(given, x, [(0, 0), (0, 0), *given.constant(2).tolist(), *[(0, 0)] * (x.ndim - len(blocks) - 2)], 0)
     sides, rest = [n // block for n, block in zip(x.shape[2:], blocks)], x.shape[2 + len(blocks) :]
     split, end = x.reshape(*x.shape[:2], *itertools.chain(*zip(sides, blocks)), *rest), 2 + 2 * len(blocks)
     order = 0, *range(3, end, 2), 1, *range(2, end, 2), *range(end, split.ndim)
@@ -219,7 +228,7 @@ OPERATORS: dict[str, Callable[[Operands], Any]] = {
     "STRIDED_SLICE": _strided_slice,
     "RESIZE_NEAREST_NEIGHBOR": _nearest,
     "RESIZE_BILINEAR": _bilinear,
-    "TILE": lambda given: np.tile(given[0], (1, *given.numbers(1))),
+    "TILE": _tile,
     "GATHER": _gather,
     "REDUCE_MAX": functools.partial(_reduced, np.max),
     "REDUCE_PROD": functools.partial(_reduced, np.prod),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,13 @@ from ..._base.checks import Array
 from ..._engine import tensor as engine
 from ..._engine.grid import Grid, resolve
 from .graph import Node, Tensor
+
+# A tensor has an int32 count of elements. Files need not give a result's shape, but a large one is not taken on trust.
+_MOST, _MOST_UNDECLARED = (1 << 31) - 1, 1 << 28
+
+
+class DamageError(Exception):
+    """A layer that no runtime could run, as opposed to one that qarray lacks."""
 
 
 def on_grid(tensor: Tensor, codes: Any) -> Any:
@@ -78,6 +87,11 @@ class Operands:
         if given.shape[1:] != (len(shape),) or not ((given == shape) | (given == -1))[:, 1:].all():
             raise ValueError(f"its input {self.tensor(index).name!r} must hold the result's shape, {shape}")
         return list(shape)
+
+    def check_size(self, what: str, shape: Sequence[int]) -> None:
+        """For a shape that the file's numbers give, before any work is done in proportion to it."""
+        if math.prod(max(n, 1) for n in shape) > min(max(self.out.size, _MOST_UNDECLARED), _MOST):
+            raise DamageError(f"its {what} would have shape {tuple(shape)}, which is too large")
 
     def option(self, name: str, default: Any = 0) -> Any:
         return getattr(self.node.options, name, default)

@@ -7,6 +7,7 @@ import signal
 import stat
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -90,6 +91,19 @@ def test_writing_in_pieces_changes_nothing(host, path, monkeypatch):
     monkeypatch.setattr(native, "_PIECE", 5)
     qa.save(path, arrays)
     assert path.read_bytes() == whole
+
+
+def test_a_view_that_cuts_blocks_is_saved_in_pieces(host, path, monkeypatch):
+    """It has a scale for each code. Copies of all those would make the time grow faster than the size."""
+    view = sample("uint4", (512, 1024), axis=1, block_size=32)[:, 5:].T
+    monkeypatch.setattr(native, "_PIECE", 1 << 12)
+    qa.save(path, view[:1])
+    tracemalloc.start()
+    qa.save(path, view)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < view.size
+    same(qa.load(path), view)
 
 
 @both_ways
@@ -280,7 +294,7 @@ def test_mapping_a_gigabyte(path):
 
 
 @posix
-def test_a_killed_save_leaves_the_earlier_file(path):
+def test_a_killed_save_leaves_the_earlier_file_and_the_next_tidies_up(path):
     """The child waits to be killed when 8 MB of its 32 are written."""
     qa.save(path, np.arange(5))
     before = path.read_bytes()
@@ -289,7 +303,7 @@ def test_a_killed_save_leaves_the_earlier_file(path):
         convert, calls = np.ascontiguousarray, []
         def waiting(*args):
             calls.append(1)
-            if len(calls) == 3:
+            if len(calls) == 9:
                 print("writing", flush=True)
                 sys.stdin.read()
             return convert(*args)
@@ -298,12 +312,15 @@ def test_a_killed_save_leaves_the_earlier_file(path):
     """
     with subprocess.Popen([sys.executable, "-c", code], cwd=ROOT, stdin=-1, stdout=-1, text=True) as child:
         assert child.stdout.readline() == "writing\n"
+        qa.save(path.with_name("other"), np.ones(1))  # which must leave a live save's file alone
         child.kill()
         assert child.wait() == -signal.SIGKILL
     assert path.read_bytes() == before
     [partial] = path.parent.glob(".qarray-*.tmp")
     refused(partial, "truncated")
     assert partial.stat().st_size > 1 << 22
+    qa.save(path.with_name("other"), np.ones(1))
+    assert sorted(os.listdir(path.parent)) == [path.name, "other"]
 
 
 @pytest.mark.parametrize("step", ["fsync", "replace"])

@@ -206,6 +206,23 @@ def test_what_gguf_lacks_is_named(tmp_path, qtype, cause):
     assert path.read_bytes() == b"earlier" and list(tmp_path.iterdir()) == [path]
 
 
+def test_the_quantization_version_is_given_with_quantized_tensors(tmp_path):
+    q, key = qa.quantize(np.ones(32), "q8_0"), "general.quantization_version"
+    for arrays, given, expected in (({"a": q, "b": q}, {}, 2), (q, {key: 1}, 1), (np.ones(1), {}, None)):
+        qa.save(path := tmp_path / "x.gguf", arrays, given)
+        field = gguf.GGUFReader(path).get_field(key)
+        assert (field and field.contents()) == expected
+
+
+def test_floats_in_metadata_are_not_rounded(tmp_path):
+    given = {"time": 1700000050.0, "short": 1.7000001e9, "third": 1 / 3, "list": [0.5, 2.0**24 + 1], "tiny": 1e-60}
+    given |= {"qarray.step": 1700000050.0}
+    qa.save(path := tmp_path / "x.gguf", {}, given | {"qarray.attention.scale": 128**-0.5})
+    reader = gguf.GGUFReader(path)
+    assert {key: reader.get_field(key).contents() for key in given} == given
+    assert reader.get_field("qarray.attention.scale").types == [gguf.GGUFValueType.FLOAT32]
+
+
 def test_metadata_keeps_its_types(tmp_path):
     given = {"general.architecture": "llama", "general.alignment": 64, "count": 30, "less": -1, "huge": 2**40}
     given |= {

@@ -215,6 +215,7 @@ def test_bad_files(path):
     data = small().SerializeToString()
     cases = [(data[:size], "truncated") for size in range(1, len(data) - 25)] + [(b"name,weight\n", "not valid ONNX")]
     for change, cause in (
+        (lambda built: built.graph.node[0].ClearField("output"), "DequantizeLinear node '' has no output"),
         (lambda built: setattr(built, "ir_version", 999), "IR version 999"),
         (lambda built: built.graph.initializer[0].dims.append(1 << 40), "'w'.* but it has 11"),
         (lambda built: built.graph.initializer[0].ClearField("raw_data"), "'w'.* but it has 0"),

@@ -282,6 +282,27 @@ def test_bad_input(host, model, tmp_path):
             call()
 
 
+HUGE = 2_000_000_000
+DAMAGES = {
+    "PAD": lambda net, x: net.add("PAD", [x, [[0, 0], [0, HUGE], [0, 0], [0, 0]]], net.grid_of(x)),
+    "TILE": lambda net, x: net.add("TILE", [x, [1, HUGE, 1, 1]], net.grid_of(x)),
+    "RESIZE_BILINEAR": lambda net, x: net.add("RESIZE_BILINEAR", [x, [HUGE, 1]], net.grid_of(x)),
+    "SPACE_TO_BATCH_ND": lambda net, x: net.add("SPACE_TO_BATCH_ND", [x, [1, 1], [[0, HUGE], [0, 0]]], net.grid_of(x)),
+    "MAX_POOL_2D": lambda net, x: net.add(
+        "MAX_POOL_2D", [x], net.grid_of(x), "Pool2D", filterHeight=HUGE, filterWidth=1, **SAME
+    ),
+    "CONV_2D": lambda net, x: net.weighted("CONV_2D", "Conv2D", x, (3, 2, 2, 3), dilationHFactor=HUGE, **SAME),
+}
+
+
+@pytest.mark.parametrize("operator", DAMAGES)
+def test_sizes_of_billions_are_refused_at_once(host, tmp_path, operator):
+    net = Network("int8")
+    content = net.finished(DAMAGES[operator](net, net.input(net.grid(), (1, 4, 4, 3))))
+    with pytest.raises(ValueError, match=f"a model.tflite: layer 0, {operator}, is damaged: .* too large"):
+        loaded(tmp_path, content)
+
+
 def test_vectors(host, model, tmp_path):
     (stale := (out := tmp_path / "vectors") / "099_add").mkdir(parents=True)
     (stale / "output.hex").touch(), (out / "manifest.json").touch()
