@@ -1,6 +1,7 @@
-"""GPTQ, AWQ, compressed-tensors and float8 checkpoints, packed here one integer at a time; and folders of shards."""
+"""Other projects' checkpoints, packed here one integer at a time; and folders of shards."""
 
 import json
+import warnings
 
 import ml_dtypes
 import numpy as np
@@ -142,6 +143,140 @@ def test_an_unknown_layout_is_left_with_a_warning(tmp_path, config):
     with pytest.warns(UserWarning, match="as stored") as caught:
         assert list(qa.load(written(tmp_path, tensors, config))) == list(tensors)
     assert list(config.values())[-1] in str(caught[0].message)
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+def test_gptqmodel_lowers_whole_words(tmp_path, bits):
+    tensors, values = gptq(bits, np.arange(IN) // GROUP, 0)
+    steps = {2: [0x55555555], 3: [0x24924924, 0x92492492, 0x49249249] * 3, 4: [0x11111111], 8: [0x01010101]}[bits]
+    tensors["fc.qzeros"] = tensors["fc.qzeros"] - np.uint32(steps).view(np.int32)
+    config = {"quant_method": "gptq", "sym": False, "meta": {"quantizer": ["gptqmodel:2.2.0"]}}
+    assert_array_equal(only_weight(written(tmp_path, tensors, config), bits + 0.4), values)
+
+
+def test_gptqmodel_now_lowers_each_3_bit_field(tmp_path):
+    tensors, values = gptq(3, np.arange(IN) // GROUP)
+    config = {"quant_method": "gptq", "sym": False, "meta": {"quantizer": ["gptqmodel:7.0.0"]}}
+    assert_array_equal(only_weight(written(tmp_path, tensors, config), 3.4), values)
+
+
+@pytest.mark.parametrize("blank", [0, -1])
+def test_a_blank_g_idx_is_as_none(tmp_path, blank):
+    tensors, values = gptq(4, np.arange(IN) // GROUP)
+    tensors["fc.g_idx"][:] = blank
+    assert_array_equal(only_weight(written(tmp_path, tensors, {"quant_method": "gptq"}), 4.4), values)
+    codes, _, scales, _ = layer(4)
+    tensors = {"fc.weight": np.int8(codes), "fc.weight_scale": scales, "fc.weight_g_idx": tensors["fc.g_idx"]}
+    assert_array_equal(only_weight(written(tmp_path, tensors, {}), 8.4), F32(codes) * scales.repeat(GROUP, 1))
+
+
+@pytest.mark.parametrize(
+    ("codes", "scale"),
+    [
+        ("fc.weight", "fc.scale"),
+        ("fc.weight", "fc.scale_weight"),
+        ("fc.weight", "fc.weight.scale"),
+        ("experts.gate_up_proj", "experts.gate_up_proj_scale_inv"),
+        ("w", "w_scale"),
+    ],
+)
+@pytest.mark.parametrize("counts", [(2, 3), (4, 2, 3), (4, 1, 384), (4, 256, 1), (4, 1, 1)], ids=str)
+def test_a_scale_by_another_name(tmp_path, codes, scale, counts):
+    rng, shape = np.random.default_rng(0), (4, 256, 384)[-len(counts) :]
+    w, tiles = rng.normal(size=shape).astype(ml_dtypes.float8_e4m3fn), F32(rng.uniform(1, 2, counts))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*a scale per weight")
+        loaded = qa.load(written(tmp_path, {codes: w, scale: tiles, f"{codes}_bias": np.ones(1)}))
+    assert list(loaded) == [codes, f"{codes}_bias"] and loaded[codes].qtype.storage == "float8_e4m3fn"
+    assert_array_equal(loaded[codes], w.astype(F32) * np.kron(tiles, np.ones(np.floor_divide(shape, counts), F32)))
+
+
+def test_float4_in_pairs(tmp_path):
+    rng = np.random.default_rng(0)
+    codes, exponents = rng.integers(0, 16, (OUT, IN), np.uint8), rng.integers(120, 130, (OUT, IN // 32), np.uint8)
+    pairs, numbers = words(codes, 4).view(np.uint8), codes.view(ml_dtypes.float4_e2m1fn).astype(F32)
+    powers, expected = exponents.view(ml_dtypes.float8_e8m0fnu), numbers * 2.0 ** (exponents.repeat(32, 1) - 127.0)
+    for tensors in (
+        {"fc.weight": pairs.view(np.int8), "fc.scale": powers},
+        {"fc.weight": ("F4", codes.shape, pairs), "fc.scale": powers},
+        {"fc.weight.blocks": pairs.reshape(OUT, -1, 16), "fc.weight.scales": exponents},
+        {"fc.weight_blocks": pairs.reshape(OUT, -1, 16), "fc.weight_scales": exponents},
+    ):
+        assert_array_equal(only_weight(written(tmp_path, tensors), 4.25), expected)
+    scales = rng.uniform(1, 9, (OUT, IN // 16)).astype(ml_dtypes.float8_e4m3fn)
+    path = written(tmp_path, {"fc.weight": pairs, "fc.weight_scale": scales, "fc.weight_scale_2": np.array(F32(3))})
+    assert_array_equal(only_weight(path, 6), numbers * 3 * scales.astype(F32).repeat(16, 1))
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
+def test_mlx(tmp_path, bits):
+    codes, biases, scales, _ = layer(bits)
+    scales[0], scales[1] = 0, -scales[1]
+    tensors = {"fc.weight": words(codes, bits).view(np.uint32), "fc.scales": scales, "fc.biases": np.float16(biases)}
+    path = written(tmp_path, tensors)
+    with pytest.warns(UserWarning, match="as stored: no configuration"):
+        assert list(qa.load(path)) == list(tensors)
+    own = {"bits": bits, "group_size": GROUP}
+    for config in ({"quantization": own}, {"text_config": {"quantization": {"bits": 8, "group_size": 32, "fc": own}}}):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        expected = F32(codes) * scales.repeat(GROUP, 1) + F32(biases).repeat(GROUP, 1)
+        assert_array_equal(only_weight(path, bits + 0.5), expected)
+
+
+@pytest.mark.parametrize("shape", [(OUT, IN), (5, 48)], ids=str)
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_bitsandbytes(tmp_path, shape, is_nested):
+    rng, table, state = np.random.default_rng(0), qa.QType("nf4").table, {"quant_type": "nf4", "blocksize": 64}
+    codes = rng.integers(0, 16, shape, np.uint8).ravel()
+    stored = scales = F32(rng.integers(0, 4, -(-codes.size // 64)))
+    more = {}
+    if is_nested:
+        stored, state = np.uint8(scales), state | {"nested_blocksize": 256, "nested_offset": 0.25}
+        more = {"nested_quant_map": np.linspace(-1, 1, 256, dtype=F32), "nested_absmax": F32([2, 3])}
+        scales = more["nested_quant_map"][stored] * F32([2, 3]).repeat(256)[: len(stored)] + F32(0.25)
+    text = np.frombuffer(json.dumps(state | {"shape": shape}).encode(), np.uint8)
+    more |= {"absmax": stored, "quant_map": table, "quant_state.bitsandbytes__nf4": text}
+    tensors = {"fc.weight": (16 * codes[::2] + codes[1::2])[:, None]} | {f"fc.weight.{k}": x for k, x in more.items()}
+    q = only_weight(written(tmp_path, tensors, {"quant_method": "bitsandbytes"}), 6)
+    assert q.qtype.storage == "nf4"
+    assert_array_equal(q, (table[codes] * scales.repeat(64)[: codes.size]).reshape(shape))
+
+
+FLOAT8, BYTES, ONE = np.ones((4, 8), ml_dtypes.float8_e4m3fn), np.ones((4, 8), np.int8), np.ones((4, 1), F32)
+SPARSE = {"quant_method": "compressed-tensors", "sparsity_config": {"format": "sparse-24-bitmask"}}
+
+
+@pytest.mark.parametrize(
+    ("tensors", "config"),
+    [
+        ({"fc.weight": FLOAT8, "fc.s": ONE}, None),
+        ({"w": FLOAT8, "scales": ONE}, None),
+        ({"fc.weight": FLOAT8, "fc.weight_scale": ONE, "fc.weight_shift": ONE}, None),
+        ({"fc.weight": FLOAT8, "fc.weight_scale": ONE, "fc.scale": ONE}, None),
+        ({"fc.weight": FLOAT8, "fc.weight_scale": np.ones(2, F32)}, None),
+        ({"fc.weight": FLOAT8}, {"quant_method": "fp8"}),
+        ({"fc.weight": BYTES, "fc.SCB": ONE}, None),
+        ({"fc.weight": BYTES, "fc.s": ONE}, None),
+        ({"fc.weight": BYTES, "fc.weight_scale": ONE}, {"quant_method": "fp8"}),
+        ({"fc.weight._data": BYTES, "fc.weight._scale": ONE}, None),
+        ({"fc.compressed": FLOAT8, "fc.bitmask": np.uint8(BYTES), "fc.weight_scale": ONE}, SPARSE),
+        ({"fc.weight": BYTES, "fc.bitmask": np.uint8(BYTES), "fc.weight_scale": ONE}, SPARSE),
+        ({"fc.weight": ONE}, {"quant_method": "gptq"}),
+    ],
+)
+def test_what_is_not_joined_is_never_silent(tmp_path, tensors, config):
+    with pytest.warns(UserWarning, match="as stored"):
+        assert list(qa.load(written(tmp_path, tensors, config))) == list(tensors)
+    if config is not None:
+        (tmp_path / "config.json").write_text(json.dumps({"text_config": {"quantization_config": config}}))
+        with pytest.warns(UserWarning, match="as stored"):
+            qa.load(tmp_path)
+
+
+def test_plain_tensors_cause_no_warning(tmp_path):
+    tensors = {"images": np.uint8(BYTES), "labels": np.int32([1]), "fc.weight": FLOAT8, "fc.bias": ONE}
+    tensors |= {"norm.weight": ONE, "norm.scale": ONE}
+    assert list(qa.load(written(tmp_path, tensors))) == list(tensors)
 
 
 def test_a_layer_that_spans_shards(tmp_path):
