@@ -41,9 +41,9 @@ def write(path: Path, days: int) -> None:
         )
 
 
-def opened(path: Path, name: str, decoded: bool) -> xr.DataArray:
-    options = {"engine": "zarr", "consolidated": False} if path.is_dir() else {}
-    dataset = xr.open_dataset(path, chunks={"time": CHUNK_DAYS}, mask_and_scale=decoded, **options)
+def opened(path: Path, name: str, engine: str | None) -> xr.DataArray:
+    options = {"engine": engine or "zarr", "consolidated": False} if path.is_dir() else {"engine": engine}
+    dataset = xr.open_dataset(path, chunks={"time": CHUNK_DAYS}, **options)
     if name not in dataset or "time" not in dataset[name].dims:
         raise SystemExit(f"{path} has no variable {name!r} along time; it has {', '.join(map(str, dataset))}")
     return dataset[name]
@@ -80,15 +80,16 @@ def main() -> None:
         if args.path is None:
             args.path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "t2m.zarr")
             write(args.path, args.days)
-        packed, decoded = (opened(args.path, args.variable, decodes) for decodes in (False, True))
+        packed, decoded = (opened(args.path, args.variable, engine) for engine in ("qarray", None))
         local = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
         cluster = args.address or stack.enter_context(LocalCluster(memory_limit=args.memory, **local))
         client = stack.enter_context(Client(cluster))
         limits = sum(client.run(lambda dask_worker: dask_worker.memory_manager.memory_limit or 0).values())
-        print(f"{packed.nbytes / 1e6:,.0f} MB packed, and {decoded.nbytes / 1e6:,.0f} MB decoded")
+        stored = packed.size * packed.encoding["dtype"].itemsize
+        print(f"{stored / 1e6:,.0f} MB packed, and {decoded.nbytes / 1e6:,.0f} MB decoded")
         print(f"the workers may use {limits / 1e6:,.0f} MB")
         began = time.perf_counter()
-        progress(found := mean_and_spread(qa.from_cf(packed)).persist())
+        progress(found := mean_and_spread(packed).persist())
         mean, spread = found.compute()
         print(f"\nmeans from {np.nanmin(mean):.2f} to {np.nanmax(mean):.2f}, in {time.perf_counter() - began:.1f} s")
 

@@ -17,7 +17,7 @@ PACKINGS = {
     "float32": ("i2", {"scale_factor": np.float32(0.01), "add_offset": np.float32(1e5), "missing_value": np.int16(9)}),
     "falling": ("i2", {"scale_factor": -0.25, "add_offset": 3.5, "_FillValue": np.int16(32767)}),
     "unsigned": ("i1", {"scale_factor": 0.5, "_Unsigned": "true", "_FillValue": np.int8(-1)}),
-    "offset only": ("i4", {"add_offset": 100.0}),
+    "offset only": ("i2", {"add_offset": 100.0}),
 }
 ENGINES = {"scipy": "scipy", "netcdf4": "netCDF4", "zarr": "zarr"}
 
@@ -61,7 +61,7 @@ def test_codes_are_shared_and_dask_stays_lazy(host):
     raw.t.data[0, 0, 0] = 0
     assert ours[0, 0, 0] == 270 and ours.name == "t" and "scale_factor" in raw.t.attrs
     never = da.zeros(4, dtype="i2", chunks=2).map_blocks(lambda x: 1 / 0, meta=np.int16([]))
-    assert qa.to_cf(qa.from_cf(xr.DataArray(never, attrs={"scale_factor": 2.0}))).dtype == np.int16
+    assert qa.to_cf(qa.from_cf(xr.DataArray(never, attrs=PACKINGS["usual"][1]))[1:]).dtype == np.int16
 
 
 @pytest.mark.parametrize("options", [{"qtype": "uint8"}, {"qtype": "int4"}, {"qtype": "int16", "include_zero": False}])
@@ -90,18 +90,26 @@ def test_several_missing_values_all_read_as_nan(host):
 
 
 def test_what_cannot_be_packed_is_named(host):
-    pytest.importorskip("dask.array")
-    ours, decoded = qa.from_cf(packed("usual")), xr.decode_cf(packed("usual"))
-    with pytest.raises(ValueError, match="grids of their own"):
-        qa.to_cf(ours.t.chunk(time=2) * ours.t.chunk(time=2)).compute()
-    with pytest.raises(ValueError, match=r"'t'.*several scales"):
-        qa.to_cf(qa.quantize(decoded.t, axis=0, missing=True))
+    decoded = xr.decode_cf(packed("usual"))
     with pytest.raises(ValueError, match="cannot hold"):
         qa.from_cf(decoded.t.copy(data=decoded.t.data + 500))
     with pytest.raises(TypeError, match="xarray"):
         qa.from_cf(np.int16([1]))
-    with pytest.warns(UserWarning, match="uint32"):
-        assert qa.from_cf(xr.DataArray(np.uint32([1]), attrs={"scale_factor": 2})).dtype == np.uint32
+
+
+def test_what_no_one_packing_holds_is_written_as_floats(host):
+    pytest.importorskip("dask.array")
+    t = qa.from_cf(packed("usual")).t
+    for array in (t.chunk(time=2) * t.chunk(time=2), qa.quantize(t, axis=0, missing=True)):
+        np.testing.assert_allclose(qa.to_cf(array).compute().data, np.asarray(array), rtol=3e-7, strict=True)
+
+
+def test_from_cf_keeps_what_has_nothing_to_decode(host):
+    months = xr.Variable("time", np.arange(6), {"units": "months since 2000-01"})
+    raw = packed("usual").assign_coords(time=months).stack(place=("y", "x"))
+    ours = qa.from_cf(raw)
+    assert ours.coords.identical(raw.coords) and ours.flag.identical(raw.flag) and isinstance(ours.t.data, qa.QArray)
+    assert qa.from_cf(ours).t.data is ours.t.data
 
 
 def test_nifti(host, tmp_path):
@@ -131,7 +139,7 @@ def as_netcdf_reads(dataset, path):
 def test_a_valid_range_is_kept_only_with_its_grid(host, tmp_path):
     attrs = {"scale_factor": 0.5, "add_offset": 270.0, "valid_range": np.int16([0, 100])}
     data = qa.from_cf(raw := xr.Dataset({"t": ("x", np.int16([0, 20, 40]), attrs)}))
-    assert qa.to_cf(data).identical(raw)
+    assert qa.to_cf(data).t.identical(raw.t.assign_attrs(_FillValue=-32768))
     with xr.set_options(keep_attrs=True):
         assert_equal(as_netcdf_reads(-data, tmp_path / "t.nc"), np.array([-270.0, -280, -290]))
 
@@ -141,8 +149,7 @@ def test_no_value_lands_on_the_default_fill(host, tmp_path, storage, values):
     data = xr.Dataset({"t": ("x", qa.quantize(values, storage))})
     np.testing.assert_allclose(as_netcdf_reads(data, tmp_path / "t.nc"), values, atol=1e-3)
     every = qa.QArray(np.arange(2**16).astype(storage), 1)
-    with pytest.warns(UserWarning, match="will take code -?\\d+ for a missing value"):
-        qa.to_cf(xr.Dataset({"t": ("x", every)}))
+    assert_equal(as_netcdf_reads(xr.Dataset({"t": ("x", every)}), tmp_path / "t.nc"), every.codes.astype(float))
 
 
 def test_edited_values_are_not_rounded_back(host):
@@ -150,5 +157,3 @@ def test_edited_values_are_not_rounded_back(host):
     decoded.t.data += 0.0007
     with pytest.raises(ValueError, match="cannot hold"):
         qa.from_cf(decoded)
-    with pytest.warns(UserWarning, match="packed in float32"):
-        qa.from_cf(xr.Dataset({"t": ("x", np.float32([1, 2]), {"scale_factor": 2.0})}))
