@@ -75,8 +75,8 @@ def _bracketed(row: Array, percent: float, absolute: bool) -> Array | None:
     below, count, kept = 0, row.size, []
     for piece in np.array_split(row, row.size // _ROW_ELEMENTS):
         piece = np.abs(piece) if absolute else piece
-        below += np.count_nonzero(piece < low)
-        count -= np.count_nonzero(np.isnan(piece))
+        below += int(np.count_nonzero(piece < low))
+        count -= int(np.count_nonzero(np.isnan(piece)))
         kept.append(piece[(low <= piece) & (piece <= high)])
     between, rank = np.concatenate(kept), (count - 1) * percent / 100
     neighbours = [math.floor(rank) - below, math.ceil(rank) - below]

@@ -124,7 +124,7 @@ class _Model:
                     node.attributes[f"{attribute.name} from its caller"] = None
                     continue
                 with blaming(f"attribute {attribute.name!r} of node {proto.name!r}"):
-                    node.attributes[attribute.name] = self._value(attribute)
+                    node.attributes[_text(attribute.name)] = self._value(attribute)
                 for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
                     self._walk(inner, Scope(scope))
             if op == "Constant":

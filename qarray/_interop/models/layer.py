@@ -42,7 +42,7 @@ class Layer:
                 )
         except DamageError as error:
             raise ValueError(f"{self._label}, is damaged: {error}") from None
-        except (ValueError, TypeError, IndexError) as error:
+        except (ValueError, TypeError, IndexError, ZeroDivisionError) as error:
             self.unsupported = str(error)
             return
         finally:

@@ -164,6 +164,16 @@ def test_packed_variables_stay_packed_and_lazy(tmp_path, monkeypatch, kind):
         chunked.close()
 
 
+def test_a_packed_coordinate_stays_a_coordinate(tmp_path):
+    codes = np.int16([1, 2])
+    path = written(tmp_path / "in.nc", height=(codes, USUAL), t=(codes, USUAL | {"coordinates": "height"}))
+    for ours in routes(path):
+        with ours:
+            assert isinstance(ours.height.compute().data, qa.QArray)
+            assert_close(ours.height, [270.01, 270.02])
+    assert list(xr.load_dataset(path, engine="qarray").coords) == ["height"]
+
+
 def test_options_and_groups(tmp_path):
     raw = xr.Dataset({"t": ("x", np.int16([1, 2]), USUAL), "u": ("x", np.int16([3, 4]), USUAL)})
     xr.DataTree.from_dict({"/": raw, "inner": raw}).to_netcdf(path := tmp_path / "tree.nc")

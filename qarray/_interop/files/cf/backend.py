@@ -37,5 +37,4 @@ def _parted(source: Any, reader: str | None = None, **options: Any) -> tuple[dic
     is_folder = isinstance(source, (str, os.PathLike)) and os.path.isdir(os.path.expanduser(source))
     engine = reader or ("zarr" if is_folder or type(source).__module__.startswith("zarr.") else None)
     decoding = {name: options.pop(name) for name in _DECODERS if name in options}
-    raw = dict.fromkeys(_DECODERS, False) | {"cache": False, "create_default_indexes": False}
-    return options | raw | {"engine": engine}, decoding
+    return options | dict.fromkeys(_DECODERS, False) | {"engine": engine, "cache": False}, decoding

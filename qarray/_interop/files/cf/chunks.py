@@ -22,12 +22,12 @@ class Unread(xr.Variable):
 
     __slots__ = ()
 
-    def chunk(self, *args: Any, from_array_kwargs: Any = None, **kwargs: Any) -> Any:  # type: ignore[override]
+    def chunk(self, *args: Any, **kwargs: Any) -> Any:
         plain = xr.Variable(self.dims, self._data, self.attrs, self.encoding)
         if hasattr(self._data, "__array_function__") or not self.ndim:  # it has been read since
-            return plain.chunk(*args, from_array_kwargs=from_array_kwargs, **kwargs)
-        options = {**(from_array_kwargs or {}), "asarray": False}
-        found = plain.chunk(*args, from_array_kwargs=options, **kwargs)
+            return plain.chunk(*args, **kwargs)
+        kwargs["from_array_kwargs"] = (kwargs.get("from_array_kwargs") or {}) | {"asarray": False}
+        found = plain.chunk(*args, **kwargs)
         return found.copy(data=_blockwise(found.data, to_duck_array, plain[(slice(0),) * self.ndim].data))
 
 

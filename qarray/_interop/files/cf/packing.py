@@ -26,6 +26,9 @@ class Packing:
     `attrs` say the same as those that were given, but with one code, `missing`, for every kind of gap.
     """
 
+    low: Any
+    high: Any
+
     def __init__(self, stored: Any, given: Mapping[Any, Any]) -> None:
         self.stored = self.dtype = np.dtype(stored).newbyteorder("=")
         self.is_integer = self.stored.kind in "iu"

@@ -47,8 +47,9 @@ def _encoded(variable: Any, storage: str | None) -> xr.Variable | None:
         return None
     attrs = {key: x for key, x in variable.attrs.items() if key not in KEYS}
     encoding = {key: x for key, x in given.items() if key not in (*KEYS, "dtype")}
-    if kind not in "iuf":  # times, which are counted in the same units
-        return xr.Variable(variable.dims, variable.data, attrs, encoding | {"dtype": np.float64})
+    if kind not in "iuf":  # times, which are counted in the same units, but not packed
+        plain = xr.Variable(variable.dims, variable.data, attrs, encoding | {"dtype": np.float64})
+        return plain if given.keys() & {*SCALING, "_Unsigned"} else None
 
     variable = xr.Variable(variable.dims, variable.data)  # which reads it, just once
     original, q = Packing(given.get("dtype", variable.dtype), given).portable(), chunks.held(variable)
