@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import pytest
 from children import ROOT
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -132,7 +132,7 @@ def times(draw):
     return data, {"units": "hours since 2001-02-03"} | {key: x for key, x in choices.items() if draw(st.booleans())}
 
 
-@settings(max_examples=max(settings().max_examples, 15))
+@settings(max_examples=max(settings().max_examples, 15), phases=[Phase.generate])  # shrinking files takes minutes
 @given(a=variables(), b=variables(), x=variables(is_index=True), when=times())
 def test_drawn_attributes(tmp_path_factory, a, b, x, when):
     folder = tmp_path_factory.mktemp("drawn")
@@ -265,6 +265,12 @@ def test_no_code_is_taken_for_a_gap(tmp_path, codes, chunks):
     qa.to_cf(qa.from_cf(raw.chunk(chunks) if chunks else raw)).to_netcdf(path := tmp_path / "out.nc")
     for found in (by_xarray(path).t, by_netcdf4(path, "t")):
         assert_array_equal(found, codes / 2)
+
+
+@pytest.mark.parametrize("scaling", [{}, {"scale_factor": 1.0}], ids=str)
+def test_a_missing_value_alone_does_not_keep_the_default_fill_from_masking(tmp_path, scaling):
+    path = written(tmp_path / "in.nc", t=(np.uint16([0, 1, 65535]), scaling | {"missing_value": np.uint16(0)}))
+    check(path, tmp_path / "out.nc")
 
 
 RESULTS = {

@@ -43,7 +43,7 @@ def _encoded(variable: Any, storage: str | None) -> xr.Variable | None:
     given, kind = variable.encoding, variable.dtype.kind
     if storage and kind not in "iuf":
         raise ValueError(f"only numbers can be packed; it holds {variable.dtype}")
-    if not storage and chunks.held(variable) is None and not given.keys() & {*SCALING, *LIMITS, "_Unsigned"}:
+    if not storage and chunks.held(variable) is None and not given.keys() & (set(KEYS) - {"_FillValue"}):
         return None
     attrs = {key: x for key, x in variable.attrs.items() if key not in KEYS}
     encoding = {key: x for key, x in given.items() if key not in (*KEYS, "dtype")}
@@ -59,7 +59,7 @@ def _encoded(variable: Any, storage: str | None) -> xr.Variable | None:
             is_sure = (
                 packing is original and q is not None and packing.is_that_of(q) and chunks.has_one_packing(variable)
             )
-            if checked := packing if is_sure and packing.missing is not None else _checked(variable, packing):
+            if checked := packing if is_sure and "_FillValue" in packing.attrs else _checked(variable, packing):
                 return xr.Variable(variable.dims, codes_of(variable, checked), attrs | checked.attrs, encoding)
     if storage:
         packing = _fitted(variable, storage)
@@ -89,7 +89,8 @@ def _codes(packing: Packing, rounds: bool, values: Any) -> Array:
 def _checked(variable: Any, packing: Packing) -> Packing | None:
     """One under which xarray and netCDF4 read the same codes as the same values, if those are the variable's."""
     stored = packing.stored
-    needs_fill = packing.is_scaled and packing.missing is None and stored == packing.dtype
+    reads_as_floats = packing.is_scaled or packing.missing is not None
+    needs_fill = reads_as_floats and "_FillValue" not in packing.attrs and stored == packing.dtype
     default = _DEFAULT_FILLS.get(stored.str[1:]) if needs_fill else None
     # The codes that could be the fill: up to 65,536, at the end of the type where the default is.
     ends, count = np.iinfo(stored), min(1 << 8 * stored.itemsize, 1 << 16)
@@ -106,6 +107,8 @@ def _checked(variable: Any, packing: Packing) -> Packing | None:
     free = spares[np.unpackbits(np.bitwise_or.reduce(found)) == 0]
     if default is None or default in free:
         return packing
+    if packing.missing is not None:
+        return Packing(stored, packing.attrs | {"_FillValue": packing.missing})
     # Some other code must be the fill. If they are all in use, only a wider type has one.
     stored = stored if free.size else np.dtype(f"i{2 * stored.itemsize}")
     scaling = {key: x for key, x in packing.attrs.items() if key in SCALING}
