@@ -6,6 +6,9 @@ import textwrap
 from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
+from numpy.testing.overrides import get_overridable_numpy_array_functions
+
 from qarray._array import handlers, tables
 from qarray._array import methods as _methods
 from qarray._ir.operations import UFUNCS
@@ -22,6 +25,14 @@ def listed(names: Iterable[str]) -> str:
     return textwrap.fill(", ".join(f"`{name}`" for name in sorted(names, key=lambda name: ("." in name, name))), 120)
 
 
+def on_values() -> set[object]:
+    """Every function that can be given a QArray, and is in no table."""
+    public = [x for module in (np, np.linalg, np.fft) for name, x in vars(module).items() if name in module.__all__]
+    overridable = get_overridable_numpy_array_functions()  # which has only those of the modules that are loaded
+    found = {x for x in public if isinstance(x, np.ufunc) or (callable(x) and x in overridable)}
+    return found - {*UFUNCS, *handlers.ON_DEVICE, *handlers.REARRANGING, *tables.REFUSED}
+
+
 def page() -> str:
     sections = {
         "Runs on the device": (
@@ -34,9 +45,7 @@ def page() -> str:
             + listed(set(map(name_of, handlers.ON_DEVICE)) - {"clip", "where"})
         ),
         "Rearranges codes, or needs only the shape": listed(map(name_of, handlers.REARRANGING)),
-        "Computes on dequantized values": listed(
-            [*map(name_of, tables.DEQUANTIZED), *(f"fft.{name}" for name in tables.DEQUANTIZED_FFT.split())]
-        ),
+        "Computes on dequantized values": listed(map(name_of, on_values())),
     }
     refused = {name_of(function): reason for function, reason in tables.REFUSED.items()}
     refused |= {f"q.{name}": reason for name, reason in _methods.REFUSED.items()}

@@ -86,7 +86,7 @@ class Model(NamedTuple):
         context, *_, half = self.weights["cos"].shape
         shape = (self.config["num_key_value_heads"], context, 2 * half)
         make = {
-            "int8": lambda: qa.zeros(shape, "int8", axis=2, block_size=shape[2], elastic=True),
+            "int8": lambda: qa.zeros(shape, "int8", axis=2, block_size=shape[2]),
             "float16": lambda: qa.empty(shape, "float16"),
             "float32": lambda: np.empty(shape, np.float32),
         }[self.cache]

@@ -42,7 +42,7 @@ class Index:
     """Takes vectors as they come. Each is stored in int8 at its own scale, and the room doubles when it runs out."""
 
     def __init__(self, width: int) -> None:
-        self._rows, self._count = qa.zeros((16, width), "int8", axis=0, elastic=True), 0
+        self._rows, self._count = qa.zeros((16, width), "int8", axis=0), 0
 
     def add(self, vectors: np.ndarray) -> None:
         while self._count + len(vectors) > len(self._rows):

@@ -5,6 +5,7 @@ import typing as _typing
 
 from . import nn
 from ._array import QArray
+from ._base import moved as _moved
 from ._base.notices import RangeWarning
 from ._devices import devices, synchronize
 from ._formats.qtype import QType
@@ -12,7 +13,6 @@ from ._ops import connect as _connect  # noqa: F401
 from ._ops.calibrator import Calibrator
 from ._ops.creation import dequantize, empty, quantize, requantize, zeros
 from ._ops.founding import add, divide, maximum, minimum, multiply, prelu, squared_difference, subtract
-from ._ops.fusion import fuse
 from ._ops.matmul import matmul
 from ._options import options, set_options
 from ._tools.display.trace import trace
@@ -22,13 +22,14 @@ if _typing.TYPE_CHECKING:
     from . import lowp, plot
     from . import testing as testing
     from ._compile import CompileWarning, compile
+    from ._compile.fuse import fuse
     from ._interop.files.api import load, load_metadata, save
     from ._interop.files.cf import from_cf, to_cf
     from ._interop.models import load_model
     from ._tools.advice import advise
     from ._tools.compare import compare
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Calibrator",
@@ -72,12 +73,15 @@ __all__ = [
     "zeros",
 ]
 
+_moved.register()
+
 # Imported on first use, to keep `import qarray` quick: modules, and the homes of functions.
 _LATER = {
     **dict.fromkeys(("lowp", "plot", "testing"), ""),
     **dict.fromkeys(("compile", "CompileWarning"), "_compile"),
     **dict.fromkeys(("load", "load_metadata", "save"), "_interop.files.api"),
     **dict.fromkeys(("from_cf", "to_cf"), "_interop.files.cf"),
+    "fuse": "_compile.fuse",
     "load_model": "_interop.models",
     "advise": "_tools.advice",
     "compare": "_tools.compare",

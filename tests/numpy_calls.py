@@ -4,6 +4,14 @@ Each line is `names: arguments`. `a` and `b` are (4, 6), `s` is (4, 4) and posit
 `v` and `w` are (6,); they are QArrays in one run and their values in the other.
 """
 
+import warnings
+from functools import reduce
+
+import numpy as np
+import truth
+
+import qarray as qa
+
 TABLE = """
 all any amax amin max min nanmax nanmin ptp sum nansum mean nanmean std nanstd var nanvar count_nonzero
 argmax argmin nanargmax nanargmin
@@ -110,6 +118,12 @@ ldexp: a, 2
 
 # These write files or return unset memory, and have tests of their own.
 ELSEWHERE = "empty empty_like fromfile save savetxt savez savez_compressed"
+LAYOUTS = {
+    "tensor": {"qtype": "uint8"},
+    "rows": {"qtype": "int8", "axis": 0},
+    "last axis": {"qtype": "uint16", "axis": -1},
+    "blocks": {"qtype": "uint4", "axis": -1, "block_size": 4},
+}
 
 
 def calls():
@@ -121,3 +135,23 @@ def calls():
         if colon:
             yield from ((name, arguments.strip()) for name in names for arguments in rest.split("|"))
             names = []
+
+
+def find(name):
+    return reduce(
+        lambda module, part: vars(module).get(part), name.split(".")[1:], getattr(np, name.split(".")[0], None)
+    )
+
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    CALLS = [(name, arguments) for name, arguments in calls() if find(name)]
+
+
+def operands(layout):
+    rng = np.random.default_rng(0)
+    shapes = {"a": (4, 6), "b": (4, 6), "c": (2, 3, 4), "v": (6,), "w": (6,)}
+    arrays = {name: rng.normal(size=shape) for name, shape in shapes.items()}
+    arrays["s"] = arrays["a"] @ arrays["a"].T + 9 * np.eye(4)
+    arrays["a"][1, 2] = 0
+    return truth.untraced(lambda: {name: qa.quantize(x, **LAYOUTS[layout]) for name, x in arrays.items()})

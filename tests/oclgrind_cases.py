@@ -152,7 +152,7 @@ CASES = {
         other_formats,
     )
 }
-# A stale reading of a tally only costs time, and all who mark it write the same.
+# A stale reading of the counters only costs time, and all who mark them write the same.
 MEANT_RACES = [
     ("PEEK(field) (slot->field)", "PEEK(field) atomic_add((global int *)&slot->field, 0)"),
     ("MARK(field) slot->field = 1", "MARK(field) atomic_max(&slot->field, 1)"),

@@ -8,7 +8,7 @@ import truth
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
-from truth import F32, assert_equal, assert_within_half_a_step, random_qarray, saturates, seeds, values
+from truth import F32, assert_equal, random_qarray, saturates, seeds, values
 
 import qarray as qa
 
@@ -79,12 +79,9 @@ def test_reshape(host, q, flip, data):
     shape = data.draw(st.sampled_from([(-1,), (4, 6), (6, 4), (2, 2, 6), (4, 2, 3), (2, 12), (2, 3, 2, 2), (1, 24, 1)]))
     order = data.draw(st.sampled_from("CF"))
     result, expected = q.reshape(shape, order=order), values(q).reshape(shape, order=order)
-    if result.qtype.storage == "int32":
-        assert q.qtype.axis is not None
-        assert_within_half_a_step(result, expected, slack=0)
-    else:
-        assert_equal(values(result), expected)
-        assert_equal(result.dequantize(), expected)
+    assert result.qtype.storage == q.qtype.storage or q.qtype.axis is not None
+    assert_equal(values(result), expected)
+    assert_equal(result.dequantize(), expected)
 
 
 def test_reshape_is_a_view_where_parameters_can_follow(device):
@@ -92,7 +89,7 @@ def test_reshape_is_a_view_where_parameters_can_follow(device):
     q.reshape(4, 2, 3)[2, 1] = 7
     q.reshape(2, 2, 6)[0, 1, 0] = 3
     assert_equal(q.dequantize()[1:3], [[3, 1, 1, 1, 1, 1], [1, 1, 1, 7, 7, 7]])
-    assert q.ravel().qtype.storage == "int32"
+    assert q.ravel().qtype.storage == "float32"
     assert_equal(q.ravel().dequantize(), values(q).ravel())
 
 

@@ -53,12 +53,12 @@ def test_views_share_writes_across_devices():
 def test_options_are_local_to_the_thread():
     seen = []
     q = qa.quantize([1, 2])
-    with qa.options(result="int16"), qa.options(device="numpy"):
+    with qa.options(result="int8"), qa.options(device="numpy"):
         thread = threading.Thread(target=lambda: seen.append((q + q).qtype.storage))
         thread.start()
         thread.join()
         seen.append((q + q).qtype.storage)
-    assert [*seen, (q + q).qtype.storage] == ["int8", "int16", "int8"]
+    assert [*seen, (q + q).qtype.storage] == ["int16", "int8", "int16"]
 
 
 def test_process_defaults():

@@ -1,4 +1,4 @@
-"""The public names and their signatures, as released. They may grow, and nothing else.
+"""The public names and their signatures, as released. They may grow, and change only as CHANGELOG.md says.
 
 `python tests/test_signatures.py` writes today's over the fixture, for a release.
 """
@@ -12,6 +12,11 @@ import pytest
 
 FIXTURE = Path(__file__).parent / "fixtures/signatures.json"
 MODULES = ("qarray", "qarray.nn", "qarray.lowp", "qarray.plot", "qarray.testing")
+# Released parameters, and what has taken their place.
+BREAKS = {
+    "qarray.QType": {"elastic KEYWORD_ONLY False": "elastic KEYWORD_ONLY None"},
+    "qarray.load": {"quantized KEYWORD_ONLY False": None},
+}
 
 
 def described(thing):
@@ -54,6 +59,9 @@ def still_takes(now, released):
 def test_the_released_interface_is_whole():
     now = surface()
     for name, released in json.loads(FIXTURE.read_text()).items():
+        for old, new in BREAKS.get(name, {}).items():
+            assert old in released and old not in now[name]
+            released = [new if p == old else p for p in released if p != old or new]
         assert name in now and still_takes(now[name], released), name
 
 

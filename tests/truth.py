@@ -68,7 +68,13 @@ def steps(q):
     return q.codes.astype(np.int64) - parameters(q.qtype, q.shape)[1]
 
 
+def is_float(q):
+    return q.qtype.storage in ("float32", "float16", "bfloat16")
+
+
 def values(q):
+    if is_float(q):
+        return q.codes.astype(F32) if q.qtype.storage != "bfloat16" else (q.codes.astype(np.uint32) << 16).view(F32)
     real = steps(q).astype(F32) * parameters(q.qtype, q.shape)[0]
     real = real if q.qtype.include_zero else real + spread(q.intercept, q.qtype, q.shape)
     return real if q.missing is None else np.where(q.codes == q.missing, F32("nan"), real)
@@ -146,8 +152,13 @@ def assert_equal(actual, expected):
 def assert_within_half_a_step(q, expected, slack=1e-6):
     """`slack` allows for float32's own rounding, relative to the largest value."""
     assert q.shape == np.shape(expected)
-    bound = parameters(q.qtype, q.shape)[0] / 2 + slack * np.abs(expected).max(initial=0)
-    assert (np.abs(values(q).astype(np.float64) - expected) <= bound).all()
+    bits = {"float32": 24, "float16": 11, "bfloat16": 8}.get(q.qtype.storage)
+    half = np.abs(expected) * 2.0**-bits if bits else abs(parameters(q.qtype, q.shape)[0]) / 2
+    finite = np.isfinite(expected)
+    bound = half + slack * np.abs(expected).max(initial=0, where=finite)
+    with np.errstate(invalid="ignore"):
+        is_near = np.abs(values(q).astype(np.float64) - expected) <= bound
+    assert np.where(finite, is_near, (values(q) == expected) | np.isnan(values(q)) & np.isnan(expected)).all()
 
 
 def untraced(function, device="numpy"):

@@ -1,4 +1,4 @@
-"""Elementwise arithmetic on uint8, onto a named grid and fitted."""
+"""Elementwise arithmetic on uint8, onto a named grid, fitted, and with no type named."""
 
 from __future__ import annotations
 
@@ -48,11 +48,19 @@ def named(setup: Setup, work: str, operation: tuple, a: Plain, b: Plain, with_to
 def fitted(setup: Setup, work: str, operation: tuple, a: Plain, b: Plain) -> Row:
     ours, ufunc, *_ = operation
     left, right, x, y = a.qarray(), b.qarray(), a.values(), b.values()
-    rivals = {QARRAY: finished(lambda: ours(left, right)), FLOATS: lambda: ufunc(x, y)}
+    rivals = {QARRAY: finished(lambda: ours(left, right, qtype="uint8")), FLOATS: lambda: ufunc(x, y)}
     result, real = rivals[QARRAY](), rivals[FLOATS]()
     check_fit(work, result.qtype, float(real.min()), float(real.max()))
     check(QARRAY, work, result.codes, unrounded(real, result.qtype), ROUNDED)
     return beside(work, FLOATS, median_seconds(rivals, setup.budget(2)), 2.5)
+
+
+def default(setup: Setup, work: str, operation: tuple, a: Plain, b: Plain) -> Row:
+    ufunc, left, right, x, y = operation[1], a.qarray(), b.qarray(), a.values(), b.values()
+    rivals = {QARRAY: finished(lambda: ufunc(left, right)), FLOATS: lambda: ufunc(x, y)}
+    result, real = rivals[QARRAY](), rivals[FLOATS]()
+    check(QARRAY, work, result.codes, unrounded(real, result.qtype), ROUNDED)
+    return beside(work, FLOATS, median_seconds(rivals, setup.budget(2)), 1.0)
 
 
 def measure(setup: Setup) -> Iterator[Row]:
@@ -68,3 +76,5 @@ def measure(setup: Setup) -> Iterator[Row]:
         yield named(setup, f"{work}, named grid", operation, a, other, with_torch)
     for work, operation, other in cases:
         yield fitted(setup, f"{work}, fitted", operation, a, other)
+    for work, operation, other in cases[:2]:
+        yield default(setup, f"{work}, no type named", operation, a, other)

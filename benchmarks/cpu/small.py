@@ -34,7 +34,10 @@ def measure(setup: Setup) -> Iterator[Row]:
         rows = [beside(work, HAND, median_seconds(rivals, setup.budget(1.5), qa.synchronize), 0.5)]
 
         work = "add 100 elements, fitted"
-        rivals = {QARRAY: lambda: left + right, HAND: lambda: by_hand.fitted(a.values() + b.values())}
+        rivals = {
+            QARRAY: lambda: qa.add(left, right, qtype="uint8"),
+            HAND: lambda: by_hand.fitted(a.values() + b.values()),
+        }
         ours = rivals[QARRAY]()
         check_fit(work, ours.qtype, real.min(), real.max())
         for name, call in rivals.items():

@@ -16,11 +16,12 @@ def measure(setup: Setup) -> Iterator[Row]:
     a, b = np.random.default_rng(0).integers(0, 256, (2, 128, 128), np.uint8)
     x, y = qa.QArray(a, 0.021, 121).to_device(setup.device), qa.QArray(b, 0.033, 131).to_device(setup.device)
     grid, real = qa.QType("uint8", 0.047, 127), (a - 121.0) * 0.021 + (b - 131.0) * 0.033
-    fitted = (x + y).qtype
+    fitted = qa.add(x, y, qtype="uint8").qtype
     check_fit("a small fitted add", fitted, real.min(), real.max())
     for name, call, truth, tolerance in [
         ("add, named grid", lambda: qa.add(x, y, qtype=grid), unrounded(real, grid), ROUNDED),
-        ("add, fitted", lambda: x + y, unrounded(real, fitted), ROUNDED),
+        ("add, fitted", lambda: qa.add(x, y, qtype="uint8"), unrounded(real, fitted), ROUNDED),
+        ("add, no type named", lambda: x + y, unrounded(real, (x + y).qtype), ROUNDED),
         ("product", lambda: x @ y, (a - 121.0) @ (b - 131.0), 0),
     ]:
         work = f"host time: {name}"

@@ -62,11 +62,11 @@ def measure(setup: Setup) -> Iterator[Row]:
         check_codes(work, call(), grid, truth)
         cases[work] = (call, nbytes, 0.9)
 
-    fitted, result = f"add 2^{power}, fitted: two passes", x + y
+    fitted, result = f"add 2^{power}, fitted: two passes", qa.add(x, y, qtype="uint8")
     ends = [float(end) for real in reals(torch.add) for end in torch.aminmax(real)]
     check_fit(fitted, result.qtype, min(ends), max(ends))
     check_codes(fitted, result, result.qtype, reals(torch.add))
-    cases[fitted] = (lambda: x + y, 5 * count, None)
+    cases[fitted] = (lambda: qa.add(x, y, qtype="uint8"), 5 * count, None)
 
     for name, reduce, combine in (("sum", np.sum, sum), ("max", np.max, max)):
         work, found = f"{name} of 2^{power}", float(reduce(x))
@@ -78,7 +78,7 @@ def measure(setup: Setup) -> Iterator[Row]:
     yield from rows.values()
 
     # A host that waited for the range would be held for the first pass: two fifths of the whole.
-    whole, held = rows[fitted].seconds[0], enqueue_seconds(lambda: x + y, 1, setup.size(15, 1))
+    whole, held = rows[fitted].seconds[0], enqueue_seconds(cases[fitted][0], 1, setup.size(15, 1))
     note = f"returns after {held * 1e6:.0f} of {whole * 1e6:.0f} µs"
     yield Row(
         "a fitted add returns without waiting", "its time on the device", whole / held, 4, note=note, charted=False

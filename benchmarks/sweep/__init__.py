@@ -17,7 +17,10 @@ from timing import finished, median_seconds
 from . import gpu
 from .cases import Dice
 
-FAMILIES = {"cpu": ["exact", "int8_rows", "int4_rows", "floats", "blocks", "named", "fitted"], "gpu": gpu.FAMILIES}
+FAMILIES = {
+    "cpu": ["exact", "int8_rows", "int4_rows", "floats", "blocks", "named", "fitted", "defaults"],
+    "gpu": gpu.FAMILIES,
+}
 
 
 def measure(family: ModuleType, setup: Setup, seed: int, count: int) -> Iterator[Row]:

@@ -40,9 +40,13 @@ ALONG = {"sum": np.sum, "mean": np.mean, "max": np.max, "std": np.std, "argmax":
 ALONG |= {"softmax": softmax, "sort": np.sort}
 
 
-def draw(dice: Dice) -> Case:
-    (name, function), shape = dice.pick(*(WHOLE | ALONG).items()), dice.shape(250_000, 2**24)
+def draw(dice: Dice, result: str | None = "uint8") -> Case:
+    (name, plain), shape = dice.pick(*(WHOLE | ALONG).items()), dice.shape(250_000, 2**24)
     axis = dice.pick(-1, -1, *range(len(shape)))
+
+    def function(x: Any, axis: int) -> Any:
+        with qa.options(result=result):
+            return plain(x, axis)
 
     def both(stored: tuple[int, ...]) -> list:
         codes = dice.codes(stored, "uint8")
@@ -50,12 +54,12 @@ def draw(dice: Dice) -> Case:
 
     layout, (x, q) = dice.view(shape, both)
     work = f"{name} {shape_name(shape)}{layout}" + f", axis {axis}" * (name in ALONG)
-    result, truth = function(q, axis), function(x.astype(float), axis)
+    found, truth = function(q, axis), plain(x.astype(float), axis)
     if name in ("max", "argmax", "sort"):
-        check(QARRAY, work, np.asarray(result), truth)
-    elif isinstance(result, qa.QArray) and result.qtype.storage == "uint8":
-        check_fit(work, result.qtype, truth.min(), truth.max())
-        check(QARRAY, work, result.codes, unrounded(truth, result.qtype), ROUNDED + 0.002)
+        check(QARRAY, work, np.asarray(found), truth)
+    elif isinstance(found, qa.QArray) and found.qtype.storage == "uint8":
+        check_fit(work, found.qtype, truth.min(), truth.max())
+        check(QARRAY, work, found.codes, unrounded(truth, found.qtype), ROUNDED + 0.002)
     else:
-        check_floats(QARRAY, work, np.asarray(result), truth)
-    return Case(work, lambda: function(q, axis), [lambda: function(x, axis)])
+        check_floats(QARRAY, work, np.asarray(found), truth)
+    return Case(work, lambda: function(q, axis), [lambda: plain(x, axis)])

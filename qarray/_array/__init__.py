@@ -13,21 +13,29 @@ from numpy.typing import ArrayLike
 from .. import _devices
 from .._base import checks, foreign
 from .._base.checks import Array, Shape
-from .._engine import clipping, exact, indexing, masking, roots, wrapping, writes
-from .._engine.conversion import converted
+from .._engine import clipping, conversion, exact, indexing, masking, owners, wrapping
 from .._engine.grid import Grid, resolve
 from .._engine.job import Job
+from .._engine.owners import Owner
 from .._engine.planning import planned
 from .._engine.tensor import Tensor
 from .._formats.format import Format
-from .._formats.qtype import QType, additions, describe, either_offset, pickled_fields, version_of
+from .._formats.qtype import PICKLE_VERSION, QType, additions, as_qtype, describe, either_offset, pickled_fields
 from .._formats.table import FORMATS, INT32, format_of, name_of
-from .._ir import graph
+from .._ir import graph, writing
 from .._ir.expr import F32, DType
 from .._ir.primitives import Device
+from .._ir.recording import StandIn, Untraceable
 from .._ir.view import View
+from .._ir.writing import consistently
 from . import namespace
 from .methods import Flags, Methods
+
+_F16 = np.dtype(np.float16)
+IN_AN_NDARRAY = (
+    "a traced array's values in an ndarray, as from np.asarray or a write to np.zeros; "
+    "use .astype(np.float32), or make the array with like= or np.zeros_like"
+)
 
 
 class QArray(Methods):
@@ -39,11 +47,14 @@ class QArray(Methods):
     """
 
     __module__ = "qarray"
-    __slots__ = ("__weakref__", "_tensor")
+    __slots__ = ("__weakref__", "_held", "_owner", "_version")
     __hash__ = None  # type: ignore[assignment]
 
-    _tensor: Tensor
-    # Installed by `qarray._numpy`, the layer above.
+    _held: Tensor
+    _owner: Owner | None  # of an elastic array
+    _version: int
+    # Installed by `_ops/connect.py`, from the layer above.
+    _assign: ClassVar[Callable[..., None]]
     _ufunc: ClassVar[Callable[..., Any]]
     _function: ClassVar[Callable[..., Any]]
     _token: ClassVar[Callable[..., Any]]
@@ -83,7 +94,6 @@ class QArray(Methods):
             "intercept": intercept,
             "missing": missing,
             "include_zero": include_zero,
-            "elastic": elastic,
             "table": table,
             "scale_dtype": scale_dtype,
             "signed_scale": signed_scale,
@@ -93,11 +103,28 @@ class QArray(Methods):
         assert isinstance(grid, Grid)
         shares = copy is not None and not copy
         view = wrapping.shared(given, array, grid.storage) if shares else View.of(array, kind.dtype)
-        self._tensor = wrap(Tensor(view, grid))._tensor
+        if not isinstance(elastic, (bool, np.bool_, type(None))):
+            raise TypeError(f"elastic must be True, False or None; got {elastic!r}")
+        made = wrap(Tensor(view, grid), bool(elastic))
+        if shares and made._held.codes.buffer is not view.buffer:
+            raise ValueError("copy=False cannot share these codes: an elastic array with several scales must be dense")
+        self._held, self._owner, self._version = made._held, made._owner, made._version
+
+    @property
+    def _tensor(self) -> Tensor:
+        """With the parameters of the moment."""
+        owner = self._owner
+        if owner is not None and owner.version != self._version:
+            with writing.writes.lock:
+                held, root = self._held, owner.root
+                if held.buffers != root.buffers or held.format is not root.format:
+                    self._held = owners.rebased(held.codes, held.grid.blocks, root)
+                self._version = owner.version
+        return self._held
 
     @property
     def shape(self) -> Shape:
-        return self._tensor.codes.shape
+        return self._held.codes.shape
 
     @property
     def ndim(self) -> int:
@@ -138,7 +165,8 @@ class QArray(Methods):
 
     @property
     def qtype(self) -> QType:
-        return self._tensor.grid.qtype(self.shape)
+        """The parameters of the moment. An array that is made from them is fixed."""
+        return consistently(lambda q: q._tensor.grid.qtype(q.shape), (self,), {})
 
     @property
     def scale(self) -> Any:
@@ -161,8 +189,8 @@ class QArray(Methods):
 
     @property
     def elastic(self) -> bool:
-        """Whether the grid follows what is written."""
-        return self._tensor.format.is_elastic
+        """Whether its parameters follow what is written to it."""
+        return self._owner is not None
 
     @property
     def device(self) -> Device:
@@ -174,41 +202,39 @@ class QArray(Methods):
         if stream is not None:
             raise ValueError(f"each device has one queue, so stream must be None; got {stream!r}")
         backend = _devices.named(_devices.checked_name(device))
-        return wrap(exact.copied(Job("to_device", backend), self._tensor))
+        return consistently(lambda q: wrap(exact.copied(Job("to_device", backend), q._tensor), q.elastic), (self,), {})
 
     def dequantize(self) -> Array:
         """The values, as a new float32 ndarray."""
-        return planned(writes.dequantized, self._tensor).read()
+        return consistently(_values_of, (self,), {})
 
     def requantize(self, qtype: Any, *, rounding: str = "half_even") -> QArray:
         """The values rounded once onto ``qtype``'s grid, or onto a fitted one if it has no scale."""
-        return wrap(converted("requantize", self._tensor, qtype, clipping.MINMAX, rounding))
+        return consistently(_requantized, (self, as_qtype(qtype), rounding), {})
 
     def copy(self, order: str = "C") -> QArray:
         order = checks.one_of("order", str(order or "C").upper(), ("C", "F", "A", "K"))
-        if order == "F" or (order != "C" and self.flags.fnc):
+        if order == "F" or (order == "A" and self.flags.fnc):
             return self.T.copy().T
-        return wrap(planned(writes.copied, self._tensor))
+        return consistently(lambda q: wrap(planned(conversion.copied, q._tensor, order == "K"), q.elastic), (self,), {})
 
     def __getitem__(self, key: Any) -> Any:
-        if (mask := masking.mask_in(key, self.shape)) is not None:
-            return wrap(masking.gather(self._tensor, mask))
-        index = indexing.parse(key, self.shape)
-        if index.arrays:
-            return wrap(indexing.gather(self._tensor, index))
-        view = wrap(self._tensor.indexed(index.basic))
-        return view.dequantize()[()] if index.is_element else view
+        return consistently(_indexed, (self, key), {})
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        """Rounds the values onto this array's own grid, which follows them if it is elastic."""
-        if type(key) is int and type(value) is QArray and value._tensor.buffers[0] is self._tensor.buffers[0]:
+        """Rounds the values onto this array's own parameters, which follow them if it is elastic."""
+        if type(key) is int and type(value) is QArray and value._held.buffers[0] is self._held.buffers[0]:
             foreign.refuse_shuffle(sys._getframe(1))
-        writes.assign(self._tensor, key, source_for("value", value, self._tensor.format))
+        QArray._assign(self, key, value)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        """A copy of the values. Where an ndarray would give itself it is read-only, since a write would be lost."""
         if copy is False:
             raise ValueError("a QArray holds codes, so its values cannot be had without a copy")
-        return self.dequantize().astype(F32 if dtype is None else dtype, copy=False)
+        values = self.dequantize()
+        found = values.astype(F32 if dtype is None else dtype, copy=False)
+        found.flags.writeable = bool(copy) or found is not values
+        return found
 
     def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
         """A copy of the values, in the host's memory."""
@@ -241,16 +267,14 @@ class QArray(Methods):
         return QArray._token(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        qtype = self.qtype
+        qtype, codes = consistently(lambda q: (q.qtype, q.codes), (self,), {})
         fields = {name: getattr(qtype, name) for name in ("storage", "scale", "axis", "block_size")}
         offset = self._tensor.grid.offset and qtype.offset.astype(self._tensor.grid.storage.unpacked)
-        return {
-            "version": version_of(qtype),
-            "codes": self.codes,
-            "offset": offset,
-            **fields,
-            **additions(qtype),
-        }
+        return (
+            {"version": PICKLE_VERSION, "codes": codes, "offset": offset, "elastic": self.elastic}
+            | fields
+            | additions(qtype)
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         QArray.__init__(self, **pickled_fields(state))
@@ -270,7 +294,7 @@ class QArray(Methods):
     def _repr_html_(self) -> str:
         from .._tools.display.card import card
 
-        return card(self._tensor)
+        return card(self._tensor, self.elastic)
 
     def __str__(self) -> str:
         return self._text(self.size > np.get_printoptions()["threshold"])
@@ -289,32 +313,120 @@ class QArray(Methods):
         return np.array2string(points_of(self._tensor, np.ix_(*corners)).values(), threshold=0, **style)
 
 
-def wrap(tensor: Tensor) -> QArray:
-    array = object.__new__(QArray)
-    array._tensor = roots.adopted(tensor) if tensor.format.is_elastic and not graph.active.get() else tensor
+class Plain(QArray):
+    """An ndarray inside a compiled function. Handlers take it as they take a QArray, and give NumPy's own types."""
+
+    __slots__ = ()
+
+    @property
+    def dtype(self) -> DType:
+        return self._held.codes.dtype
+
+
+class Scalar(Plain):
+    """A NumPy scalar inside a compiled function."""
+
+    __slots__ = ()
+
+
+def wrap(tensor: Tensor, elastic: bool = True, kind: type[QArray] = QArray) -> QArray:
+    """A view has the elasticity of its array. Any other tensor is a new array, with the one that is given."""
+    array, storage, buffer = (
+        object.__new__(Plain if tensor.format.is_plain and kind is QArray else kind),
+        tensor.format,
+        tensor.buffers[0],
+    )
+    owner = None
+    if not storage.is_float and buffer.owner is not owners.FIXED and not (owner := buffer.owner and buffer.owner()):
+        if elastic:
+            tensor, owner = owners.adopted(tensor)
+        else:
+            buffer.owner = owners.FIXED
+    array._held, array._owner, array._version = tensor, owner, owner.version if owner else 0
     return array
 
 
+def delivered(result: Tensor, qtype: Any = None) -> Any:
+    """What the caller gets: a QArray, an ndarray, or NumPy's scalar for a single plain value."""
+    if not result.format.is_plain:
+        array = wrap(result, type(qtype) is not QType or qtype.elastic)
+        if qtype is not None and array._owner and graph.active.get():
+            array._owner.is_asked = True
+        return array
+    if graph.active.get():
+        return wrap(result, kind=Plain if result.shape else Scalar)
+    found: Array = result.codes.read()
+    return np.ascontiguousarray(found) if found.ndim else found[()]
+
+
+def _values_of(q: QArray) -> Array:
+    if graph.active.get():
+        raise Untraceable(IN_AN_NDARRAY)
+    return planned(conversion.dequantized, q._tensor).read()
+
+
+def _requantized(q: QArray, qtype: QType, rounding: str) -> QArray:
+    return delivered(conversion.converted("requantize", q._tensor, qtype, clipping.MINMAX, rounding), qtype)
+
+
+def _indexed(q: QArray, key: Any) -> Any:
+    tensor = q._tensor
+    if (mask := masking.mask_in(key, tensor.shape)) is not None and not graph.active.get():
+        return wrap(masking.gather(tensor, mask))
+    index = parsed(key, tensor.shape)
+    found = indexing.gather(tensor, index) if index.arrays else tensor.indexed(index.basic)
+    if not index.is_element:
+        return wrap(found)
+    indexing.last_read[:] = id(found.buffers[0]), found.codes.start
+    return delivered(Tensor.plain(planned(conversion.dequantized, found)))
+
+
+def parsed(key: Any, shape: Shape) -> indexing.Index:
+    if graph.active.get():
+        key = tuple(x._held.codes if isinstance(x, Plain) else x for x in (key if type(key) is tuple else (key,)))
+    return indexing.parse(key, shape)
+
+
 def is_number(value: Any) -> bool:
-    return isinstance(value, (int, float, np.integer, np.floating, np.bool_))
+    return isinstance(value, (int, float, np.integer, np.floating, np.bool_, Scalar))
 
 
-def number(value: float, dtype: DType = F32) -> Tensor:
-    if -6e4 < value < 6e4:
+def is_quantized(value: Any) -> bool:
+    return isinstance(value, QArray) and not isinstance(value, Plain)
+
+
+def number(value: Any, dtype: DType = F32) -> Tensor:
+    if type(value) is not float and isinstance(value, StandIn):
+        return Tensor.plain(graph.recorder().number(value, dtype))
+    if dtype.kind != "f" or -6e4 < value < 6e4:
         return Tensor.plain(View.of(value, dtype))
     with np.errstate(over="ignore"):
-        return Tensor.plain(View.of(value, dtype))
+        return Tensor.plain(View.of(float(value), dtype))
+
+
+def lifted(value: Any) -> Any:
+    """Inside a compiled function, anything that NumPy takes for an array becomes one of that function's."""
+    if isinstance(value, QArray) or not (recorder := graph.recorder()):
+        return value
+    if type(value) in (list, tuple) and any(isinstance(x, (QArray, StandIn)) for x in value):
+        raise Untraceable("a list of traced values as an array; use np.stack")
+    if is_number(value):
+        return wrap(number(value, recorder.checked(np.result_type(value.__class__))), kind=Scalar)
+    return wrap(Tensor.plain(View.of(array := np.asarray(value), recorder.checked(array.dtype))))
 
 
 def operand(name: str, value: Any, dtype: DType | None = None) -> Tensor:
     """An argument as the engine takes it. Plain values become `dtype`, or what NumPy makes of them and float32."""
-    if isinstance(value, QArray):
+    if type(value) is QArray:
         return value._tensor
     if type(value) is np.ndarray and value.dtype is F32 and (dtype is None or dtype is F32):
         return Tensor.plain(View.borrow(value))
+    if isinstance(value, Plain):
+        dtype = np.promote_types(F32 if type(value) is Scalar else value.dtype, F32) if dtype is None else dtype
+        return value._held if value.dtype == dtype else Tensor.plain(conversion.cast(value._held, dtype))
     if is_number(value):
-        return number(float(value), F32 if dtype is None else dtype)
-    if type(value := foreign.unlabelled(value)) is QArray:
+        return number(value, F32 if dtype is None else dtype)
+    if isinstance(value := foreign.unlabelled(value), QArray):
         return value._tensor
     with np.errstate(over="ignore"):
         array = checks.real_array(name, value)
@@ -325,9 +437,14 @@ def operand(name: str, value: Any, dtype: DType | None = None) -> Tensor:
 
 def source_for(name: str, value: Any, storage: Format) -> Tensor:
     """Values that are to be rounded to that format. By way of float32, float64 would be rounded to float16 twice."""
+    if storage.is_plain:
+        return number(value, storage.dtype) if is_number(value) and type(value) is not Scalar else lifted(value)._tensor
     value = checks.filled(value) if storage.keeps_nan else value
-    if storage.dtype.kind == "f" and not isinstance(value, QArray):
-        array = checks.real_array(name, float(value) if is_number(value) else value)
+    if storage.dtype == _F16 and not isinstance(value, (QArray, StandIn)):
+        value = checks.real_array(name, float(value) if is_number(value) else value)
         with np.errstate(over="ignore"):
-            value = array if array.dtype == F32 else array.astype(storage.dtype)
+            halves = value if value.dtype == F32 else value.astype(_F16)
+        value = np.where(np.isinf(halves), value, halves) if halves is not value else value  # so that it is reported
+    elif storage.dtype == _F16 and isinstance(value, Plain) and value.dtype != F32:
+        value = wrap(operand(name, value, _F16))
     return operand(name, value, F32)

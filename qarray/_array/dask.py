@@ -39,7 +39,7 @@ def token(q: QArray) -> tuple[Any, ...]:
         qtype.block_size,
         qtype.include_zero,
         qtype.missing,
-        qtype.elastic,
+        q.elastic,
         qtype._storage.table,
         qtype.scale_dtype,
         qtype.signed_scale,

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from .._array.writes import writable
 from .._base import notices, settings, tracing
 from .._base.checks import Array
-from .._engine.writes import writable
+from .._ir import graph
+from .._ir.recording import Untraceable
 from . import QArray
 
 
@@ -18,6 +20,8 @@ def run(
     name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], written: Sequence[Any] = ()
 ) -> Any:
     """QArrays among `written` get back what NumPy writes to their values, rounded onto their grids."""
+    if graph.active.get():
+        raise Untraceable(f"{name}, which has no kernel for these arguments")
     policy = settings.get("fallback")
     if policy != "allow":
         message = f"{name} has no quantized form for these arguments, and runs on dequantized values"
@@ -45,7 +49,10 @@ def run(
     def restored(value: Any) -> Any:
         if type(value) is tuple:
             return tuple(map(restored, value))
-        return next((target for target in targets if value is stand_ins[id(target)]), value)
+        own = next((target for target in targets if value is stand_ins[id(target)]), None)
+        if own is None and type(value) is np.ndarray and any(np.may_share_memory(value, x) for x in stand_ins.values()):
+            value.flags.writeable = False  # NumPy meant it as a view, and a write to it would be lost
+        return value if own is None else own
 
     args, kwargs = plain(list(args)), {key: plain(value) for key, value in kwargs.items()}
     before = [plain(target).copy() for target in targets]

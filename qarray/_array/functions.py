@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from .._ir import graph
+from .._ir.writing import consistently
 from . import QArray, dask, fallback, scatters, tables
-from .handlers import ON_DEVICE, REARRANGING, named, parameters_of
+from .handlers import COMPILED, ON_DEVICE, REARRANGING, named, parameters_of
 
 _WRITE_THEIR_FIRST = set(named("copyto put putmask place put_along_axis fill_diagonal"))
 
@@ -19,8 +21,8 @@ def dispatch(function: Any, types: Iterable[type], args: tuple[Any, ...], kwargs
         return function(*args, **kwargs) if dask.register() else NotImplemented
     name = f"np.{function.__name__}"
     tables.check_allowed(function, name)
-    handler = ON_DEVICE.get(function) or REARRANGING.get(function)
-    if handler is not None and (result := handler(*args, **kwargs)) is not NotImplemented:
+    handler = ON_DEVICE.get(function) or REARRANGING.get(function) or (graph.active.get() and COMPILED.get(function))
+    if handler and (result := consistently(handler, args, kwargs)) is not NotImplemented:
         return result
     target = _written(function, args, kwargs)
     if scatters.attempt(name, function, args, kwargs, target):

@@ -1,4 +1,4 @@
-"""The two tables of functions that qarray does itself, and what their handlers share."""
+"""The tables of functions that qarray does itself, and what their handlers share."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from .._base.checks import Array
-from .._base.recording import StandIn
+from .._ir.recording import StandIn
+from .._ir.writing import writes
 from . import QArray, is_number
 
 Handler = Callable[..., Any]
@@ -19,6 +20,7 @@ H = TypeVar("H", bound=Handler)
 
 ON_DEVICE: dict[Any, Handler] = {}
 REARRANGING: dict[Any, Handler] = {}
+COMPILED: dict[Any, Handler] = {}  # these make ndarrays, and so need a kernel only inside a compiled function
 
 
 def named(names: str) -> list[Any]:
@@ -80,16 +82,12 @@ def parameters_of(function: Any) -> list[inspect.Parameter]:
 
 def stand_in(x: Any) -> Any:
     """For a QArray, an ndarray of that shape with no memory behind it, on which NumPy can check arguments."""
-    return np.broadcast_to(np.float32(0), x.shape) if isinstance(x, QArray) else x
+    return np.broadcast_to(np.zeros((), x.dtype), x.shape) if isinstance(x, QArray) else x
 
 
 def all_quantized(*arrays: Any) -> bool:
+    """Inside a compiled function, its ndarrays count too."""
     return all(isinstance(x, QArray) for x in arrays)
-
-
-def holds_floats(*arrays: Any) -> bool:
-    """Whether any is a QArray that can hold NaN and infinities."""
-    return any(isinstance(x, QArray) and x._tensor.format.is_float for x in arrays)
 
 
 def holds_nan(*arrays: Any) -> bool:
@@ -117,5 +115,6 @@ def into(out: Any, result: Any) -> Any:
         raise ValueError(f"out must have the result's shape {np.shape(result)}; got {np.shape(out)}")
     if not np.can_cast(result.dtype, out.dtype, "same_kind"):
         return NotImplemented  # whether that is allowed depends on the function
+    writes.mark()
     np.copyto(out, result)
     return out

@@ -144,7 +144,7 @@ class Methods(NDArrayOperatorsMixin):
     round, searchsorted, squeeze, std, sum = map(_function, ("round", "searchsorted", "squeeze", "std", "sum"))
     swapaxes, take, trace, var = map(_function, ("swapaxes", "take", "trace", "var"))
     partition, sort = _in_place("partition"), _in_place("sort")
-    astype, tobytes, tofile, tolist = map(_of_values, ("astype", "tobytes", "tofile", "tolist"))
+    tobytes, tofile, tolist = map(_of_values, ("tobytes", "tofile", "tolist"))
     __bool__, __complex__, __float__, __int__ = map(_of_values, ("__bool__", "__complex__", "__float__", "__int__"))
 
     @property
@@ -178,6 +178,13 @@ class Methods(NDArrayOperatorsMixin):
         if not shape:
             raise TypeError("reshape needs a shape")
         return self.__array_function__(np.reshape, (), (self, shape[0] if len(shape) == 1 else shape), kwargs)
+
+    def astype(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """``np.asarray(self).astype(...)``."""
+        values = self.dequantize()
+        found = values.astype(*args, **kwargs)
+        found.flags.writeable = found is not values  # with copy=False, an ndarray would give itself
+        return found
 
     def flatten(self: Any, order: Any = "C") -> Any:
         return self.ravel(order).copy()

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from .._array.writes import writable
 from .._base import checks
 from .._base.checks import Array, Shape
 from .._engine import indexing
-from .._engine.writes import writable
+from .._ir import graph
 from .._ir.view import dense_strides
 from . import QArray, fallback
 
@@ -21,7 +22,7 @@ _LEAST, _SHARE = 1 << 12, 8
 def attempt(name: str, function: Any, args: Any, kwargs: Any, target: Any) -> bool:
     """Whether the call has been made."""
     find = _at if isinstance(getattr(function, "__self__", None), np.ufunc) else _PLACES.get(function)
-    if find is None or not isinstance(target, QArray) or target.size < _LEAST:
+    if find is None or not isinstance(target, QArray) or target.size < _LEAST or graph.active.get():
         return False
     writable("the output", target._tensor)
     found = find(*args, **kwargs)

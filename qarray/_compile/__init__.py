@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import math
 import os
 import sys
 import threading
@@ -16,15 +17,20 @@ import numpy as np
 
 from .. import _devices
 from .._array import QArray
-from .._base import notices, recording, settings
-from .._base.recording import Untraceable
+from .._base import checks, notices, settings
+from .._base.trees import rebuilt
+from .._engine import owners
 from .._formats.qtype import as_qtype
+from .._ir import recording
+from .._ir.recording import Untraceable
+from .._ir.writing import consistently
 from .._ops.creation import quantize
-from . import signature
 from .captures import Search, Slot
 from .explanation import Explanation
+from .recorder import Mispredicted
 from .signature import Call
-from .trace import Ready, Trace
+from .storing import Unprepared
+from .trace import Ready, Trace, owners_of
 
 MOST_SIGNATURES, _USUAL_TRACES = 64, 16
 # Held while tracing, since captured variables then hold stand-ins.
@@ -64,12 +70,14 @@ class _Refusal(BaseException):
 class Compiled:
     __wrapped__: Callable[..., Any]
 
-    def __init__(self, function: Callable[..., Any], qtype: Any, strict: bool) -> None:
+    def __init__(self, function: Callable[..., Any], qtype: Any, strict: bool, is_fused: bool = False) -> None:
+        """One that `is_fused` runs where a single operation would, and takes any number of shapes quietly."""
+        self._is_fused = is_fused
         functools.update_wrapper(self, function, updated=())
         self._name, self._qtype, self._strict = getattr(function, "__name__", "the function"), qtype, strict
         self._captures: dict[Any, list[Slot]] = {}
-        # For each signature, its trace, or why it has none.
-        self._traces: collections.OrderedDict[Any, Trace | str] = collections.OrderedDict()
+        # For each signature: its trace, what its arguments need first, or why it has none.
+        self._traces: collections.OrderedDict[Any, Trace | Unprepared | str] = collections.OrderedDict()
         self._warned: set[str] = set()
         self._count = 0
 
@@ -87,11 +95,9 @@ class Compiled:
         if recording.recorder.get() is not None:
             return self._plainly(*args, **kwargs)
         try:
-            trace, call, found = self._prepared(args, kwargs)
+            return consistently(self._run, (args, kwargs), {})
         except _Refusal as refusal:
             cause, key, error = refusal.cause, refusal.key, refusal.error
-        else:
-            return trace.run(call, *found)
         if self._strict:
             raise error or TypeError(cause)
         if error is None:
@@ -100,6 +106,22 @@ class Compiled:
         if error is not None:
             self._refuse(cause, key)
         return result
+
+    def _run(self, args: Any, kwargs: Any) -> Any:
+        while True:
+            trace, call, found = self._prepared(args, kwargs)
+            written = [call.buffers[i] for i in found[0].program.written]
+            if written and (shared := [x for x in owners_of(written) if not x.is_private]):
+                for owner in shared:
+                    owners.own(owner)
+                continue
+            try:
+                result = trace.run(call, *found)
+            except Mispredicted as miss:
+                trace.assume(miss.number, miss.outcome)
+            else:
+                trace.forget_refusals()
+                return result
 
     def explain(self, *args: Any, **kwargs: Any) -> Explanation:
         """The plan for those arguments, without running it. Raises ``TypeError`` if they would run plainly."""
@@ -110,7 +132,7 @@ class Compiled:
 
     def _plainly(self, *args: Any, **kwargs: Any) -> Any:
         result = self.__wrapped__(*args, **kwargs)
-        return result if self._qtype is None else signature.rebuilt(result, self._rounded)
+        return result if self._qtype is None else rebuilt(result, self._rounded)
 
     def _rounded(self, x: Any) -> Any:
         return quantize(x, self._qtype) if isinstance(x, (QArray, np.ndarray)) and x.dtype.kind == "f" else x
@@ -122,7 +144,7 @@ class Compiled:
             self._warned.add(cause)
             notices.warn(f"{cause}. It runs plainly for such arguments.", CompileWarning)
 
-    def _keep(self, key: Any, found: Trace | str) -> None:
+    def _keep(self, key: Any, found: Trace | Unprepared | str) -> None:
         self._traces[key] = found
         if len(self._traces) > MOST_SIGNATURES:
             self._traces.popitem(last=False)
@@ -137,17 +159,20 @@ class Compiled:
                 first = tuple(call.key)
                 slots = self._captures.get(first)
                 if slots is not None:
-                    key, backend = _closed(call, first, [slot.get() for slot in slots])
+                    key, backend = _closed(call, first, [slot.get() for slot in slots], self._is_fused)
                     trace = self._traces.get(key)
                 if slots is None or trace is None or (type(trace) is Trace and trace.is_stale):
                     call, search = Call(args, kwargs), Search(self.__wrapped__, call.others)
                     self._captures[first], captured = search.holding, [slot.get() for slot in search.holding]
-                    key, backend = _closed(call, first, captured)
+                    key, backend = _closed(call, first, captured, self._is_fused)
                     self._note_trace()
-                    self._keep(key, trace := Trace(self._plainly, (args, kwargs, captured), call, search, backend))
+                    given, op = (args, kwargs, captured), self._name * self._is_fused
+                    self._keep(key, trace := Trace(self._plainly, given, call, search, backend, op))
                 self._traces.move_to_end(key)
                 if isinstance(trace, str):
                     raise _Refusal(trace, None)
+                if isinstance(trace, Unprepared):
+                    raise Unprepared(trace.argument, trace.storage)
                 key = None  # what follows depends on this call's values
                 if (found := trace.prepared(call)) is None:
                     trace.replay(call)
@@ -155,6 +180,11 @@ class Compiled:
                 if found is None:
                     raise Untraceable("a NaN where the plan depends on a number's value")
                 return trace, call, found
+        except Unprepared as need:
+            if key is not None:
+                self._keep(key, Unprepared(need.argument, need.storage))
+            owners.own(call.arrays[need.argument]._owner, need.storage)
+            return self._prepared(args, kwargs)
         except Untraceable as refusal:
             raise _Refusal(self._cause(refusal, str(refusal)), key) from None
         except (CompileWarning, MemoryError):
@@ -174,7 +204,7 @@ class Compiled:
 
     def _note_trace(self) -> None:
         self._count += 1
-        if self._count == _USUAL_TRACES + 1:
+        if self._count == _USUAL_TRACES + 1 and not self._is_fused:
             notices.warn(
                 f"{self._name} has been traced {self._count} times, once for each new shape, layout, format or Python "
                 "value. Pad to a few shapes, and pass an int that changes as np.int64.",
@@ -182,12 +212,17 @@ class Compiled:
             )
 
 
-def _closed(call: Call, first: Any, captured: list[Any]) -> tuple[Any, Any]:
+def _closed(call: Call, first: Any, captured: list[Any], by_size: bool) -> tuple[Any, Any]:
     """The whole key, and the backend."""
     call.key = []
     call.add(captured, is_captured=True)
     call.close()
-    backend = _devices.for_program({tensor.codes[0].home for tensor in call.tensors})
+    if by_size:
+        size = math.prod(checks.broadcast(**{f"operand {i + 1}": x.shape for i, x in enumerate(call.arrays)}))
+        has_float64 = any(x.dtype == np.float64 for x in call.ndarrays)
+        backend = _devices.choose(size, [x.codes for x in call.tensors], "convert the operand to float32" * has_float64)
+    else:
+        backend = _devices.for_program({tensor.codes[0].home for tensor in call.tensors})
     return (first, tuple(call.key), backend, settings.current()), backend
 
 

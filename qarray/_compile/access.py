@@ -1,109 +1,58 @@
-"""Reading and writing items, whatever run-time lengths and shifts they have.
+"""Reading items, whatever run-time lengths and shifts they have.
 
 Work on an axis of run-time length covers its *bucket*, the next power of two, and masks the rest. So it costs at most
-twice its length, and few graphs serve every length. Work that cannot be masked pins the length itself.
+twice its length, and few graphs serve every length. Work that cannot be masked is specialized to the length itself.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from .._array import QArray, lifted, wrap
 from .._base.checks import Shape
-from .._base.recording import Untraceable
-from .._engine.grid import Grid, parameter_shape
-from .._engine.job import Formula, order_of, values
+from .._engine import results
+from .._engine.grid import Grid
+from .._engine.job import Formula, values
 from .._engine.tensor import Tensor
+from .._formats.table import FLOAT32
 from .._ir import expr as e
-from .._ir import graph
-from .._ir.expr import F32, I64, DType
+from .._ir.expr import BOOL, I64
+from .._ir.recording import Untraceable
 from .._ir.view import View
 from .numbers import Number
-from .recorder import Recorder
+from .recorder import Recorder, mapped
 from .value import Item, Lengths, tidy
 
-_LEAST_BUCKET, _DEEPEST_EXACT, _MARK = 32, 8, 1 << 40
+_LEAST_BUCKET = 32
 
 
-def is_single(x: Any) -> bool:
-    """Whether it counts as a number, not as an array."""
-    return x.is_scalar if type(x) is Item else isinstance(x, (int, float, np.generic))
+def item_of(x: Any) -> Item:
+    return x if type(x) is Item else Item(lifted(x), is_writable=False)
 
 
-def lifted(recorder: Recorder, x: Any, dtype: DType | None = None) -> Item:
-    """Any operand as an item. A number becomes `dtype`."""
-    if type(x) is Item:
-        return x
-    if is_single(x):
-        dtype = np.asarray(x._value if type(x) is Number else x).dtype if dtype is None else dtype
-        with np.errstate(over="ignore"):
-            return Item(Tensor.plain(recorder.number(x, recorder.checked(dtype))), is_scalar=True, is_writable=False)
-    if type(x) in (list, tuple) and any(type(item) in (Item, Number) for item in x):
-        raise Untraceable("a list of traced values as an array; use np.stack")
-    array = np.asarray(x)
-    return Item(Tensor.plain(View.of(array, recorder.checked(array.dtype))), is_writable=False)
+def identity(x: Item) -> Any:
+    """Equal for items that are one view."""
+    return x.tensor.codes, x.tensor.format, type(x.array), tuple(map(id, (*x.shifts[:1], *x.lengths)))
 
 
-def viewed(x: Item, change: Callable[[Tensor], Tensor], **fields: Any) -> Item:
+def shifts_of(x: Item) -> list[Any]:
+    """One for each of its buffers, of which an elastic array may have gained some."""
+    if len(x.shifts) not in (0, count := len(x.tensor.buffers)) and any(shift is not None for shift in x.shifts[1:]):
+        raise Untraceable("a view at a run-time position of an array whose parameters have since changed their layout")
+    return [*x.shifts, *[None] * count][:count]
+
+
+def viewed(x: Item, change: Callable[[Tensor], Tensor]) -> Item:
     """`change` makes a view of a tensor."""
-    tensor, exact = change(x.tensor), x.exact
-    if x.shifts and any(new is not old for new, old in zip(tensor.buffers, x.tensor.buffers)):
+    tensor = change(x.tensor)
+    if x.shifts and tensor.buffers != x.tensor.buffers:
         raise Untraceable("a view that cuts blocks, of a slice at a run-time position")
-    if tensor.format.is_elastic and tensor.buffers[1] is not x.tensor.buffers[1] and not x.is_current:
-        fields["is_current"] = graph.active.get().unwritten(tensor)  # type: ignore[union-attr]
-    blocks = x.blocks and _blocks_after(x, change)
-
-    def exact_view() -> Tensor | None:
-        return change(found) if exact and (found := exact()) else None
-
-    return x._replace(tensor=tensor, blocks=blocks, exact=exact and exact_view, **{"is_scalar": False, **fields})
-
-
-def _blocks_after(x: Item, change: Callable[[Tensor], Tensor]) -> Shape:
-    """The same view is made of a grid with a scale for each index, whose strides mark the axis that has blocks."""
-    assert x.storage is not None
-    each, size = tuple(min(block, 1) for block in x.blocks), max(x.blocks)
-    marks = View.counting(parameter_shape(each, x.shape), tuple(_MARK if block > 1 else block for block in x.blocks))
-    grid = change(Tensor(x.tensor.codes, Grid(x.storage, marks, None, each))).grid
-    blocks = [block and (size if abs(stride) >= _MARK else 1) for block, stride in zip(grid.blocks, grid.scale.strides)]
-    return tuple(blocks if sum(block > 1 for block in blocks) < 2 else grid.blocks)
-
-
-def layout_of(x: Item) -> Shape:
-    """The blocks of its grid, or of the grid that it would be fitted to."""
-    return x.blocks or x.tensor.grid.blocks
-
-
-def unrounded(recorder: Recorder, op: str, tensor: Tensor, lengths: Lengths = ()) -> Item:
-    """An exact result. It is floats, so that a write to it does not round, and its codes serve until then."""
-    item = computed(recorder, op, values(tensor)._replace(order=order_of([tensor], tensor.shape)), F32)
-    item = item._replace(storage=tensor.format, blocks=tensor.grid.blocks, lengths=lengths)
-    kept = recorder.adopted(tensor)
-    return with_codes(recorder, item, lambda: kept)
-
-
-def with_codes(recorder: Recorder, x: Item, make: Callable[[], Tensor | None], *sources: Item) -> Item:
-    """`make` is called only if the codes are wanted, and nothing that they depend on has been written."""
-    depth = 1 + max([getattr(source.exact, "depth", 0) for source in sources], default=0)
-    is_own, are_sources = recorder.unwritten(x.tensor), recorder.unwritten(*[source.tensor for source in sources])
-    once = functools.cache(lambda: recorder.adopted(found) if are_sources() and (found := make()) else None)
-    exact: Any = lambda: once() if is_own() else None  # noqa: E731
-    exact.depth = depth
-    return x._replace(exact=exact) if depth <= _DEEPEST_EXACT else x
-
-
-def coded(x: Item) -> Item:
-    """As codes, if it has any."""
-    found = x.exact() if x.exact and not x.shifts else None
-    return x._replace(tensor=found, storage=found.format, blocks=(), exact=None) if found else x
-
-
-def computed(recorder: Recorder, op: str, formula: Formula, dtype: DType) -> Item:
-    formula = formula.then(formula.expr.to(e.computed_dtype(dtype)))
-    return Item(Tensor.plain(recorder.job(op).compute(formula, recorder.checked(dtype))))
+    return x._replace(array=wrap(tensor), is_writable=x.is_writable and not x.is_scalar)
 
 
 def cut(x: Item, axis: int, extent: int) -> Item:
@@ -117,16 +66,18 @@ def _bucket(length: int) -> int:
 def bucketed(recorder: Recorder, x: Item) -> Item:
     for axis, length in enumerate(x.lengths):
         if length is not None:
-            x = cut(x, axis, min(x.shape[axis], recorder.pin(recorder.book.apply(_bucket, length))))
+            x = cut(x, axis, min(x.shape[axis], recorder.specialized(recorder.book.apply(_bucket, length))))
     return x
 
 
-def pinned(recorder: Recorder, x: Item, axes: Sequence[int] | None = None) -> Item:
-    """With no run-time length on those axes, or on any."""
+def fixed(recorder: Recorder, x: Any, axes: Sequence[int] | None = None) -> Any:
+    """An item with no run-time length on those axes, or on any; or a run-time number's value."""
+    if type(x) is not Item:
+        return recorder.specialized(x)
     lengths = list(x.lengths)
     for axis in (range(x.ndim) if axes is None else axes) if lengths else ():
         if lengths[axis] is not None:
-            x, lengths[axis] = cut(x, axis, recorder.pin(lengths[axis])), None
+            x, lengths[axis] = cut(x, axis, recorder.specialized(lengths[axis])), None
     return x._replace(lengths=tidy(lengths)) if lengths else x
 
 
@@ -146,9 +97,21 @@ def aligned(recorder: Recorder, items: Sequence[Item]) -> tuple[list[Item], Leng
             items[i] = (
                 cut(items[i], axis, min(items[j].shape[axis] for j in moving))
                 if is_shared
-                else pinned(recorder, items[i], [axis])
+                else fixed(recorder, items[i], [axis])
             )
     return [bucketed(recorder, x) for x in items], tidy(lengths)
+
+
+def aligned_in(recorder: Recorder, tree: Any) -> tuple[Any, Lengths]:
+    """`aligned`, for the items among other arguments. ndarrays have no run-time length to match."""
+    found: list[Any] = []
+    mapped(found.append, tree)
+    if not any(type(x) is Item and x.lengths for x in found):
+        return tree, ()
+    arrays = [x for x in found if type(x) is Item or (isinstance(x, np.ndarray) and x.ndim)]
+    items, lengths = aligned(recorder, list(map(item_of, arrays)))
+    changed = {id(x): item for x, item in zip(arrays, items)}
+    return mapped(lambda x: changed.get(id(x), x), tree), lengths
 
 
 def inside(recorder: Recorder, shape: Shape, lengths: Lengths, axes: Sequence[int]) -> Formula | None:
@@ -165,35 +128,37 @@ def positions(shape: Shape, axis: int) -> View:
     return View.counting(tuple(n if it else 1 for n, it in zip(shape, here)), tuple(map(int, here)))
 
 
-def masked(recorder: Recorder, x: Item, real: Formula, axes: Sequence[int], fill: float) -> Formula:
-    """A formula of `x`, with `fill` beyond the run-time lengths of those axes."""
-    within = inside(recorder, x.shape, x.lengths, axes)
-    return real if within is None else real.then(e.select(within.expr, real.expr, fill), within.inputs)
+def filled_beyond(recorder: Recorder, x: Item, axes: Sequence[int], fill: float) -> Item:
+    """With `fill`, or the nearest that its type has, beyond the run-time lengths of those axes."""
+    if (within := inside(recorder, x.shape, x.lengths, axes)) is None:
+        return x
+    real, dtype = values(results.unrounded(materialized(recorder, x)._tensor)), x.dtype
+    if dtype.kind != "f":
+        fill = (
+            fill > 0
+            if dtype == BOOL
+            else int(np.clip(fill, -1, 1))
+            if math.isfinite(fill)
+            else getattr(np.iinfo(dtype), "max" if fill > 0 else "min")
+        )
+    found = recorder.job("mask").compute(real.then(e.select(within.expr, real.expr, fill), within.inputs), dtype)
+    return Item(wrap(Tensor(found, Grid.unit(FLOAT32)) if x.is_quantized else Tensor.plain(found)), lengths=x.lengths)
 
 
-def settled(recorder: Recorder, x: Item) -> Tensor:
-    """Its tensor, copied from wherever its shifts put it."""
+def materialized(recorder: Recorder, x: Item) -> QArray:
+    """Its array, copied from wherever its shifts put it."""
     if not x.shifts:
-        return x.tensor
-    views = []
-    for view, shift in zip(x.tensor.views, x.shifts):
-        if shift is not None:
-            known = {"shift": recorder.number(shift, I64), "rest": View.counting(view.shape, view.strides)}
-            view = looked_up(
-                recorder, view, Formula(e.variable("shift", I64) + e.variable("rest", I64), known, view.shape)
-            )
-        views.append(view)
-    return x.tensor.with_views(views)
+        return x.array
 
+    def moved(view: View, shift: Any) -> View:
+        known = {"shift": recorder.number(shift, I64), "rest": View.counting(view.shape, view.strides)}
+        at, known["table"] = e.variable("shift", I64) + e.variable("rest", I64), view._replace(shape=(), strides=())
+        return recorder.job("gather").compute(Formula(e.lookup("table", view.dtype, at), known, view.shape), view.dtype)
 
-def looked_up(recorder: Recorder, view: View, position: Formula) -> View:
-    """The elements that lie so far after the view's start."""
-    table = {"table": view._replace(shape=(), strides=())}
-    return recorder.job("gather").compute(
-        position.then(e.lookup("table", view.dtype, position.expr), table), view.dtype
+    shifts, floats = shifts_of(x), results.unrounded(x.tensor)
+    found = x.tensor.with_views(
+        [view if shift is None else moved(view, shift) for view, shift in zip(x.tensor.views, shifts)]
     )
-
-
-def whole(recorder: Recorder, x: Any) -> Tensor:
-    """For work that knows nothing of run-time numbers."""
-    return settled(recorder, pinned(recorder, lifted(recorder, x)))
+    if floats is not x.tensor and shifts[0] is not None:
+        recorder.shadows[found.codes.buffer] = moved(floats.codes, shifts[0]).buffer
+    return wrap(found, x.array.elastic)

@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._base.recording import Untraceable
-from .signature import is_array, parts
+from .._base.trees import parts
+from .._ir.recording import Untraceable
+from .signature import is_array
 
 _MISSING = object()
 _LIBRARIES = frozenset({"numpy", "qarray", *sys.stdlib_module_names}) - {"__main__"}

@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from .._base.recording import StandIn, Untraceable
+from .._base.trees import parts
+from .._ir.recording import StandIn, Untraceable
 from .captures import Search, has, walk
-from .signature import is_array, parts
+from .signature import is_array
 
 _SOURCES_OF_CHANCE = frozenset({"default_rng", "RandomState", "SeedSequence", "urandom"})
 

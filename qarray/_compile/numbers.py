@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from .._array import is_number
-from .._base import recording
-from .._base.recording import StandIn, Untraceable
+from .._ir import recording
+from .._ir.recording import StandIn, Untraceable
 
 
 class Linear(NamedTuple):
@@ -108,7 +108,7 @@ class Number(StandIn):
         return _recorder().ufunc(ufunc, method, inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return _recorder().function(function, args, kwargs)
+        return _recorder()(function, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(self._value, name):

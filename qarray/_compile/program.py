@@ -13,8 +13,8 @@ from .._base import settings
 from .._ir.buffer import Buffer
 from .._ir.fusion import fusing, memory
 from .._ir.graph import New
-from .._ir.plan import Allocate, Builder, Derive, Launch, Placeholder, Run, picker
-from .._ir.primitives import Gemm
+from .._ir.plan import Allocate, Builder, Derive, Launch, Lowering, Placeholder, Run, picker
+from .._ir.primitives import Gemm, Stage, host_note
 from .._ir.view import View
 from .explanation import Explanation, Row
 from .recorder import Recorder
@@ -27,10 +27,10 @@ _KEPT_BYTES, _KEPT_ON_GPU = 1 << 20, 1 << 23
 class Program:
     """Its places are the arguments' buffers, and then all others. `kept` are the buffers that the results lie in."""
 
-    def __init__(self, recorder: Recorder, kept: Sequence[Buffer]) -> None:
+    def __init__(self, recorder: Recorder, kept: Sequence[Buffer], op: str) -> None:
         backend, self._given, self._errors = recorder.backend, recorder.given, recorder.errors
         kept = [*kept, *[recorder.flags] * bool(self._errors)]
-        builder, sizes, steps, nodes = _lowered(recorder, kept)
+        builder, sizes, steps, nodes = _lowered(recorder, kept, op)
         results = {place: sizes.pop(place) for place in dict.fromkeys(map(builder.place, kept)) if place in sizes}
         pairs = [pair for pair in zip(memory.without_repeats(steps, sizes), nodes) if pair[0]]
         written = {place for step, _ in pairs if isinstance(step, Launch) for place in step.writes}
@@ -105,7 +105,7 @@ class Program:
         for place, allocate in self._fresh:
             places[place] = allocate(())
         if audit := self._audit:
-            places[audit.page], places[audit.slot] = audit.ledger.open(len(audit.notes))
+            places[audit.page], places[audit.slot] = audit.counters.open(len(audit.notes))
         with self._lock:
             for run in self._runs:
                 run(places)
@@ -115,7 +115,7 @@ class Program:
             error = self._errors[flags.index(1)]
             raise type(error)(*error.args)
         if audit := self._audit:
-            audit.ledger.close((places[audit.page], places[audit.slot]), audit.notes, places[: self._given])
+            audit.counters.close((places[audit.page], places[audit.slot]), audit.notes, places[: self._given])
 
 
 def _number(value: Any, dtype: Any) -> Buffer:
@@ -132,8 +132,21 @@ def _deriving(step: Derive) -> Run:
     return run
 
 
+def _on_host(builder: Builder, recorder: Recorder, op: str, stage: Any) -> None:
+    """A step at which the launches stop, while the host does that stage."""
+    (out,), names, note = stage.outputs, tuple(stage.inputs), stage.note
+    views = [out, *stage.inputs.values(), *note.views]
+
+    def run(buffers: Sequence[Buffer]) -> None:
+        out, *given = [tuple.__new__(View, (buffer, *view[1:])) for buffer, view in zip(buffers, views)]
+        note.on_host(Stage(stage.exprs, (out,), dict(zip(names, given))), given[len(names) :])
+
+    written = [out, *note.views[: note.written]]
+    Lowering(recorder.backend, builder).launch(op, "host", None, run, [view.buffer for view in views], written)
+
+
 def _lowered(
-    recorder: Recorder, kept: Sequence[Buffer]
+    recorder: Recorder, kept: Sequence[Buffer], name: str
 ) -> tuple[Builder, dict[int, int], list[memory.Step], list[fusing.Node]]:
     """With the bytes of each place that the program makes, its steps, and the node that each came from."""
     made: dict[Buffer, int] = {recorder.flags: 4 * len(recorder.errors)}
@@ -142,12 +155,15 @@ def _lowered(
         if isinstance(primitive, New):
             made[primitive.buffer] = primitive.nbytes
         else:
-            nodes.append(fusing.Node(len(nodes), op, primitive, origin))
+            nodes.append(fusing.Node(len(nodes), name or op, primitive, origin))
     builder, owners = Builder(recorder.given, recorder.named), list[fusing.Node]()
     for node in fusing.fused(nodes, made, kept):
         token = settings.overrides.set(node.origin.options)
         try:
-            recorder.backend.lower(builder, node.op, node.finished)
+            if host_note(primitive := node.finished):
+                _on_host(builder, recorder, node.op, primitive)
+            else:
+                recorder.backend.lower(builder, node.op, primitive)
         finally:
             settings.overrides.reset(token)
         owners += [node] * (len(builder.steps) - len(owners))

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
 import itertools
-from collections import deque
-from collections.abc import Callable, Hashable, Iterable
+import weakref
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from .._array import QArray
+from .._array import QArray, wrap
 from .._base.checks import Array
-from .._base.recording import StandIn, Untraceable
-from .._engine import roots
+from .._base.trees import parts
+from .._engine.owners import FIXED, Owner
 from .._engine.tensor import Tensor
 from .._ir.buffer import Buffer, address_of
 from .._ir.plan import Placeholder
+from .._ir.recording import Untraceable
 from .._ir.view import View
 from .recorder import TYPES
 from .value import Item
@@ -26,42 +25,6 @@ from .value import Item
 _NUMBERS = frozenset({float, *(dtype.type for dtype in TYPES), np.uint32, np.uint64, np.longlong})
 _ATOMS = frozenset({int, bool, str, type(None)})
 NDARRAYS = (np.ndarray, np.memmap)
-
-
-def parts(x: Any) -> dict[Any, Any] | None:
-    """Of a container: a dict, list, tuple or deque of any class, or an object that is compared by its attributes."""
-    if isinstance(x, (StandIn, QArray, np.ndarray, type)):
-        return None
-    if isinstance(x, (dict, list, tuple, deque)):
-        return x if isinstance(x, dict) else dict(enumerate(x))
-    if not hasattr(x, "__dict__"):
-        return (
-            {field.name: getattr(x, field.name) for field in dataclasses.fields(x)}
-            if dataclasses.is_dataclass(x)
-            else None
-        )
-    # Equal objects may hold different arrays.
-    is_by_value = _has_own_equality(type(x)) and any(is_array(y) or isinstance(y, StandIn) for y in vars(x).values())
-    return vars(x) if is_by_value or dataclasses.is_dataclass(x) or type(x).__hash__ is None else None
-
-
-def _has_own_equality(kind: Any) -> bool:
-    return kind.__eq__ is not object.__eq__
-
-
-def rebuilt(x: Any, change: Callable[[Any], Any], always: bool = False) -> Any:
-    """With each leaf changed. Unless `always`, a container in which nothing changes is the same object."""
-    if (old := parts(x)) is None:
-        return change(x)
-    new = {key: rebuilt(item, change, always) for key, item in old.items()}
-    if not always and all(new[key] is item for key, item in old.items()):
-        return x
-    if isinstance(x, tuple):
-        return tuple.__new__(type(x), new.values())
-    made = copy.copy(x)
-    for key, item in new.items():
-        (type(x).__setitem__ if isinstance(x, (dict, list, deque)) else object.__setattr__)(made, key, item)
-    return made
 
 
 def outline(x: Any) -> list[Any]:
@@ -108,8 +71,8 @@ class Call:
                 self.arrays.append(x)
                 self.tensors.append(tensor)
                 self.buffers += tensor.buffers
-                if tensor.format.is_elastic:
-                    key.append(_root_key(tensor))
+                if (owner := x._owner) is not None:
+                    key += (owner.root.signature or owner.root.sign(), tensor.buffers == owner.root.buffers)
             elif kind is tuple or kind is list:
                 key += kind, len(x)
                 self.add(x, is_captured)
@@ -169,38 +132,33 @@ class Call:
                     )
             self.buffers.append(_borrowed(np.asarray(_Span(low, high, arrays)) if high else np.zeros(16, np.uint8)))
 
-    def items(self, home: Any, elastic: dict[Buffer, Tensor | None]) -> list[Item]:
-        """For each of the arrays; and the roots of those that are `elastic`.
-
-        A single scale or offset that cannot change is a number on the host, wherever it lies.
-        """
+    def items(self, home: Any) -> list[Item]:
+        """For each of the arrays. A single scale or offset is a number on the host, wherever it lies."""
         found, spans, shared, place = [], iter(self.spans), dict[Any, Placeholder](), 0
-        for x in self.arrays:
+        for number, x in enumerate(self.arrays):
             if type(x) is QArray:
-                tensor, count = x._tensor, len(x._tensor.buffers)
-                codes = shared.setdefault(tensor.buffers[0], Placeholder(place, home))
-                parameters = [Placeholder(place + i, home, not tensor.grid.blocks) for i in range(1, count)]
-                if tensor.format.is_elastic and _root_key(tensor):
-                    parameters = [
-                        shared.setdefault(x, Placeholder(place + i, home)) for i, x in enumerate(tensor.buffers[1:], 1)
-                    ]
-                    elastic.setdefault(codes, roots.root_of(tensor).with_buffers(iter([codes, *parameters])))
-                elif tensor.format.is_elastic:
-                    elastic[codes] = None
-                found.append(Item(tensor.with_buffers(iter([codes, *parameters])), tensor.format))
-                place += count
+                tensor, root = x._tensor, (x._owner.root if x._owner else x._tensor)
+                buffers = [
+                    Placeholder(place + i, home, i > 0 and not root.grid.blocks) for i in range(len(tensor.buffers))
+                ]
+                buffers[0] = codes = shared.setdefault(tensor.buffers[0], buffers[0])
+                if tensor.buffers != root.buffers:  # a view that cuts blocks would not see the new parameters
+                    codes.owner, codes.is_writable = FIXED, False
+                elif x._owner is None or codes.owner is FIXED:
+                    codes.owner = FIXED
+                elif codes.owner is None:
+                    owner = Owner(root.with_buffers(iter(buffers)))
+                    codes.owner, owner.is_asked, owner.argument = weakref.ref(owner), True, number
+                else:
+                    buffers = codes.owner().root.buffers
+                found.append(Item(wrap(tensor.with_buffers(iter(buffers)))))
+                place += len(buffers)
             else:
                 (own, skipped), size = next(spans), x.itemsize
                 strides = tuple(stride // size if x.size else 0 for stride in x.strides)
                 view = View(shared.setdefault(own, Placeholder(own, home)), x.dtype, x.shape, strides, skipped // size)
-                found.append(Item(Tensor.plain(view), is_writable=x.flags.writeable))
+                found.append(Item(wrap(Tensor.plain(view)), x.flags.writeable))
         return found
-
-
-def _root_key(view: Tensor) -> Hashable:
-    """None unless it has its root's own parameters."""
-    owner = getattr(view.codes.buffer, "owner", None)
-    return owner.signature if owner and owner.grid.scale.buffer is view.grid.scale.buffer else None
 
 
 def _hashable(x: Any) -> Hashable:

@@ -1,87 +1,104 @@
-"""Writes to items, whatever run-time lengths and shifts they have."""
+"""Writes inside a compiled function: at run-time positions, to its own results, and to elastic arrays."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from .._base import checks
-from .._base.recording import Untraceable
-from .._engine import regridding, results, roots
-from .._engine.job import Formula, plain, values
+from .._array import QArray, writes
+from .._array.writes import ByNumber
+from .._engine import elastic, exact, fitting, owners, regridding, results
+from .._engine.job import Formula, Job, plain, values
+from .._engine.owners import Owner
+from .._engine.results import Source, Write
 from .._engine.tensor import Tensor
+from .._formats.format import Format
+from .._formats.table import UINT8
 from .._ir import expr as e
+from .._ir import writing
 from .._ir.elements import bits_of, group_of, is_packed
-from .._ir.expr import BOOL, F32, I64
-from .._ir.losses import FINITE, WRITE
+from .._ir.expr import BOOL, I64, Expr
+from .._ir.losses import Note
+from .._ir.plan import Placeholder
+from .._ir.primitives import Stage
+from .._ir.recording import Untraceable
 from .._ir.view import View
 from . import access
 from .recorder import Recorder
 from .value import Item
 
 
-def store(
-    recorder: Recorder,
-    target: Any,
-    source: Item,
-    where: Item | None = None,
-    rule: str = "half_even",
-    overflow: str = "saturate",
-    kind: int | None = WRITE,
-    op: str = "assign",
-    updates: bool = False,
-) -> None:
-    """Losses of that `kind` are reported. If it `updates`, the source was made from the target."""
-    if type(target) is not Item or not target.is_writable or target.tensor.codes.overlaps_itself:
+class Unprepared(BaseException):
+    """The elastic array of that number among the arguments must first lay out its parameters for `storage`."""
+
+    def __init__(self, argument: int, storage: Format | None) -> None:
+        self.argument, self.storage = argument, storage
+
+
+def target_of(recorder: Recorder, out: QArray) -> Item:
+    """What a handler means by that array, which may stand for one at a run-time position."""
+    codes = out._tensor.codes
+    sharing = [
+        (array._tensor.codes, item) for array, item in recorder.operands if array._tensor.codes.buffer is codes.buffer
+    ]
+    found = next((item for view, item in sharing if view == codes), None)
+    if found is None and not any(item.shifts or item.lengths for _, item in sharing):
+        found = Item(out, all(item.is_writable for _, item in sharing))
+    if found is None or not found.is_writable or type(codes.buffer) is not Placeholder:
         raise Untraceable("a write to an array that is read-only, or that was not made with like= or a *_like function")
-    while source.ndim > target.ndim and source.shape[0] == 1:
-        source = access.pinned(recorder, source, [0])
-        source = access.viewed(source, lambda x: x.indexed([0, *map(range, x.shape[1:])]), lengths=source.lengths[1:])
-    if is_same(source, target):
+    return found
+
+
+def write(
+    recorder: Recorder,
+    out: QArray,
+    is_fixed: bool,
+    how: Write,
+    source: Source,
+    args: Sequence[Any],
+    where: View | None,
+    by_number: ByNumber | None,
+) -> None:
+    target, old = target_of(recorder, out), out._tensor
+    owner, given = None if is_fixed else target.array._owner, writes.operands(old, tuple(args))
+    how = how._replace(line=recorder.line, kind=None if old.format.is_float else how.kind)
+    if 0 in old.shape:
         return
-    (target, source, *masks), lengths = access.aligned(recorder, [target, source, *([where] if where else ())])
-    for name, x in zip(("value", "where"), (source, *masks)):
-        checks.broadcasts_to(name, x.shape, "the array", target.shape)
-    if any(length is not own for length, own in zip(lengths, target.each_length)):
-        raise Untraceable("a write of a run-time length to an axis of length 1")
-    if target.tensor.format.is_elastic:
-        return _elastic(recorder, op, target, source, masks[0] if masks else None, updates)
-    old, new, out = access.settled(recorder, target), access.settled(recorder, source), target.tensor.codes
-    tests = [values(access.settled(recorder, mask), "mask") for mask in masks]
-    tests += filter(None, [access.inside(recorder, out.shape, lengths, range(out.ndim))])
-    test = functools.reduce(lambda a, b: a.then(a.expr.to(BOOL) & b.expr, b.inputs), tests) if tests else None
-    if new.grid == old.grid:
-        codes = plain(new.codes)
-        if test is not None:
-            kept = plain(old.codes, "old")
-            codes = codes.then(e.select(test.expr.to(BOOL), codes.expr, kept.expr), {**test.inputs, **kept.inputs})
+    is_unrounded = target.tensor.codes.buffer in recorder.shadows or (owner is not None and not owner.is_asked)
+    if not (is_unrounded or owner or target.shifts or target.lengths or old.format.is_float):
+        writes.rounded_into(old, how, where, source, *given)
+        return
+    job, real, test = (
+        recorder.job(how.name)._replace(line=how.line),
+        source(old, *given),
+        where and plain(where, "mask"),
+    )
+    if within := access.inside(recorder, old.shape, target.lengths, range(target.ndim)):
+        test, by_number = within.then(within.expr & test.expr.to(BOOL), test.inputs) if test else within, None
+    if is_unrounded:
+        _unrounded(recorder, job, target, elastic.with_kept(results.unrounded(old), real, test), by_number)
+    elif owner is None:
+        _put(
+            recorder,
+            job,
+            results.written(job, real, old, target.tensor, how, test),
+            target.tensor.codes,
+            access.shifts_of(target)[0],
+        )
     else:
-        real = values(new)
-        real = real.then(real.expr.to(F32)) if target.storage else real
-        job = recorder.job("assign")._replace(name=op)
-        codes = results.written(job, real, old, target.tensor, rule, overflow, kind, test, line=recorder.line)
-    _put(recorder, codes, out, target.shifts[0] if target.shifts else None)
+        how = how._replace(updates=how.updates or test is not None)
+        _elastic(recorder, job, target, owner, elastic.with_kept(old, real, test), how, by_number)
 
 
-def is_same(a: Any, b: Item) -> bool:
-    """Whether they are one view."""
-    if type(a) is not Item:
-        return False
-    places = [(x.tensor.codes, tuple(map(id, x.shifts[:1] + x.lengths))) for x in (a, b)]
-    return places[0] == places[1] and a.tensor.format is b.tensor.format
-
-
-def _put(recorder: Recorder, codes: Formula, out: View, shift: Any) -> None:
-    job, codes = recorder.job("assign"), codes._replace(shape=out.shape)
+def _put(recorder: Recorder, job: Job, codes: Formula, out: View, shift: Any) -> None:
+    codes = codes._replace(shape=out.shape, order=None)
     if shift is not None:
         new_codes = job.compute(codes, out.dtype)
         if is_packed(out.dtype):
             bits, group = bits_of(out.dtype), group_of(out.dtype)
-            if out.strides[-1:] != (1,) or not recorder.holds(
-                _divides, group, shift, out.start, out.shape[-1], *out.strides[:-1]
-            ):
+            lengths = shift, out.start, *out.shape[-1:], *out.strides[:-1]
+            if out.strides[-1:] != (1,) or not recorder.holds(_divides, group, *lengths):
                 raise Untraceable(
                     f"a write of {bits}-bit codes at a run-time position, in rows that are not whole bytes"
                 )
@@ -91,54 +108,79 @@ def _put(recorder: Recorder, codes: Formula, out: View, shift: Any) -> None:
     job.store(codes, out)
 
 
-def _elastic(recorder: Recorder, op: str, target: Item, source: Item, where: Item | None, updates: bool) -> None:
-    """The program cannot stop to see whether the values fit, so it refits every part that the write may touch."""
-    view, job = target.tensor, recorder.job("assign")._replace(name=op)
-    if 0 in view.shape:
-        return
-    if (root := recorder.roots.get(view.codes.buffer)) is None:
-        raise Untraceable("a write to an elastic array, of which an argument is a view that cuts blocks")
-    parts, place = (root, view.codes) if target.shifts else roots.around(view.codes, root)
-    is_cut = view.grid.scale.buffer is not root.grid.scale.buffer
-    is_ragged = any(block > 1 and n % block for n, block in zip(view.shape, view.grid.blocks))
-    is_whole = parts.codes.size == view.codes.size or (roots.part_size(view) == roots.part_size(root) and not is_ragged)
-    if is_whole and not (is_cut or updates or where or target.lengths):
-        real = values(access.settled(recorder, source))
-        real = plain(job.compute(real.then(real.expr.to(F32))._replace(shape=view.shape)))
-        grid = regridding.fitted(job, real, view)
-        new = Tensor(view.codes, grid)
-        shifts = target.shifts or (None,) * len(view.buffers)
-        for found, out, shift in zip(new.views[1:], view.views[1:], shifts[1:], strict=True):
-            _put(recorder, plain(found), out, shift)
-        codes = results.written(job, real, new, new, "half_even", "saturate", FINITE, line=recorder.line)
-        _put(recorder, codes, view.codes, shifts[0])
-        return
-    floats = job.compute(values(parts))
-    window = Tensor.plain(place._replace(buffer=floats.buffer, dtype=F32))
-    store(recorder, Item(window, lengths=target.lengths, shifts=target.shifts[:1]), source, where)
-    adds = (
-        updates
-        and op in regridding.INCREMENTS
-        and parts.codes.size == view.codes.size
-        and not (where or target.lengths)
-    )
-    regridding.rewritten(job, parts, floats, False, recorder.line, adds)
-
-
 def _divides(divisor: int, *numbers: int) -> bool:
     return not any(number % divisor for number in numbers)
 
 
 def _as_bytes(codes: View) -> View:
     start, length, *strides = (n * bits_of(codes.dtype) // 8 for n in (codes.start, codes.shape[-1], *codes.strides))
-    return View(codes.buffer, np.dtype(np.uint8), (*codes.shape[:-1], length), (*strides[:-1], 1), start)
+    return View(codes.buffer, UINT8.dtype, (*codes.shape[:-1], length), (*strides[:-1], 1), start)
 
 
-def into(recorder: Recorder, out: Any, result: Any) -> Any:
-    """The `out=` of a function that is no ufunc."""
-    if out is None or result is NotImplemented:
-        return result
-    if type(out) is Item and (out.ndim != result.ndim or not np.can_cast(result.dtype, out.dtype, "same_kind")):
-        return NotImplemented
-    store(recorder, out, result)
-    return out
+def _unrounded(recorder: Recorder, job: Job, target: Item, real: Formula, by_number: ByNumber | None) -> None:
+    """Nobody asked for this array to be rounded, so its floats are written. Codes are made only if they are used."""
+    owner, buffer = target.array._owner, target.tensor.codes.buffer
+    root = owner.root if owner else recorder.wholes[buffer]
+    if buffer not in recorder.shadows:
+        results.shadowed(job, values(root), root)
+    _put(recorder, job, real, results.unrounded(target.tensor).codes, access.shifts_of(target)[0])
+    floats = values(results.unrounded(root))
+    if owner is None:
+        results.quantize(job, floats, root)
+    elif by_number and (grid := exact.in_place(root, *by_number)):
+        owner.changed(Tensor(root.codes, grid))
+    else:
+        codes = root.codes._replace(buffer=job.allocate(root.shape, root.codes.dtype).buffer)
+        new = Tensor(codes, fitting.fit(job, floats, fitting.like(root.grid)))
+        results.quantize(job._replace(name="rounding the result"), floats, new, is_fitted=True)
+        recorder.shadows[codes.buffer] = recorder.shadows[buffer]
+        owner.changed(new)
+
+
+def _elastic(
+    recorder: Recorder, job: Job, target: Item, owner: Owner, real: Formula, how: Write, by_number: ByNumber | None
+) -> None:
+    storage = by_number and exact.variety_for(owner.root.format, *by_number)
+    if owner.argument is None:
+        owners.own(owner, storage)
+    elif owners.writable_grid(owner.root.grid, storage).layout != owner.root.grid.layout:
+        raise Unprepared(owner.argument, storage)
+    for other in [other for buffer in owner.root.buffers[1:] for other in recorder.sharers.pop(buffer, ())]:
+        owners.own(other)
+    root, view, shifts = owner.root, target.tensor, access.shifts_of(target)
+    if root.grid.blocks and not how.updates and owners.fills_its_parts(view, root):  # nothing is left to decide
+        new = job.compute(real)
+        fitted = Tensor(view.codes, regridding.fitted(job, plain(new), view))
+        for found, out, shift in zip(fitted.views[1:], view.views[1:], shifts[1:], strict=True):
+            _put(recorder, job, plain(found), out, shift)
+        _put(recorder, job, regridding.covered(job, fitted, new, how, True), view.codes, shifts[0])
+    else:
+        numbers = (
+            recorder.number(0 if shifts[0] is None else shifts[0], I64),
+            *([by_number[1]] if by_number and storage else []),
+        )
+        step = functools.partial(_on_host, root, view.grid.blocks, how, by_number and by_number[0])
+        note = Note(how.name, 0, 0, root.format, (*root.views, *numbers), on_host=step, written=len(root.views))
+        job.map(job.op, Stage((real.expr,), (view.codes,), real.inputs, note))
+    owner.changed()
+
+
+def _on_host(root: Tensor, blocks: Any, how: Write, ufunc: Any, stage: Stage, views: Sequence[View]) -> None:
+    """The eager write, of the values that the fused stage gives."""
+    root, (shift, *number), (codes,) = (
+        root.with_views(views[: len(root.views)]),
+        views[len(root.views) :],
+        stage.outputs,
+    )
+    owner = (codes.buffer.owner and codes.buffer.owner()) or Owner(root)
+    out = owners.rebased(codes._replace(start=codes.start + int(shift.read())), blocks, root)
+
+    def write() -> None:
+        if not (number and elastic.rescaled(owner, ufunc, *number)):
+            elastic.write(owner, out, how, None, _values, stage.exprs[0], tuple(stage.inputs), *stage.inputs.values())
+
+    writing.whole(None, write)
+
+
+def _values(out: Tensor, expr: Expr, names: tuple[str, ...], *views: View) -> Formula:
+    return Formula(expr, dict(zip(names, views)), out.shape)

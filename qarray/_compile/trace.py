@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._array import wrap
-from .._base import recording, settings
+from .._base import settings
 from .._base.checks import Array
-from .._base.recording import StandIn, Untraceable
-from .._engine import results, roots
-from .._engine.grid import usual
-from .._engine.job import order_of, values
+from .._base.trees import rebuilt
+from .._engine import owners
 from .._engine.tensor import Tensor
+from .._ir import recording, writing
 from .._ir.buffer import Buffer, SharedBuffer
+from .._ir.graph import Made, Outcome
 from .._ir.plan import picker
 from .._ir.primitives import Backend
+from .._ir.recording import StandIn, Untraceable
 from .._ir.view import View
-from . import access, composites, elementwise, indexing, layers, reductions, shapes, signature  # noqa: F401
+from . import access, lengths, signature, storing
 from .captures import Search
 from .effects import Swap
 from .numbers import Book, Number
@@ -31,10 +32,14 @@ from .signature import Call
 from .value import Item, Value
 
 MOST_PROGRAMS = 64
+Recorder.applied, Recorder.write, Recorder.target_of = lengths.applied, storing.write, storing.target_of
 
 
 class _Output(NamedTuple):
-    """A result that lies at those `places`, or that is the `argument` of that number among the arrays."""
+    """A result that lies at those `places`, or that is the `argument` of that number among the arrays.
+
+    An elastic one that is a view of a new array has that `root`, which lies at the rest of the places.
+    """
 
     tensor: Tensor
     places: list[int]
@@ -43,6 +48,8 @@ class _Output(NamedTuple):
     is_scalar: bool
     is_writable: bool
     argument: int | None
+    is_elastic: bool
+    root: Tensor | None
 
 
 class Ready(NamedTuple):
@@ -51,11 +58,12 @@ class Ready(NamedTuple):
 
 
 class Trace:
-    def __init__(self, function: Callable[..., Any], given: Any, call: Call, search: Search, backend: Backend) -> None:
-        """`given` has the arguments, the keywords, and what the `search` has found."""
-        self._backend, self._book = backend, Book(call.numbers)
-        recorder = Recorder(backend, self._book, call.buffers)
-        self._arguments = [Value(recorder, item) for item in call.items(backend.home, recorder.roots)]
+    def __init__(self, function: Any, given: Any, call: Call, search: Search, backend: Backend, op: str) -> None:
+        """`given` has the arguments, the keywords, and what the `search` has found. An `op` names every launch."""
+        self._backend, self._book, self._op = backend, Book(call.numbers), op
+        self._assumed: dict[int, Outcome] = {}
+        recorder = Recorder(backend, self._book, call.buffers, {})
+        self._arguments = [Value(recorder, item) for item in call.items(backend.home)]
         arrays, numbers, same = iter(self._arguments), iter(self._book.arguments), dict[int, Value]()
 
         def stand_in(x: Any, is_captured: bool) -> Any:
@@ -65,8 +73,8 @@ class Trace:
                 return value
             return next(numbers) if signature.is_number(x) and not is_captured else x
 
-        args, kwargs = signature.rebuilt(given[:2], lambda x: stand_in(x, False), always=True)
-        captured = signature.rebuilt(given[2], lambda x: stand_in(x, True))
+        args, kwargs = rebuilt(given[:2], lambda x: stand_in(x, False), always=True)
+        captured = rebuilt(given[2], lambda x: stand_in(x, True))
         handed = [args, kwargs, captured]
         before = signature.outline(handed)
         token = recording.recorder.set(recorder)
@@ -84,9 +92,10 @@ class Trace:
                 "a change to a list, dict or object that holds arguments or arrays; return the new arrays"
             )
         self._results: dict[int, Value] = {}
-        self._template = signature.rebuilt(result, self._kept, always=True)
+        self._template = rebuilt(result, self._kept, always=True)
         del result
         self._guards, self._watched, self._is_outdated = _guards(recorder), search.watched, swap.adds_arrays
+        self._roots = [(x._owner, x._owner.root) for _, x in recorder.coded_constants.values() if x._owner]
         self._tape, self._options = recorder.tape, settings.overrides.get()
         self._families: dict[tuple[int, ...], Any] = {}
         self._programs: collections.OrderedDict[Any, list[Ready]] = collections.OrderedDict()
@@ -106,13 +115,19 @@ class Trace:
     def is_stale(self) -> bool:
         if self._is_outdated or any([slot.get() is not value for slot, value in self._watched]):
             return True
+        if any([owner.root is not root for owner, root in self._roots]):
+            return True
         return any([array.tobytes() != contents for array, contents in self._guards])
 
     def prepared(self, call: Call) -> tuple[Ready, list[Any], list[Any]] | None:
         """A program for that call with its places, and the values of the numbers; None if there is none yet."""
         found = self._book.evaluated(call.numbers)
         for pins, pick in list(self._families.items()):
-            for ready in self._programs.get((pins, *pick(found)), ()) if not pins or pins[-1] < len(found) else ():
+            for ready in (
+                self._programs.get((pins, *self._assumed.items(), *pick(found)), ())
+                if not pins or pins[-1] < len(found)
+                else ()
+            ):
                 if (places := ready.program.prepared(call.buffers, found)) is not None:
                     return ready, places, found
         return None
@@ -120,8 +135,8 @@ class Trace:
     def replay(self, call: Call) -> None:
         """Adds the program for that call."""
         self._book.values = self._book.evaluated(call.numbers)
-        recorder = Recorder(self._backend, self._book, call.buffers)
-        items = dict(zip(map(id, self._arguments), call.items(self._backend.home, recorder.roots)))
+        recorder = Recorder(self._backend, self._book, call.buffers, self._assumed)
+        items = dict(zip(map(id, self._arguments), call.items(self._backend.home)))
         for entry in self._tape:
             old, new = list[Any](), list[Any]()
             mapped(old.append, entry.result)
@@ -140,28 +155,39 @@ class Trace:
 
     def _add(self, recorder: Recorder, item_of: Callable[[Value], Item]) -> None:
         own = {id(value): i for i, value in enumerate(self._arguments)}
-        entry = Entry(_finished, (list(self._results.values()),), {}, self._options, "", None)
-        items = recorder.played(entry, item_of)
-        program = Program(recorder, [buffer for item in items for buffer in item.tensor.buffers])
+        entry = Entry(None, tuple(self._results.values()), {}, self._options, "", None)
+        items, tensors, roots = zip(*found) if (found := recorder.played(entry, item_of, _finished)) else ((), (), ())
+        buffers = [[*x.buffers, *(root.buffers if root else ())] for x, root in zip(tensors, roots)]
+        program = Program(recorder, [buffer for each in buffers for buffer in each], self._op)
         places = iter(program.kept)
         outputs = [
             _Output(
-                item.tensor,
-                [next(places) for _ in item.tensor.buffers],
+                tensor,
+                [next(places) for _ in each],
                 [None if x is None else x._place for x in item.shifts],
                 [None if x is None else x._place for x in item.lengths],
                 is_scalar=item.is_scalar,
                 is_writable=item.is_writable or item.is_current is not None,
                 argument=own.get(key),
+                is_elastic=item.array.elastic,
+                root=root,
             )
-            for key, item in zip(self._results, items)
+            for key, item, tensor, root, each in zip(self._results, items, tensors, roots, buffers)
         ]
         pins = tuple(sorted(recorder.pins))
         self._families.setdefault(pins, picker(pins))
-        alike = self._programs.setdefault((pins, *[recorder.pins[place] for place in pins]), [])
+        alike = self._programs.setdefault((pins, *self._assumed.items(), *[recorder.pins[place] for place in pins]), [])
         alike[:] = [Ready(program, outputs), *alike[:3]]
         if len(self._programs) > MOST_PROGRAMS:
             self._programs.popitem(last=False)
+
+    def assume(self, number: int, outcome: Outcome) -> None:
+        self._assumed = {i: x for i, x in self._assumed.items() if i < number} | {number: outcome}
+
+    def forget_refusals(self) -> None:
+        """No launch checks an outcome that made no parameters, so it cannot be kept for later calls."""
+        if self._assumed:
+            self._assumed = {i: x for i, x in self._assumed.items() if any(type(item) is Made for item in x)}
 
     def run(self, call: Call, ready: Ready, places: list[Any], numbers: list[Any]) -> Any:
         program = ready.program
@@ -170,13 +196,10 @@ class Trace:
         if not all([buffer.is_writable for buffer in written]):
             raise ValueError("the array is read-only: it shares the memory of a read-only array")
         try:
-            program.run(places)
+            writing.in_turn(lambda: _ran(program, places, written)) if written else program.run(places)
         finally:
             for shared in [buffer for buffer in call.buffers if type(buffer) is SharedBuffer]:
                 shared.give_back()
-            for buffer in written:
-                if (owner := getattr(buffer, "owner", None)) and owner.cuts:
-                    roots.refresh(buffer)
             if memory and getattr(self._backend, "shares_host", False):
                 self._backend.synchronize()  # the user may change an ndarray as soon as the call returns
         for place in program.written:
@@ -186,7 +209,19 @@ class Trace:
         made = {key: _result(x, call, places, numbers, memory) for key, x in zip(self._results, ready.outputs)}
         if type(self._template) is Value:
             return made[id(self._template)]
-        return signature.rebuilt(self._template, functools.partial(_leaf, made, numbers), always=True)
+        return rebuilt(self._template, functools.partial(_leaf, made, numbers), always=True)
+
+
+def _ran(program: Program, places: list[Any], written: list[Buffer]) -> None:
+    try:
+        program.run(places)
+    finally:
+        for owner in owners_of(written):
+            owner.changed()
+
+
+def owners_of(buffers: Iterable[Buffer]) -> set[owners.Owner]:
+    return {owner for buffer in buffers if (owner := buffer.owner and buffer.owner())}
 
 
 def _leaf(made: dict[int, Any], numbers: list[Any], x: Any) -> Any:
@@ -196,31 +231,29 @@ def _leaf(made: dict[int, Any], numbers: list[Any], x: Any) -> Any:
 
 
 def _has_shape(recorder: Recorder, item: Item, seen: Item) -> bool:
-    return all(a is b or recorder.pin(a) == recorder.pin(b) for a, b in zip(item.seen_shape, seen.seen_shape))
+    return all(
+        a is b or recorder.specialized(a) == recorder.specialized(b) for a, b in zip(item.seen_shape, seen.seen_shape)
+    )
 
 
 def _guards(recorder: Recorder) -> list[tuple[Array, bytes]]:
     """The constants that outlive the trace, and so may be written between calls, each with its bytes."""
-    guards = [(array, copy.tobytes()) for ref, copy in recorder.strangers.values() if (array := ref()) is not None]
-    is_written = any(buffer.derived is not kept for buffer, kept in recorder.coded_strangers.items())
+    guards = [(array, copy.tobytes()) for ref, copy in recorder.constants.values() if (array := ref()) is not None]
+    is_written = any(buffer.derived is not kept for buffer, (kept, _) in recorder.coded_constants.items())
     if is_written or any(array.tobytes() != contents for array, contents in guards):
         raise Untraceable("a write to an array that is neither an argument nor plainly captured")
     return guards
 
 
-def _finished(recorder: Recorder, items: Sequence[Item]) -> list[Item]:
-    """An unrounded result is its exact codes if it has any, or else is fitted."""
-    found, job = [], recorder.job("quantize")._replace(name="rounding the result")
-    for x in map(access.coded, items):
-        if x.storage and not x.is_coded:
-            x = access.pinned(recorder, x) if x.storage.is_shifted else access.bucketed(recorder, x)
-            tensor = access.settled(recorder, x)
-            real = access.masked(recorder, x, values(tensor), range(x.ndim), 0)._replace(
-                order=order_of([tensor], x.shape)
-            )
-            assert x.storage is not None
-            x = Item(results.quantize(job, real, usual(x.storage, x.blocks), "acl"), lengths=x.lengths)
-        found.append(x)
+def _finished(items: Sequence[Item]) -> list[tuple[Item, Tensor, Tensor | None]]:
+    """Each result with its last parameters and shifts, and any new elastic array of which it is only a view."""
+    found = []
+    for x in items:
+        owner, x = x.array._owner, x._replace(shifts=tuple(access.shifts_of(x)) if x.shifts else ())
+        is_part = (
+            owner is not None and owner.argument is None and (owner.root.codes != x.tensor.codes or bool(x.lengths))
+        )
+        found.append((x, x.tensor, owner.root if owner and is_part else None))
     return found
 
 
@@ -236,14 +269,18 @@ def _write_back(call: Call, place: int, memory: Any) -> None:
 def _result(output: _Output, call: Call, places: list[Buffer], numbers: list[Any], memory: dict[int, Any]) -> Any:
     if output.argument is not None:
         return call.arrays[output.argument]
-    tensor = output.tensor.with_buffers(iter([places[place] for place in output.places]))
+    buffers = iter([places[place] for place in output.places])
+    tensor = output.tensor.with_buffers(buffers)
+    whole = output.root and wrap(output.root.with_buffers(buffers))  # which owns the view
     if output.shifts:
         pairs = zip(tensor.views, output.shifts)
         tensor = tensor.with_views([x if i is None else x._replace(start=x.start + numbers[i]) for x, i in pairs])
     if output.lengths:
         tensor = tensor.indexed([range(n if i is None else numbers[i]) for n, i in zip(tensor.shape, output.lengths)])
     if not tensor.format.is_plain:
-        return wrap(tensor)
+        if output.places[0] >= len(call.buffers) and not output.tensor.codes.buffer.is_writable:
+            tensor.codes.buffer.is_writable = False
+        return wrap(tensor, output.is_elastic or whole is not None)
     view: View = tensor.codes
     if not view.size:
         return np.empty(view.shape, view.dtype)

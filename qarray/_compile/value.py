@@ -9,14 +9,13 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from .._array import QArray
+from .._array import IN_AN_NDARRAY, QArray, Scalar, is_quantized
 from .._array.methods import Methods
-from .._base import recording
 from .._base.checks import Shape
-from .._base.recording import StandIn, Untraceable
 from .._engine.tensor import Tensor
-from .._formats.format import Format
-from .._ir.expr import F32, DType
+from .._ir import recording
+from .._ir.expr import DType
+from .._ir.recording import StandIn, Untraceable
 from .._ops import creation
 from .numbers import Number
 
@@ -24,28 +23,24 @@ Lengths = tuple[Number | None, ...]
 
 
 class Item(NamedTuple):
-    """An array of the program. Its tensor lies in placeholders, so views share their buffer as the real ones would.
+    """An array of the program. It lies in placeholders, so views share their buffer as the real ones would."""
 
-    `storage` is that of the QArray that the plain call would have here, or None for an ndarray. If the tensor is plain
-    all the same, the array is *unrounded*: `blocks` say how it would be fitted, and `exact` may give it as codes.
-    """
-
-    tensor: Tensor
-    storage: Format | None = None
-    blocks: Shape = ()
-    exact: Callable[[], Tensor | None] | None = None
-    is_scalar: bool = False
+    array: QArray
     is_writable: bool = True
-    # Where an axis has a run-time length, the tensor's is at least that, and the rest holds anything.
+    # Where an axis has a run-time length, the array's is at least that, and the rest holds anything.
     lengths: Lengths = ()
-    # What to add at run time to the start of the view on each of the tensor's buffers.
+    # What to add at run time to the start of the view on each of the array's buffers.
     shifts: tuple[Number | None, ...] = ()
     # For a copy that stands for a view: whether what it was copied from is still unwritten.
     is_current: Callable[[], bool] | None = None
 
     @property
+    def tensor(self) -> Tensor:
+        return self.array._tensor
+
+    @property
     def shape(self) -> Shape:
-        return self.tensor.codes.shape
+        return self.array.shape
 
     @property
     def ndim(self) -> int:
@@ -53,11 +48,15 @@ class Item(NamedTuple):
 
     @property
     def dtype(self) -> DType:
-        return F32 if self.storage else self.tensor.codes.dtype
+        return self.array.dtype
 
     @property
-    def is_coded(self) -> bool:
-        return not self.tensor.format.is_plain
+    def is_quantized(self) -> bool:
+        return is_quantized(self.array)
+
+    @property
+    def is_scalar(self) -> bool:
+        return type(self.array) is Scalar
 
     @property
     def each_length(self) -> Lengths:
@@ -94,7 +93,7 @@ class Value(StandIn, Methods):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         item = self._item
-        return QArray if item.storage else item.dtype.type if item.is_scalar else np.ndarray
+        return QArray if item.is_quantized else item.dtype.type if item.is_scalar else np.ndarray
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -131,7 +130,7 @@ class Value(StandIn, Methods):
     def _call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if recording.recorder.get() is not self._recorder:
             return self._elsewhere(function, args, kwargs)
-        return self._recorder.function(function, args, kwargs)
+        return self._recorder(function, args, kwargs)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if recording.recorder.get() is not self._recorder:
@@ -144,10 +143,7 @@ class Value(StandIn, Methods):
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         if recording.recorder.get() is not self._recorder:
             return self._elsewhere(np.array, (self, dtype), {"copy": copy})
-        raise Untraceable(
-            "a traced array's values in an ndarray, as from np.asarray or a write to np.zeros; "
-            "use .astype(np.float32), or make the array with like= or np.zeros_like"
-        )
+        raise Untraceable(IN_AN_NDARRAY)
 
     def __getitem__(self, key: Any) -> Any:
         return self._call(operator.getitem, self, key)
@@ -174,7 +170,7 @@ class Value(StandIn, Methods):
         return self._call(np.copy, self, order)
 
     def conj(self) -> Any:
-        return np.conjugate(self) if self._item.storage else self
+        return np.conjugate(self) if self._item.is_quantized else self
 
     conjugate = conj
 

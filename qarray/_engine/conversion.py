@@ -8,21 +8,39 @@ from typing import Any, NoReturn
 import numpy as np
 
 from .._base import checks
-from .._formats.format import RULES, float_rule, rule_among
+from .._formats.format import INTEGER_RULES, RULES, float_rule, rule_among
 from .._formats.qtype import QType
 from .._interop.runtimes.method import Runtime
 from .._interop.runtimes.table import runtime_for
+from .._ir import expr as e
 from .._ir import graph
-from .._ir.expr import F32
+from .._ir.expr import F32, I32, I64, DType
+from .._ir.losses import RANGE, Check
 from .._ir.view import View
-from . import clipping, feedback, fitting, least_squares, results, runtimes, writes
+from . import clipping, decisions, feedback, fitting, least_squares, results, runtimes
 from .clipping import Method
-from .grid import Fit, Grid, Wanted, resolve, wanted
-from .job import Job, values
+from .grid import Fit, Grid, Wanted, parameter_shape, resolve, wanted
+from .job import Job, order_of, plain, values
 from .planning import planned
 from .tensor import Tensor
 
 _INFINITY = np.float32(math.inf).tobytes()
+
+
+def dequantized(x: Tensor) -> View:
+    """An ndarray's elements keep their type."""
+    return Job.on("dequantize", [x]).compute(values(results.unrounded(x)), x.codes.dtype if x.format.is_plain else F32)
+
+
+def cast(x: Tensor, dtype: DType) -> View:
+    real = values(results.unrounded(x))._replace(order=order_of([x], x.shape))
+    return Job.on("astype", [x]).compute(real.then(real.expr.to(e.computed_dtype(dtype))), dtype)
+
+
+def copied(x: Tensor, keeps_order: bool = False) -> Tensor:
+    job, source = Job.on("copy", [x]), results.unrounded(x)
+    codes = job.compute(plain(x.codes)._replace(order=order_of([x], x.shape) if keeps_order else None), x.codes.dtype)
+    return Tensor(codes, x.grid) if source is x else results.shadowed(job, values(source), Tensor(codes, x.grid))
 
 
 def converted(op: str, source: Tensor, qtype: Any, method: Method, rounding: str) -> Tensor:
@@ -41,6 +59,37 @@ def converted(op: str, source: Tensor, qtype: Any, method: Method, rounding: str
     if (source.format.keeps_nan or target._scales != F32) and _is_infinite(result.grid.scale):
         _refuse(source, target)
     return result
+
+
+def exactly(whole: View, qtype: QType, rounding: Any, is_symmetric: bool, needs_zero: bool) -> Tensor | None:
+    """Integers at a scale of 1, if the storage has a code for each."""
+    target = resolve(qtype, whole.shape)
+    if (
+        not (isinstance(target, Fit) and target.storage.is_uniform and whole.size)
+        or target.scheme
+        or runtime_for(rounding)
+    ):
+        return None
+    float_rule(rounding)
+    offset, intercept = graph.on_host(
+        decisions.place_of_integers, whole, target.storage, target.symmetric, remembers=False
+    )
+    if (
+        offset is None
+        or (is_symmetric and offset != target.storage.middle)
+        or (intercept and (needs_zero or is_symmetric))
+    ):
+        return None
+    storage = target.storage.variety(has_intercept=True) if intercept else target.storage
+    grid = Grid.of(
+        storage, np.ones(parameter_shape(target.blocks, whole.shape)), offset, target.blocks, intercept, target.scales
+    )
+    return Tensor(planned(_moved, whole, View.of(offset - intercept, I64), storage.dtype), grid)
+
+
+def _moved(whole: View, shift: View, dtype: DType) -> View:
+    codes = plain(whole).then(plain(whole).expr.to(I64) + e.variable("shift", I64), {"shift": shift})
+    return Job.on("quantize", [whole]).compute(codes.then(codes.expr.to(I32)), dtype)
 
 
 def _by_runtime(runtime: Runtime, source: Tensor, qtype: Wanted) -> Tensor:
@@ -62,7 +111,7 @@ def for_inputs(source: Tensor, qtype: QType, method: Method, rounding: str, inpu
         target = _searched(job, source, qtype, View.of(weights, F32))
     if method.name == "search" or 0 in source.shape:
         return results.quantize(job, values(source), target, rule)
-    codes = feedback.rounded(planned(writes.dequantized, source).read(), target, axis, moments, rule)
+    codes = feedback.rounded(planned(dequantized, source).read(), target, axis, moments, rule)
     return Tensor(View.of(codes, target.storage.dtype), target)
 
 
@@ -79,6 +128,9 @@ def _searched(job: Job, source: Tensor, qtype: QType, weights: View | None = Non
 def _is_infinite(scale: View) -> bool:
     """As a value that cannot be held makes a fitted scale. A product will want the same copy of a single one."""
     if not graph.can_wait():
+        if scale.size:
+            error = ValueError("cannot fit a scale to x: it holds NaN or an infinity")
+            Job.on("check", [scale]).require(plain(scale).then(~(abs(plain(scale).expr) < math.inf)), error)
         return False
     if scale.shape or scale.dtype != F32:
         return bool(abs(scale.read()).max(initial=0) == math.inf)
@@ -86,7 +138,7 @@ def _is_infinite(scale: View) -> bool:
 
 
 def _refuse(source: Tensor, qtype: QType) -> NoReturn:
-    checks.finite("x", planned(writes.dequantized, source).read(), qtype._storage.keeps_nan)
+    checks.finite("x", planned(dequantized, source).read(), qtype._storage.keeps_nan)
     raise ValueError(f"cannot fit a scale to x: its range is too wide for {qtype.scale_dtype}")
 
 
@@ -94,6 +146,9 @@ def _converted(op: str, source: Tensor, qtype: Wanted, method: Method, rounding:
     rule = rule_among(RULES, rounding) if source.format.is_affine else float_rule(rounding)
     target, job = resolve(qtype, source.shape), Job.on(op, [source])
     job.check_room(source.shape, target.storage.dtype)
+    if isinstance(target, Grid) and target.storage.holds_sums:  # int32 is never meant to saturate
+        job = job._replace(check=Check(RANGE))
+    source = source if rule in INTEGER_RULES else results.unrounded(source)
     if isinstance(target, Fit) and method.name != "minmax":
         low, high = graph.on_host(clipping.range_of, job.dense(values(source)), target, method, remembers=False)
         target = fitting.from_range(job, low, high, target)

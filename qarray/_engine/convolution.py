@@ -19,7 +19,7 @@ from . import epilogue, moments, results, shaping
 from .epilogue import Epilogue
 from .grid import Grid
 from .job import Formula, Job, Sums, float_type, plain, values
-from .product import Terms, expanded, narrowed, unpacked
+from .product import Terms, expanded, factors, is_exact, unpacked
 from .tensor import Tensor
 from .windows import Window, patches, patches_within
 
@@ -28,14 +28,11 @@ _FLOAT_TILE = 1 << 15
 
 def convolve(job: Job, x: Tensor, w: Tensor, window: Window, groups: int, nhwc: Shape, how: Epilogue) -> Tensor:
     """`x` and the result have the axes N, H, W, C at `nhwc`. `w` is (O, C / groups, height, width)."""
-    how, is_exact = how.after(x, w), x.format.is_uniform and w.format.is_uniform
+    x, w, how = factors(x, w, how)
     images = x.transposed(nhwc)
-    if is_exact:
-        images, w = narrowed(job, x, w, (), (0,))
-        images = images.transposed(nhwc)
-    if not is_exact or any(images.varying) or any(w.varying):  # scales along a summed axis
+    if not is_exact(x, w) or any(images.varying) or any(w.varying):  # scales along a summed axis
         real = plain(_float_sums(job, images, w, window, groups).transposed(inverse(nhwc)))._replace(order=nhwc)
-        is_done = how == Epilogue(target=Grid.unit(floats.plain(real.expr.dtype)), rule=how.rule, wide=how.wide)
+        is_done = how == Epilogue(target=Grid.unit(floats.plain(real.expr.dtype)), rule=how.rule)
         return Tensor.plain(real.inputs["x"]) if is_done else epilogue.rounded(job.part("epilogue"), real, how)
     images, w = unpacked(job, images).unblocked([0]), unpacked(job, w).unblocked([0])
     x_scale, x_offset = (view and view.reshape((view.size, 1, 1, 1)) for view in images.grid[1:3])
@@ -59,14 +56,13 @@ def convolve(job: Job, x: Tensor, w: Tensor, window: Window, groups: int, nhwc: 
     acc = epilogue.accumulators(sums, tuple(shape[axis] for axis in inverse(nhwc)))._replace(order=nhwc)
     scales = [scale.transposed(inverse(nhwc)) for scale in (x_scale, w_scale)]
     if images.format.is_affine and w.format.is_affine:
-        return epilogue.finish(job, acc, scales[0], scales[1], how)
+        return epilogue.finish(job, acc, (images, w), scales[0], scales[1], how)
     return epilogue.rounded(job, _expanded(job, acc, images, w, scales, window, groups, nhwc), how)
 
 
 def spread(job: Job, images: Tensor, window: Window) -> Tensor:
     """Images (N, H, W, C) with zeros around their pixels, which lie a stride apart. Negative padding cuts them."""
-    images = results.as_int32(job, images) if any(images.varying) else results.with_zero(job, images)
-    images = unpacked(job, images).unblocked([0])
+    images = unpacked(job, results.with_zero(job, images)).unblocked([0])
     grid = images.grid.changed(lambda view: view, images.grid.blocks and (images.grid.blocks[0], 0, 0, 0))
     sides, taken, places = [], [], []
     for n, step, (before, after) in zip(images.shape[1:3], window.stride, window.padding):

@@ -24,24 +24,95 @@ def are_equal(*pairs: Array) -> tuple[bool]:
     return (all((a == b).all() for a, b in zip(pairs[::2], pairs[1::2])),)
 
 
+def are_positive(array: Array) -> tuple[bool]:
+    return (bool((array > 0).all()),)
+
+
 def are_zero(*arrays: Array) -> tuple[bool]:
     return (not any(array.any() for array in arrays),)
 
 
-def scaled(scale: Array, number: Array, ufunc: np.ufunc) -> tuple[Array | None, bool]:
-    """The scale after multiplying or dividing by the number, if float32 holds it, and whether the signs flip."""
-    found = np.asarray(ufunc(scale, abs(number.astype(np.float32))))
-    return None if _if_normal(abs(found)) is None else found, bool(number < 0)
+def by_number(
+    ufunc: np.ufunc, storage: Format, number: Array, scale: Array, offset: Any, intercept: Any
+) -> tuple[Array | None, ...]:
+    """The scale, offset and intercept after arithmetic with the number, each if it changes.
+
+    All are None if float32 does not hold them. A negative factor makes the scale negative.
+    """
+    number, is_shift = number.astype(np.float32), ufunc in (np.add, np.subtract)
+    new_scale = new_offset = None
+    if not is_shift:
+        new_scale = np.asarray(ufunc(scale, number))
+        if ufunc is np.divide and storage.is_affine:  # `x / x.max()` must not pass 1
+            steps = np.rint(number / scale)
+            new_scale = np.where((steps * scale == number) & (abs(steps) < 2**16), 1 / steps, new_scale)
+        if _if_normal(abs(new_scale)) is None:
+            return None, None, None
+        if not storage.has_intercept:
+            return new_scale, None, None
+    new = ufunc(np.float32(intercept), number)
+    if np.any(intercept):
+        # Where results cross zero, they would be the small difference of two rounded numbers. So the code there
+        # becomes the offset, and its result, as NumPy has it, the intercept.
+        crossing = offset - np.rint((new / (scale if new_scale is None else new_scale)).astype(np.float64))
+        first, last = storage.ends
+        code = np.where(abs(2 * crossing - first - last) < 3 * (last - first), np.clip(crossing, first, last), offset)
+        new = ufunc((code - offset).astype(np.float32) * scale + intercept, number)
+        new_offset = code.astype(storage.unpacked) if np.any(code != offset) else None
+    new = np.asarray(new + np.float32(0))
+    return (new_scale, new_offset, new) if np.isfinite(new).all() else (None, None, None)
 
 
-def moved(intercept: Array, number: Array, ufunc: np.ufunc, flips: bool) -> tuple[Array | None]:
-    """The intercept after that arithmetic with the number, if float32 holds it, but for any flip of its sign."""
-    found = np.asarray(ufunc(intercept, (-number if flips else number).astype(np.float32)) + np.float32(0))
-    return (found if np.isfinite(found).all() else None,)
+def place_of_integers(x: Array, storage: Format, is_symmetric: bool) -> tuple[int | None, int]:
+    """The offset and intercept under which each is a code at a scale of 1. The offset is None if there are none."""
+    low, high, (first, last) = int(x.min()), int(x.max()), storage.span
+    if not storage.has_intercept and max(high, 0) - min(low, 0) <= last - first:
+        usual = storage.middle if is_symmetric else 0
+        return min(max(usual, first - min(low, 0)), last - max(high, 0)), 0
+    intercept = low + storage.anchor - first
+    if high - low > last - first or float(np.float32(intercept)) != intercept:
+        return None, 0
+    return storage.anchor, intercept
 
 
-def are_nan(*arrays: Array) -> tuple[bool, ...]:
-    return tuple(bool(np.isnan(array).all()) for array in arrays)
+def magnitude(number: Array) -> tuple[Array, bool]:
+    """Its size, and whether it is negative."""
+    return np.asarray(abs(number)), bool(number < 0)
+
+
+def has_code(storage: Format, number: Array, scale: Array, offset: Any, intercept: Any) -> tuple[bool]:
+    """Whether some integer code stands for the number under every scale."""
+    code = np.rint((number - intercept) / scale) + offset
+    if not ((storage.ends[0] <= code) & (code <= storage.ends[1])).all():
+        return (False,)
+    return (bool((storage.values(code.astype(storage.unpacked), scale, offset, intercept) == number).all()),)
+
+
+def product_scale(a: Array, b: Array) -> tuple[Array | None]:
+    found = np.asarray(a * b)
+    return (None if _if_normal(abs(found)) is None else found,)
+
+
+def hold_product(a: Array, b: Array) -> tuple[bool]:
+    """Whether float32 holds the product of any scale of `a` with any of `b`."""
+    return (not (a.size and b.size) or _if_normal(np.array([a.min() * b.min(), a.max() * b.max()])) is not None,)
+
+
+def sum_scale(a: Array, b: Array, a_reach: int, b_reach: int) -> tuple[Array | None]:
+    """The int16 scale for a sum of codes that lie up to so many steps from zero: the coarser one over a power of two.
+
+    It is None if the finer operand would lose half its bits, or any beside the scale of 1 that zeros get.
+    """
+    a, b = abs(a), abs(b)
+    coarse, fine = np.maximum(a, b), np.minimum(a, b)
+    scale = np.asarray(coarse * np.float32(2.0 ** -int(np.log2(32767 / (a_reach + b_reach)))))
+    keeps_both = (scale <= fine * np.where(coarse == 1, 1, 16)).all() and (scale * 32768 < np.inf).all()
+    return (_if_normal(scale) if keeps_both else None,)
+
+
+def kind_of(number: Array) -> tuple[bool, bool]:
+    """Whether it is zero, and whether it is NaN."""
+    return bool(number == 0), bool(number != number)
 
 
 def accumulators(
@@ -118,3 +189,7 @@ def _if_normal(scale: Array) -> Array | None:
         if not scale.size or (scale.flat[scale.argmin()] >= TINY and scale.flat[scale.argmax()] < np.inf)
         else None
     )
+
+
+# These give parameters. A compiled function may make them among its launches, on values that it has computed.
+OF_SCALES = (by_number, magnitude, product_scale, sum_scale, accumulators)

@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from .._base import settings
 from .._base.checks import Shape
 from .._formats.codebooks import Minifloat
+from .._formats.format import Format
 from .._ir import expr as e
 from .._ir import graph
-from .._ir.buffer import Buffer
 from .._ir.expr import BOOL, I32, I64
 from .._ir.operations import Operation
 from .._ir.view import View
@@ -19,47 +20,104 @@ from .grid import Grid
 from .job import Formula, Job, order_of, plain, steps, values
 from .tensor import Tensor
 
-
-def may_be(operation: Operation) -> bool:
-    return operation.picks or operation.formula in (*_BY_NUMBER, *_UNARY)
-
-
-def looked_at(operation: Operation, grids: Sequence[Grid]) -> list[Buffer]:
-    """The parameters whose values decide on the host whether the result is exact."""
-    if len(set(grids)) > 1:
-        return [buffer for grid in grids for buffer in grid.buffers]
-    views = [view for grid in grids for view in (grid.scale, grid.intercept) if view]
-    return [view.buffer for view in views if operation.formula in _BY_NUMBER]
+BY_NUMBER: dict[object, np.ufunc] = {
+    e.multiply: np.multiply,
+    e.divide: np.divide,
+    e.add: np.add,
+    e.subtract: np.subtract,
+}
+SHIFTS = (np.add, np.subtract)
 
 
 def attempt(job: Job, operation: Operation, operands: Sequence[Tensor], shape: Shape) -> Tensor | None:
-    """The exact result, if there is one. Apart from conditions, each operand is a number or has integer codes."""
+    """The result in its operand's storage, if that holds it. Apart from conditions, a plain operand is a number."""
+    choices = operands[operation.conditions :]
+    if any(x.format.is_float and not (x.format.is_plain and graph.can_decide(x.codes)) for x in choices):
+        return None
+    if settings.get("result") and any(results.unrounded(x) is not x for x in choices):
+        return None  # a compiled function fits only its last step
     if operation.picks:
         return _pick(job, operation, operands, shape)
-    a, b = operands[0], operands[-1]
-    if operation.formula in (e.multiply, e.add) and a.format.is_plain:
-        a, b = b, a
-    if a.format.is_plain:
+    if len(operands) == 1:
+        unary = _UNARY.get(operation.formula)
+        return unary(job, operands[0]) if unary else None
+    ufunc, (a, b, *_) = BY_NUMBER.get(operation.formula), operands
+    if ufunc is None or a.format.is_plain == b.format.is_plain or (a.format.is_plain and ufunc is np.divide):
         return None
-    if b.format.is_plain and (ufunc := _BY_NUMBER.get(operation.formula)):
-        return _by_number(job, a, ufunc, b.codes)
-    unary = _UNARY.get(operation.formula)
-    return unary(job, a) if unary else None
+    x, number = (b, a.codes) if a.format.is_plain else (a, b.codes)
+    if ufunc in SHIFTS and settings.get("result") is not None and not x.format.has_intercept:
+        return None
+    if ufunc in SHIFTS:
+        flips = a.format.is_plain and ufunc is np.subtract
+    else:
+        number, flips = graph.on_host(decisions.magnitude, number)
+    if (grid := by_number(x, ufunc, number)) is None:
+        return None
+    return (negated if flips else copied)(job, Tensor(x.codes, grid))
+
+
+def by_number(x: Tensor, ufunc: np.ufunc, number: View) -> Grid | None:
+    """The parameters under which the codes of `x` stand for `ufunc(x, number)`, if there are such."""
+    grid, storage = x.grid, x.format
+    if (ufunc in SHIFTS and not storage.is_uniform) or not graph.can_decide(number, *grid.parameters.values()):
+        return None
+    # Only an intercept makes the offsets matter, and only a factor the scales.
+    given = (
+        (grid.scale, grid.offset or 0, grid.intercept)
+        if grid.intercept
+        else (1 if ufunc in SHIFTS else grid.scale, 0, 0)
+    )
+    storage = storage.variety(has_intercept=True) if ufunc in SHIFTS else storage
+    scale, offset, intercept = graph.on_host(decisions.by_number, ufunc, storage, number, *given)
+    if scale is None and intercept is None:
+        return None
+    offset, intercept = (view and view.broadcast_to(grid.scale.shape) for view in (offset, intercept))
+    return Grid(storage, scale or grid.scale, offset or grid.offset, grid.blocks, intercept)
+
+
+def in_place(x: Tensor, ufunc: np.ufunc, number: View) -> Grid | None:
+    """`by_number`, for codes that stay as they are whatever the number's sign."""
+    storage = variety_for(x.format, ufunc, number) if graph.can_read(number) else None
+    found = storage and by_number(x, ufunc, number)
+    return found._replace(storage=storage) if found and storage else None
+
+
+def variety_for(storage: Format, ufunc: np.ufunc, number: View) -> Format | None:
+    """The variety of the format whose parameters can take that arithmetic, if there is one."""
+    if ufunc in SHIFTS:
+        return storage.variety(has_intercept=True) if storage.is_uniform else None
+    if storage.may_fall or not graph.can_read(number):
+        return storage
+    return storage.variety(has_signed_scale=True) if graph.on_host(decisions.magnitude, number)[1] else storage
+
+
+def has_codes(grid: Grid, numbers: Sequence[View]) -> bool:
+    """Whether it holds each of the numbers exactly. Only for zero and NaN is that known without its parameters."""
+    storage = grid.storage
+    for number in numbers:
+        if not graph.can_read(number):
+            return False
+        is_zero, is_nan = graph.on_host(decisions.kind_of, number)
+        if (is_zero and not storage.is_shifted) or (is_nan and storage.keeps_nan):
+            continue
+        given = (grid.scale, grid.offset or 0, grid.intercept or 0)
+        is_known = storage.is_uniform and not storage.holds_sums and graph.can_read(*given)
+        if not is_known or settings.get("result") or not graph.on_host(decisions.has_code, storage, number, *given)[0]:
+            return False
+    return True
 
 
 def _pick(job: Job, operation: Operation, operands: Sequence[Tensor], shape: Shape) -> Tensor | None:
-    """This works where each choice is on one grid, or is a zero or a NaN that has a code there."""
+    """Between one array and numbers that have codes. A result that is to be fitted may keep several arrays' grid."""
     conditions, choices = operands[: operation.conditions], operands[operation.conditions :]
     grid, *others = [x.broadcast_to(shape).grid for x in choices if not x.format.is_plain]
     numbers, storage = [x.codes for x in choices if x.format.is_plain], grid.storage
-    if numbers and storage.keeps_nan:
-        numbers = [x for x, is_nan in zip(numbers, graph.on_host(decisions.are_nan, *numbers)) if not is_nan]
-    if not grid.equals(*others):
+    if (others and not (settings.get("result") and grid.equals(*others))) or not has_codes(grid, numbers):
         return None
-    if numbers and (storage.is_shifted or not graph.on_host(decisions.are_zero, *numbers)[0]):
-        return None
-    tests, grid = [values(x, f"test{i}") for i, x in enumerate(conditions)], grid.beside(*others)
-    if storage.is_affine:  # its codes are ordered as their values are
+    tests = [values(results.unrounded(x), f"test{i}") for i, x in enumerate(conditions)]
+    # The codes of an affine format are ordered as their values are.
+    by_codes = storage.is_affine and graph.on_host(decisions.are_zero, *numbers)[0]
+    if by_codes:
         zero = Formula(grid.form("out").offset, grid.inputs("out", shape), shape)
         picks = [zero if x.format.is_plain else plain(x.codes, f"x{i}") for i, x in enumerate(choices)]
     else:
@@ -67,11 +125,9 @@ def _pick(job: Job, operation: Operation, operands: Sequence[Tensor], shape: Sha
     exprs = [*(part.expr.to(BOOL) for part in tests), *(part.expr for part in picks)]
     inputs = {name: view for part in tests + picks for name, view in part.inputs.items()}
     picked = Formula(operation.formula(*exprs), inputs, shape, order=order_of(choices, shape))
-    return (
-        Tensor(job.compute(picked, storage.dtype), grid)
-        if storage.is_affine
-        else results.quantize(job, picked, grid, overflow="keep")
-    )
+    if by_codes:
+        return Tensor(job.compute(picked, storage.dtype), grid)
+    return results.quantize(job, picked, grid, overflow="keep")
 
 
 def _absolute(job: Job, tensor: Tensor) -> Tensor | None:
@@ -125,30 +181,6 @@ def _picked(job: Job, codes: Formula, grid: Grid) -> Tensor:
     return Tensor(job.compute(codes, grid.storage.dtype), grid)
 
 
-def _by_number(job: Job, tensor: Tensor, ufunc: np.ufunc, number: View) -> Tensor | None:
-    """A sum moves only an intercept that the array already has."""
-    grid, flips = tensor.grid, False
-    if ufunc in (np.multiply, np.divide):
-        scale, flips = graph.on_host(decisions.scaled, grid.scale, number, ufunc)
-        if scale is None:
-            return None
-        grid = grid._replace(scale=scale)
-    elif grid.intercept is None:
-        return None
-    if grid.intercept is not None:
-        (intercept,) = graph.on_host(decisions.moved, grid.intercept, number, ufunc, flips)
-        if intercept is None:
-            return None
-        grid = grid._replace(intercept=intercept)
-    return (negated if flips else copied)(job, Tensor(tensor.codes, grid))
-
-
-_BY_NUMBER: dict[object, np.ufunc] = {
-    e.multiply: np.multiply,
-    e.divide: np.divide,
-    e.add: np.add,
-    e.subtract: np.subtract,
-}
 _UNARY: dict[object, Callable[[Job, Tensor], Tensor | None]] = {
     e.positive: copied,
     e.negative: negated,

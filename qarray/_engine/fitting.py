@@ -52,13 +52,19 @@ def blank(wanted: Fit, shape: Shape) -> Grid:
     storage, layout = wanted.storage, parameter_shape(wanted.blocks, shape)
     code = storage.anchor if storage.has_intercept else storage.middle if wanted.symmetric else storage.span[0]
     offset = View.of(code, storage.unpacked) if code or not (wanted.symmetric or storage.has_intercept) else None
-    grid = Grid(storage, View.of(1, F32), offset, wanted.blocks, View.of(0, F32) if storage.has_intercept else None)
+    grid = Grid(
+        storage,
+        View.of(int(not storage.lacks_zero), wanted.scales),
+        offset,
+        wanted.blocks,
+        View.of(0, F32) if storage.has_intercept else None,
+    )
     return grid.changed(lambda view: view.broadcast_to(layout), wanted.blocks)
 
 
-def blank_like(grid: Grid, shape: Shape) -> Grid:
-    """For a new array: the same grid, unless it is elastic."""
-    return blank(Fit(grid.storage, grid.offset is None, grid.blocks), shape) if grid.storage.is_elastic else grid
+def like(grid: Grid) -> Fit:
+    """For other values, in the format and layout of that grid."""
+    return Fit(grid.storage, grid.offset is None and not grid.storage.has_intercept, grid.blocks, grid.scale.dtype)
 
 
 def allocated(job: Job, wanted: Fit, layout: Shape) -> tuple[Grid, tuple[View, ...]]:

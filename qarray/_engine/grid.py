@@ -25,7 +25,7 @@ _ZERO = View.of(0, np.dtype(np.int32))
 
 
 class Grid(NamedTuple):
-    """The parameters of an array. Only an elastic array's own are ever written, so all others are shared freely.
+    """The parameters of an array. They are shared freely: an elastic array copies its own before it writes them.
 
     `blocks[axis]` neighbouring codes share a scale, or all of them if it is 0. With one scale in all, `blocks` is
     empty and the views are 0-d. `offset` has the scale's shape, or is None where every offset is known to be zero.
@@ -129,43 +129,35 @@ class Grid(NamedTuple):
         """Whether each code stands for the same value in all."""
         pairs = []
         for other in (other for other in others if other != self):
-            if (self.storage.rigid, self.blocks, self.scale.shape) != (
-                other.storage.rigid,
-                other.blocks,
-                other.scale.shape,
-            ):
+            if (self.storage, self.blocks, self.scale.shape) != (other.storage, other.blocks, other.scale.shape):
                 return False
             pairs += [self.scale, other.scale, self.offset or _ZERO, other.offset or _ZERO]
             pairs += filter(None, [self.intercept, other.intercept])
-        return not pairs or graph.on_host(decisions.are_equal, *pairs)[0]
-
-    def beside(self, *others: Grid) -> Grid:
-        """Elastic if any of the others is."""
-        is_elastic = any(grid.storage.is_elastic for grid in (self, *others))
-        return self._replace(storage=self.storage.variety(is_elastic=is_elastic))
+        return not pairs or (graph.can_read(*pairs) and graph.on_host(decisions.are_equal, *pairs)[0])
 
     @property
     def nbytes(self) -> int:
         """Of the parameter arrays. A single number is part of the array's description, like its shape."""
         return sum(view.nbytes for view in self.parameters.values() if any(view.strides))
 
+    def in_onnx_terms(self, shape: Shape) -> tuple[int | None, int | None, Shape]:
+        """The axis, the block size, and the shape to which the parameters are broadcast for those.
+
+        Parameters that vary along several axes are blocks along one more.
+        """
+        if sum(self.blocks) <= 1:
+            return self.blocks.index(1) if any(self.blocks) else None, None, self.scale.shape
+        sizes = [block or max(n, 1) for block, n in zip(self.blocks, shape)]
+        axis = max(range(len(shape)), key=lambda axis: (self.blocks[axis] > 1, sizes[axis], axis))
+        return axis, sizes[axis], tuple(-(-n // sizes[axis]) if i == axis else n for i, n in enumerate(shape))
+
     def qtype(self, shape: Shape) -> QType:
-        """In ONNX's terms. Parameters that vary along several axes are blocks along one more."""
-        arrays: dict[str, Any] = {
-            "scale": self.scale.read(),
-            **{name: view.read() for name, view in self.parameters.items()},
-        }
-        varying = [axis for axis, block in enumerate(self.blocks) if block]
-        fields = traits_of(self.storage, self.scale.dtype)
-        if len(varying) == 1 and max(self.blocks) == 1:
-            arrays, fields["axis"] = {name: x.reshape(-1) for name, x in arrays.items()}, varying[0]
-        elif varying:
-            sizes = [block or max(n, 1) for block, n in zip(self.blocks, shape)]
-            axis = max(range(len(shape)), key=lambda axis: (self.blocks[axis] > 1, sizes[axis], axis))
-            full = tuple(-(-n // sizes[axis]) if i == axis else n for i, n in enumerate(shape))
-            arrays = {name: np.broadcast_to(x, full) for name, x in arrays.items()}
-            fields |= {"axis": axis, "block_size": sizes[axis]}
-        return QType(self.storage.name, **arrays, **fields)
+        axis, block_size, layout = self.in_onnx_terms(shape)
+        arrays: dict[str, Any] = {name: x.read() for name, x in ({"scale": self.scale} | self.parameters).items()}
+        if axis is not None:
+            arrays = {name: np.broadcast_to(x, layout) if block_size else x.reshape(-1) for name, x in arrays.items()}
+        traits = traits_of(self.storage, self.scale.dtype)
+        return QType(self.storage.name, axis=axis, block_size=block_size, **arrays, **traits)
 
 
 class Fit(NamedTuple):
@@ -252,4 +244,4 @@ def usual(storage: Format, blocks: Shape = ()) -> Grid | Fit:
     """Where a result in that format goes if the caller names no grid."""
     if storage.is_float:
         return Grid.unit(storage)
-    return Fit(storage, storage.signed and not storage.has_intercept, blocks if any(blocks) else ())
+    return Fit(storage, storage.is_symmetric, blocks if any(blocks) else ())

@@ -12,20 +12,26 @@ import numpy as np
 from .._base import tracing
 from .._base.checks import Array, Shape, axis_of, broadcast, in_bounds
 from .._ir import expr as e
-from .._ir import writing
+from .._ir import graph, writing
 from .._ir.elements import is_packed
 from .._ir.expr import I64
+from .._ir.recording import Untraceable
 from .._ir.view import View
-from .job import Formula, Job
+from .job import Formula, Job, plain
 from .planning import planned
 from .tensor import Tensor
 
+last_read = [0, 0]  # the identity of a buffer, and the position in it of the single element that was last read
+
 
 class Index(NamedTuple):
-    """`basic` is applied first. `arrays` then pick along the axes of that view, and their axes land at `position`."""
+    """`basic` is applied first. `arrays` then pick along the axes of that view, and their axes land at `position`.
+
+    Inside a compiled function, an array of indices may be a view that a kernel fills.
+    """
 
     basic: list[int | range | None]
-    arrays: dict[int, Array]
+    arrays: dict[int, Any]
     position: int
     is_element: bool
 
@@ -36,16 +42,16 @@ class Index(NamedTuple):
 
 
 def parse(key: Any, shape: Shape) -> Index:
-    items = [_item(item) for item in (key if isinstance(key, tuple) else (key,))]
+    items = [_item(item) for item in (key if isinstance(key, tuple) and type(key) is not View else (key,))]
     used = sum(axes_used(item) for item in items)
     ellipses = sum(item is ... for item in items)
     if ellipses > 1:
         raise IndexError("an index can only have a single ellipsis ('...')")
     if used > len(shape):
         raise IndexError(f"too many indices for array: array is {len(shape)}-dimensional, but {used} were indexed")
-    advanced = any(isinstance(item, np.ndarray) for item in items)
+    advanced = any(isinstance(item, (np.ndarray, View)) for item in items)
     basic: list[int | range | None] = []
-    arrays: dict[int, Array] = {}
+    arrays: dict[int, Any] = {}
     axis = 0
     for item in items if ellipses else [*items, ...]:
         taken = len(shape) - used if item is ... else axes_used(item)
@@ -58,6 +64,9 @@ def parse(key: Any, shape: Shape) -> Index:
             basic.append(range(*item.indices(shape[axis])))
         elif not advanced:
             basic.append(int(in_bounds(item, axis, shape[axis])))
+        elif type(item) is View:
+            arrays[len(basic)] = _checked(item, axis, shape[axis])
+            basic.append(range(shape[axis]))
         elif np.asarray(item).dtype == bool:
             if item.shape != extents:
                 raise IndexError(f"boolean index of shape {item.shape} does not match the axes it indexes, {extents}")
@@ -67,22 +76,34 @@ def parse(key: Any, shape: Shape) -> Index:
             arrays[len(basic)] = in_bounds(np.asarray(item, np.int64), axis, shape[axis])
             basic.append(range(shape[axis]))
         axis += taken
-    places = [i for i, item in enumerate(items) if isinstance(item, (int, np.ndarray))]
+    places = [i for i, item in enumerate(items) if isinstance(item, (int, np.ndarray, View))]
     position = min(arrays) if arrays and places[-1] - places[0] == len(places) - 1 else 0
     try:
         if len(arrays) > 1:
             common = broadcast(**{str(axis): array.shape for axis, array in arrays.items()})
-            arrays = {axis: np.broadcast_to(array, common) for axis, array in arrays.items()}
+            arrays = {
+                axis: x.broadcast_to(common) if type(x) is View else np.broadcast_to(x, common)
+                for axis, x in arrays.items()
+            }
     except ValueError:
         shapes = " ".join(str(array.shape) for array in arrays.values())
         raise IndexError(
             f"shape mismatch: indexing arrays could not be broadcast together with shapes {shapes}"
         ) from None
-    return Index(basic, arrays, position, not ellipses and all(isinstance(item, int) for item in basic))
+    is_element = not ellipses and all(
+        type(x) is int or (i in arrays and not arrays[i].shape) for i, x in enumerate(basic)
+    )
+    return Index(basic, arrays, position, is_element)
 
 
 def _item(item: Any) -> Any:
     if item is None or item is ... or isinstance(item, slice):
+        return item
+    if type(item) is View:
+        if item.dtype.kind not in "iu":
+            raise Untraceable(
+                "indexing by a traced mask, since the result's shape would depend on values (use np.where)"
+            )
         return item
     if isinstance(item, (int, np.integer)) and not isinstance(item, bool):
         return operator.index(item)
@@ -92,6 +113,23 @@ def _item(item: Any) -> Any:
     if array.dtype.kind not in "biu":
         raise IndexError(f"an index must be an integer, slice, '...', None, or integer or boolean array; got {item!r}")
     return int(array) if array.ndim == 0 and array.dtype != bool else array
+
+
+def _checked(indices: View, axis: int, extent: int) -> View:
+    """Counted from the start. Those that are out of bounds raise, and meanwhile read inside."""
+    job, size, index = Job.on("index", [indices]), e.variable("extent", I64), e.variable("x", indices.dtype).to(I64)
+    given = plain(indices).then(index, {"extent": View.of(extent, I64)})
+    if graph.can_read(indices):
+        graph.on_host(_all_within, indices, axis, extent, remembers=False)
+    else:
+        error = IndexError(f"an index is out of bounds for axis {axis} with size {extent}")
+        job.require(given.then((index < -size) | ~(index < size)), error)
+    return job.compute(given.then(e.clamp(e.select(index < 0, index + size, index), 0, size - 1)))
+
+
+def _all_within(indices: Array, axis: int, extent: int) -> tuple[()]:
+    in_bounds(indices, axis, extent)
+    return ()
 
 
 def axes_used(item: Any) -> int:
@@ -116,35 +154,62 @@ def gather(tensor: Tensor, index: Index) -> Tensor:
     def placed(middle: Shape, rest: list[int]) -> Shape:
         return (*rest[: index.position], *middle, *rest[index.position :])
 
-    codes, ones = tensor.codes, (1,) * len(picked)
-    shape = index.result_shape(codes.shape)
-    starts = sum(array * codes.strides[axis] for axis, array in index.arrays.items())
-    rest = placed(ones, [codes.shape[axis] for axis in others]), placed(ones, [codes.strides[axis] for axis in others])
-    start = View.of(np.reshape(starts, placed(picked, [1] * len(others))), I64)
-    table = Tensor.plain(codes._replace(shape=(), strides=()))
+    def taken(view: View, blocks: dict[int, int]) -> View:
+        """Along each of those axes, so many neighbouring codes have one element of the view."""
+        ones = (1,) * len(picked)
+        rest = (
+            placed(ones, [view.shape[axis] for axis in others]),
+            placed(ones, [view.strides[axis] for axis in others]),
+        )
+        start = _starts(index, view.strides, blocks)
+        extents = start.shape if view is not tensor.codes else picked
+        start = start.reshape(placed(start.shape, [1] * len(others)))
+        shape = placed(extents, [view.shape[axis] for axis in others])
+        # NumPy lays the picked axes outermost in memory, which decides whether a reshape is a view.
+        middle = range(index.position, index.position + len(picked))
+        order = (
+            (*middle, *(axis for axis in range(len(shape)) if axis not in middle)) if tensor.format.is_plain else None
+        )
+        return planned(_gathered, Tensor.plain(view._replace(shape=(), strides=())), start, rest, shape, order)
 
-    grid = tensor.grid
-    if grid.blocks:
-        varies = any(axis in tensor.varying for axis in index.arrays)
-        owners = [array // grid.blocks[axis] if axis in tensor.varying else 0 for axis, array in index.arrays.items()]
-
-        def chosen(view: View) -> View:
-            moved = view.read().transpose(*index.arrays, *others)
-            if not math.prod(picked):  # nothing is picked, perhaps from nothing
-                moved = np.ones((1,) * len(owners) + moved.shape[len(owners) :], moved.dtype)
-            taken = moved[tuple(owners)] if varies else moved[(0,) * len(owners)][(None,) * len(picked)]
-            places = range(index.position, index.position + len(picked))
-            return View.of(np.moveaxis(taken, range(len(picked)), places), view.dtype)
-
-        grid = grid.changed(chosen, placed((int(varies),) * len(picked), [grid.blocks[axis] for axis in others]))
-    return Tensor(planned(_gathered, table, start, rest, shape), grid)
+    codes, grid = taken(tensor.codes, dict.fromkeys(index.arrays, 1)), tensor.grid
+    if grid.blocks and 0 in picked:  # nothing is picked, perhaps from nothing
+        grid = grid.changed(lambda view: View.of(1, view.dtype), ())
+    elif grid.blocks:
+        varying = {axis: grid.blocks[axis] for axis in index.arrays if axis in tensor.varying}
+        views = [taken(view, varying) for view in grid.parameters.values()]
+        moves = [int(bool(varying) and (n > 1 or m == 1)) for n, m in zip(views[0].shape[index.position :], picked)]
+        grid = grid.changed(lambda _: views.pop(0), placed(tuple(moves), [grid.blocks[axis] for axis in others]))
+    return Tensor(codes, grid)
 
 
-def _gathered(table: Tensor, start: View, rest: tuple[Shape, Shape], shape: Shape) -> View:
+def _starts(index: Index, strides: Shape, blocks: dict[int, int]) -> View:
+    """How far each pick lies from a view's start. Along axes on which that does not change, the result has length 1."""
+    known, traced = np.zeros((1,) * next(iter(index.arrays.values())).ndim, np.int64), {}
+    for axis, block in blocks.items():
+        if type(array := index.arrays[axis]) is View:
+            traced[axis] = array.distinct()
+        else:
+            array = array[tuple(slice(None if stride else 1) for stride in array.strides)]
+            known = known + (array // block if block > 1 else array) * strides[axis]
+    found = plain(View.of(known, I64))
+    for axis, view in traced.items():
+        at, stride, size = (e.variable(f"{name}{axis}", I64) for name in ("index", "stride", "block"))
+        inputs = {
+            f"index{axis}": view,
+            f"stride{axis}": View.of(strides[axis], I64),
+            f"block{axis}": View.of(blocks[axis], I64),
+        }
+        found = found.then(found.expr + (e.quotient(at, size) if blocks[axis] > 1 else at) * stride, inputs)
+        found = found._replace(shape=np.broadcast_shapes(found.shape, view.shape))
+    return Job.on("index", traced.values()).compute(found) if traced else found.inputs["x"]
+
+
+def _gathered(table: Tensor, start: View, rest: tuple[Shape, Shape], shape: Shape, order: Shape | None) -> View:
     codes = table.codes
     expr = e.lookup("table", codes.dtype, e.variable("start", I64) + e.variable("rest", I64))
     inputs = {"start": start, "rest": View.counting(*rest), "table": codes}
-    return Job.on("gather", [table], math.prod(shape)).compute(Formula(expr, inputs, shape), codes.dtype)
+    return Job.on("gather", [table], math.prod(shape)).compute(Formula(expr, inputs, shape, order=order), codes.dtype)
 
 
 def scatter(codes: View, index: Index, chosen: View) -> None:

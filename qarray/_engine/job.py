@@ -85,8 +85,8 @@ def order_of(operands: Iterable[Tensor], shape: Shape) -> Shape | None:
 class Job(NamedTuple):
     """One operation's work: the name it has in a trace, and the backend that does all of it.
 
-    `target` is the buffer of the existing array that it writes to, if any. What that write loses is reported if
-    there is a `check`.
+    `target` is the buffer of the existing array that it writes to, if any. If there is a `check`, what is lost in
+    rounding to that array, or else to the result, is reported.
     """
 
     op: str
@@ -95,6 +95,7 @@ class Job(NamedTuple):
     check: Check | None = None
     whole: View | None = None  # the codes of which the target is a few, picked out to be written
     name: str = ""  # of the whole operation, in a `part` of it
+    line: str = ""  # of the user's code, if that is not the caller's
 
     @staticmethod
     def on(
@@ -120,6 +121,10 @@ class Job(NamedTuple):
 
     def map(self, op: str, stage: Stage) -> None:
         graph.add(self.backend, op, stage)
+
+    def require(self, wrong: Formula, error: Exception) -> None:
+        """A compiled function raises that error, once its work is done, if the formula is true anywhere."""
+        graph.recorder().require(wrong, error)
 
     def check_room(self, shape: Shape, dtype: DType) -> None:
         """For a result that is allocated only after a pass over its operands, which may be vast broadcast views."""
@@ -191,7 +196,7 @@ class Job(NamedTuple):
         if 0 in out.shape:
             return
         exprs = (formula.expr,)
-        if formula.sums is not None and formula.note is not None:  # only a map keeps a tally
+        if formula.sums is not None and formula.note is not None:  # only a map keeps counters
             acc = self.compute(Formula(formula.sums.product.acc, {}, out.shape, formula.sums, formula.order))
             formula = formula.then(formula.expr, {"acc": acc})._replace(sums=None)
         if formula.sums is None:

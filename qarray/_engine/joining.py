@@ -8,57 +8,48 @@ from collections.abc import Sequence
 import numpy as np
 
 from .._base.checks import Array, Shape
-from .._formats.table import FLOAT32, INT32
-from .._ir import expr as e
+from .._formats import floats
+from .._formats.table import FLOAT32
 from .._ir import graph
 from .._ir.expr import F32, DType
 from .._ir.view import View
-from . import decisions, fitting, results
-from .grid import Fit, Grid, parameter_shape, usual
-from .job import Job, plain, values
+from . import decisions, exact, results
+from .grid import Grid, parameter_shape
+from .job import Job, order_of, plain, values
 from .tensor import Tensor
 
 
 def concatenate(axis: int, shape: Shape, *given: Tensor) -> Tensor:
-    """On the pieces' own parameters if those can be joined too. Otherwise on fitted int32, or float32 with floats."""
-    job = Job.on("concatenate", given, math.prod(shape))
+    """On the pieces' own parameters if those can be joined too, and otherwise in float32. An ndarray gives one."""
+    job, order = Job.on("concatenate", given, math.prod(shape)), None
     pieces = [piece for piece in given if piece.shape[axis]] or given[:1]
-    joined = _joined_grid(pieces, axis)
-    joined = joined and joined.beside(*[piece.grid for piece in given])
-    wider = joined or (None if all(piece.format.is_uniform for piece in pieces) else Grid.unit(FLOAT32))
-    job.check_room(shape, (wider.storage if wider else INT32).dtype)
-    out = results.destination(job, wider or _covering(job, pieces), shape)
-    start = 0
+    if any(x.format.is_plain for x in given):
+        joined, types = None, [x.codes.dtype if x.format.is_plain else F32 for x in given]
+        orders = {order_of([x], x.shape) if x.format.is_plain else None for x in given}
+        grid, order = Grid.unit(floats.plain(np.result_type(*types))), orders.pop() if len(orders) == 1 else None
+    else:
+        grid = (joined := _joined_grid(pieces, axis)) or Grid.unit(FLOAT32)
+    out, start = results.destination(job, grid, shape, order), 0
     for piece in pieces:
         part = out.sliced(axis, start, start + piece.shape[axis])
         if joined is None:
-            results.quantize(job, values(piece), part)
+            results.quantize(job, values(results.unrounded(piece)), part)
         else:
             job.store(plain(piece.codes), part.codes)
         start += piece.shape[axis]
     return out
 
 
-def _covering(job: Job, pieces: Sequence[Tensor]) -> Grid:
-    """The fitted int32 grid for all the pieces."""
-    reaches = job.allocate((len(pieces),), F32)
-    for i, piece in enumerate(pieces):
-        real, axes = values(piece), tuple(range(len(piece.shape)))
-        reach = job.part("range").folded(real.then(abs(real.expr)), axes, e.at_least)
-        job.store(plain(reach.reshape((1,))), reaches.sliced(0, i, i + 1))
-    return fitting.fit(job, plain(reaches), Fit(results.wide(*pieces), symmetric=True))
-
-
 def _joined_grid(pieces: Sequence[Tensor], axis: int) -> Grid | None:
     grids = [piece.grid for piece in pieces]
-    if any(grid.storage.rigid is not grids[0].storage.rigid for grid in grids):
+    if any(grid.storage is not grids[0].storage for grid in grids):
         return None
     along = {grid.blocks[axis] if grid.blocks else 0 for grid in grids}
     if along == {0}:
         return grids[0] if grids[0].equals(*grids[1:]) else None
     # Pieces with one scale fit any layout. The others must agree on every other axis.
     layouts = {grid.blocks[:axis] + grid.blocks[axis + 1 :] for grid in grids if grid.blocks}
-    if len(layouts) > 1:
+    if len(layouts) > 1 or not graph.can_read(*[view for grid in grids for view in grid.parameters.values()]):
         return None
     others, block = layouts.pop(), max(along)
     if along - {0, block} or any(piece.shape[axis] % block for piece in pieces[:-1]):
@@ -81,26 +72,22 @@ def _joined_grid(pieces: Sequence[Tensor], axis: int) -> Grid | None:
 
 
 def pad(job: Job, x: Tensor, widths: Array, constants: Array) -> Tensor:
-    """`widths` and `constants` are (before, after) for each axis. A zero or NaN that has a code keeps the grid."""
+    """`widths` and `constants` are (before, after) for each axis. Constants that have codes keep the parameters."""
     shape = tuple(int(n + before + after) for n, (before, after) in zip(x.shape, widths))
     inside = [range(before, before + n) for n, (before, _) in zip(x.shape, widths.tolist())]
-    is_missing = x.format.missing is not None and np.isnan(constants).all()
-    if x.codes.size and (is_missing or not (constants.any() or x.format.is_shifted)):
-        x = x.unblocked([axis for axis, pair in enumerate(widths) if pair.any()])
-        margins = tuple(tuple(pair) if block else (0, 0) for pair, block in zip(widths.tolist(), x.grid.blocks))
-        grid = x.grid
-        if margins:
-            grid = grid.recomputed(decisions.padded, grid.blocks, margins)
-        out = results.destination(job, grid, shape)
-        if is_missing:
-            job.store(plain(View.of(x.format.missing, x.codes.dtype)), out.codes)
-        else:
-            results.filled(job, out)
-        job.store(plain(x.codes), out.codes.indexed(inside))
-        return out
-    real = job.allocate(shape, F32)
-    job.store(values(x), real.indexed(inside))
-    for axis, (span, pair) in enumerate(zip(inside, constants)):
+    dtype = x.codes.dtype if x.format.is_plain else F32
+    distinct = [View.of(constant, dtype) for constant in np.unique(constants)]
+    if not x.format.is_float and not (x.codes.size and exact.has_codes(x.grid, distinct)):
+        x = results.as_floats(job, x)
+    x = x.unblocked([axis for axis, pair in enumerate(widths) if pair.any()])
+    margins = tuple(tuple(pair) if block else (0, 0) for pair, block in zip(widths.tolist(), x.grid.blocks))
+    out = results.destination(
+        job, x.grid.recomputed(decisions.padded, x.grid.blocks, margins) if margins else x.grid, shape
+    )
+    if len(distinct) == 1:
+        results.quantize(job, plain(distinct[0]), out, overflow="keep")
+    job.store(plain(x.codes), out.codes.indexed(inside))
+    for axis, (span, pair) in enumerate(zip(inside, constants)) if len(distinct) > 1 else ():
         for (start, stop), constant in zip(((0, span.start), (span.stop, shape[axis])), pair):
-            job.store(plain(View.of(constant, F32)), real.sliced(axis, start, stop))
-    return results.quantize(job, plain(real), usual(x.format if x.format.is_float else results.wide(x)))
+            results.quantize(job, plain(View.of(constant, dtype)), out.sliced(axis, start, stop), overflow="keep")
+    return out

@@ -31,7 +31,7 @@ _REFINEMENTS = 3
 def with_signs(wanted: Fit) -> Fit:
     """Where the codes reach further on one side, a block's scale can turn that side to its peak."""
     storage = wanted.storage
-    if wanted.scheme or not wanted.symmetric or storage.is_elastic or storage.bits >= 8 or storage.is_mirrored:
+    if wanted.scheme or not wanted.symmetric or storage.bits >= 8 or storage.is_mirrored:
         return wanted
     return wanted._replace(storage=storage.variety(has_signed_scale=True))
 

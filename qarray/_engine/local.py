@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 
 from .._ir.view import View
-from . import product, results, shaping
+from . import product, results, rules, shaping
 from .epilogue import Epilogue
-from .grid import usual
 from .job import Job, plain, values
 from .tensor import Tensor
 from .windows import Window, patches
@@ -17,9 +16,7 @@ _NHWC = (0, 2, 3, 1)
 
 def im2col(job: Job, x: Tensor, window: Window, ones: bool = False) -> Tensor:
     """(N, C, H, W) to (N, P, K), or with `ones` to (N, P, K + 1). Quantized images are padded with their offset."""
-    images = (
-        (results.as_int32(job, x) if any(x.varying) else results.with_zero(job, x)).transposed(_NHWC).unblocked([0])
-    )
+    images = results.with_zero(job, x).transposed(_NHWC).unblocked([0])
     codes = images.codes
     fill = images.grid.offset or View.of(0, codes.dtype)
     windows = patches(job, codes, window, fill).transposed((0, 1, 2, 5, 3, 4))
@@ -39,7 +36,7 @@ def layer(job: Job, x: Tensor, w: Tensor, window: Window, how: Epilogue) -> Tens
         # Scales along a summed axis cannot follow the codes into rows, and padding may have no code. So those sums
         # are taken in floating point.
         how = how.after(x, w)
-        how = how._replace(target=how.target or usual(results.float_option() or how.wide))
+        how = how._replace(target=how.target or rules.floating([]))
         x = Tensor.plain(job.dense(values(x))) if is_loose else x
         w = Tensor.plain(job.dense(values(w))) if max(w.varying, default=0) > 1 else w
     sides = window.positions(x.shape[2:])

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container
 from typing import NamedTuple, TypeVar
 
 from .._base import settings
 from .._base.checks import Shape
-from .._formats.format import Format
-from .._formats.table import FORMATS
 from .._ir import expr as e
 from .._ir.expr import F32
 from .._ir.primitives import FloatProduct, Product
@@ -30,12 +27,10 @@ def work(shape: Shape, depth: int) -> int:
 
 def matmul(job: Job, a: Tensor, b: Tensor, shape: Shape, how: Epilogue) -> Tensor:
     """`a @ b`, whose result has `shape`."""
-    (left, right), how = matrices(a, b), how.after(a, b)
+    a, b, how = factors(a, b, how)
+    left, right = matrices(a, b)
     last = len(left.shape) - 1
-    is_exact = a.format.is_uniform and b.format.is_uniform
-    if is_exact:
-        left, right = narrowed(job, left, right, range(last), range(last))
-    if not is_exact or last in left.varying or last in right.varying:
+    if not is_exact(a, b) or last in left.varying or last in right.varying:
         return epilogue.rounded(job, _float_product(job, left, right, shape, how), how)
 
     left, right = (x.unblocked(range(last)) for x in (left, right))
@@ -49,7 +44,7 @@ def matmul(job: Job, a: Tensor, b: Tensor, shape: Shape, how: Epilogue) -> Tenso
 
     acc, scales = sums(left, right, shape), (in_result(left.grid.scale), in_result(_swapped(right.grid.scale)))
     if left.format.is_affine and right.format.is_affine:
-        return epilogue.finish(job, acc, *scales, how)
+        return epilogue.finish(job, acc, (left, right), *scales, how)
     intercepts = left.grid.intercept, right.grid.intercept and _swapped(right.grid.intercept)
     terms = [Terms(scale, view and in_result(view), None) for scale, view in zip(scales, intercepts)]
     for i, (x, other) in enumerate(((left, right), (right, left))):
@@ -113,21 +108,14 @@ def unpacked(job: Job, factor: Tensor) -> Tensor:
     return Tensor(job.part("unpack").compute(codes, whole.dtype), factor.grid._replace(storage=whole))
 
 
-def narrowed(job: Job, x: Tensor, w: Tensor, x_axes: Container[int], w_axes: Container[int]) -> tuple[Tensor, Tensor]:
-    """An int32 factor is fitted to 8 bits, or to 16 beside a 16-bit one, with a scale per index of its axes.
-
-    Activations usually lean to one side, and weights do not.
-    """
-    bits = 16 if 16 in (x.format.bits, w.format.bits) else 8
-    return _fitted(job, x, FORMATS[f"uint{bits}"], x_axes), _fitted(job, w, FORMATS[f"int{bits}"], w_axes)
+def is_exact(a: Tensor, b: Tensor) -> bool:
+    """Whether the integer kernels take such factors. int32 ones are multiplied as floats."""
+    return all(x.format.is_uniform and not x.format.holds_sums for x in (a, b))
 
 
-def _fitted(job: Job, factor: Tensor, storage: Format, axes: Container[int]) -> Tensor:
-    if not factor.format.holds_sums:
-        return factor
-    blocks = tuple(int(axis in axes and n != 1) for axis, n in enumerate(factor.shape))
-    real = values(factor)._replace(order=order_of([factor], factor.shape))
-    return results.refitted(job.part("quantize"), real, storage.inheriting(factor.format), blocks)
+def factors(a: Tensor, b: Tensor, how: Epilogue) -> tuple[Tensor, Tensor, Epilogue]:
+    """With the result's target. Inside a compiled function, a float product takes its factors unrounded."""
+    return (a, b, how.after(a, b)) if is_exact(a, b) else (results.unrounded(a), results.unrounded(b), how.after(a, b))
 
 
 def _float_product(job: Job, left: Tensor, right: Tensor, shape: Shape, how: Epilogue) -> Formula:

@@ -9,12 +9,12 @@ from .._formats import floats
 from .._formats.format import encode
 from .._ir import expr as e
 from .._ir.elements import bits_of
-from .._ir.expr import F32, I32, I64, DType, Expr
+from .._ir.expr import BOOL, F32, F64, I32, I64, DType, Expr
 from .._ir.primitives import Fold
-from .._ir.view import View
+from .._ir.view import View, dense_strides
 from . import moments, ranking
 from .grid import Grid
-from .job import Formula, Job, kept, plain, steps, values
+from .job import Formula, Job, kept, order_of, plain, steps, values
 from .moments import under_one_grid
 from .tensor import Tensor
 
@@ -41,7 +41,11 @@ def _summing(x: Tensor, axes: Shape) -> tuple[Formula, Expr, dict[str, View]]:
     """The terms, the total in terms of their "sum", and its variables. Under one scale the codes are summed exactly."""
     result = under_one_grid(x, axes)
     if result is None:
-        return values(x), e.variable("sum", F32), {}
+        return (
+            (real := values(x)._replace(order=order_of([x], x.shape) if x.format.is_plain else None)),
+            e.variable("sum", real.expr.dtype),
+            {},
+        )
     codes, form = plain(x.codes), result.grid.form("out")
     dtype = I32 if count(x, axes) << bits_of(x.codes.dtype) <= 2**31 else I64
     whole = e.variable("sum", dtype).to(I64) - e.variable("count", I64) * form.offset.to(I64)
@@ -57,10 +61,14 @@ def variance(job: Job, x: Tensor, axes: Shape, ddof: float, root: bool, skips: b
     if _counts_terms(x, skips):
         return moments.variance(job, x, axes, ddof, root, skips)
     n, real, (terms, finish, inputs) = count(x, axes), values(x), _summing(x, axes)
-    apart = real.expr - finish / e.variable("all", F32)
+    dtype = real.expr.dtype
+    apart = real.expr - finish / e.variable("all", dtype)
     first, squares = Fold("sum", e.add, terms.expr), Fold("squares", e.add, apart * apart)
-    result, out = squares.result / e.variable("divisor", F32), job.allocate(kept(x.shape, axes), F32)
-    real, divisor = real.then(real.expr, inputs | {"all": View.of(n, F32)}), {"divisor": View.of(n - min(ddof, n), F32)}
+    result, out = squares.result / e.variable("divisor", dtype), job.allocate(kept(x.shape, axes), dtype)
+    real, divisor = (
+        real.then(real.expr, inputs | {"all": View.of(n, dtype)}),
+        {"divisor": View.of(n - min(ddof, n), dtype)},
+    )
     job.fold(real, axes, (squares,), (e.sqrt(result) if root else result,), (out,), divisor, (first,))
     return out
 
@@ -70,13 +78,13 @@ def norm(job: Job, x: Tensor, axes: Shape, order: float) -> View:
     real = values(x)
     if order != 2:
         return job.folded(real.then(abs(real.expr)), axes, e.add if order == 1 else e.maximum)
-    return _finished(job, real.then(real.expr * real.expr), axes, e.sqrt(e.variable("sum", F32)), 1, {})
+    return _finished(job, real.then(real.expr * real.expr), axes, e.sqrt(e.variable("sum", real.expr.dtype)), 1, {})
 
 
 def nonzero(job: Job, x: Tensor, axes: Shape, at_least: int | None = None) -> View:
     """The count, or whether it is at least that."""
     terms = steps(x) if x.format.is_affine else values(x)
-    fold, needed = Fold("count", e.add, e.not_equal(terms.expr, 0).to(I64)), View.of(at_least or 0, I64)
+    fold, needed = Fold("count", e.add, terms.expr.to(BOOL).to(I64)), View.of(at_least or 0, I64)
     expr = fold.result if at_least is None else ~(fold.result < e.variable("needed", I64))
     return _folded(job, terms, axes, fold, expr, {"needed": needed})
 
@@ -87,7 +95,8 @@ def extreme(job: Job, x: Tensor, axes: Shape, largest: bool, skips: bool = False
     if result is not None and x.format.is_affine:
         return Tensor(job.folded(plain(x.codes), axes, op, x.codes.dtype), result.grid)
     if result is None and not x.format.keeps_nan:
-        return Tensor.plain(job.folded(real, axes, op))
+        real = real.then(real.expr.to(I32)) if real.expr.dtype == BOOL else real
+        return Tensor.plain(job.folded(real, axes, op, x.codes.dtype if x.format.is_plain else F32))
     signed = real.expr if largest else -real.expr
     folds = [Fold("most", e.at_least if skips else e.maximum, signed)]  # only the latter keeps NaN
     found = folds[0].result if largest else -folds[0].result
@@ -103,6 +112,8 @@ def extreme(job: Job, x: Tensor, axes: Shape, largest: bool, skips: bool = False
 
 def position(job: Job, x: Tensor, axes: Shape, largest: bool, skips: bool = False) -> View:
     """With `skips`, -1 where all are NaN."""
+    if x.codes.dtype in (I64, F64):
+        return _position_of_best(job, x, axes, largest)
     keys, real = ranking.keys(x, axes, largest, nan_wins=True), values(x).expr
     if not (skips and x.format.keeps_nan):
         fold = Fold("best", e.at_least, keys.expr)
@@ -111,14 +122,27 @@ def position(job: Job, x: Tensor, axes: Shape, largest: bool, skips: bool = Fals
     return _folded(job, keys, axes, fold, e.select(fold.result > -(2**63), ranking.index(fold.result), -1), {})
 
 
+def _position_of_best(job: Job, x: Tensor, axes: Shape, largest: bool) -> View:
+    """For values that leave no room for an index beside them."""
+    real, best = values(x), values(extreme(job, x, axes, largest), "best")
+    layout = tuple(n if axis in axes else 1 for axis, n in enumerate(x.shape))
+    wins = e.equal(real.expr, best.expr) | e.not_equal(real.expr, real.expr)
+    known = {**best.inputs, "index": View.counting(layout, dense_strides(layout))}
+    return job.folded(real.then(e.select(wins, e.variable("index", I64), 2**62), known), axes, e.at_most)
+
+
 def _finished(job: Job, terms: Formula, axes: Shape, finish: Expr, divisor: float, inputs: dict[str, View]) -> View:
-    expr, inputs = finish / e.variable("divisor", F32), inputs | {"divisor": View.of(divisor, F32)}
-    return _folded(job, terms, axes, Fold("sum", e.add, terms.expr), expr, inputs)
+    if divisor != 1:
+        finish, inputs = (
+            finish / e.variable("divisor", finish.dtype),
+            inputs | {"divisor": View.of(divisor, finish.dtype)},
+        )
+    return _folded(job, terms, axes, Fold("sum", e.add, terms.expr), finish, inputs)
 
 
 def _folded(
     job: Job, terms: Formula, axes: Shape, fold: Fold, expr: Expr, inputs: dict[str, View], dtype: DType | None = None
 ) -> View:
-    out = job.allocate(kept(terms.shape, axes), expr.dtype if dtype is None else dtype)
+    out = job.allocate(kept(terms.shape, axes), expr.dtype if dtype is None else dtype, terms.order)
     job.fold(terms, axes, (fold,), (expr,), (out,), inputs)
     return out

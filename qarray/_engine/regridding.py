@@ -9,19 +9,22 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 
+from .._formats import scales
 from .._formats.format import Format, GridForm
 from .._ir import expr as e
-from .._ir.expr import F32, I32, Expr
-from .._ir.losses import INCREMENT
+from .._ir.elements import HALF
+from .._ir.expr import F32, I32, DType, Expr
+from .._ir.losses import FINITE, INCREMENT, RANGE, WRITE
 from .._ir.primitives import Stage
 from .._ir.view import View
 from . import fitting, results
-from .grid import Fit, Grid
+from .grid import Grid
 from .job import Formula, Job, plain, values
+from .results import Write
 from .tensor import Tensor
 
-INCREMENTS = ("add", "subtract")
 _EXPONENT, _FRACTION = 0x7F800000, 0x007FFFFF
 KEPT, USED, NEW, REPLACED = range(4)
 LOW, HIGH = e.variable("low", F32), e.variable("high", F32)
@@ -29,10 +32,9 @@ LOW, HIGH = e.variable("low", F32), e.variable("high", F32)
 
 def fitted(job: Job, real: Formula, parts: Tensor) -> Grid:
     """For values that replace all of those parts'."""
-    grid = parts.grid
-    found = fitting.fit(job, real, Fit(grid.storage, _is_symmetric(grid.form("old")), grid.blocks))
-    zeros = View.of(0, grid.storage.unpacked).broadcast_to(found.scale.shape)
-    return found._replace(offset=grid.offset and (found.offset or zeros))
+    found = fitting.fit(job, real, fitting.like(parts.grid))
+    zeros = View.of(0, found.storage.unpacked).broadcast_to(found.scale.shape)
+    return found._replace(offset=parts.grid.offset and (found.offset or zeros))
 
 
 def followed(job: Job, parts: Tensor, low: View, high: View, state: View | None = None) -> Grid:
@@ -46,44 +48,42 @@ def followed(job: Job, parts: Tensor, low: View, high: View, state: View | None 
     before = dict(zip(("old_low", "old_high"), fitting.ranges(job, values(parts), grid.storage, grid.blocks)))
     inputs = {f"old_{name}": view for name, view in grid.parameters.items()} | before | {"low": low, "high": high}
     outputs = tuple(job.allocate(view.shape, view.dtype) for view in grid.parameters.values())
-    exprs = _followed(grid.form("old"), state is not None)
+    exprs = _followed(grid.form("old"), state is not None, grid.scale.dtype)
     job.map("range", Stage(exprs, outputs, inputs | ({"state": state} if state else {})))
     return grid.with_parameters(outputs)
 
 
-def rewritten(job: Job, parts: Tensor, new: View, replaces: bool, line: str = "", adds: bool = False) -> Tensor:
-    """Gives the parts those float32 values. Unless it `replaces` them, some are as they were, or are made from them.
+def rewritten(job: Job, parts: Tensor, new: View, how: Write, ends: Sequence[View] | None) -> None:
+    """Gives whole parts those float32 values. With their `ends`, they were made from the old ones."""
+    grid = fitted(job, plain(new), parts) if ends is None else followed(job, parts, *ends)
+    set_grid(job, parts, grid)
+    stored(job, Tensor(parts.codes, grid), new, how, is_whole=True)  # these come last: their warning may be raised
 
-    If it `adds` to all of them, it is reported if that changes none.
-    """
-    real, blocks = plain(new), parts.grid.blocks
-    grid = (
-        fitted(job, real, parts) if replaces else followed(job, parts, *fitting.ranges(job, real, parts.format, blocks))
-    )
-    _set(job, parts, grid)
-    out = Tensor(parts.codes, grid)  # its codes come last, since their warning may be raised
-    if not adds:
-        return stored(job, out, new, line)
-    job.store(results.written(job, real, out, out, "half_even", "saturate", INCREMENT, line=line), out.codes)
+
+def stored(job: Job, out: Tensor, new: View, how: Write, is_whole: bool = False) -> Tensor:
+    job.store(covered(job, out, new, how, is_whole), out.codes)
     return out
 
 
-def stored(job: Job, out: Tensor, new: View, line: str = "") -> Tensor:
-    """On a grid that covers the finite values."""
-    return results.quantize(job, plain(new), out, is_fitted=True, line=line)
+def covered(job: Job, out: Tensor, new: View, how: Write, is_whole: bool) -> Formula:
+    """The codes of values that the parameters were made to cover, which a float16 scale may fail to do."""
+    kind = FINITE if out.grid.scale.dtype != HALF else WRITE if is_whole else RANGE
+    kind = INCREMENT if is_whole and how.kind == INCREMENT else kind
+    return results.written(job, plain(new, "new"), out, out, how._replace(kind=kind, overflow="saturate"))
 
 
 def widened(job: Job, parts: Tensor, low: View, high: View, state: View) -> Tensor:
     """Keeps the parts' values, and makes room for others."""
     grid = followed(job, parts, low, high, state)
     results.quantize(job, values(parts), Tensor(parts.codes, grid))
-    _set(job, parts, grid)
+    set_grid(job, parts, grid)
     return parts
 
 
-def _set(job: Job, parts: Tensor, grid: Grid) -> None:
-    for source, target in zip(grid.parameters.values(), parts.grid.parameters.values(), strict=True):
-        job.store(plain(source), target)
+def set_grid(job: Job, parts: Tensor, grid: Grid) -> None:
+    for name, target in parts.grid.parameters.items():
+        if (source := getattr(grid, name) or View.of(0, target.dtype)) != target:
+            job.store(plain(source), target)
 
 
 def _is_symmetric(grid: GridForm) -> bool:
@@ -91,18 +91,23 @@ def _is_symmetric(grid: GridForm) -> bool:
 
 
 @functools.cache
-def verdicts(grid: GridForm, low: Expr = LOW, high: Expr = HIGH) -> tuple[Expr, Expr]:
-    """Whether the grid covers `low..high`, and whether it is four times as coarse as one fitted to that."""
+def verdicts(grid: GridForm, low: Expr = LOW, high: Expr = HIGH) -> tuple[Expr, Expr, Expr]:
+    """Whether the grid covers `low..high`; whether it is four times as coarse as one fitted to that; and that scale."""
+    if not grid.storage.is_uniform:
+        falls = grid.scale < 0
+        tight = grid.storage.fitted(e.select(falls, -high, low), e.select(falls, -low, high), True)[0]
+        covers = ~(low < high) | (tight < abs(grid.scale) * (1 + 2.0**-20))
+        return covers, (low < high) & (tight * 4 < abs(grid.scale)), tight
     first, last = grid.storage.span
     ends = [(end - grid.intercept) / grid.scale + grid.offset.to(F32) for end in (low, high)]
     slack = abs(grid.intercept / grid.scale) * 2.0**-22 + 0.5
     covers = (e.at_most(*ends) + slack > first) & (e.at_least(*ends) - slack < last)
     tight = grid.storage.fitted(low, high, _is_symmetric(grid))[0]
-    return covers, (low < high) & (tight * 4 < abs(grid.scale))
+    return covers, (low < high) & (tight * 4 < abs(grid.scale)), tight
 
 
 @functools.cache
-def _followed(grid: GridForm, keeps_old: bool) -> tuple[Expr, ...]:
+def _followed(grid: GridForm, keeps_old: bool, scale_type: DType) -> tuple[Expr, ...]:
     storage, old_low, old_high = grid.storage, e.variable("old_low", F32), e.variable("old_high", F32)
     low, high, is_blank = LOW, HIGH, e.equal(old_low, old_high)
     if keeps_old:
@@ -111,7 +116,7 @@ def _followed(grid: GridForm, keeps_old: bool) -> tuple[Expr, ...]:
         high = e.select(is_replaced, high, e.at_least(high, old_high))
         is_blank = is_replaced | (is_blank & is_new)
     is_blank &= low < high
-    (covers, is_coarse), (tight, centre) = verdicts(grid, low, high), storage.fitted(low, high, _is_symmetric(grid))
+    (covers, is_coarse, _), (tight, centre) = verdicts(grid, low, high), storage.fitted(low, high, _is_symmetric(grid))
     scale, stepped = _stepped(grid, low, high, tight)
     is_fresh = is_blank | ~(low < high) | ~(scale * float(storage.span[1] - storage.span[0]) < math.inf)
     stays = covers & ~is_coarse & ~is_blank
@@ -121,7 +126,9 @@ def _followed(grid: GridForm, keeps_old: bool) -> tuple[Expr, ...]:
     def chosen(old: Expr, fresh: Expr, following: Expr) -> Expr:
         return e.select(stays, old, e.select(is_fresh, fresh, following))
 
-    found = [chosen(grid.scale, tight, scale)]
+    found = [
+        e.at_most(scales.rounded(chosen(grid.scale, tight, scale), scale_type, up=True), scales.LARGEST[scale_type])
+    ]
     if storage.has_intercept:
         anchor = e.constant(storage.anchor, I32)
         return (

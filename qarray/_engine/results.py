@@ -2,56 +2,63 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from .._base import settings
 from .._base.checks import Shape
-from .._formats import floats, integers
+from .._formats import integers
 from .._formats.format import FLOAT_RULES, INTEGER_RULES, Format, encode
-from .._formats.table import FLOAT32, INT32
+from .._formats.table import FLOAT32
 from .._ir import expr as e
-from .._ir import fixedpoint, graph
+from .._ir import fixedpoint, graph, losses
 from .._ir.elements import HALF
-from .._ir.expr import BOOL, F32, I32
+from .._ir.expr import BOOL, F32, I32, Expr
 from .._ir.losses import FINITE, RANGE, UPDATE, WRITE, Check, Note
 from .._ir.view import View
 from . import decisions, fitting, least_squares, schemes
-from .grid import Fit, Grid, usual
-from .job import Formula, Job, float_type, order_of, plain, steps, values
+from .grid import Fit, Grid
+from .job import Formula, Job, order_of, plain, steps, values
 from .tensor import Tensor
 
 # Where a result goes: into an existing tensor, onto a named grid, or onto one fitted to it.
 Target = Tensor | Grid | Fit
+# Gives the values for an existing tensor, from that tensor and further arguments. It is planned.
+Source = Callable[..., Formula]
 
 
-def widest(operands: Iterable[Tensor], chosen: Format | None = None) -> Format:
-    """Rule 3. A float is wider than any other format, and two different ones make float32. ndarrays do not count."""
-    return widest_of([x.format for x in operands if not x.format.is_plain], chosen)
+class Write(NamedTuple):
+    """How values go into an existing array. Losses of that `kind` are reported. If it `updates`, it reads them."""
+
+    name: str
+    rule: str = "half_even"
+    overflow: str = "saturate"
+    kind: int | None = WRITE
+    updates: bool = False
+    line: str = ""  # of the user's code, if that is not the caller's
 
 
-def widest_of(formats: list[Format], chosen: Format | None = None) -> Format:
-    """`chosen` takes the place of the widest storage."""
-    if chosen is None and (floating := {format for format in formats if format.is_float}):
-        return floating.pop() if len(floating) == 1 else FLOAT32
-    return (chosen or max(formats, key=lambda format: format.bits).in_bytes).inheriting(*formats)
+def job_for(out: Tensor, how: Write, args: Sequence[Any]) -> Job:
+    return Job.on(how.name, [x for x in args if type(x) in (Tensor, View)], out=out)._replace(line=how.line)
 
 
-def wide(*operands: Tensor | None) -> Format:
-    """int32, for a result of those operands."""
-    return INT32.inheriting(*[x.format for x in operands if x])
+def values_of(out: Tensor, source: Tensor) -> Formula:
+    """The `Source` of an assignment."""
+    return values(unrounded(source))
 
 
-def unfitted(factors: list[Tensor], *others: Tensor | None) -> Grid | None:
-    """Where a product's result goes if it is floating: to an ndarray if a factor is one, or else to a float QArray."""
-    if any(x.format.is_plain for x in factors):
-        return Grid.unit(floats.plain(float_type(*factors)))
-    storage = widest([*factors, *filter(None, others)])
-    return Grid.unit(float_option() or storage) if storage.is_float else None
+def unrounded(x: Tensor) -> Tensor:
+    """Inside a compiled function, the float32 values that a result had before it was rounded to its storage."""
+    shadow = (recorder := graph.recorder()) and recorder.shadows.get(x.codes.buffer)
+    return Tensor(x.codes._replace(buffer=shadow, dtype=F32), Grid.unit(FLOAT32)) if shadow else x
 
 
-def float_option() -> Format | None:
-    chosen = settings.get("result")
-    return chosen if chosen is not None and chosen.is_float else None
+def shadowed(job: Job, real: Formula, result: Tensor) -> Tensor:
+    """`result`, a new array that has those values, or their roundings. A compiled function goes on with the values."""
+    if (recorder := graph.recorder()) and result.format is not FLOAT32 and not result.format.is_plain:
+        shadow = job.allocate((result.codes.size,), F32).buffer
+        job.store(real.then(real.expr.to(F32)), result.codes._replace(buffer=shadow, dtype=F32))
+        recorder.shadows[result.codes.buffer], recorder.wholes[result.codes.buffer] = shadow, result
+    return result
 
 
 def format_in(target: Target) -> Format:
@@ -69,14 +76,13 @@ def quantize(
     rule: str = "half_even",
     overflow: str = "saturate",
     is_fitted: bool = False,
-    line: str = "",
 ) -> Tensor:
     """Where the grid `is_fitted`, as any `Fit` is, a NaN or an infinity that becomes a finite code is reported."""
     if isinstance(target, Fit):
         if real.sums is not None:  # a product is too dear to run twice
             real, job = plain(job.compute(real))._replace(order=real.order), job.part("quantize")
         if target.scheme and target.scheme.step:
-            return by_scheme(job, real, target, Check(RANGE if target.scales == HALF else FINITE), line)
+            return by_scheme(job, real, target, Check(RANGE if target.scales == HALF else FINITE))
         # Rounding can put the top value one step past a fitted range, and that must not wrap.
         target, overflow, is_fitted = (
             (least_squares if target.scheme else fitting).fit(job, real, target),
@@ -88,14 +94,14 @@ def quantize(
     if is_fitted:  # a float16 scale may be too small
         check = Check(RANGE if out.grid.scale.dtype == HALF and not out.format.may_fall else FINITE)
     codes = encode(real.expr, out.grid.form("out"), rule, overflow, check)
-    job.store(noted(job, real.then(codes, out.grid.inputs("out", out.shape)), check, out, line), out.codes)
+    job.store(noted(job, real.then(codes, out.grid.inputs("out", out.shape)), check, out), out.codes)
     return out
 
 
-def by_scheme(job: Job, real: Formula, wanted: Fit, check: Check | None, line: str = "") -> Tensor:
+def by_scheme(job: Job, real: Formula, wanted: Fit, check: Check | None) -> Tensor:
     grid, codes = schemes.codes(job, real, wanted, check)
     out = destination(job, grid, real.shape, real.order)
-    job.store(noted(job, codes, check, out, line), out.codes)
+    job.store(noted(job, codes, check, out), out.codes)
     return out
 
 
@@ -104,47 +110,53 @@ def written(
     real: Formula,
     old: Tensor,
     out: Tensor,
-    rule: str,
-    overflow: str,
-    kind: int | None,
+    how: Write,
     where: Formula | None = None,
-    name: str = "old",
-    line: str = "",
+    enough: Expr | float | None = None,
 ) -> Formula:
-    """The codes that take the place of the `old` ones, which are read under that name, and lie in `out`.
+    """The codes that take the place of the `old` ones, and lie in `out`. They stay as they are outside `where`.
 
-    They are checked for losses of that `kind`, and stay as they are outside `where`.
+    With `enough`, the write is a trial; see `Check`.
     """
-    form, before, value = old.grid.form("out"), values(old, name), real.expr
-    check = None
-    if kind is not None and not old.format.is_float:
-        check = Check(kind, integers.steps(old.grid.form(name)).to(F32) if kind >= UPDATE else None)
+    name = name_in(real, old)
+    form, before, value, check = old.grid.form("out"), values(old, name), real.expr, None
+    if how.kind is not None and not old.format.is_plain and old.format is not FLOAT32:
+        was = integers.steps(old.grid.form(name)) if old.format.is_uniform else before.expr
+        check = Check(how.kind, was.to(F32) if how.kind >= UPDATE else None, enough)
         value = value if where is None else e.select(where.expr.to(BOOL), value.to(F32), form.intercept)
-    codes = real.then(
-        encode(value, form, rule, overflow, check), {**before.inputs, **old.grid.inputs("out", out.shape)}
-    )
+    codes = encode(value, form, how.rule, how.overflow, check)
+    inputs = {**real.inputs, **before.inputs, **old.grid.inputs("out", out.shape), **(where.inputs if where else {})}
     if where is not None:
-        codes = codes.then(e.select(where.expr.to(BOOL), codes.expr, plain(old.codes, name).expr), where.inputs)
-    used = {key: codes.inputs[key] for key in e.names((codes.expr,)) if key in codes.inputs}
-    return noted(job, codes._replace(inputs=used, shape=out.shape), check, out, line)
+        codes = e.select(where.expr.to(BOOL), codes, plain(old.codes, name).expr)
+    used = {key: inputs[key] for key in e.names((codes,)) if key in inputs}
+    return noted(job, real._replace(expr=codes, inputs=used, shape=out.shape), check, out)
+
+
+def name_in(real: Formula, x: Tensor) -> str:
+    """Under which the formula already reads that tensor, so that a kernel loads it once."""
+    own = (name for name, view in real.inputs.items() if view == x.codes)
+    return next((name for name in own if values(x, name).inputs.items() <= real.inputs.items()), "old")
 
 
 def _check_of(job: Job, out: Tensor) -> Check | None:
-    return job.check if job.target is out.codes.buffer else None
+    return job.check if job.target in (None, out.codes.buffer) and not out.format.is_plain else None
 
 
-def noted(job: Job, codes: Formula, check: Check | None, out: Tensor, line: str = "") -> Formula:
+def noted(job: Job, codes: Formula, check: Check | None, out: Tensor) -> Formula:
     """With a note of any check that the codes for `out` have."""
-    if check is None or out.format.is_float:
+    if check is None or not losses.is_checked((codes.expr,)):
         return codes
     views = (job.whole or out.codes, out.grid.scale, *filter(None, [out.grid.offset])) if check.kind >= WRITE else ()
     name = job.name or job.op
-    note = Note("assignment" if name == "assign" else name, check.kind, out.codes.size, out.format, views, line)
-    return codes._replace(note=note)
+    name, is_trial = "assignment" if name == "assign" else name, check.enough is not None
+    return codes._replace(
+        note=Note(name, check.kind, out.codes.size, out.format, views * (not is_trial), job.line, is_trial)
+    )
 
 
 def requantize(job: Job, source: Tensor, target: Target, rule: str = "half_even") -> Tensor:
     """`source`, which broadcasts to the target, rounded once onto it."""
+    source = source if rule in INTEGER_RULES else unrounded(source)
     if source.format.is_plain or (isinstance(target, Fit) and target.scales != F32):
         return quantize(job, values(source), target, rule)
     if isinstance(target, Fit):
@@ -184,20 +196,14 @@ def output_stage(job: Job, acc: Formula, scale: View, out: Tensor, rule: str) ->
     return acc.then(integers.saturate(whole, form), inputs | {"multiplier": multiplier, "shift": shift})
 
 
-def refitted(job: Job, real: Formula, storage: Format, blocks: Shape = ()) -> Tensor:
-    """For values that were codes, and so need no check."""
-    target = usual(storage, blocks)
-    return quantize(job, real, fitting.fit(job, real, target) if isinstance(target, Fit) else target)
-
-
-def as_int32(job: Job, source: Tensor, *others: Tensor) -> Tensor:
-    """Dense and on one fitted int32 grid, for when parameters cannot follow their codes. The `others` led to it."""
-    return refitted(job, values(source), wide(source, *others))
+def as_floats(job: Job, source: Tensor) -> Tensor:
+    """Dense and in float32, for when parameters cannot follow their codes."""
+    return quantize(job, values(unrounded(source)), Grid.unit(FLOAT32))
 
 
 def with_zero(job: Job, source: Tensor) -> Tensor:
-    """On a grid whose offset stands for zero."""
-    return as_int32(job, source) if source.format.is_shifted else source
+    """With one scale at most for each image, and a code for zero, so that it can be padded."""
+    return as_floats(job, source) if any(source.varying) or source.format.is_shifted else source
 
 
 def filled(job: Job, out: Tensor) -> Tensor:

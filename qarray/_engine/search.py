@@ -6,12 +6,13 @@ import math
 
 from .._base import checks
 from .._base.checks import Shape
-from .._formats.table import FLOAT32, INT32
+from .._formats.table import INT32
 from .._ir import expr as e
 from .._ir.expr import BOOL, F32, I32, I64, Expr
-from .._ir.primitives import Product, Stage
+from .._ir.fixedpoint import INT32_MAX
+from .._ir.primitives import Stage
 from .._ir.view import View
-from . import product, ranking, results
+from . import product, ranking, results, rules
 from .epilogue import Epilogue
 from .grid import Grid
 from .job import Formula, Job, plain, values
@@ -24,16 +25,15 @@ _LEAST_WIDTH = 4096
 
 def is_exact(a: Tensor, b: Tensor) -> bool:
     """Whether `a @ b` has int32 accumulators."""
-    left, right = product.matrices(a, b)
-    last = len(left.shape) - 1
-    is_plain = all(x.format.is_affine and last not in x.varying for x in (left, right))
-    return is_plain and Product(left.codes, right.codes).acc.dtype == I32 and 0 not in (*left.shape, *right.shape)
+    factors = product.matrices(a, b)
+    is_plain = all(x.format.is_affine and len(x.shape) - 1 not in x.varying for x in factors)
+    return is_plain and product.is_exact(a, b) and rules.most_of_sums(factors, a.shape[-1]) <= INT32_MAX
 
 
 def best(job: Job, a: Tensor, b: Tensor, mask: View | None, indices: View, largest: bool, exact: bool) -> Tensor:
     """Of `a @ b`, for factors of one rank. It fills `indices`, and gives their values: if `exact`, as accumulators."""
     (*batch, rows, k), columns, last = indices.shape, b.shape[-1], indices.ndim - 1
-    grid = results.unfitted([a, b]) or Grid.unit(FLOAT32)
+    grid = rules.of_product([a, b]) or rules.floating([])
     if exact:
         a, b = a.unblocked(range(last)), b.unblocked([*range(last - 1), last])
     codes = job.allocate(indices.shape, I32 if exact else grid.storage.dtype)
@@ -58,9 +58,7 @@ def best(job: Job, a: Tensor, b: Tensor, mask: View | None, indices: View, large
             known = {"key": keys.sliced(*place), "left": View.of(left, I64)}
             job.store(ranking.picked(part, position, known), held.sliced(*place))
         _finish(job, keys, held, indices.sliced(last - 1, top, bottom), codes.sliced(last - 1, top, bottom))
-    return Tensor(
-        codes, _grid_of_sums(job, a.grid.scale, b.grid.scale, indices).beside(a.grid, b.grid) if exact else grid
-    )
+    return Tensor(codes, _grid_of_sums(job, a.grid.scale, b.grid.scale, indices) if exact else grid)
 
 
 def _whole_blocks(x: Tensor, axis: int, size: int) -> int:

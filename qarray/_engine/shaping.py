@@ -16,7 +16,7 @@ def viewed(x: Tensor, shape: Shape) -> Tensor | None:
 def copied(x: Tensor, shape: Shape, job: Job) -> Tensor:
     if (grid := x.grid_under(shape)) is not None:
         return Tensor(job.copy(x.codes).reshape(shape), grid)
-    wide = results.as_int32(job, x)
+    wide = results.as_floats(job, x)
     return Tensor(wide.codes.reshape(shape), wide.grid)
 
 

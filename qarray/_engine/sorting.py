@@ -5,23 +5,25 @@ from __future__ import annotations
 from .._ir import graph
 from .._ir.primitives import Sort
 from .._ir.view import dense_strides, inverse
-from . import ranking
+from . import decisions, ranking
 from .job import Job, plain
 from .tensor import Tensor
 
 
-def is_on_gpu(x: Tensor) -> bool:
-    """On a CPU, NumPy's own sorts are the fastest for what cannot be counted."""
-    return 0 < x.codes.size < 2**32 and Job.on("sort", [x]).backend.device.kind == "gpu"
+def is_ranked(x: Tensor) -> bool:
+    """On a CPU, NumPy's own sorts are the fastest for what cannot be counted, but a compiled function cannot stop."""
+    return 0 < x.codes.size < 2**32 and (bool(graph.recorder()) or Job.on("sort", [x]).backend.device.kind == "gpu")
 
 
 def rises(x: Tensor) -> bool:
     """Whether larger codes stand for larger values."""
-    return not x.format.may_fall or bool((x.grid.scale.read() > 0).all())
+    return not x.format.may_fall or (
+        graph.can_read(x.grid.scale) and graph.on_host(decisions.are_positive, x.grid.scale)[0]
+    )
 
 
 def takes(x: Tensor) -> bool:
-    return _is_counted(x) or is_on_gpu(x)
+    return _is_counted(x) or is_ranked(x)
 
 
 def _is_counted(x: Tensor) -> bool:

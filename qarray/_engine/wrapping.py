@@ -37,9 +37,7 @@ def unmasked(codes: Array, mask: Array, storage: Format, missing: Any) -> tuple[
 
 def shared(given: Any, codes: Array, storage: Format) -> View:
     """`codes` is what has been made of the `given` object."""
-    if storage.is_elastic:
-        cause = "an elastic array rewrites its codes when its grid changes"
-    elif storage.dtype != storage.unpacked:
+    if storage.dtype != storage.unpacked:
         cause = f"{storage.name} codes are packed"
     elif np.ma.is_masked(given):
         cause = "masked codes must be replaced; pass the plain codes, with missing="

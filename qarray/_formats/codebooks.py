@@ -13,7 +13,7 @@ from .._base import checks
 from .._base.checks import Array
 from .._ir import expr as e
 from .._ir.expr import F32, I32, DType, Expr
-from .._ir.losses import RANGE, Check
+from .._ir.losses import Check
 from .format import INTEGER_RULES, Format, GridForm
 from .integers import finite, usable
 
@@ -26,7 +26,6 @@ class Codebook(Format):
     """A value goes to the nearest entry, and from halfway between two to the lower."""
 
     is_ordered = False
-    version = 4
 
     def __init__(self, name: str, dtype: DType, entries: Array, in_bytes: Format | None, is_named: bool = True) -> None:
         self.name, self.dtype, self.low, self.high, self._in_bytes = name, dtype, 0, len(entries) - 1, in_bytes
@@ -117,14 +116,20 @@ class Codebook(Format):
         value = value.to(F32)
         t = e.divide(value, grid.scale)
         t = e.select(e.equal(value, 0), value, t) if self.lacks_zero else t
+        codes = self._nearest(e.nan_to_zero(t), value, overflow)
         if check is None:
-            return self._nearest(e.nan_to_zero(t), value, overflow)
-        # The check counts in steps, for which about the last one serves. No value is too small for uneven steps.
-        step = 2.0 ** math.floor(math.log2(self.last_step * abs(self.levels).max()))
-        low, high = (e.constant(end / step, F32) for end in self.levels[[0, -1]])
-        t = e.nan_to_zero(t) if self.keeps_nan else t
-        t = Check(min(check.kind, RANGE)).of(t * (1 / step), value, low, high, self.bits, False) * step
-        return self._nearest(t, value, overflow)
+            return codes
+        slack, size = self.last_step * abs(self.levels).max(), abs(grid.scale)
+        top = e.select(t < 0, e.constant(slack - self.levels[0], F32), slack + self.levels[-1])
+        rounded = self.unscaled(codes) * grid.scale
+        return check.beside(codes, value, size * self._least, size * top, rounded, "nan" * self.keeps_nan)
+
+    @property
+    def _least(self) -> float:
+        return float(abs(self.levels[self.levels != 0]).min())
+
+    def sizes(self, codes: Array, offset: int) -> Array:
+        return np.nan_to_num(abs(self.entries[codes]) / self._least)
 
     def _nearest(self, t: Expr, value: Expr, overflow: str) -> Expr:
         """A binary search among the midpoints."""

@@ -14,12 +14,20 @@ from .._ir.expr import F32, I32, DType, Expr
 from .._ir.losses import Check
 from .format import Format, GridForm
 
+# The least normal float32, and the largest values that do not round to an infinity.
+_LEAST, _HALF_OVERFLOWS, _BFLOAT_OVERFLOWS = 2.0**-126, 65519.996, (2 - 2.0**-8 - 2.0**-23) * 2.0**127
+
+
+def _as_half(value: Expr) -> Expr:
+    """Rounded to float16's 11 bits, which is all that a check needs to know."""
+    bits = e.bits_of(value)
+    return e.from_bits((bits + 0xFFF + (bits >> 13 & 1)) & -0x2000)
+
 
 class Float(Format):
     """A type that NumPy and the kernels' loads and stores know. A code is its own value."""
 
     is_float = True
-    version = 2
 
     def __init__(self, name: str, dtype: Any, infinity: int) -> None:
         """`infinity` is the bit pattern that follows that of the largest value."""
@@ -29,7 +37,10 @@ class Float(Format):
         return grid.codes
 
     def encode(self, value: Expr, grid: GridForm, rule: str, overflow: str, check: Check | None = None) -> Expr:
-        return value.to(grid.codes.dtype)
+        codes = value.to(grid.codes.dtype)
+        if check is None or self.bits > 16:
+            return codes
+        return check.beside(codes, value.to(F32), _LEAST, _HALF_OVERFLOWS, _as_half(value.to(F32)), keeps="both")
 
     def checked_codes(self, codes: Any) -> Array:
         array = checks.real_array("codes", codes)
@@ -68,7 +79,10 @@ class BFloat16(Float):
         value = value.to(F32)
         bits = e.bits_of(e.select(e.equal(value, value), value, np.inf))
         rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-        return e.select(e.equal(value, value), rounded, e.constant(0x7FC0, I32)) & 0xFFFF
+        codes = e.select(e.equal(value, value), rounded, e.constant(0x7FC0, I32)) & 0xFFFF
+        if check is None:
+            return codes
+        return check.beside(codes, value, _LEAST, _BFLOAT_OVERFLOWS, e.from_bits(codes << 16), keeps="both")
 
     def checked_codes(self, codes: Any) -> Array:
         return checks.integer_array("codes", codes, 0, 0xFFFF, "bfloat16's bit patterns")
@@ -84,6 +98,10 @@ class Plain(Float):
     """An ndarray's elements, of any type, for the length of one call. As a result it is read back to the host."""
 
     is_plain = True
+
+    @property
+    def keeps_nan(self) -> bool:
+        return self.dtype.kind == "f"
 
 
 @functools.cache

@@ -38,13 +38,11 @@ class Format(abc.ABC):
     is_plain = False  # it is an ndarray's, not a QArray's
     holds_sums = False  # it is that of a product's accumulators, and has room to spare
     table: tuple[float, ...] | None = None  # the user's values for its codes
-    version = 1  # of the first files and pickles that can hold it
 
     # What an array may have beside its storage. A format with any of these is a *variety* of its `base`.
     missing: int | None = None  # the code that reads as NaN
     has_intercept = False  # so zero may have no code, and the scale may be negative
     has_signed_scale = False  # it may be negative with no intercept
-    is_elastic = False  # its arrays' grids follow what is written to them
 
     def __repr__(self) -> str:
         return f"<format {self.name}>"
@@ -54,12 +52,8 @@ class Format(abc.ABC):
         return self
 
     def variety(self, **traits: Any) -> Format:
-        """With other values of `missing`, `has_intercept`, `has_signed_scale` or `is_elastic`."""
+        """With other values of `missing`, `has_intercept` or `has_signed_scale`."""
         return self
-
-    @property
-    def rigid(self) -> Format:
-        return self.variety(is_elastic=False) if self.is_elastic else self
 
     def inheriting(self, *operands: Format) -> Format:
         """The format of a result in this storage, which has what any of the operands has."""
@@ -81,6 +75,10 @@ class Format(abc.ABC):
         """The scale and the intercept for `low..high`. With no intercept, the offset, and 0 is in the range."""
         raise TypeError(f"{self.name} has no grid to fit")
 
+    def sizes(self, codes: Array, offset: int) -> Array:
+        """How far each code lies from zero, in the steps that a check counts."""
+        return np.where(codes == self.missing, 0, abs(codes.astype(np.int64) - offset))
+
     def ranks(self, codes: Array) -> Array:
         return codes.astype(np.int64)
 
@@ -94,6 +92,11 @@ class Format(abc.ABC):
     @property
     def signed(self) -> bool:
         return self.low < 0
+
+    @property
+    def is_symmetric(self) -> bool:
+        """Whether its usual fit is. At 2 or 3 bits that would waste too large a share of the codes."""
+        return self.signed and not self.has_intercept and (self.bits > 3 or not self.is_uniform)
 
     @property
     def keeps_nan(self) -> bool:

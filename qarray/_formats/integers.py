@@ -32,8 +32,7 @@ class Integer(Format):
         self.name, self.dtype, self._in_bytes = name, np.dtype(name) if dtype is None else dtype, in_bytes
         self.low = 0 if name.startswith("u") else -(1 << self.bits - 1)
         self.high = self.low + (1 << self.bits) - 1
-        self.version = 4 if self.bits % 4 else 1
-        self._base = _varieties[self, None, False, False, False] = self
+        self._base = _varieties[self, None, False, False] = self
 
     @property
     def base(self) -> Format:
@@ -49,14 +48,14 @@ class Integer(Format):
         return self.low if self.signed else self.high
 
     def _traits(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("missing", "has_intercept", "has_signed_scale", "is_elastic")}
+        return {name: getattr(self, name) for name in ("missing", "has_intercept", "has_signed_scale")}
 
     def variety(self, **traits: Any) -> Format:
         traits = self._traits() | traits
         traits["has_signed_scale"] &= not traits["has_intercept"]
         if (key := (self._base, *traits.values())) not in _varieties:
             new = copy.copy(self._base)
-            vars(new).update(traits, version=4 if traits["has_signed_scale"] else max(new.version, 3))
+            vars(new).update(traits)
             new.is_ordered = new.missing is None
             new.is_affine = new.missing is None and not new.may_fall
             _varieties.setdefault(key, new)
@@ -68,7 +67,6 @@ class Integer(Format):
             missing=self.usual_missing if any(x.keeps_nan and not x.is_float for x in operands) else None,
             has_signed_scale=False,
             has_intercept=not self.holds_sums and any(x.has_intercept for x in operands),
-            is_elastic=any(x.is_elastic for x in operands),
         )
 
     def decode(self, grid: GridForm) -> Expr:
@@ -124,14 +122,6 @@ class Integer(Format):
 
 class Accumulator(Integer):
     holds_sums = True
-
-    def __init__(self, name: str, floats: Format) -> None:
-        super().__init__(name)
-        self._floats = floats
-
-    def inheriting(self, *operands: Format) -> Format:
-        """Values that lie on no even grid are kept as floats."""
-        return super().inheriting(*operands) if all(x.is_uniform or x.is_float for x in operands) else self._floats
 
     @property
     def middle(self) -> int:

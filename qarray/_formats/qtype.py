@@ -17,7 +17,7 @@ from .format import Format
 from .schemes import BLOCK, SCHEMES, Scheme
 from .table import format_of
 
-PICKLE_VERSION = 4  # the newest; each pickle has the oldest that can hold it
+PICKLE_VERSION = 4
 
 
 class QType:
@@ -27,7 +27,8 @@ class QType:
     axis. With ``block_size``, that axis is cut into blocks and the scale has the array's rank.
     ``symmetric`` chooses how to fit: by default signed storage is symmetric and unsigned is not.
     ``include_zero=False`` fits the data's own range, with an intercept. ``missing`` is the code that reads as NaN, or
-    True to have one chosen. An ``elastic`` array's grid follows what is written to it.
+    True to have one chosen. An ``elastic`` array's parameters follow what is written to it; by default an
+    array is elastic unless its scale is given.
     float32, float16 and bfloat16 have scale 1, and nothing to fit.
 
     With a ``table``, and in ``"nf4"`` and the smaller floats, a code stands for ``scale * table[code]``.
@@ -39,6 +40,7 @@ class QType:
     __slots__ = (
         "_axis",
         "_block_size",
+        "_elastic",
         "_hash",
         "_intercept",
         "_named",
@@ -63,14 +65,14 @@ class QType:
         intercept: ArrayLike | None = None,
         include_zero: bool | None = None,
         missing: bool | int | None = None,
-        elastic: bool | None = False,
+        elastic: bool | None = None,
         table: ArrayLike | None = None,
         scale_dtype: Any = None,
         signed_scale: bool | None = None,
     ) -> None:
         self._scheme: Scheme | None = SCHEMES.get(storage) if isinstance(storage, str) else None
         if (scheme := self._scheme) is not None:
-            given = (scale, offset, symmetric, zero_point, intercept, include_zero, missing, elastic or None, table)
+            given = (scale, offset, symmetric, zero_point, intercept, include_zero, missing, table)
             if any(x is not None for x in (*given, scale_dtype, signed_scale)) or block_size not in (None, BLOCK):
                 raise ValueError(f"the scheme {storage!r} settles all but axis; name a storage to choose the rest")
             base, self._scales, axis, block_size = (
@@ -110,27 +112,24 @@ class QType:
         if not (base.is_float or base.is_uniform):
             is_asymmetric = lacks_zero or (symmetric is not None and not symmetric)
             missing = None if missing is False or (missing is True and base.keeps_nan) else missing
-            if is_asymmetric or np.any(offset) or np.any(intercept) or missing is not None or elastic:
+            if is_asymmetric or np.any(offset) or np.any(intercept) or missing is not None:
                 raise ValueError(
                     f"{'a table' if base.table else base.name} has only a scale: "
-                    "it is symmetric, with no offset, intercept or missing code, and is not elastic"
+                    "it is symmetric, with no offset, intercept or missing code"
                 )
             intercept = None
-        if elastic and (signed_scale or self._scales != F32):
-            raise ValueError("an elastic array has positive float32 scales; leave out scale_dtype and signed_scale")
         if signed_scale and self._scales == POWER:
             raise ValueError("float8_e8m0fnu has no sign, so it cannot hold a signed scale")
         if lacks_zero and symmetric:
             raise ValueError("symmetric=True fits a range around zero, which include_zero=False leaves out")
         code = _checked_missing(missing, base)
-        self._storage = base.variety(
-            missing=code, has_intercept=lacks_zero, has_signed_scale=bool(signed_scale), is_elastic=bool(elastic)
-        )
+        self._storage = base.variety(missing=code, has_intercept=lacks_zero, has_signed_scale=bool(signed_scale))
+        self._elastic = not base.is_float and bool(scale is None if elastic is None else elastic)
         if scale is None:
             if offset is not None or np.any(intercept):
                 name = "intercept" if offset is None else "offset"
                 raise ValueError(f"{name} needs a scale; leave both out to fit them to the data")
-            self._symmetric = base.signed and not lacks_zero if symmetric is None else bool(symmetric)
+            self._symmetric = self._storage.is_symmetric if symmetric is None else bool(symmetric)
             if base.holds_sums and not self._symmetric and not lacks_zero:
                 raise ValueError("symmetric=False is not available for int32, which is always fitted around 0")
             return
@@ -182,7 +181,8 @@ class QType:
 
     @property
     def elastic(self) -> bool:
-        return self._storage.is_elastic
+        """Whether an array that is made from it is."""
+        return self._elastic
 
     @property
     def table(self) -> Array | None:
@@ -216,7 +216,7 @@ class QType:
     def _key(self) -> tuple[Any, ...]:
         arrays = [(x.shape, x.tobytes()) for x in (self._scale, self._offset, self._intercept) if x is not None]
         traits = traits_of(self._storage, self._scales).items()
-        return (name_of(self), *traits, self._axis, self._block_size, self._symmetric, *arrays)
+        return (name_of(self), *traits, self._axis, self._block_size, self._symmetric, self._elastic, *arrays)
 
     def __eq__(self, other: object) -> bool:
         return self._key() == other._key() if isinstance(other, QType) else NotImplemented
@@ -231,9 +231,14 @@ class QType:
 
     def __getstate__(self) -> dict[str, Any]:
         if self._scheme is not None:
-            return {"version": version_of(self), "storage": self._scheme.name, "axis": self._axis}
-        names = ("storage", "scale", "offset", "axis", "block_size", "symmetric")
-        return {"version": version_of(self)} | {name: getattr(self, name) for name in names} | additions(self)
+            return {
+                "version": PICKLE_VERSION,
+                "storage": self._scheme.name,
+                "axis": self._axis,
+                "elastic": self._elastic,
+            }
+        names = ("storage", "scale", "offset", "axis", "block_size", "symmetric", "elastic")
+        return {"version": PICKLE_VERSION} | {name: getattr(self, name) for name in names} | additions(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         QType.__init__(self, **pickled_fields(state))
@@ -244,18 +249,12 @@ def name_of(qtype: QType) -> str:
     return qtype._scheme.name if qtype._scheme else qtype.storage
 
 
-def version_of(qtype: QType) -> int:
-    """Of the first files and pickles that can hold it."""
-    return qtype._storage.version if qtype._scales == F32 else 4
-
-
 def traits_of(storage: Format, scale_type: DType = F32) -> dict[str, Any]:
     """The keywords of QType that give those from a storage's name. Those that have their defaults are left out."""
     found: dict[str, Any] = {"include_zero": False} if storage.has_intercept else {}
     if storage.missing is not None:
         found["missing"] = storage.missing
     more = {
-        "elastic": storage.is_elastic,
         "table": storage.table,
         "scale_dtype": scale_type != F32 and scales.NAMES[scale_type],
         "signed_scale": storage.has_signed_scale,
@@ -282,8 +281,9 @@ def describe(qtype: QType) -> list[str]:
     if qtype._storage.is_float:
         return []
     if qtype._scheme is not None:
-        return [f"axis={qtype.axis}"] * (qtype.axis != -1)
+        return [f"axis={qtype.axis}"] * (qtype.axis != -1) + ["elastic=False"] * (not qtype.elastic)
     named = {"axis": qtype.axis, "block_size": qtype.block_size} | shown_traits(qtype._storage, qtype._scales)
+    named["elastic"] = None if qtype.elastic == (qtype.scale is None) else qtype.elastic
     if qtype.scale is not None:
         offset: Any = qtype.offset if np.any(qtype.offset) else np.int32(0)
         numbers = {"scale": qtype.scale, "offset": offset}
@@ -292,7 +292,7 @@ def describe(qtype: QType) -> list[str]:
         for name, value in numbers.items():
             text = np.array2string(value, separator=", ", threshold=6, edgeitems=2) if value.ndim else str(value)
             parts.append(f"{name}={' '.join(text.split())}")
-    elif qtype.include_zero and qtype.symmetric != qtype._storage.signed:
+    elif qtype.include_zero and qtype.symmetric != qtype._storage.is_symmetric:
         parts.append(f"symmetric={qtype.symmetric}")
     return parts + [f"{name}={value}" for name, value in named.items() if value is not None]
 

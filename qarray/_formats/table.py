@@ -18,7 +18,7 @@ from .format import Format
 from .integers import Accumulator, Integer
 
 UINT8, INT8, FLOAT32 = Integer("uint8"), Integer("int8"), Float("float32", "f4", 0x7F800000)
-INT32 = Accumulator("int32", FLOAT32)
+INT32 = Accumulator("int32")
 # Quantiles of the normal distribution, from Dettmers and others, "QLoRA" (2023).
 _NF4 = (
     *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635),

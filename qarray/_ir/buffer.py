@@ -64,10 +64,18 @@ class Buffer:
     from the old bytes goes into a table that nothing reads. Its identity also tells whether a write has begun.
     """
 
-    __slots__ = ("__weakref__", "borrowed", "derived", "handle", "home", "host", "memory", "nbytes", "owner")
-
-    owner: Any  # set only on the codes of an elastic array
-    is_writable = True
+    __slots__ = (
+        "__weakref__",
+        "borrowed",
+        "derived",
+        "handle",
+        "home",
+        "host",
+        "is_writable",
+        "memory",
+        "nbytes",
+        "owner",
+    )
 
     def __init__(
         self, nbytes: int, host: Array | None, memory: Memory | None = None, handle: Any = None, home: Any = None
@@ -78,6 +86,8 @@ class Buffer:
         self.handle = handle
         self.home = home
         self.borrowed = False
+        self.is_writable = True
+        self.owner: Any = None  # see `_engine/owners.py`
         self.derived: dict[Hashable, tuple[Any, int]] = {}
 
     @property
@@ -170,21 +180,14 @@ class Buffer:
         return entry[0]
 
 
-class FrozenBuffer(Buffer):
-    """A user's memory that nothing can write, such as a file mapped for reading."""
-
-    __slots__ = ()
-    is_writable = False
-
-
 class SharedBuffer(Buffer):
     """A user's memory, which may change between any two calls. So nothing that is computed from it is kept."""
 
-    __slots__ = ("bytes", "is_writable")
+    __slots__ = ("bytes",)
 
     def __init__(self, host: Array) -> None:
         super().__init__(host.nbytes, host)
-        self.bytes, self.borrowed, self.is_writable = host, True, host.flags.writeable
+        self.bytes, self.borrowed = host, True
 
     derived = property(lambda _: {}, lambda *_: None)
 

@@ -77,6 +77,9 @@ class HostCall:
         layouts = (arg.fields for arg in self.args if type(arg) is Layout)
         return self._answer([View(buffer, *layout).read() for buffer, layout in zip(buffers, layouts)])
 
+    def outcome_for(self, arrays: list[Any]) -> Outcome:
+        return self._answer(arrays)[0]
+
     def _answer(self, arrays: list[Any]) -> tuple[Outcome, list[Buffer]]:
         given = iter(arrays)
         args = [next(given) if type(arg) is Layout else arg for arg in self.args]
@@ -115,7 +118,7 @@ class Undecided(BaseException):
 class Graph:
     """`outcomes` are those of the host calls so far. The nodes before the last of those have already run."""
 
-    waits = True  # a host call may read what a kernel has made
+    waits = True  # a host call may read what a kernel has made; only a compiled function's graph cannot
 
     def __init__(self, operands: int, outcomes: Sequence[Outcome] = ()) -> None:
         self.nodes: list[Node] = []
@@ -175,6 +178,17 @@ def can_read(*args: Any) -> bool:
     """Whether `on_host` takes those arguments. A compiled program cannot stop for the host."""
     graph = active.get()
     return graph is None or all(graph.can_read(arg.buffer) for arg in args if type(arg) is View)
+
+
+def can_decide(*args: Any) -> bool:
+    """Whether `on_host` takes those arguments for one of `decisions.OF_SCALES`, whose outcome may be assumed."""
+    return can_read(*args) or recorder().can_assume()
+
+
+def recorder() -> Any:
+    """The graph of the compiled function that is being recorded, if any."""
+    graph = active.get()
+    return None if graph is None or graph.waits else graph
 
 
 def can_wait() -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -143,6 +144,12 @@ SQUARED_DIFFERENCE = Operation("squared_difference", lambda x, y: (x - y) * (x -
 PRELU = Operation("prelu", lambda x, y: e.select(x > 0, x, y * x))
 CLIP = Operation("clip", lambda x, low, high: e.minimum(e.maximum(x, low), high), picks=True)
 WHERE = Operation("where", e.select, conditions=1, picks=True)
+# To decimals, and to tens or more. Each takes that power of ten.
+_rint = UFUNCS[np.rint].formula
+ROUND_TO = (
+    Operation("round", lambda x, ten: _rint(x * ten) / ten),
+    Operation("round", lambda x, ten: _rint(x / ten) * ten),
+)
 
 # NumPy gives these powers exactly, and so must a device whose `pow` does not.
 _POWERS = {2: np.square, 0.5: np.sqrt, 1: np.positive, -1: np.reciprocal}
@@ -154,9 +161,10 @@ def for_ufunc(ufunc: Any, inputs: tuple[Any, ...]) -> tuple[Operation, tuple[Any
     return UFUNCS[ufunc], inputs
 
 
-def may_be_mask(number: Any) -> bool:
-    """Of a choice in `np.where`. Programs mask with NaN, infinities, and numbers from -10,000 outwards."""
-    return not -1e4 < number < 1e4
+@functools.cache
+def clamped(operation: Operation) -> Operation:
+    """With two more arguments, which bound its result."""
+    return Operation(operation.name, lambda x, y, low, high: CLIP.formula(operation.formula(x, y), low, high))
 
 
 def for_clip(x: Any, low: Any, high: Any) -> tuple[Operation, tuple[Any, ...]]:

@@ -41,6 +41,7 @@ class Placeholder(Buffer):
 
     def __init__(self, place: int, home: Any = None, is_on_host: bool = False) -> None:
         self.place, self.home, self._is_on_host = place, home, is_on_host
+        self.owner, self.is_writable = None, True
 
     @property
     def is_on_host(self) -> bool:
@@ -98,12 +99,12 @@ Step = Allocate | Launch | Derive
 
 
 class Audit(NamedTuple):
-    """The checked launches of a plan keep their tallies in a page of a device's ledger, from a slot on.
+    """The checked launches of a plan keep their counters in a page that their device gives, from a slot on.
 
     Those two are places. Each note comes with the places of its views.
     """
 
-    ledger: Any
+    counters: Any
     page: int
     slot: int
     notes: list[tuple[Note, tuple[int, ...]]]
@@ -130,7 +131,7 @@ class Plan:
     def run(self, buffers: Sequence[Buffer]) -> list[Any]:
         places: list[Any] = [*buffers, *self._others]
         if audit := self._audit:
-            entry = places[audit.page], places[audit.slot] = audit.ledger.open(len(audit.notes))
+            entry = places[audit.page], places[audit.slot] = audit.counters.open(len(audit.notes))
         for run, pick, gives, spent in self._schedule:
             if gives is None:
                 run(pick(places))
@@ -142,7 +143,7 @@ class Plan:
             if buffer is not None and buffer.borrowed and buffer.memory is not None:
                 buffer.give_back()
         if audit:
-            audit.ledger.close(entry, audit.notes, buffers)
+            audit.counters.close(entry, audit.notes, buffers)
         return places
 
     def __eq__(self, other: object) -> bool:
@@ -208,10 +209,10 @@ class Lowering:
         takes, writes = (tuple(map(self._builder.place, x)) for x in (buffers, [view.buffer for view in written]))
         self._builder.steps.append(Launch(op, self._backend.device, variant, kernel, takes, run, writes))
 
-    def tallied(self, ledger: Any, note: Note) -> tuple[Buffer, Buffer, int]:
+    def counted(self, counters: Any, note: Note) -> tuple[Buffer, Buffer, int]:
         """The page, the plan's first slot as a number on the host, and how far after that this note's is."""
         builder = self._builder
-        audit = builder.audit = builder.audit or Audit(ledger, builder.new_place(), builder.new_place(), [])
+        audit = builder.audit = builder.audit or Audit(counters, builder.new_place(), builder.new_place(), [])
         audit.notes.append((note, tuple(builder.place(view.buffer) for view in note.views)))
         return Placeholder(audit.page), Placeholder(audit.slot, is_on_host=True), len(audit.notes) - 1
 

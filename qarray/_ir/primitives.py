@@ -365,3 +365,15 @@ class Backend(Hashable, Protocol):
         """Whether that much work on that many elements ends within a second or so, or as soon as copying them would."""
 
     def synchronize(self) -> None: ...
+
+
+def host_note(primitive: Primitive) -> Note | None:
+    """That of a stage which the host is to do."""
+    return primitive.note if type(primitive) is Stage and primitive.note and primitive.note.on_host else None
+
+
+def written_by(primitive: Primitive, outputs: Sequence[View] | None = None) -> set[Buffer]:
+    note = host_note(primitive)
+    return {
+        view.buffer for view in (*(outputs or outputs_of(primitive)), *(note.views[: note.written] if note else ()))
+    }

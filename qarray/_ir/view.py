@@ -13,7 +13,7 @@ import numpy as np
 
 from .._base.checks import Array, Shape
 from . import elements
-from .buffer import Buffer, FrozenBuffer, SharedBuffer
+from .buffer import Buffer, SharedBuffer
 from .expr import DType
 
 # Copying this little costs less than waiting for a device to finish with a user's memory.
@@ -78,7 +78,8 @@ class View(NamedTuple):
         low, high = View(_NOTHING, array.dtype, array.shape, strides).extent
         rising = np.flip(np.atleast_1d(array), tuple(i for i, stride in enumerate(strides) if stride < 0))
         host = np.lib.stride_tricks.as_strided(rising, (high - low,), (array.itemsize,)).view(np.uint8)
-        buffer = FrozenBuffer(host.nbytes, host) if _is_frozen(array) else SharedBuffer(host)
+        buffer = Buffer(host.nbytes, host) if _is_frozen(array) else SharedBuffer(host)
+        buffer.is_writable = host.flags.writeable
         return View(buffer, array.dtype, array.shape, strides, -low)
 
     @property

@@ -8,17 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from .._array import QArray, is_number, wrap
+from .._array import Plain, QArray, is_number
 from .._base import checks
-from .._base.checks import Array, Shape
+from .._base.checks import Shape
 from .._engine.grid import Grid, Wanted, resolve, wanted
 from .._engine.results import Target
 from .._engine.tensor import Tensor
-from .._engine.writes import writable
 from .._formats.qtype import as_qtype
-from .._ir import graph
 from .._ir.expr import F32
 from .._ir.view import View
+from .._ir.writing import writes
 
 _ACTIVATIONS = {"relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
 
@@ -27,21 +26,19 @@ def named(qtype: Any) -> Wanted | None:
     return None if qtype is None else wanted(qtype)
 
 
-def tensor_out(out: Any, qtype: Any) -> Tensor | None:
-    """The tensor of `out` if that is a QArray, whose grid any `qtype` must agree with."""
-    if not isinstance(out, QArray):
-        return None
-    tensor = writable("out", out._tensor)
-    if qtype is not None:
-        given = resolve(wanted(qtype), out.shape)
-        if not (given.equals(tensor.grid) if isinstance(given, Grid) else given.storage.base is tensor.format.base):
-            raise ValueError(f"qtype is {as_qtype(qtype)} but out has {out.qtype}; writing never changes a grid")
-    return tensor
+def is_fixed_by(qtype: Any, out: QArray) -> bool:
+    """Whether `qtype` names the very parameters of `out`, with which it must agree."""
+    if qtype is None:
+        return False
+    given, tensor = resolve(wanted(qtype), out.shape), out._tensor
+    if not (given.equals(tensor.grid) if isinstance(given, Grid) else given.storage.base is tensor.format.base):
+        raise ValueError(f"qtype is {as_qtype(qtype)} but out has {out.qtype}; they must agree")
+    return isinstance(given, Grid)
 
 
 def check_plain_out(out: Any, qtype: Any, shape: Shape, broadcasts: bool = False, truth: bool = False) -> None:
     """A result of `truth` values may go to an ndarray of any numbers."""
-    if not isinstance(out, np.ndarray):
+    if not isinstance(out, (np.ndarray, Plain)):
         raise TypeError(f"out must be a QArray or a float ndarray; got {type(out).__name__}")
     _check_shape(out.shape, shape, broadcasts)
     if out.dtype.kind not in ("biufc" if truth else "fc"):
@@ -67,14 +64,9 @@ def _check_shape(out: Shape, shape: Shape, broadcasts: bool) -> None:
         raise ValueError(f"out must have the result's shape {shape}; got {out}")
 
 
-def delivered(result: Tensor, out: Any, where: Any = True) -> Any:
-    """What the caller gets: `out` itself if there is one, and NumPy's scalar for a single plain value."""
-    if not result.grid.storage.is_plain or graph.active.get():
-        return wrap(result) if out is None else out
-    array: Array = result.codes.read()
-    if out is None:
-        return np.ascontiguousarray(array) if array.ndim else array[()]
-    np.copyto(out, array, where=where)
+def copied_into(out: Any, result: Any, where: Any = True) -> Any:
+    writes.mark()
+    np.copyto(out, result, where=where)
     return out
 
 

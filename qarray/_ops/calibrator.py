@@ -12,7 +12,7 @@ from .._engine import clipping, fitting
 from .._engine.grid import Fit
 from .._engine.histogram import Histogram
 from .._engine.job import Job
-from .._formats.qtype import QType, as_qtype, pickled_fields, traits_of, version_of
+from .._formats.qtype import PICKLE_VERSION, QType, as_qtype, pickled_fields, traits_of
 from .._ir.expr import F32
 from .._ir.view import View, boxes
 from .._reference import HOST
@@ -85,7 +85,7 @@ class Calibrator:
 
     def __getstate__(self) -> dict[str, Any]:
         seen = self._seen and self._seen.arrays()
-        return {"version": version_of(self._wanted), "qtype": self._wanted, **self._method._asdict(), "seen": seen}
+        return {"version": PICKLE_VERSION, "qtype": self._wanted, **self._method._asdict(), "seen": seen}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         fields = pickled_fields(state)

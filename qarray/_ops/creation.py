@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._array import QArray, source_for, wrap
-from .._base import checks, foreign
-from .._base.checks import Array
-from .._base.recording import traceable
+from .._array import Plain, QArray, delivered, is_number, is_quantized, source_for, wrap
+from .._base import checks, foreign, trees
+from .._base.checks import Array, Shape
 from .._engine import clipping, conversion, fitting, results
-from .._engine.grid import Fit, resolve
+from .._engine.grid import Fit, Grid, resolve
 from .._engine.job import Job
-from .._engine.tensor import Tensor
 from .._formats.qtype import QType, as_qtype, either_offset, traits_of
+from .._ir import graph
+from .._ir.expr import F32
+from .._ir.recording import StandIn, traceable
+from .._ir.view import View
+from .._ir.writing import writes
+from . import filling, ndarrays
+from .tolerance import smallest
 
 _BY_INPUTS = ("search", "gptq")
 
 
-@traceable
 def quantize(
-    x: ArrayLike,
+    x: Any,
     qtype: Any = "int8",
     *,
     scale: ArrayLike | None = None,
@@ -44,8 +49,13 @@ def quantize(
     signed_scale: bool | None = None,
     inputs: Any = None,
     input_axis: int | None = None,
-) -> QArray:
-    """Rounds real values to a QArray.
+    tolerance: float | None = None,
+) -> Any:
+    """Rounds real values to a QArray. Integers and booleans stay exact if the storage has enough codes for them.
+
+    ``x`` may also be nested dicts, tuples and dataclasses, with lists inside them. Each float array of two or more
+    axes in it is then quantized, and the rest is kept. With ``tolerance``, the storage and granularity are the
+    smallest in which no row or column has an RMS error over that share of its own standard deviation.
 
     ``qtype`` is a QType, a storage or a scheme, and the keywords are those of QType. Without a scale the grid is
     fitted to ``x``, which must then be finite. With one, infinities saturate and NaN becomes the offset. With
@@ -60,25 +70,116 @@ def quantize(
     rounds with error feedback.
     """
     given = {"scale": scale, "offset": either_offset(offset, zero_point), "axis": axis, "block_size": block_size}
-    traits = {"include_zero": include_zero, "missing": missing, "elastic": elastic}
-    more = {"table": table, "scale_dtype": scale_dtype, "signed_scale": signed_scale}
-    qtype = _completed(qtype, given | {"symmetric": symmetric, "intercept": intercept} | traits | more)
-    how, source = clipping.checked_method(method, percentile, _BY_INPUTS), source_for("x", x, qtype._storage)
+    given |= {"symmetric": symmetric, "intercept": intercept, "include_zero": include_zero, "missing": missing}
+    given |= {"elastic": elastic, "table": table, "scale_dtype": scale_dtype, "signed_scale": signed_scale}
+    how = method, percentile, rounding, inputs, input_axis
+    done: dict[int, Any] = {}  # tied weights stay tied
+
+    def one(x: Any) -> Any:
+        if tolerance is not None:
+            return _within(tolerance, qtype, given, how, x)
+        return _quantize(x, _completed(qtype, given), bool(symmetric), include_zero, *how)
+
+    def leaf(x: Any) -> Any:
+        if _is_weight(x) and id(x) not in done:
+            done[id(x)] = one(x)
+        return done.get(id(x), x)
+
+    if not _is_tree(x):
+        return one(x)
+    if inputs is not None:
+        raise ValueError("inputs are samples for one matrix; quantize each array of the tree with its own")
+    return trees.rebuilt(x, leaf, True)
+
+
+def _is_weight(x: Any) -> bool:
+    is_array = getattr(x, "ndim", 0) >= 2 and not isinstance(foreign.unlabelled(x), QArray)
+    return is_array and "float" in str(getattr(x, "dtype", ""))
+
+
+def _is_tree(x: Any) -> bool:
+    """A list is an array, as it is to NumPy. So is a tuple of numbers or vectors."""
+    if type(x) is np.ndarray or isinstance(x, list) or (found := trees.parts(x)) is None:
+        return False
+    return not isinstance(x, tuple) or any(map(_holds_a_tree, found.values()))
+
+
+def _holds_a_tree(x: Any) -> bool:
+    return any(map(_holds_a_tree, x)) if isinstance(x, (list, tuple)) else _is_weight(x) or _is_tree(x)
+
+
+def _within(tolerance: Any, qtype: Any, given: dict[str, Any], how: tuple[Any, ...], x: Any) -> Any:
+    if not is_number(tolerance) or not 0 < tolerance < math.inf:
+        raise ValueError(f"tolerance must be a positive number; got {tolerance!r}")
+    kept = {name: given[name] for name in ("missing", "elastic")}
+    settled = [name for name, value in given.items() if value is not None and name not in kept] + ["qtype"] * (
+        qtype != "int8"
+    )
+    if settled or how[0] != "minmax" or how[3] is not None:
+        raise ValueError(
+            f"tolerance chooses the storage and the fit, so {[*settled, 'method'][0]} cannot be given beside it"
+        )
+    values = checks.real_array("x", checks.filled(foreign.unlabelled(x))).astype(np.float32, copy=False)
+    checks.finite("x", values, bool(kept["missing"]))
+    found = smallest(
+        values, tolerance, lambda storage, **layout: quantize(values, storage, rounding=how[2], **kept, **layout)
+    )
+    return foreign.relabelled(x, found) if foreign.is_labelled(x) else found
+
+
+@traceable
+def _quantize(
+    x: Any,
+    qtype: QType,
+    is_symmetric: bool,
+    include_zero: bool | None,
+    method: str,
+    percentile: Any,
+    rounding: Any,
+    inputs: Any,
+    input_axis: Any,
+) -> Any:
+    """`is_symmetric` and `include_zero` are as the caller gave them: integers overrule the defaults."""
+    how = clipping.checked_method(method, percentile, _BY_INPUTS)
+    x = np.asarray(x) if type(x) in (list, tuple, int, bool, range) and not graph.recorder() else x
+    found = None
+    if qtype.scale is None and method == "minmax" and inputs is input_axis is None and (whole := _integers(x)):
+        found = conversion.exactly(whole, qtype, rounding, is_symmetric, bool(include_zero))
+    source = source_for("x", x, qtype._storage) if found is None else found
     if inputs is None:
         if method == "gptq" or input_axis is not None:
             raise ValueError("method='gptq' and input_axis need inputs: samples of what x will multiply")
-        result = wrap(conversion.converted("quantize", source, qtype, how, rounding))
+        found = found or conversion.converted("quantize", source, qtype, how, rounding)
     elif method not in _BY_INPUTS:
         raise ValueError(f"inputs belong to method='search' or 'gptq'; got method={method!r}")
     else:
-        result = wrap(conversion.for_inputs(source, qtype, how, rounding, inputs, input_axis))
+        writes.mark()  # an iterator of inputs cannot be read twice
+        found = conversion.for_inputs(source, qtype, how, rounding, inputs, input_axis)
+    result = delivered(found, qtype)
     return result if type(x) is np.ndarray or not foreign.is_labelled(x) else foreign.relabelled(x, result)
+
+
+def _integers(x: Any) -> View | None:
+    """The elements of an array of integers or booleans."""
+    x = foreign.unlabelled(x)
+    if isinstance(x, Plain):
+        return x._held.codes if x.dtype.kind in "biu" else None
+    if (
+        isinstance(x, (QArray, StandIn))
+        or np.ma.is_masked(x)
+        or not re.search("int|bool", str(getattr(x, "dtype", "")))
+    ):
+        return None
+    array = np.asarray(checks.real_array("x", x))
+    if array.dtype.kind == "u" and array.itemsize >= 4:  # kernels have no such types
+        array = array.astype(np.int64) if array.max(initial=0) < 2**63 else array.astype(np.float64)
+    return View.borrow(array) if array.dtype.kind in "biu" else None
 
 
 @traceable
 def dequantize(q: QArray) -> Array:
     """The values of a QArray, as a new float32 ndarray."""
-    return _quantized(q).dequantize()
+    return ndarrays.cast(_quantized(q), F32) if graph.recorder() else _quantized(q).dequantize()
 
 
 @traceable
@@ -90,23 +191,28 @@ def requantize(q: QArray, qtype: Any, *, rounding: str = "half_even") -> QArray:
 @traceable
 def empty(shape: Any, qtype: Any, **keywords: Any) -> QArray:
     """A QArray with unset codes on ``qtype``'s grid. The keywords are those of QType. An elastic one holds zeros."""
-    job, out = _allocated("empty", shape, _completed(qtype, keywords))
-    return wrap(results.filled(job, out) if out.format.is_elastic else out)
+    job, grid, shape = _laid_out("empty", shape, qtype := _completed(qtype, keywords))
+    return _zeros(job, grid, shape, qtype) if qtype.elastic else wrap(results.destination(job, grid, shape), False)
 
 
 @traceable
 def zeros(shape: Any, qtype: Any, **keywords: Any) -> QArray:
-    """A QArray of zeros on ``qtype``'s grid. The keywords are those of QType. An elastic one needs no scale."""
-    job, out = _allocated("zeros", shape, qtype := _completed(qtype, keywords))
-    if out.format.lacks_zero:
+    """A QArray of zeros on ``qtype``'s grid. The keywords are those of QType. Without a scale it is elastic."""
+    job, grid, shape = _laid_out("zeros", shape, qtype := _completed(qtype, keywords))
+    if grid.storage.lacks_zero and qtype.scale is not None:
         raise ValueError(f"zero is not in the table of {qtype}; use empty")
-    if out.format.has_intercept and qtype.scale is not None:
+    if grid.storage.has_intercept and qtype.scale is not None:
         nearest = quantize(np.zeros(np.shape(qtype.scale), np.float32), _per_scale(qtype)).dequantize()
         if not (abs(nearest) <= abs(qtype.scale) / 2).all():
-            raise ValueError(
-                f"zero lies outside the grid of {qtype}; use empty, or leave out the scale and make it elastic"
-            )
-    return wrap(results.filled(job, out))
+            raise ValueError(f"zero lies outside the grid of {qtype}; use empty, or leave out the scale")
+    return _zeros(job, grid, shape, qtype)
+
+
+def _zeros(job: Job, grid: Grid, shape: Shape, qtype: QType) -> QArray:
+    array = filling.blank(job, grid, shape, qtype.elastic)
+    if array._owner and graph.recorder():
+        array._owner.is_asked = True
+    return array
 
 
 def _per_scale(qtype: QType) -> QType:
@@ -124,7 +230,7 @@ def _completed(qtype: Any, keywords: dict[str, Any]) -> QType:
     if base._storage.is_float:
         return QType(base.storage, **given)
     if base._scheme is not None:
-        return QType(base._scheme.name, axis=given.pop("axis", base.axis), **given)
+        return QType(base._scheme.name, axis=given.pop("axis", base.axis), **{"elastic": base.elastic} | given)
     fields = {name: getattr(base, name) for name in ("axis", "block_size") if getattr(base, name) is not None}
     if base.scale is not None:
         fields |= {
@@ -132,9 +238,11 @@ def _completed(qtype: Any, keywords: dict[str, Any]) -> QType:
             "offset": base.offset,
             "intercept": None if base.include_zero else base.intercept,
         }
-    elif base.include_zero and base.symmetric != base._storage.signed:
+    elif base.include_zero and base.symmetric != base._storage.is_symmetric:
         fields["symmetric"] = base.symmetric
     fields |= traits_of(base._storage, base._scales)
+    if base.elastic != (base.scale is None):
+        fields["elastic"] = base.elastic
     if given.get("missing") is True and base.missing is not None:
         del given["missing"]
     for name in given.keys() - {"elastic"}:
@@ -145,20 +253,19 @@ def _completed(qtype: Any, keywords: dict[str, Any]) -> QType:
 
 
 def _quantized(q: Any) -> QArray:
-    if not isinstance(held := foreign.unlabelled(q), QArray):
+    if not is_quantized(held := foreign.unlabelled(q)):
         raise TypeError(f"q must be a QArray; got {type(held).__name__}")
     return held
 
 
-def _allocated(op: str, shape: Any, qtype: Any) -> tuple[Job, Tensor]:
+def _laid_out(op: str, shape: Any, qtype: QType) -> tuple[Job, Grid, Shape]:
     shape = checks.shape_of(shape)
-    grid = resolve(as_qtype(qtype), shape)
-    job = Job.on(op, [], math.prod(shape))
+    grid = resolve(qtype, shape)
     if isinstance(grid, Fit):
-        if not grid.storage.is_elastic:
+        if not qtype.elastic:
             raise ValueError(
-                f"qtype needs a scale, as in QType({grid.storage.name!r}, 0.1), or elastic=True: "
+                f"with elastic=False qtype needs a scale, as in QType({grid.storage.name!r}, 0.1): "
                 "there is no data to fit one to"
             )
         grid = fitting.blank(grid, shape)
-    return job, results.destination(job, grid, shape)
+    return Job.on(op, [], math.prod(shape)), grid, shape

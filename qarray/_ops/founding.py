@@ -9,10 +9,9 @@ import numpy as np
 from .._base import checks
 from .._formats.format import OVERFLOWS
 from .._interop.runtimes.table import runtime_for
-from .._ir.operations import PRELU, SQUARED_DIFFERENCE, UFUNCS, Operation
+from .._ir.operations import PRELU, SQUARED_DIFFERENCE, UFUNCS, Operation, clamped
 from .arguments import bounds_of
-from .evaluation import evaluate, single
-from .fusion import Traced, traced_call
+from .elementwise import evaluate
 from .runtimes import by_runtime
 
 
@@ -31,9 +30,6 @@ class Binary(Protocol):
 
 
 def _public(operation: Operation, formula: str) -> Binary:
-    tape = single(operation, 2)
-    clamped = (*tape, (UFUNCS[np.maximum], (0, ~2)), (UFUNCS[np.minimum], (1, ~3)))
-
     def function(
         a: Any,
         b: Any,
@@ -44,9 +40,6 @@ def _public(operation: Operation, formula: str) -> Binary:
         overflow: str = "saturate",
         activation: Any = None,
     ) -> Any:
-        if isinstance(a, Traced) or isinstance(b, Traced):
-            unusual = {"rounding": rounding != "acl" or None, "overflow": overflow != "saturate" or None}
-            return traced_call(operation, (a, b), {"qtype": qtype, "out": out, "activation": activation, **unusual})
         if runtime_for(rounding) is not None:
             if checks.one_of("overflow", overflow, OVERFLOWS) != "saturate":
                 raise ValueError(f"rounding={rounding!r} saturates, so it cannot have overflow={overflow!r}")
@@ -56,16 +49,16 @@ def _public(operation: Operation, formula: str) -> Binary:
         if activation is not None:
             low, high = bounds_of(activation)
             return evaluate(
-                operation.name, clamped, {"a": a, "b": b, "low": low, "high": high}, qtype, out, rounding, overflow
+                clamped(operation), {"a": a, "b": b, "low": low, "high": high}, qtype, out, rounding, overflow
             )
-        return evaluate(operation.name, tape, {"a": a, "b": b}, qtype, out, rounding, overflow)
+        return evaluate(operation, {"a": a, "b": b}, qtype, out, rounding, overflow)
 
     function.__name__ = function.__qualname__ = operation.name
     function.__module__ = "qarray"
     function.__doc__ = f"""``{formula}`` in float32, broadcasting.
 
     The result is rounded once by ``rounding`` onto the grid of ``qtype`` or ``out``, where ``overflow`` is
-    ``"saturate"`` or ``"wrap"``. With neither it is fitted to its own range, or is an ndarray if an operand is one.
+    ``"saturate"`` or ``"wrap"``. With neither it has the type that NumPy's own function gives for QArrays.
     ``activation`` is ``"relu"``, ``"relu6"`` or a ``(low, high)`` pair. ``rounding`` may name a runtime.
     """
     return function

@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from .._array import QArray, wrap
+from .._array import Plain, QArray, delivered, lifted, wrap
 from .._array.handlers import ON_DEVICE, REARRANGING, Handler, all_quantized, handles, handles_each, holds_nan, into
 from .._base import checks, tracing
 from .._engine import indexing, ranking, results, sorting
 from .._engine.job import Job
 from .._engine.planning import planned
 from .._engine.tensor import Tensor
-from .._ir.view import View
+from .._ir.view import View, inverse
+
+_UNRANKED = tuple(map(np.dtype, ("bool", "int64", "float64")))  # a key has no room for these beside an index
 
 
 def along(a: Any, axis: Any, choose: Handler) -> Any:
@@ -22,21 +24,34 @@ def along(a: Any, axis: Any, choose: Handler) -> Any:
     if axis is None:
         return a.flat[np.asarray(choose(np.arange(a.size)))]
     a = np.atleast_1d(a)
-    axis = checks.axis_of(axis, a.ndim)
-    chosen = a[(*[slice(None)] * axis, choose(np.arange(a.shape[axis])))]
-    return chosen.copy() if all_quantized(chosen) and np.may_share_memory(chosen, a) else chosen
+    return _at(a, axis, choose(np.arange(a.shape[checks.axis_of(axis, a.ndim)])))
+
+
+def _at(a: Any, axis: Any, key: Any) -> Any:
+    """Unlike an integer as an index, it gives a copy."""
+    chosen = a[(*[slice(None)] * checks.axis_of(axis, a.ndim), key)]
+    return chosen.copy() if all_quantized(chosen) and not np.ndim(key) and chosen.ndim else chosen
 
 
 @handles(ON_DEVICE, "take")
 def _take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: Any = "raise") -> Any:
-    return (
-        into(out, along(a, axis, lambda every: every.take(indices, mode=mode))) if all_quantized(a) else NotImplemented
-    )
+    if not all_quantized(a := lifted(a)):
+        return NotImplemented
+    if isinstance(indices, Plain):
+        return (
+            into(out, _at(a.ravel() if axis is None else a, axis or 0, indices)) if mode == "raise" else NotImplemented
+        )
+    return into(out, along(a, axis, lambda every: every.take(indices, mode=mode)))
 
 
 @handles(ON_DEVICE, "take_along_axis")
 def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
-    if axis is None or not all_quantized(arr) or np.ndim(indices) != arr.ndim or indices.dtype.kind not in "iu":
+    if (
+        axis is None
+        or not all_quantized(arr := lifted(arr))
+        or np.ndim(indices) != arr.ndim
+        or indices.dtype.kind not in "iu"
+    ):
         return NotImplemented
     return arr[indexing.along_axis(arr.shape, indices, axis)]
 
@@ -71,10 +86,15 @@ def _resize(a: Any, new_shape: Any) -> Any:
 @handles(ON_DEVICE, "roll")
 def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
     if axis is None:
-        return along(a, None, lambda every: np.roll(every, shift).reshape(a.shape))
+        if a._tensor.varying or not a.size:
+            return along(a, None, lambda every: np.roll(every, shift).reshape(a.shape))
+        return _roll(a.ravel(), np.sum(shift), 0).reshape(a.shape)
     pairs = np.broadcast(shift, normalize_axis_tuple(axis, a.ndim, allow_duplicate=True))
     for step, one in pairs:
-        a = along(a, one, lambda every, step=step: np.roll(every, step))
+        if one in a._tensor.varying:
+            a = along(a, one, lambda every, step=step: np.roll(every, step))
+        else:
+            a = np.concatenate(np.split(a, [-int(step) % max(a.shape[one], 1)], one)[::-1], one)
     return a if pairs.size else a.copy()
 
 
@@ -94,12 +114,12 @@ def _tile(A: Any, reps: Any) -> Any:
 def _sort(
     a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None, descending: Any = None
 ) -> Any:
-    """Codes sort as their values do. Under several scales the array is widened first."""
+    """Codes sort as their values do. Under several scales the array becomes floats first."""
     np.sort(np.empty(0), -1, kind, order, stable=stable)  # checks the arguments, none of which can change the codes
+    if a.dtype in _UNRANKED:
+        return NotImplemented
     if descending and holds_nan(a):  # NaN stays last
-        return np.take_along_axis(
-            a.ravel() if axis is None else a, np.argsort(np.negative(a.dequantize()), axis), axis or 0
-        )
+        return np.take_along_axis(a.ravel() if axis is None else a, np.argsort(np.negative(a), axis), axis or 0)
     tensor, axis = _ordered_along(a, axis)
     if sorting.takes(tensor):
         found = wrap(planned(sorting.sorted_along, tensor, axis))
@@ -126,27 +146,29 @@ def _on_the_host(function: Handler, indirectly: Handler, tensor: Tensor, axis: i
 
 @handles(REARRANGING, "argsort", passes="kind order stable")
 def _argsort(a: Any, axis: Any = -1, *args: Any, **kwargs: Any) -> Any:
-    varying = a._tensor.varying
-    if (
-        not a.ndim
-        or not sorting.rises(a._tensor)
-        or (varying and (axis is None or checks.axis_of(axis, a.ndim) in varying))
-    ):
+    if not a.ndim or a.dtype in _UNRANKED:
         return NotImplemented
-    if sorting.is_on_gpu(a._tensor):
+    tensor, axis = _ordered_along(a, axis)
+    if sorting.is_ranked(tensor):
         np.argsort(np.empty(0), -1, *args, **kwargs)  # checks the arguments; the stable order serves for every kind
-        x, axis = (a.ravel(), 0) if axis is None else (a, checks.axis_of(axis, a.ndim))
-        found = planned(ranking.indices, "argsort", np.moveaxis(x, axis, -1)._tensor, x.shape[axis], False)
-        return np.ascontiguousarray(np.moveaxis(found.read(), -1, axis))
-    keys = a.codes if a._tensor.format.is_ordered else a._tensor.format.ranks(a.codes)
+        return ranked("argsort", tensor, axis, tensor.shape[axis], False)
+    keys = tensor.codes.read() if tensor.format.is_ordered else tensor.format.ranks(tensor.codes.read())
     return tracing.timed("argsort", "numpy", "reference", lambda: np.argsort(keys, axis, *args, **kwargs))
+
+
+def ranked(op: str, x: Tensor, axis: int, k: int, largest: bool) -> Any:
+    """The indices of the first `k` values along that axis."""
+    order = (*range(axis), *range(axis + 1, len(x.shape)), axis)
+    return delivered(
+        Tensor.plain(planned(ranking.indices, op, x.transposed(order), k, largest).transposed(inverse(order)))
+    )
 
 
 def _ordered_along(a: QArray, axis: Any) -> tuple[Tensor, int]:
     a, axis = (a.ravel(), 0) if axis is None else (a, checks.axis_of(axis, a.ndim))
     tensor = a._tensor
     return (
-        results.as_int32(Job.on("sort", [tensor]), tensor)
+        results.as_floats(Job.on("sort", [tensor]), tensor)
         if axis in tensor.varying or not sorting.rises(tensor)
         else tensor
     ), axis
@@ -154,7 +176,7 @@ def _ordered_along(a: QArray, axis: Any) -> tuple[Tensor, int]:
 
 @handles_each(ON_DEVICE, "tril triu")
 def _triangle(function: Handler, m: Any, k: int = 0) -> Any:
-    return np.where(function(np.ones(m.shape[-2:], bool), k), m, 0) if m.ndim else NotImplemented
+    return np.where(function(np.ones(m.shape[-2:], bool), k), m, m.dtype.type(0)) if m.ndim else NotImplemented
 
 
 @handles(ON_DEVICE, "diag")

@@ -8,17 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from .._array import wrap
+from .._array import lifted, wrap
 from .._array.handlers import (
     ON_DEVICE,
     Handler,
     all_quantized,
     handles,
     handles_each,
-    holds_floats,
-    holds_nan,
     into,
-    is_float32,
 )
 from .._base import checks
 from .._engine import joining
@@ -31,8 +28,12 @@ _BY_INDEX = ("edge", "reflect", "symmetric", "wrap")
 
 @handles(ON_DEVICE, "concatenate")
 def _concatenate(arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind") -> Any:
-    arrays = list(arrays)
-    if not all_quantized(*arrays) or not is_float32(dtype) or casting not in ("safe", "same_kind", "unsafe"):
+    arrays = list(map(lifted, arrays))
+    if (
+        not all_quantized(*arrays)
+        or (dtype is not None and {x.dtype for x in arrays} != {np.dtype(dtype)})
+        or casting not in ("safe", "same_kind", "unsafe")
+    ):
         return NotImplemented
     if axis is None:
         arrays, axis = [np.ravel(x) for x in arrays], 0
@@ -48,7 +49,7 @@ def _concatenate(arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = No
 
 @handles(ON_DEVICE, "stack", passes="dtype casting")
 def _stack(arrays: Any, axis: int = 0, out: Any = None, **options: Any) -> Any:
-    arrays = list(arrays)
+    arrays = list(map(lifted, arrays))
     if not all_quantized(*arrays) or len({x.shape for x in arrays}) != 1:
         return NotImplemented
     return _concatenate([np.expand_dims(x, axis) for x in arrays], axis, out, **options)
@@ -56,7 +57,7 @@ def _stack(arrays: Any, axis: int = 0, out: Any = None, **options: Any) -> Any:
 
 @handles_each(ON_DEVICE, "vstack hstack dstack column_stack", passes="dtype casting")
 def _stack_along(function: Handler, tup: Any, **options: Any) -> Any:
-    if not all_quantized(*tup):
+    if not all_quantized(*(tup := list(map(lifted, tup)))):
         return NotImplemented
     if function is np.column_stack:
         return _concatenate([x if x.ndim > 1 else x.reshape(-1, 1) for x in tup], 1)
@@ -99,10 +100,9 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> 
         return NotImplemented
     widths = np.broadcast_to(widths, (array.ndim, 2))
     if mode == "constant" and options.keys() <= {"constant_values"}:
-        constants = np.broadcast_to(np.asarray(options.get("constant_values", 0), np.float32), widths.shape)
-        if holds_floats(array) or (np.isfinite(constants) | np.isnan(constants) & holds_nan(array)).all():
-            size = math.prod(widths.sum(1) + array.shape)
-            return wrap(joining.pad(Job.on("pad", [array._tensor], size), array._tensor, widths, constants))
+        constants = np.broadcast_to(np.asarray(options.get("constant_values", 0), array.dtype), widths.shape)
+        job = Job.on("pad", [array._tensor], math.prod(widths.sum(1) + array.shape))
+        return wrap(joining.pad(job, array._tensor, widths, constants))
     if mode not in _BY_INDEX or options not in ({}, {"reflect_type": "even"}):
         return NotImplemented
     for axis in np.flatnonzero(widths.any(1)):

@@ -4,24 +4,24 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from .._array import operand
+from .._array import delivered, is_quantized, operand
+from .._array.writes import filled
 from .._base import checks
 from .._base.checks import Shape
-from .._base.recording import traceable
 from .._engine import product, results, runtimes
 from .._engine.epilogue import Clamp, Epilogue
 from .._engine.grid import Grid, Wanted
 from .._engine.job import Job, float_type, values
 from .._engine.planning import planned
 from .._engine.tensor import Tensor
-from .._engine.writes import planned_into
 from .._formats import floats
 from .._formats.format import RULES, float_rule, rule_among
 from .._interop.runtimes.table import runtime_for
 from .._ir.expr import F32
 from .._ir.losses import WRITE, Check
+from .._ir.recording import traceable
 from .._ir.view import View
-from .arguments import check_plain_out, clamp_of, delivered, named, target_of, tensor_out
+from .arguments import check_plain_out, clamp_of, copied_into, is_fixed_by, named, target_of
 
 
 class Layer(NamedTuple):
@@ -47,9 +47,9 @@ def matmul(
     """``activation(a @ b + bias)`` in one pass, for the shapes that ``np.matmul`` takes.
 
     ``bias`` holds real values. ``activation`` is ``"relu"``, ``"relu6"`` or a ``(low, high)`` pair. The result is
-    rounded onto the grid of ``qtype`` or ``out``. With neither, two QArrays give int32 (the exact accumulators
-    wherever those can hold the result), and an ndarray factor gives an ndarray. A factor with a float
-    storage gives a QArray of that storage. To a runtime named as ``rounding``, a ``b`` of up to two axes makes this a
+    rounded onto the grid of ``qtype`` or ``out``. With neither, two QArrays give the exact int32 accumulators
+    wherever those can hold the result, and otherwise floats. An ndarray factor gives an ndarray.
+    To a runtime named as ``rounding``, a ``b`` of up to two axes makes this a
     fully connected layer, and one of more a batched product.
     """
     return product_of(a, b, bias, activation, qtype, out, rounding)
@@ -69,14 +69,17 @@ def product_of(
     left, right = operand("a", a), operand("b", b)
     if bias is activation is out is None:
         how: Any = (None, None, None, False, named(qtype), rounding)
-        return delivered(planned(_multiplied, None, left, right, False, False, *how), None)
+        return delivered(planned(_multiplied, None, left, right, False, False, *how), qtype)
     addend = None if bias is None else operand("bias", bias, None if runtime_for(rounding) else float_type(left, right))
-    target = tensor_out(out, qtype)
-    plain_out = out is not None and target is None
-    if plain_out:
+    if is_quantized(out) and (is_fixed_by(qtype, out) or not out.elastic or rounding != "half_even"):
+        return filled(out, _multiplied, left, right, False, warns, addend, *clamp_of(activation), None, rounding)
+    if is_quantized(out):
+        target_of(qtype := None, out._tensor, result_shape(left.shape, right.shape))
+    elif out is not None:
         check_plain_out(out, qtype, result_shape(left.shape, right.shape))
-    how = (addend, *clamp_of(activation), None if target else named(qtype), rounding)
-    return delivered(planned_into("matmul", target, _multiplied, left, right, plain_out, warns, *how), out)
+    how = (addend, *clamp_of(activation), named(qtype), rounding)
+    result = delivered(planned(_multiplied, None, left, right, out is not None, False, *how), qtype)
+    return result if out is None else copied_into(out, result)
 
 
 def _multiplied(

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from .._array import QArray, is_number, wrap
+from .._array import QArray, is_number, is_quantized, lifted, wrap
 from .._array.handlers import ON_DEVICE, Handler, handles, handles_each, into, is_real
-from .._base.recording import StandIn
+from .._ir import graph
+from . import ndarrays
 from .matmul import matmul, product_of
 from .views import einsum_view
 
@@ -23,6 +24,11 @@ Labels = Sequence[Hashable]
 def _matmul(a: Any, b: Any, /, out: Any = None) -> Any:
     if not (is_real(a) and is_real(b)):
         return NotImplemented
+    if graph.recorder() and not any(map(is_quantized, (a, b))):
+        dtype = np.result_type(lifted(a).dtype, lifted(b).dtype)
+        return (
+            ndarrays.into(out, ndarrays.cast(matmul(a, b), dtype, copy=False)) if dtype.kind == "f" else NotImplemented
+        )
     return matmul(a, b) if out is None else product_of(a, b, out=out, warns=True)
 
 
@@ -30,7 +36,7 @@ def _contract(a: Any, left: Labels, b: Any, right: Labels, result: Labels) -> An
     """Einstein's sum, where no label repeats in one operand and each summed one is in both."""
     if not (is_real(a) and is_real(b)):
         return NotImplemented
-    a, b = (x if isinstance(x, (QArray, StandIn)) else np.asarray(x) for x in (a, b))
+    a, b = (x if isinstance(x, QArray) else np.asarray(x) for x in map(lifted, (a, b)))
     if any(len(set(labels)) != len(labels) for labels in (left, right, result)) or (len(left), len(right)) != (
         a.ndim,
         b.ndim,
@@ -46,7 +52,7 @@ def _contract(a: Any, left: Labels, b: Any, right: Labels, result: Labels) -> An
     product = np.matmul(_merged(a, left, [*alone, rows, summed]), _merged(b, right, [*alone, summed, columns]))
     shape = (*product.shape[:-2], *(a_size[label] for label in rows), *(b_size[label] for label in columns))
     arranged = product.reshape(shape).transpose([[*batch, *rows, *columns].index(label) for label in result])
-    return arranged if isinstance(arranged, QArray) else arranged[()]
+    return arranged if is_quantized(arranged) else arranged[()]
 
 
 def _merged(x: Any, labels: Labels, groups: list[list[Hashable]]) -> Any:
@@ -79,6 +85,8 @@ def _linalg_tensordot(x1: Any, x2: Any, /, *, axes: Any = 2) -> Any:
 @handles_each(ON_DEVICE, "dot inner")
 def _dot(function: Handler, a: Any, b: Any, out: Any = None) -> Any:
     if is_number(a) or is_number(b) or not (np.ndim(a) and np.ndim(b)):
+        if not any(map(is_quantized, (a, b))):  # here NumPy gives Python's numbers their own type
+            a, b = lifted(a), lifted(b)
         return np.multiply(a, b, out=out)
     return into(out, _tensordot(a, b, (-1, -2 if function is np.dot and np.ndim(b) > 1 else -1)))
 
@@ -90,6 +98,7 @@ def _vdot(a: Any, b: Any, /) -> Any:
 
 @handles_each(ON_DEVICE, "outer linalg.outer")
 def _outer(function: Handler, a: Any, b: Any, out: Any = None) -> Any:
+    a, b = (np.ravel(x) if function is np.outer and np.ndim(x) != 1 else x for x in (a, b))
     if np.ndim(a) != 1 or np.ndim(b) != 1:
         return NotImplemented
     return into(out, _tensordot(a, b, 0))

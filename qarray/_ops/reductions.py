@@ -13,16 +13,26 @@ from .._array.handlers import ON_DEVICE, Handler, all_quantized, handles, handle
 from .._base import notices
 from .._base.checks import Shape
 from .._engine import reductions, results
-from .._engine.job import Job, values
+from .._engine.grid import Grid
+from .._engine.job import Job, plain, values
 from .._engine.planning import planned
 from .._engine.tensor import Tensor
+from .._formats.table import FLOAT32
+from .._ir import expr as e
+from .._ir import graph
+from .._ir.expr import F32, I32
 from .._ir.view import View
+from . import ndarrays
 
 Result = Tensor | View
 
 
+# What NumPy does with no elements, and with elements of other types than float32.
+_TAKE_NOTHING, _ARITHMETIC = ("sum", "any", "all", "count_nonzero"), ("sum", "mean", "var", "std", "norm")
+
+
 def _computed(x: Tensor, name: str, axes: Shape, compute: Handler, details: tuple[Any, ...]) -> Result:
-    return compute(Job.on(name, [x]), x, axes, *details)
+    return compute(Job.on(name, [x]), x if compute is _picked else results.unrounded(x), axes, *details)
 
 
 def _reduce(
@@ -32,14 +42,25 @@ def _reduce(
 
     Empty reductions, `initial` and `where` are left to NumPy, with its warnings and errors.
     """
-    usual = (
-        others.keys() <= {"dtype", "where"} and others.get("where", True) is True and is_float32(others.get("dtype"))
-    )
-    if not (usual and all_quantized(a) and a.size and a.ndim and isinstance(keepdims, (int, np.bool_))):
+    is_compiled, dtype = bool(graph.recorder()), others.get("dtype")
+    if not all_quantized(a) or others.get("where", True) is not True or not isinstance(keepdims, (int, np.bool_)):
         return NotImplemented
+    if not ((a.size or name in _TAKE_NOTHING) if is_compiled else a.size and a.ndim and is_float32(dtype)):
+        return NotImplemented
+    if is_compiled and name.removeprefix("nan") in _ARITHMETIC and (a.dtype != F32 or not is_float32(dtype)):
+        dtype = (np.sum if name.endswith("sum") else np.mean)(np.ones(1, a.dtype), dtype=dtype).dtype
+        if name.startswith("nan") or dtype.kind == "b" or (dtype.kind != "f" and name != "sum"):
+            return NotImplemented
+        a = ndarrays.cast(a, e.computed_dtype(graph.recorder().checked(dtype)))
+    elif is_compiled and name.startswith("arg") and a.dtype == bool:
+        a = ndarrays.cast(a, I32)
     axes = tuple(sorted(normalize_axis_tuple(range(a.ndim) if axis is None else axis, a.ndim)))
     found = planned(_computed, a._tensor, name, axes, compute, details)
-    result: Any = wrap(found) if isinstance(found, Tensor) else found.read()
+    result: Any = (
+        wrap(found) if isinstance(found, Tensor) else wrap(Tensor.plain(found)) if is_compiled else found.read()
+    )
+    if is_compiled and dtype is not None:
+        result = ndarrays.cast(result, dtype, copy=False)
     if not keepdims:
         result = result[tuple(0 if i in axes else slice(None) for i in range(a.ndim))]
     return into(out, result)
@@ -79,8 +100,16 @@ def _extreme(function: Handler, a: Any, axis: Any = None, out: Any = None, keepd
 def _picked(job: Job, x: Tensor, axes: Shape, largest: bool, keepdims: bool, skips: bool = False) -> Result:
     found = reductions.extreme(job, x, axes, largest, skips)
     if len(axes) == len(x.shape) and not keepdims:
-        return job.dense(values(found))
-    return results.as_int32(job, found, x) if found.format.is_plain else found
+        return found.codes if found.format.is_plain else job.dense(values(found))
+    return Tensor(found.codes, Grid.unit(FLOAT32)) if found.format.is_plain and not x.format.is_plain else found
+
+
+@handles_each(ON_DEVICE, "trace linalg.trace", passes="a x offset axis1 axis2 dtype")
+def _trace(function: Handler, a: Any, /, *args: Any, **options: Any) -> Any:
+    axes = {"axis1": -2, "axis2": -1} if function is np.linalg.trace else {}
+    given = axes | dict(zip(("offset", "axis1", "axis2", "dtype"), args)) | options
+    dtype = given.pop("dtype", None)
+    return _sum(np.diagonal(a, **given), -1, dtype) if all_quantized(a) else NotImplemented
 
 
 @handles(ON_DEVICE, "ptp")
@@ -90,7 +119,7 @@ def _ptp(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False) -> An
 
 def _span(job: Job, x: Tensor, axes: Shape) -> View:
     high, low = (values(reductions.extreme(job, x, axes, name == "high"), name) for name in ("high", "low"))
-    return job.compute(high.then(high.expr - low.expr, low.inputs))
+    return job.compute(high.then(high.expr - low.expr, low.inputs), x.codes.dtype if x.format.is_plain else F32)
 
 
 @handles_each(ON_DEVICE, "argmax argmin")
@@ -149,14 +178,10 @@ _SKIPPING: dict[str, tuple[Handler, tuple[str, ...], str]] = {
     ON_DEVICE, "nansum nanmean nanvar nanstd nanmax nanmin nanargmax nanargmin", "axis dtype out ddof keepdims where"
 )
 def _skipping_nan(function: Handler, a: Any, *args: Any, **kwargs: Any) -> Any:
+    """With NumPy's warning, or error, where nothing is left."""
     name = function.__name__.removeprefix("nan")
     if not holds_nan(a):
         return ON_DEVICE[getattr(np, name)](a, *args, **kwargs)
-    return skipping(name, a, *args, **kwargs)
-
-
-def skipping(name: str, a: QArray, *args: Any, quietly: bool = False, **kwargs: Any) -> Any:
-    """With NumPy's warning, or error, where nothing is left."""
     compute, parameters, complaint = _SKIPPING[name]
     given = dict(zip(parameters, args)) | kwargs
     axis, out, keepdims = given.pop("axis", None), given.pop("out", None), given.pop("keepdims", False)
@@ -169,7 +194,11 @@ def skipping(name: str, a: QArray, *args: Any, quietly: bool = False, **kwargs: 
     elif name.endswith(("max", "min")):
         details = (name.endswith("max"), keepdims)[: 2 - is_position]
     result = _reduce(f"nan{name}", a, axis, None, keepdims, given, compute, *details, True)
-    if result is not NotImplemented and complaint and not quietly:
+    if result is not NotImplemented and graph.recorder():
+        if is_position:
+            found = plain(result._tensor.codes)
+            Job.on("check", [result._tensor]).require(found.then(found.expr < 0), ValueError(complaint))
+    elif result is not NotImplemented and complaint:
         if is_position and np.any(result < 0):
             raise ValueError(complaint)
         # Infinities also give NaN, and only a float storage holds those.

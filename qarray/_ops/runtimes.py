@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from .._array import operand
+from .._array import delivered, is_quantized, operand
+from .._array.writes import filled
 from .._base import checks
-from .._base.recording import traceable
 from .._engine import runtimes
 from .._engine.grid import Wanted
 from .._engine.planning import planned
@@ -16,30 +16,34 @@ from .._engine.tensor import Tensor
 from .._interop.runtimes.method import Runtime
 from .._interop.runtimes.table import runtime_for
 from .._ir.expr import F32
+from .._ir.recording import traceable
 from .._ir.view import View
-from .arguments import clamp_of, delivered, named, target_of, tensor_out
+from .arguments import clamp_of, is_fixed_by, named, target_of
 
 
 @traceable
 def by_runtime(
     op: str, arrays: dict[str, Any], *numbers: Any, rounding: Any, qtype: Any, activation: Any = None, out: Any = None
 ) -> Any:
-    operands, target = [operand(name, x) for name, x in arrays.items()], tensor_out(out, qtype)
-    if out is not None and target is None:
+    operands = [operand(name, x) for name, x in arrays.items()]
+    if out is not None and not is_quantized(out):
         raise TypeError(f"rounding={rounding!r} gives codes, so out must be a QArray")
     if not all(np.isfinite(number).all() for number in numbers):
         raise ValueError(f"{op} needs finite numbers; got {numbers}")
-    how = runtime_for(rounding), op, tuple(arrays), target, None if target else named(qtype)
     views = (View.of(number, F32) for number in numbers)
-    return delivered(planned(_applied, *how, *clamp_of(activation)[:2], *operands, *views), out)
+    rest = runtime_for(rounding), op, tuple(arrays), *clamp_of(activation)[:2], *operands, *views
+    if out is None:
+        return delivered(planned(_applied, None, named(qtype), *rest), qtype)
+    is_fixed_by(qtype, out)
+    return filled(out, _applied, None, *rest)
 
 
 def _applied(
+    out: Tensor | None,
+    qtype: Wanted | None,
     runtime: Runtime,
     op: str,
     names: tuple[str, ...],
-    out: Tensor | None,
-    qtype: Wanted | None,
     low: View | None,
     high: View | None,
     *rest: Any,

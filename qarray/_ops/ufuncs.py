@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from .._array import QArray, dask, fallback, scatters, tables
+from .._array import QArray, Scalar, dask, fallback, is_quantized, lifted, scatters, tables
 from .._array.handlers import ON_DEVICE, is_real
-from .._ir import operations
+from .._ir import graph, operations
 from .._ir.operations import UFUNCS
-from .evaluation import evaluate, single
+from .._ir.recording import StandIn
+from .._ir.writing import consistently
+from . import ndarrays
+from .elementwise import evaluate
 from .matmul import matmul
 
-_ONLY_QARRAYS = {QArray}.issuperset
 _ARRAYS_AND_NUMBERS = {QArray, float, int}.issuperset
 _REDUCTIONS: dict[Any, Any] = {
     np.add: np.sum,
@@ -21,11 +23,13 @@ _REDUCTIONS: dict[Any, Any] = {
     np.minimum: np.min,
     np.fmax: np.nanmax,
     np.fmin: np.nanmin,
+    np.logical_or: np.any,
+    np.logical_and: np.all,
 }
 
 
 def dispatch(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not kwargs and method == "__call__" and _ONLY_QARRAYS(map(type, inputs)):  # the usual call
+    if not kwargs and method == "__call__" and _ARRAYS_AND_NUMBERS(map(type, inputs)):  # the usual call
         if ufunc in UFUNCS:
             return _call(ufunc, inputs, None)
         if ufunc is np.matmul:
@@ -39,21 +43,23 @@ def dispatch(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict
             return fallback.run(f"np.{ufunc.__name__}", getattr(ufunc, method), inputs, kwargs, outputs)
         return getattr(ufunc, method)(*inputs, **kwargs) if dask.register() else NotImplemented
     name = f"np.{ufunc.__name__}" + ("" if method == "__call__" else f".{method}")
-    tables.check_allowed(ufunc, name)
+    if any(map(is_quantized, inputs + outputs)):
+        tables.check_allowed(ufunc, name)
     if method == "at" and scatters.attempt(name, ufunc.at, inputs, kwargs, inputs[0]):
         return None
     result = NotImplemented
     if len(outputs) <= 1 and all(map(is_real, inputs + outputs)):
-        options = {**kwargs, "out": outputs[0] if outputs else None}
-        if method == "__call__" and ufunc in UFUNCS:
+        # `total += x` makes a new scalar.
+        options = {**kwargs, "out": outputs[0] if outputs and type(outputs[0]) is not Scalar else None}
+        if method == "__call__" and ufunc in ON_DEVICE:
+            result = consistently(ON_DEVICE[ufunc], inputs, options)
+        elif method == "__call__":
             result = _call(ufunc, inputs, **options)
-        elif method == "__call__" and ufunc in ON_DEVICE:
-            result = ON_DEVICE[ufunc](*inputs, **options)
-        elif method == "outer" and ufunc in UFUNCS:
-            a, b = (x if isinstance(x, QArray) else np.asarray(x) for x in inputs)
+        elif method == "outer":
+            a, b = (x if isinstance(x, QArray) else np.asarray(x) for x in map(lifted, inputs))
             result = _call(ufunc, (a[(..., *[None] * b.ndim)], b), **options)
         elif method == "reduce" and ufunc in _REDUCTIONS:
-            result = ON_DEVICE[_REDUCTIONS[ufunc]](*inputs, **({"axis": 0} | options))
+            result = consistently(ON_DEVICE[_REDUCTIONS[ufunc]], inputs, {"axis": 0} | options)
     if result is NotImplemented:
         return fallback.run(name, getattr(ufunc, method), inputs, kwargs, inputs[:1] if method == "at" else outputs)
     return result
@@ -62,10 +68,12 @@ def dispatch(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict
 def _call(ufunc: np.ufunc, inputs: tuple[Any, ...], out: Any, where: Any = True, **others: Any) -> Any:
     if others or (where is not True and out is None):
         return NotImplemented
+    if graph.active.get() and not any(map(is_quantized, (*inputs, out))):
+        return ndarrays.into(out, ndarrays.of_ufunc(ufunc, inputs), where)
+    if ufunc not in UFUNCS:
+        return NotImplemented
     operation, inputs = operations.for_ufunc(ufunc, inputs)
-    return evaluate(
-        operation.name, single(operation, len(inputs)), dict(zip("ab", inputs)), out=out, where=where, warns=True
-    )
+    return evaluate(operation, dict(zip("ab", inputs)), out=out, where=where, warns=True)
 
 
 def _is_pandas(value: Any) -> bool:
@@ -74,4 +82,4 @@ def _is_pandas(value: Any) -> bool:
 
 def _is_foreign(value: Any) -> bool:
     """Another library's array, which gets its own turn."""
-    return hasattr(type(value), "__array_ufunc__") and not issubclass(type(value), (QArray, np.ndarray))
+    return hasattr(type(value), "__array_ufunc__") and not issubclass(type(value), (QArray, np.ndarray, StandIn))

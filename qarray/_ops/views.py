@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from .._array import QArray, wrap
-from .._array.handlers import REARRANGING, Handler, all_quantized, handles, handles_each, holds_nan, stand_in
+from .._array import Plain, QArray, lifted, wrap
+from .._array.handlers import REARRANGING, Handler, all_quantized, handles, handles_each, stand_in
+from .._array.writes import assign, mask_of
 from .._base import checks
 from .._base.checks import Array
-from .._engine import fitting, results, shaping
+from .._engine import shaping
 from .._engine.job import Job, order_of
 from .._engine.tensor import Tensor
 from .._ir.view import View
-from .arguments import delivered
+from .._ir.writing import writes
 
 _ORIGIN = np.zeros(1, np.uint8)
 
@@ -65,7 +66,12 @@ def reshape(a: QArray, shape: Any = None, order: Any = "C", *, newshape: Any = N
     view = None if copy else shaping.viewed(a._tensor, shape)
     if view is None and copy is False:
         raise ValueError(f"cannot reshape this array from {a.shape} to {shape} without a copy")
-    return delivered(view or shaping.copied(a._tensor, shape, Job.on("reshape", [a._tensor])), None)
+    if view is not None:
+        return wrap(view)
+    found = shaping.copied(a._tensor, shape, Job.on("reshape", [a._tensor]))
+    # An ndarray would give a view here, so a write to this copy would be lost.
+    found.codes.buffer.is_writable = bool(copy) or a._tensor.codes.try_reshape(shape) is None
+    return wrap(found, a.elastic)
 
 
 @handles(REARRANGING, "ravel")
@@ -73,7 +79,8 @@ def _ravel(a: QArray, order: Any = "C") -> Any:
     if order in ("K", "k"):
         a, order = a.transpose(order_of([a._tensor], a.shape) or range(a.ndim)), "C"
     flat = reshape(a, -1, order)
-    return flat if flat.flags.c_contiguous else flat.copy()
+    is_dense = a.flags.f_contiguous if order in ("F", "f") else a.flags.c_contiguous or order in ("A", "a")
+    return flat if flat.flags.c_contiguous and (is_dense or flat.flags.writeable) else flat.copy()
 
 
 @handles(REARRANGING, "broadcast_to")
@@ -110,8 +117,10 @@ def _view_like(view: View, result: Array) -> View:
 @handles_each(REARRANGING, "lib.stride_tricks.sliding_window_view", passes="x window_shape axis")
 def _restride(function: Handler, m: Any = None, *args: Any, **kwargs: Any) -> Any:
     """NumPy makes the same view of the codes and of their parameters, broadcast to them."""
-    if not all_quantized(m) or m.ndim == 0:
+    if not all_quantized(m) or (m.ndim == 0 and function is not np.flip):
         return NotImplemented
+    if m.ndim == 0:
+        return m[()]
     tensor = m._tensor.unblocked(range(m.ndim))
     codes, grid = _view_like(tensor.codes, function(_strided(tensor.codes), *args, **kwargs)), tensor.grid
     if not grid.blocks:
@@ -170,7 +179,7 @@ def _real(val: Any = None, tol: Any = 100, *, a: Any = None) -> QArray:
 
 @handles(REARRANGING, "imag")
 def _imag(val: QArray) -> Any:
-    return val.imag
+    return np.zeros_like(val)
 
 
 @handles(REARRANGING, "copy")
@@ -181,57 +190,21 @@ def _copy(a: QArray, order: Any = "K", subok: bool = False) -> QArray:
 @handles(REARRANGING, "copyto")
 def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> Any:
     if not all_quantized(dst):
+        writes.mark()
         return np.copyto(dst, np.asarray(src) if all_quantized(src) else src, casting, np.asarray(where))
-    if where is True:
-        dst[...] = src
-    else:
-        mask = np.broadcast_to(np.asarray(where).astype(bool, casting="safe"), dst.shape)
-        extra = max(np.ndim(src) - dst.ndim, 0)
-        dst[mask] = np.broadcast_to(src, (1,) * extra + dst.shape).reshape(dst.shape)[mask]
-    return None
-
-
-@handles_each(REARRANGING, "zeros_like empty_like", passes="prototype device")
-def _zeros_like(
-    function: Handler,
-    a: Any = None,
-    dtype: Any = None,
-    order: Any = "K",
-    subok: bool = True,
-    shape: Any = None,
-    **rest: Any,
-) -> Any:
-    """On the same grid, unless another type is asked for, or a shape that the parameters do not fit.
-
-    Zeros are an ndarray where the grid may have no code for them.
-    """
-    a = rest.pop("prototype", a)
-    shape = a.shape if shape is None else checks.shape_of(shape)
-    grid, storage = a._tensor.grid, a._tensor.format
-    lacks_zero = storage.is_shifted and not storage.is_elastic and function is np.zeros_like
-    if dtype is not None or not subok or (shape != a.shape and grid.blocks) or lacks_zero:
-        return function(stand_in(a), dtype, "C" if order == "K" else order, shape=shape, **rest)
-    job = Job.on(function.__name__, [a._tensor], int(np.prod(shape)))
-    return wrap(results.filled(job, results.destination(job, fitting.blank_like(grid, shape), shape)))
-
-
-@handles_each(REARRANGING, "ones_like full_like", passes="fill_value dtype order subok shape device")
-def _filled_like(function: Handler, a: Any, *args: Any, **kwargs: Any) -> Any:
-    """An ndarray, unless `a` is elastic: its grid may have no code for the value."""
-    if all_quantized(a) and a.elastic:
-        fill = 1 if function is np.ones_like else args[0] if args else kwargs["fill_value"]
-        rest = {key: x for key, x in kwargs.items() if key != "fill_value"}
-        result = _zeros_like(np.empty_like, a, *args[function is np.full_like :], **rest)
-        if np.all(np.isfinite(fill) | np.isnan(fill) & holds_nan(a)):
-            result[...] = fill
-            return result
-    return function(stand_in(a), *args, **kwargs)
+    if isinstance(dst, Plain) and type(src) is not int and not np.can_cast(lifted(src).dtype, dst.dtype, casting):
+        raise TypeError(f"cannot cast {lifted(src).dtype} to {dst.dtype} by the rule {casting!r}")
+    return assign(dst, ..., src, mask_of(where, dst.shape))
 
 
 @handles_each(REARRANGING, "shares_memory may_share_memory", passes="max_work")
 def _shares(function: Handler, a: Any, b: Any, *args: Any, **kwargs: Any) -> bool:
-    if not all_quantized(a, b) or a._tensor.codes.buffer is not b._tensor.codes.buffer:
+    if not all_quantized(
+        a, b
+    ):  # by this, libraries decide whether to copy what np.asarray gave before they write to it
+        return function is np.may_share_memory and any(type(x) is np.ndarray and not x.flags.writeable for x in (a, b))
+    if a._tensor.codes.buffer is not b._tensor.codes.buffer:
         return False
-    line = as_strided(_ORIGIN, (2 * a._tensor.codes.buffer.nbytes + 1,), (1,))
+    line = as_strided(_ORIGIN, (max(x._tensor.codes.extent[1] for x in (a, b)) + 1,), (1,))
     views = (x._tensor.codes for x in (a, b))
     return function(*(as_strided(line[view.start :], view.shape, view.strides) for view in views), *args, **kwargs)

@@ -7,29 +7,15 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from .._base import tracing
 from .._ir import losses
 from .._ir.buffer import Buffer
-from .._ir.expr import Expr
 from .._ir.plan import Builder, Launch, Lowering, Run
-from .._ir.primitives import (
-    Backend,
-    Device,
-    FloatProduct,
-    Gemm,
-    Primitive,
-    Product,
-    Reduction,
-    Select,
-    Stage,
-    outputs_of,
-)
-from .._ir.view import View
-from . import boxed, direct
+from .._ir.primitives import Backend, Device, FloatProduct, Gemm, Primitive, Product, Reduction, Stage, outputs_of
+from . import boxed, operands
 
 DEVICE = Device("numpy", "NumPy reference", f"NumPy {np.__version__}")
 _BRIEF_WORK = 1 << 31
@@ -66,15 +52,14 @@ class Reference:
             primitive = primitive._replace(product=primitive.product.with_floats(lowering)._replace(a_inputs={}))
         note = primitive.note if isinstance(primitive, Stage) else None
         primitive = primitive._replace(note=None) if isinstance(primitive, Stage) else primitive
-        taken: list[Buffer] = []
-        layout = _with_buffers(primitive, taken.append)
+        buffers: list[Buffer] = []
 
-        def in_boxes(buffers: Sequence[Buffer]) -> None:
-            given = iter(buffers)
-            boxed.run(_with_buffers(layout, lambda _: next(given)))
+        def number(buffer: Buffer) -> int:
+            buffers.append(buffer)
+            return len(buffers) - 1
 
-        work, buffers = direct.bound(primitive) or (in_boxes, taken)
-        quiet = np.errstate(all="ignore")(work)
+        layout = operands.with_buffers(primitive, number)
+        quiet = np.errstate(all="ignore")(boxed.bound(layout))
 
         def run(buffers: Sequence[Buffer]) -> None:
             if tracing.active.get() or tracing.counts.get() is not None:
@@ -103,10 +88,10 @@ def _checking(run: Run, note: losses.Note, size: int, count: int) -> Run:
     """The first `count` buffers are those that `run` takes, and the rest are the note's."""
 
     def checking(buffers: Sequence[Buffer]) -> None:
-        losses.current.tally, losses.current.size = tally, _ = losses.Tally(), size
+        losses.current.counters, losses.current.size = counters, _ = losses.Counters(), size
         run(buffers)
-        if tally.beyond or tally.not_finite or not tally.is_settled:
-            note.report(tally, buffers[count:])
+        if counters.beyond or counters.not_finite or not counters.is_settled:
+            note.report(counters, buffers[count:])
 
     return checking
 
@@ -119,13 +104,3 @@ def _memory() -> int:
     with contextlib.suppress(AttributeError, ValueError, OSError):  # macOS adds swap as it needs it
         return 4 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return sys.maxsize  # Windows does not overcommit
-
-
-def _with_buffers(value: Any, change: Callable[[Buffer], Any]) -> Any:
-    if type(value) is View:
-        return View(change(value.buffer), *value[1:])
-    if type(value) is dict:
-        return {name: View(change(view.buffer), *view[1:]) for name, view in value.items()}
-    if isinstance(value, tuple) and value and (type(value) is Select or type(value[0]) not in (int, Expr)):
-        return tuple.__new__(type(value), [_with_buffers(item, change) for item in value])
-    return value

@@ -48,7 +48,7 @@ class OpenCL(Runtime):
 
     def synchronize(self) -> None:
         self.finish()
-        self.ledger.settle()
+        self.counters.settle()
 
     def is_brief(self, amount: int, elements: int) -> bool:
         return amount <= max(8 * self.most_work, work.MEMORY_BOUND * elements)

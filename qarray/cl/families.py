@@ -20,7 +20,7 @@ GEMM.variants.insert(1, exact.VARIANT)
 FLOAT_GEMM.variants[:0] = [float8.VARIANT, *floats.VARIANTS]
 # These have one variant each, made of what the driver's trial has checked.
 MAP = Family("elementwise", [Variant("portable", lambda lowering, _, op, stage: elementwise.run(lowering, op, stage))])
-REDUCE = Family("reduction", [Variant("portable", lambda lowering, _, op, folds: folding.lower(lowering, op, folds))])
+REDUCE = Family("reduction", [Variant("portable", lambda lowering, _, op, folds: folding.run(lowering, op, folds))])
 SORT = Family("sort", [Variant("portable", lambda lowering, _, op, sort: counting.run(lowering, op, sort))])
 SELECT = Family("selection", [Variant("portable", lambda lowering, _, op, keys: selection.run(lowering, op, keys))])
 FAMILIES = (MAP, REDUCE, SELECT, SORT, GEMM, FLOAT_GEMM, ATTENTION)

@@ -17,7 +17,7 @@ from .registry import Choice, Variant
 from .runtime.lowering import Lowering
 from .tuning import NO_TILE, Tile
 
-_FEW_ROWS, _STRETCH = 64, 512
+_FEW_ROWS, _K_BLOCK = 64, 512
 # A thread has room for two sets of sums from 192 columns.
 _LARGE, _SMALL = Tile(128, 192, 256, 8, 5), Tile(128, 64, 256, 8, 4)
 
@@ -30,8 +30,8 @@ def _types(product: Any) -> str | None:
 
 
 def accepts(gemm: Any) -> bool:
-    weights = factors.weights(gemm.product)
-    return _types(gemm.product) is not None and weights is not None and not weights.block
+    weights = factors.unpacked(gemm.product) if _types(gemm.product) else None
+    return weights is not None and not weights.block
 
 
 def suits(gemm: Any) -> bool:
@@ -42,7 +42,7 @@ def suits(gemm: Any) -> bool:
 @functools.cache
 def _kernel(types: str) -> GemmVariant:
     def defines(tile: Tile) -> dict[str, Any]:
-        return {**WGMMA.defines(tile), "FLOAT8": f'"{types}"', "STRETCH": _STRETCH}
+        return {**WGMMA.defines(tile), "FLOAT8": f'"{types}"', "K_BLOCK": _K_BLOCK}
 
     return replace(WGMMA, name="float8", reads_patches=False, pads_left=True, defines=defines)
 

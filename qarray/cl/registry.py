@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .._base.checks import Array
+from .._ir.primitives import FloatProduct, Gemm, Product, Stage
 from .._ir.view import View
 from .runtime.lowering import Lowering
 from .tuning import NO_TILE, Tile, Tuning
@@ -46,6 +47,12 @@ class Choice(NamedTuple):
     @property
     def as_json(self) -> list[object]:
         return [self.variant.name, *self.tile]
+
+    def sums(self, lowering: Lowering, product: Product | FloatProduct) -> View:
+        """Lowers the product with no epilogue, for a `Sample`."""
+        out = lowering.allocate(product.shape, product.acc.dtype)
+        self.variant.lower(lowering, self, "check", Gemm(product, Stage((product.acc,), (out,), {})))
+        return out
 
 
 class ShapeClass(NamedTuple):

@@ -18,6 +18,11 @@ class Tile(NamedTuple):
 NO_TILE = Tile(0, 0, 0, 0)  # for a kernel that has no choice of them
 
 
+def even(extent: int, most: int, step: int) -> int:
+    """The size, a multiple of `step`, of the fewest even pieces of about `most`."""
+    return -(-extent // (-(-extent // most) * step)) * step
+
+
 class Tuning(NamedTuple):
     group: int  # work-items in a group of map and reduce
     vector_bytes: int  # of the widest operand, per load

@@ -32,17 +32,22 @@ class Weights(NamedTuple):
         return bits_of(self.codes.dtype)
 
     @property
-    def is_down(self) -> bool:
+    def is_k_contiguous(self) -> bool:
         return self.k.strides[0] == 1
 
     @property
     def pitch(self) -> int:
-        return (self.columns if self.is_down else self.k).strides[0]
+        return (self.columns if self.is_k_contiguous else self.k).strides[0]
+
+    @property
+    def layout(self) -> tuple[int, int, int]:
+        """Where the codes start, how far apart their matrices are, and how far their lines."""
+        return self.codes.start, self.matrices.strides[0], self.pitch
 
     @property
     def is_aligned(self) -> bool:
         """Whether every line starts on a 16-byte boundary."""
-        return not any(at * self.bits % 128 for at in (self.codes.start, self.matrices.strides[0], self.pitch))
+        return not any(at * self.bits % 128 for at in self.layout)
 
 
 def weights_of(
@@ -50,7 +55,7 @@ def weights_of(
 ) -> Weights | None:
     """For views that broadcast to `(..., depth, columns)`, if a row or a column lies side by side."""
     views = [view or View.of(0, I32) for view in (codes, scale, offset, intercept)]
-    *batch, k, columns = geometry.axes_of(shape, geometry.slots(geometry.layouts((), views)))
+    *batch, k, columns = geometry.axes_of(shape, geometry.slots((), views))
     batch = geometry.merged(batch) if any(any(axis.strides) for axis in batch) else []
     block = max(k.blocks) if any(k.strides[1:]) else 0
     found = Weights(codes, scale, offset, intercept, batch[0] if batch else geometry.unit_axis(4), k, columns, block)
@@ -60,6 +65,6 @@ def weights_of(
         or max(k.extent, *map(abs, k.strides + columns.strides)) >= FAR
     ):
         return None
-    if found.block % 16 or not (found.is_down or columns.strides[0] == 1 or columns.extent == 1):
+    if found.block % 16 or not (found.is_k_contiguous or columns.strides[0] == 1 or columns.extent == 1):
         return None
     return found

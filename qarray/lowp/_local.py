@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from .._array import delivered
 from .._engine import local, product, results, shaping
 from .._engine.epilogue import Epilogue
 from .._engine.job import Job, plain
 from .._engine.tensor import Tensor
 from .._ir.expr import F32
-from .._ops.arguments import delivered
 from .._ops.geometry import image_axes, pair, window_on
 from ._calls import Call, argument, validated
 
@@ -53,7 +53,7 @@ def reshape_weights(w: Any, bias: Any = None) -> Call:
             result = Tensor(out, flat.grid.changed(lambda view: view, blocks))
             row = result.indexed([*map(range, outer[:-1]), depth, range(outer[-1])])
             results.requantize(job, addend.operand(), row)
-        return delivered(result, None)
+        return delivered(result)
 
     return Call(shape, weights.dtype, run)
 
@@ -75,7 +75,7 @@ def im2col(
 
     def run() -> Any:
         source = images.operand()
-        return delivered(local.im2col(Job.on("im2col", [source], math.prod(shape)), source, window, bool(bias)), None)
+        return delivered(local.im2col(Job.on("im2col", [source], math.prod(shape)), source, window, bool(bias)))
 
     return Call(shape, images.dtype, run)
 
@@ -90,7 +90,7 @@ def col2im(columns: Any, output_size: Any) -> Call:
 
     def run() -> Any:
         source = given.operand().transposed((0, 2, 1))
-        return delivered(shaping.copied(source, shape, Job.on("col2im", [source])), None)
+        return delivered(shaping.copied(source, shape, Job.on("col2im", [source])))
 
     return Call(shape, given.dtype, run)
 
@@ -118,6 +118,6 @@ def locally_connected_matmul(a: Any, b: Any) -> Call:
         weights = weights.indexed([range(positions), *[None] * (len(rows.shape) - 3), *map(range, right.shape[1:])])
         sums = product.matmul(job, rows, weights, (*rows.shape[:-1], shape[-1]), Epilogue())
         sums = sums if outer else sums.indexed([range(positions), 0, range(shape[-1])])
-        return delivered(sums.transposed([*range(1, inner + 1), 0, inner + 1]), None)
+        return delivered(sums.transposed([*range(1, inner + 1), 0, inner + 1]))
 
     return Call(shape, F32, run)

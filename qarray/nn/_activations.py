@@ -11,8 +11,7 @@ from .._base import checks
 from .._interop.runtimes.table import runtime_for
 from .._ir.activations import GELU, HARDSWISH, LEAKY_RELU, SIGMOID, SILU
 from .._ir.operations import UFUNCS, Operation
-from .._ops.evaluation import evaluate, single
-from .._ops.fusion import Traced, traced_call
+from .._ops.elementwise import evaluate
 from .._ops.runtimes import by_runtime
 
 
@@ -49,9 +48,6 @@ def hardswish(x: Any, *, qtype: Any = None, rounding: Any = "half_even") -> Any:
 
 
 def _applied(operation: Operation, x: Any, qtype: Any, rounding: Any = "half_even", **numbers: float) -> Any:
-    if isinstance(x, Traced):
-        options = {"qtype": qtype, "rounding": rounding != "half_even" or None}
-        return traced_call(operation, (x, *numbers.values()), options)
     if runtime_for(rounding) is not None:
         return by_runtime(operation.name, {"x": x}, *numbers.values(), rounding=rounding, qtype=qtype)
-    return evaluate(operation.name, single(operation, 1 + len(numbers)), {"x": x, **numbers}, qtype, rounding=rounding)
+    return evaluate(operation, {"x": x, **numbers}, qtype, rounding=rounding)

@@ -7,17 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from .._array import QArray, is_number, operand
-from .._base import checks, settings
-from .._base.recording import traceable
-from .._engine import attention, product, results
-from .._engine.grid import Wanted, resolve, usual
+from .._array import QArray, delivered, is_number, operand
+from .._base import checks
+from .._engine import attention, product, rules
+from .._engine.grid import Wanted, resolve
 from .._engine.job import Job
 from .._engine.planning import planned
 from .._engine.tensor import Tensor
+from .._ir import graph
 from .._ir.expr import BOOL, F32
+from .._ir.recording import StandIn, traceable
 from .._ir.view import View
-from .._ops.arguments import delivered, named
+from .._ops.arguments import named
 
 
 @traceable
@@ -41,16 +42,17 @@ def scaled_dot_product_attention(
     """
     operands = operand("query", query), operand("key", key), operand("value", value)
     mask = attn_mask
-    if mask is not None and not isinstance(mask, QArray):
-        mask = checks.real_array("attn_mask", mask)
+    if mask is not None:
+        mask = mask if isinstance(mask, QArray) else checks.real_array("attn_mask", mask)
         if mask.dtype.kind in "iu":
             raise TypeError(f"attn_mask must hold booleans, or floats to add to the scores; got {mask.dtype}")
     mask = None if mask is None else operand("attn_mask", mask, BOOL if mask.dtype == BOOL else F32)
-    if scale is not None and not (is_number(scale) and math.isfinite(scale)):
+    if scale is not None and not (is_number(scale) and (isinstance(scale, StandIn) or math.isfinite(scale))):
         raise ValueError(f"scale must be a finite number; got {scale!r}")
-    factor = None if scale is None else View.of(scale, F32)
+    factor = None if scale is None else operand("scale", scale).codes
     how = causality(dropout_p, is_causal), bool(enable_gqa), named(qtype)
-    return delivered(planned(attended, *operands, mask, factor, None, *how), None)
+    length = (recorder := graph.recorder()) and recorder.keys  # a run-time number of them
+    return delivered(planned(attended, *operands, mask, factor, length, *how), qtype)
 
 
 def causality(dropout_p: Any, is_causal: Any) -> str | None:
@@ -77,7 +79,6 @@ def attended(
     operands = query, key, value
     shape = attention.result_shape(query.shape, key.shape, value.shape, mask.shape if mask else None, groups)
     job = Job.on("attention", operands, product.work((*shape[:-1], key.shape[-2]), query.shape[-1] + shape[-1]))
-    target = resolve(qtype, shape) if qtype else results.unfitted([*operands])
-    target = target or usual(results.widest(operands, settings.get("result")))
+    target = resolve(qtype, shape) if qtype else rules.of_product(operands) or rules.inexact(operands)
     scale = scale or View.of(1 / math.sqrt(query.shape[-1]), F32)
     return attention.attend(job, operands, mask, shape, scale, causal, target, length)

@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from .._array import QArray, operand
+from .._array import QArray, delivered, operand
 from .._base import checks
 from .._base.checks import Shape
-from .._base.recording import traceable
 from .._engine import convolution, local, product
 from .._engine.job import Job
 from .._engine.planning import planned, typed
 from .._engine.tensor import Tensor
 from .._interop.runtimes.table import runtime_for
 from .._ir.expr import F32
+from .._ir.recording import traceable
 from .._ir.view import inverse
-from .._ops.arguments import clamp_of, delivered, named
+from .._ops.arguments import clamp_of, named
 from .._ops.geometry import image_axes, spreading_window, window_on
 from .._ops.matmul import Layer, epilogue_of, job_of, matmul
 
@@ -56,7 +56,7 @@ def conv2d(
     """
     operands, geometry = _operands(x, w, bias, rounding), typed(stride, padding, dilation, groups, layout)
     how = (*clamp_of(activation), named(qtype), rounding)
-    return delivered(planned(_convolved, "conv2d", *operands, geometry, *how), None)
+    return delivered(planned(_convolved, "conv2d", *operands, geometry, *how), qtype)
 
 
 def _operands(x: Any, w: Any, bias: Any, rounding: Any) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -109,7 +109,7 @@ def conv_transpose2d(
     """
     geometry = typed(stride, padding, output_padding, dilation, groups, layout)
     how = (*clamp_of(activation), named(qtype), rounding)
-    return delivered(planned(_transposed, *_operands(x, w, bias, rounding), geometry, *how), None)
+    return delivered(planned(_transposed, *_operands(x, w, bias, rounding), geometry, *how), qtype)
 
 
 def _transposed(images: Tensor, filters: Tensor, bias: Tensor | None, geometry: Any, *arguments: Any) -> Tensor:
@@ -160,9 +160,7 @@ def locally_connected2d(
     how = epilogue_of([images, filters], None, shape, None, *clamp_of(activation), named(qtype), rounding)
     how = how._replace(bias=addend)
     job = Job.on("locally_connected2d", [images, filters], product.work(shape, math.prod(filters.shape[2:])))
-    if images.format.is_uniform and filters.format.is_uniform:
-        images, filters = product.narrowed(job, images, filters, (), (1,))
-    return delivered(local.layer(job, images, filters, window, how), None)
+    return delivered(local.layer(job, images, filters, window, how), qtype)
 
 
 def _checked_bias(bias: Tensor, shape: Shape, shapes: str) -> Tensor:

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from .._array import is_number, operand
+from .._array import delivered, is_number, operand
 from .._base import checks
 from .._base.checks import Shape
-from .._base.recording import traceable
-from .._engine import rows, runtimes
+from .._engine import results, rows, rules, runtimes
 from .._engine.grid import resolve
 from .._engine.job import Job, float_type, values
 from .._engine.planning import planned
@@ -21,9 +20,9 @@ from .._interop.runtimes.table import runtime_for
 from .._ir import expr as e
 from .._ir.expr import F32
 from .._ir.primitives import Fold
+from .._ir.recording import traceable
 from .._ir.view import View
-from .._ops.arguments import delivered, named
-from .._ops.evaluation import storage_like
+from .._ops.arguments import named
 
 _AFFINE = ("weight", "bias")
 
@@ -43,7 +42,7 @@ def softmax(
     if not is_number(beta) or not 0 < beta < math.inf:
         raise ValueError(f"beta must be a positive number; got {beta!r}")
     factor, axes = None if beta == 1 else View.of(beta, float_type(source)), (dim_of(dim, axis, len(source.shape)),)
-    return delivered(planned(_softmax, source, axes, factor, named(qtype), rounding), None)
+    return delivered(planned(_softmax, source, axes, factor, named(qtype), rounding), qtype)
 
 
 def _softmax(source: Tensor, axes: Shape, beta: View | None, qtype: Any, rounding: Any) -> Tensor:
@@ -51,14 +50,14 @@ def _softmax(source: Tensor, axes: Shape, beta: View | None, qtype: Any, roundin
     if (runtime := runtime_for(rounding)) is not None:
         call = runtimes.checked(runtime, "softmax", [source], target)
         return runtimes.reduced(call, job, source, axes, None, beta or View.of(1, F32))
-    real, rule = values(source), float_rule(rounding)
+    real, rule = values(results.unrounded(source)), float_rule(rounding)
     real = real.then(real.expr * e.variable("beta", beta.dtype), {"beta": beta}) if beta else real
     job.check_room(source.shape, real.expr.dtype)
     peak = Fold("peak", e.at_least, real.expr)
     total = Fold("total", e.add, e.exp(real.expr - peak.result))
     # The largest share is that of the peak, whose power is 1.
     share, largest = real.then(total.expr / total.result), e.divide(1, total.result)
-    return rows.scaled(job, share, axes, (peak, total), target or storage_like(source), largest, rule)
+    return rows.scaled(job, share, axes, (peak, total), target or rules.inexact([source]), largest, rule)
 
 
 @traceable
@@ -88,7 +87,7 @@ def _normalized(op: str, source: Tensor, normalized_shape: Any, weight: Any, bia
         raise ValueError(f"eps must be a number, 0 or more; got {eps!r}")
     affine = [None if value is None else operand(name, value, F32) for name, value in zip(_AFFINE, (weight, bias))]
     small = View.of(eps, float_type(source))
-    return delivered(planned(_norm, op, source, *affine, inner, small, named(qtype)), None)
+    return delivered(planned(_norm, op, source, *affine, inner, small, named(qtype)), qtype)
 
 
 def _norm(
@@ -101,7 +100,7 @@ def _norm(
     target, job = qtype and resolve(qtype, source.shape), Job.on(op, [source])
     job.check_room(source.shape, source.codes.dtype)
 
-    real, axes = values(source), tuple(range(len(source.shape) - len(inner), len(source.shape)))
+    real, axes = values(results.unrounded(source)), tuple(range(len(source.shape) - len(inner), len(source.shape)))
     dtype = real.expr.dtype
     count, small = (e.variable(name, dtype) for name in ("count", "eps"))
     folds = [Fold("total", e.add, real.expr)] * (op == "layer_norm")
@@ -112,7 +111,7 @@ def _norm(
     for name, formula in affine.items():
         combine = e.multiply if name == "weight" else e.add
         result = result.then(combine(result.expr, formula.expr.to(dtype)), formula.inputs)
-    return rows.scaled(job, result, axes, tuple(folds), target or storage_like(source))
+    return rows.scaled(job, result, axes, tuple(folds), target or rules.inexact([source]))
 
 
 def dim_of(dim: Any, axis: Any, ndim: int) -> int:

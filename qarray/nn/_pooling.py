@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from .._array import operand
+from .._array import delivered, operand
 from .._base import checks
 from .._base.checks import Shape
-from .._base.recording import traceable
-from .._engine import reductions, results, runtimes
+from .._engine import reductions, results, rules, runtimes
 from .._engine.grid import Grid
 from .._engine.job import Formula, Job, kept, plain, values
 from .._engine.planning import planned, typed
@@ -22,9 +21,9 @@ from .._interop.runtimes.method import Pool
 from .._interop.runtimes.table import runtime_for
 from .._ir import expr as e
 from .._ir.expr import F32, I32, I64
+from .._ir.recording import traceable
 from .._ir.view import View, inverse
-from .._ops.arguments import delivered, named, target_of
-from .._ops.evaluation import finished
+from .._ops.arguments import named, target_of
 from .._ops.geometry import image_axes, window_on
 
 _WINDOW_AXES, _SMALL_WINDOW = (3, 4), 9
@@ -45,7 +44,7 @@ def max_pool2d(
 ) -> Any:
     """The greatest value in each window: on the grid of ``x``, or rounded onto ``qtype``. Padding never wins."""
     geometry = typed(kernel_size, stride, padding, dilation, ceil_mode, layout)
-    return delivered(planned(_max_rounded, operand("x", x), geometry, named(qtype), rounding), None)
+    return delivered(planned(_max_rounded, operand("x", x), geometry, named(qtype), rounding), qtype)
 
 
 def _max_rounded(source: Tensor, geometry: Any, qtype: Any, rounding: Any) -> Tensor:
@@ -118,9 +117,9 @@ def avg_pool2d(
     rounding: Any = "half_even",
     layout: str = "NCHW",
 ) -> Any:
-    """The mean of each window, from an exact sum of codes, rounded onto ``qtype`` or a fitted grid."""
+    """The mean of each window, from an exact sum of codes, as floats or rounded onto ``qtype``."""
     geometry = typed(kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, layout)
-    return delivered(planned(_averaged, operand("x", x), geometry, named(qtype), rounding), None)
+    return delivered(planned(_averaged, operand("x", x), geometry, named(qtype), rounding), qtype)
 
 
 def _averaged(source: Tensor, geometry: Any, qtype: Any, rounding: Any) -> Tensor:
@@ -164,9 +163,8 @@ def _averaged(source: Tensor, geometry: Any, qtype: Any, rounding: Any) -> Tenso
         terms = values(Tensor(windows, images.grid))
     sums = plain(job.folded(terms, _WINDOW_AXES, e.add).reshape(nhwc).transposed(back))._replace(order=axes)
     total = sums.expr.to(F32) * e.variable("scale", F32) if images.format.is_affine else sums.expr
-    return finished(
-        job, sums.then(total / e.variable("divisor", F32).to(total.dtype), inputs), source, target, blocks, rule
-    )
+    real = sums.then(total / e.variable("divisor", F32).to(total.dtype), inputs)
+    return rules.finished(job, real, source, target, blocks, rule)
 
 
 @traceable
@@ -180,7 +178,7 @@ def mean(
     qtype: Any = None,
     rounding: Any = "half_even",
 ) -> Any:
-    """The mean over ``dim`` (or ``axis``), one axis or several, rounded onto ``qtype`` or a fitted grid."""
+    """The mean over ``dim`` (or ``axis``), one axis or several, as floats or rounded onto ``qtype``."""
     source = operand("x", x)
     if dim is not None and axis is not None:
         raise TypeError("dim and axis are the same thing; give one of them")
@@ -189,7 +187,7 @@ def mean(
     axes = tuple(sorted({checks.axis_of(item, len(source.shape), "dim") for item in listed}))
     if any(source.shape[axis] == 0 for axis in axes):
         raise ValueError(f"x of shape {source.shape} has nothing to average over axes {axes}")
-    return delivered(planned(_mean, source, axes, bool(keepdim or keepdims), named(qtype), rounding), None)
+    return delivered(planned(_mean, source, axes, bool(keepdim or keepdims), named(qtype), rounding), qtype)
 
 
 def _mean(source: Tensor, axes: Shape, keeps: bool, qtype: Any, rounding: Any) -> Tensor:
@@ -200,7 +198,9 @@ def _mean(source: Tensor, axes: Shape, keeps: bool, qtype: Any, rounding: Any) -
         found = runtimes.reduced(call, job, source, axes, None, reductions.count(source, axes))
         return Tensor(found.codes.reshape(shape), found.grid)
     rule = float_rule(rounding)
-    return finished(job, plain(reductions.mean(job, source, axes).reshape(shape)), source, target, (), rule)
+    return rules.finished(
+        job, plain(reductions.mean(job, results.unrounded(source), axes).reshape(shape)), source, target, (), rule
+    )
 
 
 def _window(shape: Shape, axes: Shape, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Window:
@@ -234,7 +234,7 @@ def _counts(window: Window, image: list[int], positions: Shape, with_padding: bo
 
 def _one_grid_per_plane(job: Job, images: Tensor) -> Tensor:
     if {1, 2} & set(images.varying):
-        return results.as_int32(job, images)
+        return results.as_floats(job, images)
     images = images.unblocked([0, 3])
     blocks = images.grid.blocks and (images.grid.blocks[0], 0, 0, images.grid.blocks[3])
     return Tensor(images.codes, images.grid.changed(lambda view: view, blocks))

@@ -6,19 +6,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._array import QArray, operand
+from .._array import QArray, delivered, lifted, operand
+from .._array.writes import mask_of
 from .._base import checks
 from .._base.checks import Array
-from .._base.recording import traceable
-from .._engine import product, ranking, results, search
+from .._engine import decisions, indexing, product, search
 from .._engine.job import Job
 from .._engine.planning import planned
 from .._engine.tensor import Tensor
-from .._formats.integers import TINY
 from .._ir import graph
 from .._ir.expr import F32, I64
+from .._ir.recording import traceable
 from .._ir.view import View
-from .._ops.arguments import delivered
+from .._ops.gathers import ranked
 from .._ops.matmul import result_shape
 from ._normalization import dim_of
 
@@ -37,14 +37,10 @@ def topk(
     They always come in order, and equal values in the order of their indices. An ndarray is ranked as float32.
     """
     source = operand("x", x, F32)
-    ndim = len(source.shape)
-    dim = dim_of(dim, axis, ndim)
-    k = checks.integer("k", k, 0, source.shape[dim])
-    rows = source.transposed([*range(dim), *range(dim + 1, ndim), dim])
-    indices = np.moveaxis(np.array(planned(ranking.indices, "topk", rows, k, bool(largest)).read()), -1, dim)
-    key: list[Array] = list(np.indices(indices.shape, sparse=True))
-    key[dim] = indices
-    return TopK((x if isinstance(x, QArray) else np.asarray(x))[tuple(key)], indices)
+    dim = dim_of(dim, axis, len(source.shape))
+    indices = ranked("topk", source, dim, checks.integer("k", k, 0, source.shape[dim]), bool(largest))
+    x = x if isinstance(x := lifted(x), QArray) else np.asarray(x)
+    return TopK(x[indexing.along_axis(indices.shape, indices, dim)], indices)
 
 
 @traceable
@@ -72,14 +68,11 @@ def matmul_topk(a: Any, b: Any, k: int, *, largest: bool = True, where: Any = No
     def best(is_exact: bool) -> Tensor:
         return planned(_best, left, right, allowed, indices, bool(largest), is_exact, job.backend)
 
-    found = best(is_exact := search.is_exact(left, right) and results.float_option() is None and indices.size > 0)
-    if is_exact and not ((scale := found.grid.scale.read()).min() >= TINY and scale.max() < np.inf):
-        found = best(is_exact := False)
-    if not is_exact and not (left.format.is_float or right.format.is_float) and results.float_option() is None:
-        found = results.as_int32(job, found, left, right)
+    is_exact = search.is_exact(left, right) and graph.can_read(left.grid.scale, right.grid.scale)
+    found = best(is_exact and graph.on_host(decisions.hold_product, left.grid.scale, right.grid.scale)[0])
     if is_vector:
         found = found.indexed([*map(range, full[:-2]), 0, range(k)])
-    return TopK(delivered(found, None), delivered(Tensor.plain(indices.reshape(found.shape)), None))
+    return TopK(delivered(found), delivered(Tensor.plain(indices.reshape(found.shape))))
 
 
 def _best(a: Tensor, b: Tensor, mask: View | None, indices: View, largest: bool, exact: bool, backend: Any) -> Tensor:
@@ -87,11 +80,8 @@ def _best(a: Tensor, b: Tensor, mask: View | None, indices: View, largest: bool,
 
 
 def _mask(where: Any, shape: tuple[int, ...], k: int) -> View:
-    """`compile` gives a view."""
-    if (mask := where if type(where) is View else np.asarray(where)).dtype != bool:
-        raise TypeError(f"where must hold booleans; got {mask.dtype}")
-    checks.broadcasts_to("where", mask.shape, "the product", shape)
-    view = mask if isinstance(mask, View) else View.borrow(mask)
+    view = mask_of(np.asarray(where) if where is True else where, shape, "the product")
+    assert view is not None
     graph.on_host(_check_enough, view, shape[-1], k, remembers=False)
     return view
 

@@ -15,7 +15,7 @@ from .._base.checks import Array, Shape
 from .._formats.qtype import QType, additions
 from . import _diagnosis, _suspects
 from ._call import Call
-from ._parameters import intercepts, per_element
+from ._parameters import float_values, per_element
 
 
 def assert_codes_equal(
@@ -47,7 +47,7 @@ def assert_codes_equal(
             raise TypeError("unrounded needs a grid to be rounded onto: make actual or expected a QArray")
         if unrounded.shape != got.shape:
             raise ValueError(f"unrounded must have the codes' shape {got.shape}; got {unrounded.shape}")
-    parameters = [(*per_element(qtype, got.shape), intercepts(qtype, got.shape)) for qtype in grids]
+    parameters = [per_element(qtype, got.shape) for qtype in grids]
     same_grid = len(grids) < 2 or (all(map(np.array_equal, *parameters)) and _is_alike(*grids))
     if grids and grids[0].table is not None and same_grid:
         return _assert_levels_close(got, wanted, grids[0], atol)
@@ -102,9 +102,9 @@ def assert_within_steps(q: QArray | ArrayLike, reference: QArray | ArrayLike, st
     codes, wanted = _codes("q", q), _values(reference)
     _same_shape("the reference", codes.shape, wanted.shape)
     qtype = next((side.qtype for side in (q, reference) if isinstance(side, QArray)), QType("int32", 1))
-    scale, offset = per_element(qtype, codes.shape)
+    scale, offset, intercept = per_element(qtype, codes.shape)
     with np.errstate(all="ignore"):
-        exact = (wanted - (intercept := intercepts(qtype, codes.shape))) / scale
+        exact = (wanted - intercept) / scale
         distance = np.abs(codes - exact - offset)
         # An output stage rounds to float32 four times on the way to its steps, and "acl" once more with the offset.
         slack = 2.0**-22 * np.abs(exact) + 2.0**-24 * np.abs(exact + offset)
@@ -184,9 +184,9 @@ def _assert_within_spacings(q: QArray, reference: Array, steps: float) -> None:
     _same_shape("the reference", q.shape, reference.shape)
     storage, found = q._tensor.format, q.dequantize().astype(np.float64)
     rank = np.minimum(abs(storage.ranks(q.codes)), storage.high - 1)
-    below, above = (storage.values(storage.codes_of(r), np.ones(()), np.zeros(())) for r in (rank, rank + 1))
+    below, above = (float_values(storage, storage.codes_of(r)) for r in (rank, rank + 1))
     with np.errstate(all="ignore"):
-        rounded = storage.values(storage.nearest_codes(reference), np.ones(()), np.zeros(()))
+        rounded = float_values(storage, storage.nearest_codes(reference))
         is_same = ~np.isfinite(found) & ((found == rounded) | (np.isnan(found) & np.isnan(reference)))
         distance = np.where(is_same, 0, (abs(found - reference) - 2.0**-24 * abs(reference)) / (above - below))
     _report_values(found, reference, distance, steps)
@@ -216,8 +216,8 @@ def _values(reference: Any) -> Array:
         return checks.real_array("reference", reference).astype(np.float64)
     if not reference._tensor.format.is_uniform:
         return reference.dequantize().astype(np.float64)
-    (scale, offset), codes = per_element(qtype := reference.qtype, reference.shape), reference.codes
-    real = (codes - offset) * scale.astype(np.float64) + intercepts(qtype, codes.shape)
+    (scale, offset, intercept), codes = per_element(qtype := reference.qtype, reference.shape), reference.codes
+    real = (codes - offset) * scale.astype(np.float64) + intercept
     return np.where(codes == qtype.missing, np.nan, real)
 
 

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from .._base.checks import Array, Shape
 from .._formats.format import Format
 from .._formats.qtype import QType
-from ._parameters import intercepts, per_element
+from ._parameters import float_values, per_element
 
 T = TypeVar("T")
 Window = Sequence[range]
@@ -113,25 +113,21 @@ def floats(draw: st.DrawFn, window: Window, storage: Format, low: float, high: f
 def _rank_from(storage: Format, end: float, side: int) -> int:
     """Of the finite value nearest to `end` on that side of it."""
     code = storage.nearest_codes(np.array(end))
-    rank = int(storage.ranks(code)) + side * int((float(_values(storage, code)) - end) * side < 0)
+    rank = int(storage.ranks(code)) + side * int((float(float_values(storage, code)) - end) * side < 0)
     return min(max(rank, storage.low), storage.high)
-
-
-def _values(storage: Format, codes: Array) -> Array:
-    return storage.values(codes, np.ones(()), np.zeros(())).astype(np.float64)
 
 
 def _between_floats(draw: st.DrawFn, window: Window, storage: Format) -> Array:
     """Values of the storage, the ties between them, and a hair to either side of those."""
     rank, which = storage.ranks(floats(draw, window, storage, -FLOAT_REACH, FLOAT_REACH)), noise(draw, window) & 3
-    value, neighbour = (_values(storage, storage.codes_of(r)) for r in (rank, rank + 1))
+    value, neighbour = (float_values(storage, storage.codes_of(r)).astype(np.float64) for r in (rank, rank + 1))
     tie = ((value + neighbour) / 2).astype(np.float32)
     return np.choose(which, [value, tie, np.nextafter(tie, tie + 1), np.nextafter(tie, tie - 1)]).astype(np.float32)
 
 
 def reals(draw: st.DrawFn, window: Window, qtype: QType) -> Array:
     """Finite float32 values on the grid, at its ties, a hair from its ties, in between, and past its ends."""
-    kind, (scale, offset) = qtype._storage.base, per_element(qtype, shape_of(window))
+    kind, (scale, offset, intercept) = qtype._storage.base, per_element(qtype, shape_of(window))
     if kind.is_float:
         return _between_floats(draw, window, kind)
     levels = getattr(kind, "levels", None)
@@ -146,8 +142,6 @@ def reals(draw: st.DrawFn, window: Window, qtype: QType) -> Array:
         steps = np.interp(steps, np.arange(len(levels)), levels) + beyond * kind.last_step * abs(levels).max()
     largest = np.finfo(np.float32).max
     with np.errstate(over="ignore", under="ignore"):
-        x = np.clip(steps * scale.astype(np.float64) + intercepts(qtype, shape_of(window)), -largest, largest).astype(
-            np.float32
-        )
+        x = np.clip(steps * scale.astype(np.float64) + intercept, -largest, largest).astype(np.float32)
         nudged = np.nextafter(x, np.where(which == 4, -largest, largest))
     return np.where((which == 4) | (which == 5), nudged, x)

@@ -12,7 +12,7 @@ from .._formats.format import FLOAT_RULES, RULES
 from .._formats.qtype import QType
 from .._ops.creation import quantize
 from .._options import options
-from ._parameters import intercepts, per_element
+from ._parameters import per_element
 
 _HALF_UP = "rounding ties up, as floor(t + 0.5) does"
 # An error of one code fits a given pair of rules one time in four by chance, so one or two prove nothing.
@@ -29,16 +29,13 @@ def by_rounding(codes: Array, qtype: QType, unrounded: QArray | Array) -> list[s
 
 
 def _roundings(qtype: QType, unrounded: QArray | Array) -> Iterator[tuple[str, Array]]:
-    for rule in (
-        RULES
-        if isinstance(unrounded, QArray) and qtype._storage.is_affine and unrounded._tensor.format.is_affine
-        else FLOAT_RULES
-    ):
+    are_integers = isinstance(unrounded, QArray) and qtype._storage.is_affine and unrounded._tensor.format.is_affine
+    for rule in RULES if are_integers else FLOAT_RULES:
         yield f"rounding={rule!r}", quantize(unrounded, qtype, rounding=rule).codes
     if not qtype._storage.is_uniform:
         return
-    storage, (scale, offset) = qtype._storage, per_element(qtype, unrounded.shape)
-    x = np.asarray(unrounded, np.float32) - intercepts(qtype, unrounded.shape)
+    storage, (scale, offset, intercept) = qtype._storage, per_element(qtype, unrounded.shape)
+    x = np.asarray(unrounded, np.float32) - intercept
     t = (x / scale).astype(np.float64)
     mistakes = {_HALF_UP: np.floor(t + 0.5), "rounding down, as >> does": np.floor(t)}
     mistakes["rounding towards zero, as a cast does"] = np.trunc(t)

@@ -82,7 +82,8 @@ def laid_out(codes: Array, qtype: QType, order: Shape, cuts: Sequence[str]) -> D
         back = tuple(map(order.index, range(len(order))))
         view, steps = view.transpose(back), steps + (".T" if len(back) == 2 else f".transpose{back}")
     drawn = object.__new__(DrawnQArray)
-    drawn._tensor, drawn._base, drawn._steps = view._tensor, base, steps
+    drawn._held, drawn._owner, drawn._version = view._tensor, view._owner, view._version
+    drawn._base, drawn._steps = base, steps
     return drawn
 
 

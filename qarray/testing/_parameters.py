@@ -5,16 +5,18 @@ from __future__ import annotations
 import numpy as np
 
 from .._base.checks import Array, Shape
+from .._formats.format import Format
 from .._formats.qtype import QType
 
 
-def per_element(qtype: QType, shape: Shape) -> tuple[Array, Array]:
-    """The float32 scale and int64 offset of every element of an array of `shape`."""
-    return _spread(qtype.scale, qtype, shape), _spread(qtype.offset.astype(np.int64), qtype, shape)
+def per_element(qtype: QType, shape: Shape) -> tuple[Array, ...]:
+    """The float32 scale, int64 offset and intercept of every element of an array of `shape`."""
+    return tuple(_spread(x, qtype, shape) for x in (qtype.scale, qtype.offset.astype(np.int64), qtype.intercept))
 
 
-def intercepts(qtype: QType, shape: Shape) -> Array:
-    return _spread(qtype.intercept, qtype, shape)
+def float_values(storage: Format, codes: Array) -> Array:
+    """Of a float storage, which has no parameters."""
+    return storage.values(codes, np.ones(()), np.zeros(()))
 
 
 def _spread(parameter: Array, qtype: QType, shape: Shape) -> Array:

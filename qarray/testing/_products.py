@@ -119,8 +119,8 @@ class Product(NamedTuple):
         how = epilogue_of(factors, None, sums.shape, bias, *arguments, layer=self.layer)
         view = View.of(sums, I32 if self.x._tensor.format.bits <= 8 and abs(sums).max() < 2**30 else I64)
         acc = plain(view).then(plain(view).expr.to(I64) if bias and not how.call else plain(view).expr)
-        scales = (View.of(np.reshape(q.scale, (1, -1)), F32) for q in (self.x, self.w))
-        return epilogue.finish(Job.on("output_stage", [view]), acc, *scales, how).codes.read()  # type: ignore[call-arg, arg-type]
+        x_scale, w_scale = (View.of(np.reshape(q.scale, (1, -1)), F32) for q in (self.x, self.w))
+        return epilogue.finish(Job.on("output_stage", [view]), acc, (), x_scale, w_scale, how).codes.read()
 
 
 def _patches(call: Call, rows: Array) -> Array:

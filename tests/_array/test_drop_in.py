@@ -107,6 +107,6 @@ def test_dlpack():
         q.__dlpack__(copy=False)
 
 
-def test_compile_names_an_einsum_view_as_what_it_lacks():
-    with pytest.raises(TypeError, match=r"np\.einsum, which has no kernel"):
-        qa.compile(lambda q: np.einsum("ii->i", q), strict=True)(qa.quantize(X))
+def test_compile_takes_an_einsum_view():
+    q = qa.quantize(X)
+    assert_equal(values(qa.compile(lambda q: np.einsum("ii->i", q), strict=True)(q)), values(q).diagonal())

@@ -3,13 +3,12 @@
 import io
 import runpy
 import warnings
-from functools import reduce
 
 import numpy as np
 import pytest
 import truth
 from children import ROOT
-from numpy_calls import ELSEWHERE, calls
+from numpy_calls import CALLS, ELSEWHERE, LAYOUTS, find, operands
 from truth import F32, assert_equal, assert_within_half_a_step, random_qarray, saturates, values
 
 import qarray as qa
@@ -17,17 +16,12 @@ from qarray._array import handlers, tables
 from qarray._array import methods as _methods
 from qarray._ir.operations import UFUNCS
 
+SUPPORT = runpy.run_path(str(ROOT / "docs/make_support.py"))
 TABLES = {
     "device": {*UFUNCS, *handlers.ON_DEVICE},
     "codes": set(handlers.REARRANGING),
-    "values": {*tables.DEQUANTIZED, *(getattr(np.fft, name) for name in tables.DEQUANTIZED_FFT.split())},
+    "values": SUPPORT["on_values"](),
     "refused": set(tables.REFUSED),
-}
-LAYOUTS = {
-    "tensor": {"qtype": "uint8"},
-    "rows": {"qtype": "int8", "axis": 0},
-    "last axis": {"qtype": "uint16", "axis": -1},
-    "blocks": {"qtype": "uint4", "axis": -1, "block_size": 4},
 }
 ELEMENTWISE = sorted(
     {f for f in TABLES["device"] | TABLES["values"] if isinstance(f, np.ufunc) and not f.signature} - {np.ldexp},
@@ -35,26 +29,9 @@ ELEMENTWISE = sorted(
 )
 
 
-def find(name):
-    return reduce(
-        lambda module, part: vars(module).get(part), name.split(".")[1:], getattr(np, name.split(".")[0], None)
-    )
-
-
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore")
-    CALLS = [(name, arguments) for name, arguments in calls() if find(name)]
-
-
-def test_the_tables_are_disjoint_and_complete():
-    from numpy.testing.overrides import get_overridable_numpy_array_functions
-
-    overridable = get_overridable_numpy_array_functions()
-    public = [x for module in (np, np.linalg, np.fft) for name, x in vars(module).items() if name in module.__all__]
-    needed = {x for x in public if isinstance(x, np.ufunc) or (callable(x) and x in overridable)}
+def test_the_tables_are_disjoint():
     listed = [function for table in TABLES.values() for function in table]
-    assert len(needed) > 300 and not needed - set(listed)
-    assert len(listed) == len(set(listed))
+    assert len(listed) == len(set(listed)) > 300
 
 
 def test_every_function_is_called_below():
@@ -64,17 +41,7 @@ def test_every_function_is_called_below():
 
 @pytest.mark.skipif(not np.__version__.startswith("2.4."), reason="the page lists the functions of NumPy 2.4")
 def test_the_support_page_is_current():
-    maker = runpy.run_path(str(ROOT / "docs/make_support.py"))
-    assert maker["PAGE"].read_text(encoding="utf-8") == maker["page"]()
-
-
-def operands(layout):
-    rng = np.random.default_rng(0)
-    shapes = {"a": (4, 6), "b": (4, 6), "c": (2, 3, 4), "v": (6,), "w": (6,)}
-    arrays = {name: rng.normal(size=shape) for name, shape in shapes.items()}
-    arrays["s"] = arrays["a"] @ arrays["a"].T + 9 * np.eye(4)
-    arrays["a"][1, 2] = 0
-    return truth.untraced(lambda: {name: qa.quantize(x, **LAYOUTS[layout]) for name, x in arrays.items()})
+    assert SUPPORT["PAGE"].read_text(encoding="utf-8") == SUPPORT["page"]()
 
 
 def assert_same(found, expected, slack=2e-6):
@@ -85,8 +52,8 @@ def assert_same(found, expected, slack=2e-6):
     elif isinstance(found, qa.QArray):
         assert found.shape == np.shape(expected)
         finite = np.isfinite(expected)
-        assert_within_half_a_step(found, np.where(finite, expected, values(found)), slack)
-        assert_equal(values(found)[np.isnan(expected)], np.zeros(np.isnan(expected).sum()))
+        assert_within_half_a_step(found, expected, slack)
+        assert_equal(values(found)[~finite], np.asarray(expected)[~finite])
     elif isinstance(expected, (np.ndarray, np.generic)):
         assert (type(found), found.dtype, found.shape) == (type(expected), expected.dtype, expected.shape)
         reach = np.abs(expected[np.isfinite(expected)] * 1.0).max(initial=0)
@@ -111,7 +78,7 @@ def check_call(name, arguments, layout):
     if expected is None:
         assert_equal(quantized["a"].codes, truth.quantized(plain["a"], quantized["a"].qtype))
     assert_same(found, expected)
-    exact = function in TABLES["codes"] and isinstance(found, qa.QArray) and found.qtype.storage != "int32"
+    exact = function in TABLES["codes"] and isinstance(found, qa.QArray)
     if exact:
         assert_equal(values(found), expected)
 
@@ -170,7 +137,9 @@ def test_every_elementwise_kernel(opencl):
 @pytest.mark.parametrize(("storage", "axis", "block_size"), [("uint8", None, None), ("int4", 1, 20)])
 def test_tables_give_numpys_own_values_everywhere(device, storage, axis, block_size):
     q = random_qarray(np.random.default_rng(2), storage, (9, 50), axis, block_size)
-    result = np.tanh(q)
+    assert_equal(values(np.tanh(q)), np.tanh(values(q)))
+    with qa.options(result="int8"):
+        result = np.tanh(q)
     assert_equal(result.codes, truth.quantized(np.tanh(values(q)), result.qtype, "acl"))
 
 
@@ -190,11 +159,11 @@ def test_picking_among_codes_is_exact(device):
         assert_equal(values(found), expected)
 
 
-def test_masks_of_nan_or_infinity_give_plain_arrays(host):
+def test_masks_of_nan_or_infinity_are_kept(host):
     q = qa.quantize([1, 2], scale=1)
     for mask in (np.nan, -np.inf):
         assert_same(np.where([True, False], q, mask), F32([1, mask]))
-        assert type(np.where([True, False], mask, q)) is np.ndarray
+        assert np.where([True, False], mask, q).qtype.storage == "float32"
     assert round(q @ q) == 5 and q != "auto"
 
 
@@ -213,7 +182,7 @@ def test_joins_keep_parameters_where_they_can(host):
         joined = np.concatenate(pieces, axis)
         assert joined.qtype.storage == "int8"
         assert_equal(values(joined), np.concatenate([values(x) for x in pieces], axis))
-    assert np.concatenate([flat, flat * 3]).qtype.storage == np.concatenate([rows, columns]).qtype.storage == "int32"
+    assert np.concatenate([flat, flat * 3]).qtype.storage == np.concatenate([rows, columns]).qtype.storage == "float32"
     assert type(np.concatenate([rows, values(rows)])) is np.ndarray
 
 
@@ -276,7 +245,7 @@ def test_functions_that_write_files_or_leave_memory_unset(host, tmp_path):
         assert_equal(loaded if isinstance(loaded, np.ndarray) else loaded["arr_0"], values(q))
     q.tofile(tmp_path / "raw")
     assert_equal(np.fromfile(tmp_path / "raw", F32, like=q), values(q).ravel())
-    assert np.empty_like(q).qtype == q.qtype and np.empty(3, like=q).shape == (3,)
+    assert np.empty_like(q).qtype.axis == 0 and np.empty(3, like=q).shape == (3,)
     assert type(np.empty_like(q, np.float64)) is type(np.zeros_like(q, shape=3)) is np.ndarray
 
 

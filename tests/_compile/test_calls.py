@@ -245,14 +245,14 @@ def test_no_argument_is_kept_alive(device):
 
 def test_options_inside_and_outside_count(host):
     def function(q):
-        with qa.options(result="int16"):
+        with qa.options(result="uint8"):
             y = q + q
         return y, q + q
 
     compiled, q = qa.compile(function), qa.quantize([1, 2])
-    assert [x.qtype.storage for x in compiled(q)] == ["int16", "int8"]
+    assert [x.qtype.storage for x in compiled(q)] == ["uint8", "int16"]
     with qa.options(result="float16"):
-        assert [x.qtype.storage for x in compiled(q)] == ["int16", "float16"]
+        assert [x.qtype.storage for x in compiled(q)] == ["uint8", "float16"]
 
 
 def test_threads_share_a_function(device):

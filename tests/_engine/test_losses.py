@@ -19,7 +19,7 @@ def caught(action):
 
 
 def ramp(size=1000, **options):
-    return qa.quantize(np.linspace(-1, 1, size), **options)
+    return qa.quantize(np.linspace(-1, 1, size), elastic=False, **options)
 
 
 @pytest.mark.parametrize("shape", [(3,), (37, 141), (1031, 1033)])
@@ -30,7 +30,7 @@ def test_the_counts_are_exact(device, shape):
     wild, beyond = np.count_nonzero(~np.isfinite(x)), np.count_nonzero(np.isfinite(x) & ((x > 128) | (x < -129)))
     invalid, over = caught(lambda: q.__setitem__(..., x))
     assert f"assignment turned NaN or infinity into a finite int8 code for {wild:,} of {x.size:,} values" in invalid
-    assert f"assignment saturated {beyond:,} of {x.size:,} values" in over and "elastic=True" in over
+    assert f"assignment saturated {beyond:,} of {x.size:,} values" in over and "elastic" in over
     assert_equal(q.codes, np.nan_to_num(x).clip(-128, 127).round().astype(np.int8))
 
 
@@ -39,23 +39,29 @@ def test_in_place_work(device):
     assert "lost most of the precision" in caught(lambda: ramp().__imul__(0.01))[0]
     assert "add changed none" in caught(lambda: ramp().__iadd__(0.001))[0]
     assert not caught(lambda: ramp().__imul__(0.5).__iadd__(0.25))
-    assert "divide turned NaN or infinity" in caught(lambda: qa.quantize([1, 2]) / qa.quantize([0, 1]))[0]
+    with qa.options(result="int8"):
+        assert "divide turned NaN or infinity" in caught(lambda: qa.quantize([1, 2]) / qa.quantize([0, 1]))[0]
+
+
+def fitted_root(q):
+    with qa.options(result="int8"):
+        return np.sqrt(q) + 1
 
 
 LOSSES = {
     "index array": lambda q: q.__setitem__([1, 2], 5),
     "mask": lambda q: q.__setitem__(q < 0, np.nan),
-    "onto zeros": lambda q: qa.quantize(np.zeros((4, 2)), axis=0).__setitem__(0, [0.3, -0.2]),
+    "onto zeros": lambda q: qa.quantize(np.zeros((4, 2)), axis=0, elastic=False).__setitem__(0, [0.3, -0.2]),
     "out": lambda q: np.exp(q, out=q),
     "where": lambda q: np.add(q, 1, out=q, where=q > 0),
     "product": lambda q: np.matmul(q[:900].reshape(30, 30), q[:30], out=q[:30]),
     "reduction": lambda q: q.reshape(10, 100).sum(1, out=q[:10]),
     "fallback": lambda q: np.cumsum(q, out=q),
     "scatter": lambda q: np.add.at(ramp(50_000), [3, 3], -1),
-    "logarithm": np.log,
+    "logarithm": lambda q: qa.fuse(np.log, qtype="int8")(q),
     "another array's larger values": lambda q: np.maximum(q, q * 5, out=q),
     "compiled write": qa.compile(lambda q: q.__imul__(3), strict=True),
-    "compiled result": qa.compile(lambda q: np.sqrt(q) + 1, strict=True),
+    "compiled result": qa.compile(fitted_root, strict=True),
 }
 QUIET = {
     "maximum": lambda q: np.maximum(q, 0, out=q),
@@ -132,7 +138,12 @@ def test_an_elastic_increment_that_changes_nothing(device, wrap):
         q += x
 
     q, add = qa.quantize([1, 2, 127], "int8", elastic=True), wrap(add)
-    (message,) = caught(lambda: add(q, 0.25))
+    (message,) = caught(lambda: add(q, np.full(3, 0.25, F32)))
     assert "changed none of 3 values" in message
     assert not caught(lambda: add(q, 300.0)) and not caught(lambda: add(q, 0.0))
     np.testing.assert_allclose(q, [301, 302, 427], atol=2)
+
+
+def test_a_stencil_that_keeps_changing_nothing(device):
+    q, small = qa.quantize(np.linspace(-1, 1, 100)), np.full(98, 1e-3, F32)
+    assert [len(caught(lambda: q[1:-1].__iadd__(small))) for _ in range(4)] == [0, 0, 0, 1]

@@ -94,8 +94,7 @@ def test_16_bit_factors_are_exact(product, left, right):
     rng = np.random.default_rng(3)
     a = qa.QArray(truth.random_codes(rng, left, (19, 45)), 0.5, 77)
     small = qa.QArray(rng.integers(0, 256, (45, 21)).astype(right), 0.25, 100)
-    assert (a @ small).scale == 0.125
-    assert_equal((a @ small).codes, steps(a) @ steps(small))
+    assert_equal(qa.matmul(a, small, qtype=qa.QType("int32", 0.125)).codes, steps(a) @ steps(small))
     full = qa.QArray(truth.random_codes(rng, right, (45, 21)), 0.25, 5)
     assert_within_half_a_step(a @ full, (steps(a) @ steps(full)) / 8, slack=1e-7)
 
@@ -118,10 +117,10 @@ def test_scales_on_one_side_follow(product, a_axis, b_axis, axis):
 @pytest.mark.parametrize(
     ("a_axis", "b_axis", "block_size"), [(0, 1, None), (1, None, None), (None, 0, None), (0, 0, 16)]
 )
-def test_other_scales_give_fitted_int32(device, a_axis, b_axis, block_size):
+def test_other_scales_give_floats(device, a_axis, b_axis, block_size):
     rng = np.random.default_rng(6)
     a, b = random_qarray(rng, "uint8", (13, 40), a_axis), random_qarray(rng, "int8", (40, 35), b_axis, block_size)
-    assert (a @ b).qtype.storage == "int32"
+    assert (a @ b).qtype.storage == "float32"
     assert_within_half_a_step(a @ b, real(a, b))
 
 
@@ -130,11 +129,10 @@ def test_scales_whose_product_float32_cannot_hold(device):
     assert_equal(values(a @ a.T), [[0]])
 
 
-def test_int32_factors_are_fitted_to_8_bits(device):
+def test_int32_factors_are_not_cut(device):
     rng = np.random.default_rng(7)
     a, b = (qa.quantize(rng.normal(size=shape), "int32") for shape in ((9, 50), (50, 20)))
-    narrow = qa.quantize(values(a), "uint8", axis=0) @ qa.quantize(values(b), "int8", axis=1)
-    assert_equal(values(a @ b), values(narrow))
+    assert_within_half_a_step(a @ b, real(a, b))
 
 
 @pytest.mark.parametrize(
@@ -173,7 +171,7 @@ def test_a_real_bias_is_rounded_only_with_the_result(product):
 def test_a_bias_never_wraps(device):
     a = qa.QArray(np.int8([[100]]), 1)
     assert_within_half_a_step(qa.matmul(a, a, bias=qa.QArray([2**31 - 1], 1)), [[2**31 + 9999]])
-    assert_equal(qa.matmul(a, -a, bias=qa.QArray([2**31 - 1], 1)).codes, [[2**31 - 10001]])
+    assert_equal(qa.matmul(a, -a, bias=qa.QArray([2**31 - 1], 1), qtype=qa.QType("int32", 1)).codes, [[2**31 - 10001]])
 
 
 def test_a_named_grid_takes_one_product_kernel_once_weights_are_packed(opencl):

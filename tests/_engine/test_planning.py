@@ -153,7 +153,7 @@ def test_a_named_grid_is_not_mistaken_for_that_of_an_operand(host, call):
 def test_the_grid_of_out_is_checked_every_time(host):
     q = qa.quantize([1, 2, 3])
     qa.add(q, q, qtype=GRID, out=qa.empty(3, GRID))
-    with pytest.raises(ValueError, match="writing never changes a grid"):
+    with pytest.raises(ValueError, match="they must agree"):
         qa.add(q, q, qtype=GRID, out=qa.empty(3, qa.QType("uint8", 0.25, 100)))
 
 

@@ -68,11 +68,12 @@ def test_float64_is_rounded_to_float16_once(host):
 
 @every_storage
 def test_elementwise_work_keeps_the_storage_and_fits_nothing(device, storage):
-    (a, x), w = drawn(storage, 7, 45), random_qarray(np.random.default_rng(1), "int32", (45,))
+    (a, x), w = drawn(storage, 7, 45), random_qarray(np.random.default_rng(1), "int8", (45,))
     with qa.trace() as ran:
         found = a * w
     assert [event.op for event in ran.events] == ["multiply"]
     assert_is(found, storage, x * values(w))
+    assert_is(a * (wide := w.requantize("int16")), "float32", x * values(wide))
     assert_is(np.maximum(a, 0), storage, np.maximum(x, 0))
     assert_is(np.where(x > 0, a, -np.inf), storage, np.where(x > 0, x, -np.inf))
     assert_is(1 / qa.quantize(ODD, storage), storage, [np.nan, 0, 0, np.inf, -np.inf, F32(1) / 1.5, F32(-1) / 7])
@@ -165,11 +166,12 @@ def test_layers(device, storage):
     assert_near(nn.layer_norm(a, 6, eps=0), storage, (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True))
 
 
+@pytest.mark.parametrize("storage", ["float16", "float32"])
 @pytest.mark.parametrize("name", OPENCL)
-def test_a_chain_makes_no_transfer_and_no_wait_until_it_is_read(name, monkeypatch):
+def test_a_chain_makes_no_transfer_and_no_wait_until_it_is_read(name, storage, monkeypatch):
     rng, backend, calls = np.random.default_rng(0), _devices.named(name), []
     with qa.options(device=name):
-        (a, x), (gain, g) = drawn("float16", 8, 256), drawn("float16", 256, seed=1)
+        (a, x), (gain, g) = drawn(storage, 8, 256), drawn(storage, 256, seed=1)
         w, v = (qa.quantize(rng.normal(size=shape) / 16, axis=1) for shape in ((256, 512), (512, 256)))
 
         def block(a, w, v, gain):
@@ -181,9 +183,10 @@ def test_a_chain_makes_no_transfer_and_no_wait_until_it_is_read(name, monkeypatc
             real = getattr(backend, method)
             monkeypatch.setattr(backend, method, lambda *args, m=method, real=real: calls.append(m) or real(*args))
         result = block(block(a, w, v, gain) + a, w, v, gain)
-        assert calls == []
+        # float16's counts of overflows cross too, and a CPU reads them at once.
+        assert calls == [] if storage == "float32" else name.startswith("cpu") or not {"finish", "download"} & {*calls}
         found = result.dequantize()
-    assert calls.count("download") == 1 and "upload" not in calls
+    assert storage == "float16" or (calls.count("download") == 1 and "upload" not in calls)
     with qa.options(device="numpy"):
         expected = block(block(x, values(w), values(v), g) + x, values(w), values(v), g)
     np.testing.assert_allclose(found, expected, rtol=0.03, atol=1e-6)

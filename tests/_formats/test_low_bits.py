@@ -28,9 +28,9 @@ def check_writing(key):
     assert_equal(q.codes, codes)
 
 
-def test_arithmetic_widens_to_8_bits(device):
+def test_arithmetic_widens(device):
     q = random_qarray(np.random.default_rng(1), "uint4", (5, 33))
-    assert (q * q).qtype.storage == "uint8" and (-q).qtype.storage == "uint4"
+    assert (q * q).qtype.storage == "int32" and (-q).qtype.storage == "uint4"
     assert_within_half_a_step(q * q, values(q) ** 2)
     assert_equal(values(-q.T), -values(q).T)
     assert_equal(values(q[[4, 0], ::2]), values(q)[[4, 0], ::2])

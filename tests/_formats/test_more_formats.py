@@ -216,7 +216,7 @@ def test_zeros_stay_zeros_in_a_table_that_has_none(host):
 
 
 def test_what_float8_keeps_and_what_it_reports(device):
-    q = qa.quantize([1, np.nan, -2], "float8_e5m2")
+    q = qa.quantize([1, np.nan, -2], "float8_e5m2", elastic=False)
     assert np.isnan(q + q).tolist() == [False, True, False] and np.nanmax(q) == q[0]
     with pytest.warns(qa.RangeWarning, match="saturated 1 of 3"):
         q[:] = [0, np.nan, -9]
@@ -239,10 +239,8 @@ def test_float8_keeps_nan_beside_integers(host):
         (lambda: qa.QType("uint2", table=[0, np.nan]), "finite"),
         (lambda: qa.QArray([3], 1, storage="uint2", table=[0, 1, 2]), "0..2 for the table"),
         (lambda: qa.QType("nf4", 1, 3), "has only a scale"),
-        (lambda: qa.QType("float8_e5m2", elastic=True), "has only a scale"),
         (lambda: qa.QType("int8", 1e6, scale_dtype="float16"), "float16 scale lies in"),
         (lambda: qa.QType("int8", scale_dtype="int8"), "scale_dtype must be"),
-        (lambda: qa.QType("int8", scale_dtype="float16", elastic=True), "positive float32 scales"),
         (lambda: qa.QType("int8", -1), "signed_scale=True"),
         (lambda: qa.quantize([1], "q4_0", block_size=64), "settles all but axis"),
         (lambda: qa.quantize([1], "q4_k"), "'q4_0'"),

@@ -16,6 +16,7 @@ TIES = [0.5, 1.5, 2.5, -0.5, -1.5, 0.49999997, 0.50000006, 8388607.5, 4194304.5,
 @pytest.mark.parametrize("rounding", ["half_even", "acl", "half_away"])
 @pytest.mark.parametrize("storage", STORAGES)
 @given(size=st.integers(2, 140), plain=st.booleans(), data=st.data())
+@truth.saturates
 def test_quantize_onto_a_named_grid(device, storage, rounding, size, plain, data):
     grids = qa.QType(storage, 1, 0 if storage == "int32" else 3) if plain else with_offset(storage)
     x, qtype = data.draw(quantize_operands(shape=size, qtype=grids))
@@ -47,6 +48,7 @@ def test_parameters_per_axis_and_per_block(device, axis, block_size):
 @pytest.mark.parametrize("rounding", ["half_even", "acl", "half_away", "gemmlowp", "single"])
 @pytest.mark.parametrize("storage", ["uint8", "int16", "int32"])
 @given(rng=seeds, exponent=st.integers(-36, 36), round_ratio=st.booleans())
+@truth.saturates
 def test_output_stage(device, storage, rounding, rng, exponent, round_ratio):
     acc = rng.integers(-(2**31), 2**31, 150) >> rng.integers(0, 31, 150)
     acc[:3] = -(2**31), 2**31 - 1, 0

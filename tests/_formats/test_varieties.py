@@ -71,9 +71,9 @@ def test_no_number_becomes_missing(host, missing):
 
 
 def test_the_released_kinds_have_neither():
-    q = qa.quantize([1, 2])
+    q = qa.quantize([1, 2], elastic=False)
     assert (q.intercept, q.missing, q.elastic, q.qtype.include_zero) == (0, None, False, True)
-    assert q.__getstate__()["version"] == 1 and qa.QType("int8", 0.5, intercept=0) == qa.QType("int8", 0.5)
+    assert qa.QType("int8", 0.5, intercept=0) == qa.QType("int8", 0.5)
 
 
 EXACT = {
@@ -264,7 +264,7 @@ def test_sharing_memory(device, tmp_path):
         (lambda: qa.quantize([1], missing=300), "missing must lie in"),
         (lambda: qa.quantize([1], intercept=3), "needs a scale"),
         (lambda: qa.zeros(3, qa.QType("int8", 0.1, intercept=280)), "zero lies outside"),
-        (lambda: qa.zeros(3, "int8"), "elastic=True"),
+        (lambda: qa.zeros(3, "int8", elastic=False), "needs a scale"),
     ],
 )
 def test_errors(call, words):

@@ -105,17 +105,19 @@ def test_many_work_items_agree_with_the_reference(opencl, shape):
 @pytest.mark.parametrize(
     ("left", "right", "storage"), [("uint8", "int8", "uint8"), ("int8", "uint8", "int8"), ("int8", "int32", "int32")]
 )
-def test_results_are_fitted_in_the_widest_storage(device, left, right, storage):
+def test_results_are_fitted_in_the_storage_that_is_asked_for(device, left, right, storage):
     rng = np.random.default_rng(2)
     a, b = random_qarray(rng, left, (333,)), random_qarray(rng, right, (333,))
-    result = a - b
+    with qa.options(result=storage):
+        result = a - b
     assert result.qtype == qa.quantize(values(a) - values(b), storage).qtype
     assert_within_half_a_step(result, values(a) - values(b))
 
 
 @saturates
 def test_fitting_skips_nan_and_infinities(device):
-    result = qa.QArray(np.int8([4, -4, 0, 6]), 1) / qa.QArray(np.int8([0, 0, 0, 2]), 1)
+    with qa.options(result="int8"):
+        result = qa.QArray(np.int8([4, -4, 0, 6]), 1) / qa.QArray(np.int8([0, 0, 0, 2]), 1)
     assert result.scale == F32(3) / F32(127)
     assert_equal(result.codes, [127, -128, 0, 127])
 
@@ -152,12 +154,11 @@ def test_what_can_be_exact_is(device, storage, offset):
     assert_equal((np.float64(0.3) * q).codes, q.codes)
 
 
-@saturates
-def test_scaling_that_no_scale_can_hold_is_fitted(host):
+def test_scaling_that_no_scale_can_hold_gives_floats(host):
     q = qa.quantize([1, -2])
     assert_equal(values(q * 0), [0, 0])
-    assert_equal((q * np.inf).codes, [127, -128])
-    assert_equal(values(q * np.nan), [0, 0])
+    assert_equal(values(q * np.inf), [np.inf, -np.inf])
+    assert_equal(values(q * np.nan), [np.nan, np.nan])
 
 
 def test_exact_results_are_copies(host):

@@ -41,7 +41,7 @@ BAD = [
     (ValueError, "accumulators", lambda out: qa.quantize([1], rounding="gemmlowp")),
     (ValueError, "rounding", lambda out: Q.requantize(GRID, rounding=None)),
     (TypeError, "q must", lambda out: qa.dequantize(ONES)),
-    (ValueError, "qtype needs a scale", lambda out: qa.zeros(3, "int8")),
+    (ValueError, "qtype needs a scale", lambda out: qa.zeros(3, "int8", elastic=False)),
     (ValueError, "shape", lambda out: qa.empty(-1, GRID)),
     (ValueError, r"a of shape \(2, 3\) and b of shape \(3, 2\)", lambda out: qa.add(Q, Q.T, out=out)),
     (ValueError, "out of shape", lambda out: qa.add(Q.T, 1, out=out)),

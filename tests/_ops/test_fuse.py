@@ -38,12 +38,12 @@ def test_result_rules(host):
     rng = np.random.default_rng(2)
     a, b = random_qarray(rng, "int8", (5, 6), 0), random_qarray(rng, "int16", (6,))
     expected, fused = chain(values(a), values(b), 2), qa.fuse(chain)
-    assert (fused(a, b, 2).qtype.storage, fused(a, b, 2).qtype.axis) == ("int16", 0)
+    assert fused(a, b, 2).qtype == chain(a, b, 2).qtype == qa.QType("float32")
     assert_within_half_a_step(fused(a, b, 2), expected)
     for plain in (fused(a, values(b), 2), fused(values(a), values(b), 2)):
         assert type(plain) is np.ndarray
         assert_equal(plain, expected)
-    assert_equal(fused(a, values(b).astype(float), 2.1), chain(values(a).astype(float), values(b).astype(float), 2.1))
+    assert_equal(fused(a, values(b).astype(float), 2.1), chain(values(a), values(b).astype(float), 2.1))
 
 
 def test_what_can_be_traced(host):
@@ -104,9 +104,7 @@ def test_what_cannot_is_named(function, words):
         qa.fuse(function)(qa.quantize([1, 2]))
 
 
-def test_limits():
+def test_long_chains_of_many_arrays(host):
     q = qa.quantize([1, 2])
-    with pytest.raises(ValueError, match="256 operations"):
-        qa.fuse(lambda x: sum([x] * 300))(q)
-    with pytest.raises(ValueError, match="16 arrays"):
-        qa.fuse(lambda *xs: sum(xs))(*[q.copy() for _ in range(17)])
+    assert_equal(values(qa.fuse(lambda x: sum([x] * 300))(q)), [300, 600])
+    assert_equal(values(qa.fuse(lambda *xs: sum(xs))(*[q.copy() for _ in range(17)])), [17, 34])

@@ -19,7 +19,7 @@ def error_with(function, inputs, qtypes):
 def mixed(field, noise, weight):
     total = field + noise * weight
     scaled = total * 2
-    return scaled - field * 1.9  # <b>cancels</b>
+    return scaled - field * 1.9
 
 
 @pytest.mark.parametrize("tolerance", [0.3, 0.01, 1e-9])
@@ -37,9 +37,13 @@ def test_the_advice_meets_the_tolerance_and_nothing_smaller_does(host, tolerance
 
 
 def test_it_names_the_line_that_loses_accuracy(host):
+    def cancelling(field):
+        scaled = field * 2
+        return scaled - field * 1.9 - field.astype(np.float32) ** 2 / 5600  # <b>cancels</b>
+
     before = sys.gettrace()
-    advice = qa.advise(mixed, FIELD, NOISE, 0.01)
-    assert advice.lines[0].line == mixed.__code__.co_firstlineno + 3 and sys.gettrace() is before
+    advice = qa.advise(cancelling, FIELD)
+    assert advice.lines[0].line == cancelling.__code__.co_firstlineno + 2 and sys.gettrace() is before
     assert "return scaled - field" in str(advice) and "<b>cancels</b>" in Page(advice).text
 
 
@@ -63,7 +67,7 @@ def test_written_inputs_are_elastic_and_the_originals_untouched(host):
     (qtype,) = qa.advise(grow, x, tolerance=0.02).qtypes
     assert (qtype.storage, qtype.elastic, qtype.missing) == ("int8", True, -128)
     assert np.array_equal(x, before, equal_nan=True)
-    advice = qa.advise(grow, NOISE, storages=["int8", "float16"])
+    advice = qa.advise(grow, NOISE, storages=[qa.QType("int8", elastic=False), "float16"])
     assert advice.qtypes == (qa.QType("float16"),) and "saturated" in advice.lines[0].warning
 
 

@@ -103,7 +103,7 @@ def test_the_result_follows_the_rules(device):
     x = np.random.default_rng(4).normal(size=(2, 5, 16)).astype(F32)
     q, half, grid = qa.quantize(x), qa.quantize(x, "float16"), qa.QType("uint8", 0.05, 128)
     assert type(attention(x, q, q)) is np.ndarray
-    assert attention(half, q, q).qtype.storage == "float16" and attention(q, q, q).qtype.storage == "int8"
+    assert attention(half, q, q).qtype.storage == "float16" and attention(q, q, q).qtype.storage == "float32"
     assert attention(x, q, q, qtype=grid).qtype == grid
     assert np.abs(attention(x, q, q, qtype=grid) - expected(x, q, q)).max() <= 0.0251
     check(q, q, q, tolerance=1 / 250)

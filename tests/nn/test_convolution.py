@@ -89,7 +89,7 @@ def test_16_and_32_bit_operands(device):
     x, w = random_qarray(rng, "int16", (1, 3, 6, 5)), random_qarray(rng, "int8", (4, 3, 3, 3), 0)
     assert_equal(nn.conv2d(x, w).codes, convolution(steps(x), steps(w)))
     wide = x.requantize("int32")
-    assert_equal(nn.conv2d(wide, w).codes, nn.conv2d(qa.quantize(values(wide), "uint8"), w).codes)
+    assert_within_half_a_step(nn.conv2d(wide, w), convolution(values(wide).astype(float), values(w)))
 
 
 def test_floats_and_scales_along_summed_axes(device):

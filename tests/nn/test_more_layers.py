@@ -67,7 +67,8 @@ def test_a_function(host, function, formula):
     expected = formula(np.float64(values(x)))
     np.testing.assert_allclose(function(values(x)), expected, rtol=1e-5, atol=1e-6)
     for call in (function, qa.compile(function, strict=True)):
-        assert_within_steps(call(x), expected, 0.501)
+        assert_within_steps(call(x, qtype="uint8"), expected, 0.501)
+        np.testing.assert_allclose(call(x), expected, rtol=1e-5, atol=1e-6)
         assert_within_steps(call(x, qtype=qa.QType("int16", 0.01, 5), rounding="half_away"), expected, 0.501)
 
 

@@ -37,7 +37,9 @@ def test_avg_pool(device, axis):
     q = random_qarray(np.random.default_rng(2), "uint8", (2, 19, 9, 8), axis)
     patches = truth.windows(values(q).astype(float), (3, 3), (2, 2), ((1, 1), (1, 1)), fill=np.nan)
     result = nn.avg_pool2d(q, 3, 2, 1)
-    assert (result.qtype.storage, result.qtype.axis) == ("uint8", axis)
+    assert result.qtype.storage == "float32"
+    with qa.options(result="uint8"):
+        assert nn.avg_pool2d(q, 3, 2, 1).qtype.axis == axis
     assert_within_half_a_step(result, np.nansum(patches, (4, 5)) / 9)
     assert_within_half_a_step(nn.avg_pool2d(q, 3, 2, 1, count_include_pad=False), np.nanmean(patches, (4, 5)))
     np.testing.assert_allclose(nn.avg_pool2d(values(q), (9, 8)), values(q).mean((2, 3), keepdims=True), atol=1e-5)
@@ -105,7 +107,7 @@ def test_activations(device, name):
     for storage in ("int8", "int16"):
         q = qa.quantize(x / 3, storage)
         expected = exact(values(q).astype(float))
-        assert layer(q).qtype.storage == storage
+        assert layer(q).qtype.storage == "float32"
         assert_within_half_a_step(layer(q), expected, 1e-5)
         assert_within_half_a_step(layer(q, qtype=qa.QType("uint8", 0.02, 20)), expected, 1e-5)
     assert_within_half_a_step(qa.fuse(lambda q: layer(q) * q)(q), expected * values(q), 1e-5)

@@ -14,6 +14,7 @@ import numpy as np
 from ..._array import QArray
 from ..._base import notices
 from ..._base.checks import Array
+from ..._ir.writing import writes
 from .entries import Contents, Entry, Source, blaming
 
 FilePath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
@@ -54,12 +55,13 @@ def save(
             raise TypeError(
                 f"metadata must have strings for keys, and except in GGUF for values; got {key!r}: {value!r:.80}"
             )
-    if suffix not in _FOREIGN:
-        return native.save(name, arrays, is_bare, metadata)
-    try:
-        (gguf_export if suffix == ".gguf" else onnx_export).save(name, arrays, metadata)
-    except ValueError as error:
-        raise ValueError(f"cannot save to {name}: {str(error).removeprefix(f'cannot save to {name}: ')}") from None
+    with writes.lock:  # or another thread could change an array's scale between its pieces
+        if suffix not in _FOREIGN:
+            return native.save(name, arrays, is_bare, metadata)
+        try:
+            (gguf_export if suffix == ".gguf" else onnx_export).save(name, arrays, metadata)
+        except ValueError as error:
+            raise ValueError(f"cannot save to {name}: {str(error).removeprefix(f'cannot save to {name}: ')}") from None
 
 
 def load(path: FilePath, *, mmap: bool = False) -> Any:

@@ -81,17 +81,8 @@ def _plain(array: Array) -> Outgoing:
 def _described(array: QArray) -> tuple[dict[str, Any], dict[str, Outgoing]]:
     """Its record's fields, and its parameters. They may be as many as the codes, and `array.qtype` would copy them."""
     grid, shape = array._tensor.grid, array.shape
-    axis = block_size = None
-    layout = stored = grid.scale.shape
-    if sum(grid.blocks) == 1:
-        axis = grid.blocks.index(1)
-        stored = (shape[axis],)
-    elif any(grid.blocks):
-        sizes = [block or max(n, 1) for block, n in zip(grid.blocks, shape)]
-        axis = max(range(len(shape)), key=lambda i: (grid.blocks[i] > 1, sizes[i], i))
-        block_size = sizes[axis]
-        layout = stored = parameter_shape(blocks_of(axis, block_size, len(shape)), shape)
-
+    axis, block_size, layout = grid.in_onnx_terms(shape)
+    stored = layout if axis is None or block_size else (shape[axis],)
     parameters = {}
     for field, view in grid.parameters.items():
         if field != "offset":
@@ -251,7 +242,10 @@ def _quantized(reader: Reader, record: dict[str, Any], data: Stored, unclaimed: 
                 checks.integer_array("offset", piece, storage.low, storage.high, storage.name)
             offsets = _view(reader, offset, storage.unpacked, offset.shape and layout).broadcast_to(layout)
         intercepts = intercept and _view(reader, intercept, intercept_type, layout)
-        return wrap(Tensor(codes, Grid(storage, _view(reader, scale, scale_type, layout), offsets, blocks, intercepts)))
+        return wrap(
+            Tensor(codes, Grid(storage, _view(reader, scale, scale_type, layout), offsets, blocks, intercepts)),
+            bool(traits["elastic"]),
+        )
 
     nbytes = data.nbytes + scale.nbytes + sum(x.nbytes for x in (offset, intercept) if x)
     return Entry(storage.name, shape, nbytes, read, granularity(axis, block_size))

@@ -35,7 +35,7 @@ def method_for(runtime: Runtime, op: str, storages: Sequence[Format | None]) -> 
     if op in ("conv2d", "conv_transpose2d", "linear") and storages[1] and storages[1].is_affine:
         names[1] = storages[1].in_bytes.name
     for method in runtime.methods[op]:
-        if not method.types and all(x is None or (x.is_affine and not x.is_elastic) for x in storages):
+        if not method.types and all(x is None or x.is_affine for x in storages):
             return method
         if any(all(ours in (None, theirs) for ours, theirs in zip(names, x)) for x in method.signatures if x):
             return method
@@ -45,7 +45,7 @@ def method_for(runtime: Runtime, op: str, storages: Sequence[Format | None]) -> 
 
 def _name(storage: Format) -> str:
     is_usual = storage is storage.base and storage.table is None
-    return storage.name if is_usual else f"{storage.name} with a table, intercept, missing code or elasticity"
+    return storage.name if is_usual else f"{storage.name} with a table, intercept or missing code"
 
 
 def _written(signature: Sequence[str | None]) -> str:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from .. import expr as e
 from ..expr import Expr
-from ..primitives import Attention, FloatProduct, Gemm, Primitive, Reduction, Select, Sort, Stage
+from ..primitives import Attention, FloatProduct, Gemm, Primitive, Reduction, Select, Sort, Stage, host_note
 from ..view import View
 
 
@@ -95,6 +95,8 @@ def factors_of(primitive: Primitive) -> list[View]:
     if isinstance(primitive, Attention):
         terms = (primitive.queries, primitive.keys, primitive.values, primitive.bias)
         return [*(view for term in terms if term for view in term.views), primitive.scale, primitive.length]
+    if note := host_note(primitive):
+        return list(note.views)
     if not isinstance(primitive, Gemm):
         return [primitive.codes] if isinstance(primitive, Sort) else []
     product = primitive.product

@@ -16,7 +16,7 @@ from .. import expr as e
 from ..buffer import Buffer
 from ..elements import POSITION, bits_of, bytes_for, is_packed, on_host
 from ..expr import Expr
-from ..primitives import Attention, Gemm, Primitive, Reduction, Stage, outputs_of
+from ..primitives import Attention, Gemm, Primitive, Reduction, Stage, host_note, outputs_of, written_by
 from ..view import View
 from . import remap
 from .bodies import Body, body_of, factors_of, with_body
@@ -44,11 +44,11 @@ class Node:
 
     @property
     def writes(self) -> set[Buffer]:
-        return {view.buffer for view in self.outputs}
+        return written_by(self.primitive, self.outputs)
 
     @property
     def is_checked(self) -> bool:
-        """Only a stage of its own keeps a tally."""
+        """Only a stage of its own keeps counters."""
         return isinstance(self.primitive, Stage) and self.primitive.note is not None
 
     @property
@@ -358,7 +358,7 @@ def _with_products_together(nodes: list[Node]) -> list[Node]:
                 if isinstance(other.primitive, Gemm) and other.factors[0] == node.factors[0]:
                     place = i + 1
                     break
-                if other.writes & (reads | writes) or other.reads & writes:
+                if other.writes & (reads | writes) or other.reads & writes or host_note(other.primitive):
                     break
         result.insert(place, node)
     return result

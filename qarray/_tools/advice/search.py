@@ -54,7 +54,7 @@ def advise(
     with (watch := Watch(function)):
         if trials.run(plain)[0] > tolerance / 10:
             raise ValueError("the function gives other results when it is called again; seed its random numbers in it")
-    ladders = {i: _ladder(trials.inputs[i], i in trials.written, listed) for i in trials.places}
+    ladders = {i: _ladder(trials.inputs[i], listed) for i in trials.places}
     alone = {
         i: [Trial(qtype, size, *trials.error(_with(plain, i, qtype))) for qtype, size in ladder]
         for i, ladder in ladders.items()
@@ -142,10 +142,10 @@ def _with(choice: Choice, i: int, qtype: QType | None) -> Choice:
     return (*choice[:i], qtype, *choice[i + 1 :])
 
 
-def _ladder(x: Any, is_written: bool, listed: list[QType] | None) -> list[tuple[QType | None, int]]:
+def _ladder(x: Any, listed: list[QType] | None) -> list[tuple[QType | None, int]]:
     """What to try, with its bytes, from the smallest up to the input as it is."""
     values = np.ma.masked_invalid(foreign.unlabelled(x))
-    traits: dict[str, Any] = {"missing": bool(np.ma.is_masked(values)), "elastic": is_written}
+    traits: dict[str, Any] = {"missing": bool(np.ma.is_masked(values))}
     low, high = (values.min(), values.max()) if values.count() else (0, 0)
     if listed is None:
         if low >= 0 or high <= 0:  # a symmetric grid would waste half its codes or more

@@ -23,7 +23,7 @@ _MOST_VALUES, _EDGE = 100, 3
 _RULE = "1px solid rgba(128,128,128,0.45)"
 
 
-def card(tensor: Tensor) -> str:
+def card(tensor: Tensor, is_elastic: bool) -> str:
     codes, grid = tensor.codes, tensor.grid
     device = _devices.device_of(codes)
     part = sample_of(tensor) if codes.size else None
@@ -31,7 +31,7 @@ def card(tensor: Tensor) -> str:
     facts = {
         **(
             {
-                "grid": granularity(tensor) + ", elastic" * grid.storage.is_elastic,
+                "grid": granularity(tensor) + ", elastic" * is_elastic,
                 "scale": _extent(grid.scale) + f", as {scales.NAMES[grid.scale.dtype]}" * (grid.scale.dtype != F32),
                 **({"offset": offset} if grid.storage.is_uniform else {}),
             }

@@ -74,24 +74,20 @@ def is_small(view: View) -> bool:
 
 def sample(view: View) -> Array:
     """All the elements if that is cheap, or else short runs from random places, the same at every call. 1-D."""
-    if is_small(view):
-        return view.read().reshape(-1)
-    if view.size <= _RUNS:
-        return _picked(view, np.indices(view.shape, sparse=True)).reshape(-1)
-    return _picked(view, sample_index(view))
+    return (view.read() if is_small(view) else _picked(view, sample_index(view))).reshape(-1)
 
 
 def sample_of(tensor: Tensor) -> Part:
     """The codes that `sample` gives, with their parameters. The tensor is not empty."""
     if is_small(tensor.codes):
         return box_of(tensor, tuple(map(range, tensor.shape)))
-    if tensor.codes.size <= _RUNS:
-        return points_of(tensor, np.indices(tensor.shape, sparse=True))
     return points_of(tensor, sample_index(tensor.codes))
 
 
 def sample_index(view: View, runs: int = _RUNS) -> list[Array]:
     """Runs follow the axis whose elements are nearest in memory, and wrap, so that every element is as likely."""
+    if view.size <= runs:
+        return list(np.indices(view.shape, sparse=True))
     along = min(range(view.ndim), key=lambda axis: (view.shape[axis] == 1, abs(view.strides[axis])))
     length = min(_RUN_LENGTH, view.shape[along], view.size // runs, _PAGE // (abs(view.strides[along]) or 1)) or 1
     random = np.random.default_rng(0)

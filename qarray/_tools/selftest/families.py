@@ -11,11 +11,11 @@ import numpy as np
 from ... import nn
 from ..._array import QArray
 from ..._compile import compile
+from ..._compile.fuse import fuse
 from ..._formats.qtype import QType
 from ..._formats.table import FORMATS
 from ..._ops.creation import quantize
 from ..._ops.founding import add, divide
-from ..._ops.fusion import fuse
 from ..._ops.matmul import matmul
 from ...nn._ranking import matmul_topk
 

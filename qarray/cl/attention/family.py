@@ -12,7 +12,7 @@ from ..._ir import work
 from ..._ir.expr import F32
 from ..._ir.primitives import CAUSAL, Attention, Stage, Term
 from ..._ir.view import View
-from ..codegen import geometry, writer
+from ..codegen import binding, geometry, writer
 from ..codegen.geometry import Struct
 from ..registry import Choice, Family, Sample, Variant
 from ..runtime.lowering import Lowering, Work
@@ -39,13 +39,14 @@ def _few(lowering: Lowering, chosen: Choice, op: str, attention: Attention) -> N
     groups = -(-tasks * parts * team // group)
     sizes = _run(lowering, op, "few", attention, lanes, groups, group, blocks, parts, EACH_KEY=each_key, **defines)
     if parts > 1:
-        each, (epilogue, arguments) = 256 if group == 1 else 1, _epilogue(lowering, then, lanes)
+        each = 256 if group == 1 else 1
+        epilogue = binding.epilogue(tuning, then, lanes, (attention.acc,), wide=True)
         files = ("attention/attention.cl", "attention/join.cl")
         fixed = {"HAS_BIAS": 0, "CAUSAL": 0, "LEAST_SPAN": least, "TEAM": team, "EACH": each}
-        program = writer.program("join_parts", files, (epilogue,), None, (), **fixed)
+        program = writer.program("join_parts", files, (epilogue.function,), None, (), **fixed)
         groups = -(-matrices * rows * vectors * team // (each * group))
         launch = Work(program, groups, group, work.of(then.exprs, stored.shape))
-        lowering.run(op, "few", launch, [sizes, stored.buffer, *arguments], then.outputs)
+        lowering.run(op, "few", launch, [sizes, stored.buffer, *epilogue.arguments], then.outputs)
 
 
 def _many(lowering: Lowering, chosen: Choice, op: str, attention: Attention) -> None:
@@ -89,16 +90,14 @@ def _run(
         arguments.append(Struct([geometry.field(attention.scale)], b""))
     else:
         terms["queries"] = attention.scaled_queries
-    epilogue, writing = _epilogue(lowering, attention.then, lanes)
-    functions = [epilogue]
+    epilogue = binding.epilogue(lowering.tuning, attention.then, lanes, (attention.acc,), wide=True)
+    functions, form = [epilogue.function], geometry.Form(lanes, True, lowering.tuning.aligns)
     for name, term in terms.items():
         if isinstance(term, Term):
-            operands = geometry.slots(geometry.layouts(term.views))
-            *lines, column = geometry.axes_of(term.shape, operands)
-            form, exprs = geometry.Form(lanes, True, lowering.tuning.aligns), (term.expr,)
-            bound = geometry.bind(name, exprs, e.names(exprs), operands, geometry.merged(lines), column, form=form)
-            functions.append(bound.function)
-            arguments += bound.arguments(term.views)
+            reader = binding.reader(name, (term.expr,), term.inputs, term.shape, form)
+            functions.append(reader.function)
+            arguments += reader.arguments
+    arguments += epilogue.arguments
     each = lanes * defines.get("TEAM", 1)
     program = writer.program(
         "attend",
@@ -111,15 +110,8 @@ def _run(
         **{"LEAST_SPAN": 1, "TEAM": 1, **defines},
     )
     amount = matrices * rows * keys * (depth + width + 16) // (16 if variant == "tensor" else 1)
-    lowering.run(op, variant, Work(program, groups, group, amount), arguments + writing, attention.then.outputs)
+    lowering.run(op, variant, Work(program, groups, group, amount), arguments, attention.then.outputs)
     return sizes
-
-
-def _epilogue(lowering: Lowering, then: Stage, lanes: int) -> tuple[writer.Function, list[Any]]:
-    later, given = [then.inputs[name] for name in e.names(then.exprs) if name != "acc"], (e.variable("acc", F32),)
-    layouts = geometry.layouts(later, then.outputs)
-    bound = geometry.bind_epilogue(lowering.tuning, then.exprs, layouts, lanes, given, wide=True)
-    return bound.function, bound.arguments([*later, *then.outputs])
 
 
 def _sample(lowering: Lowering, chosen: Choice, _: Any) -> Sample:

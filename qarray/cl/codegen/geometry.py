@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..._base.checks import Array, Shape
 from ..._ir.buffer import Buffer, Element, element_at
 from ..._ir.elements import group_of, is_packed
-from ..._ir.expr import SHIFTED, DType, Expr, computed_dtype, names, tables, variable
+from ..._ir.expr import SHIFTED, DType, Expr, computed_dtype, tables, variable
 from ..._ir.view import View
 from ..tuning import Tuning
 from .writer import Access, Function
@@ -32,17 +32,12 @@ class Slot(NamedTuple):
     by_value: bool  # one number on the host, passed as an argument
 
 
-# Slots as plain tuples, which are quicker to make for every launch.
-Layouts = tuple[tuple[Any, ...], ...]
+Slots = tuple[Slot, ...]
 
 
-def layouts(inputs: Iterable[View], outputs: Iterable[View] = ()) -> Layouts:
-    found = [(*view[1:], view.buffer.is_on_host and _is_number(view)) for view in inputs]
-    return (*found, *[(*view[1:], False) for view in outputs])
-
-
-def slots(found: Layouts) -> tuple[Slot, ...]:
-    return tuple(map(Slot._make, found))
+def slots(inputs: Iterable[View], outputs: Iterable[View] = ()) -> Slots:
+    found = [Slot(*view[1:], view.buffer.is_on_host and _is_number(view)) for view in inputs]
+    return (*found, *[Slot(*view[1:], False) for view in outputs])
 
 
 def _is_number(view: View) -> bool:
@@ -211,22 +206,3 @@ def bind(
     return Bound(
         Function(name, exprs, tuple(described), len(axes), given, lanes, wide), packed + bytes(-len(packed) % 8)
     )
-
-
-def bind_epilogue(
-    tuning: Tuning,
-    exprs: tuple[Expr, ...],
-    layouts: Layouts,
-    lanes: int,
-    given: tuple[Expr, ...],
-    order: Shape = (),
-    wide: bool = False,
-) -> Bound:
-    """A product's `epilogue` over the result's axes in `order`. The kernel has the `given` variables at hand."""
-    operands = slots(layouts)
-    shape = operands[-1].shape
-    axes, form = axes_of(shape, operands), form_for(tuning, lanes, shape, operands)
-    *rows, column = [axes[i] for i in order] or axes
-    variables = [name for name in names(exprs) if all(name != x.name for x in given)]
-    form = form._replace(wide=wide or form.wide)
-    return bind("epilogue", exprs, variables, operands, merged(rows), column, form=form, given=given)

@@ -2,7 +2,7 @@
 
 A function `f` evaluates its expressions at `count` (at most LANES) neighbouring columns of one row:
 
-    f(f_ARGUMENTS, row, column, count, given values..., pointers to the results if it stores none..., any tally)
+    f(f_ARGUMENTS, row, column, count, given values..., pointers to the results if it stores none..., any counters)
 
 and the kernel declares `f_PARAMETERS` for it. `f_ahead(f_ARGUMENTS, row, column)` starts fetching what such a call
 will touch, and `f_skew(f_ARGUMENTS, row)` says how far a row starts past a vector's boundary, in the result or else
@@ -123,7 +123,7 @@ def program(
         defines |= {"LANES": functions[0].lanes, "WIDE": int(functions[0].wide)}
     parts = [prelude({*moved, *types}, **defines)]
     if any(is_checked(function.exprs) for function in functions):
-        parts += ["#define CHECKED", kernel_file("map/tally.cl")]
+        parts += ["#define CHECKED", kernel_file("map/counters.cl")]
     parts += [line for function in functions for line in _function(function)]
     parts += [kernel_file(name) for name in files]
     nodes = [node for function in functions for node in ordered(function.exprs)]
@@ -176,7 +176,7 @@ def _function(function: Function) -> Iterator[str]:
     yield from _interface(function)
     outputs = [i for i, operand in enumerate(operands) if operand.variable is None]
     extra = [f", V({computed_type(x.dtype)}) given{i}" for i, x in enumerate(function.given)]
-    extra += [", Tally *tally"] * is_checked(function.exprs)
+    extra += [", Counters *counters"] * is_checked(function.exprs)  # as `losses.CHECKED` names them
     if not outputs:
         extra += [f", V({computed_type(x.dtype)}) *result{i}" for i, x in enumerate(function.exprs)]
     yield f"INLINE void {name}({name}_PARAMETERS, index row, index column, int count{''.join(extra)}) {{"

@@ -4,15 +4,15 @@
 //
 // A run is BLOCK values of k, and its sum is exact. The instructions multiply unsigned bytes by signed ones, so `b`
 // counts from 0 and `a` from -128. What that leaves out comes in through the sums of each.
-// The task's rows are copied a STRETCH of the depth at a time. Of the weights, SLAB columns by DEEP values of k at a
-// time become panels [k / 4][LANES columns][4 bytes]. To keep that quick, a panel's order is not the natural one:
-// with DOWN, each 8 values of k go as 0, 2, 4, 6, 1, 3, 5, 7; otherwise two panels have the even and the odd columns.
+// The task's rows are copied a K_BLOCK at a time. Of the weights, SLAB columns by SLAB_K values of k at a time become
+// panels [k / 4][LANES columns][4 bytes]. To keep that quick, a panel's order is not the natural one: with
+// K_CONTIGUOUS, each 8 values of k go as 0, 2, 4, 6, 1, 3, 5, 7; otherwise two panels have the even and odd columns.
 
 typedef struct { long start, step, pitch; } Codes;
 
-#define A_PITCH (STRETCH + 64)
-#define PANEL_WORDS (DEEP / 4 + 1)
-#define FETCH(at) __builtin_prefetch((const char *)(size_t)(b + ((at) >> 1)), 0, 2 + DOWN)
+#define A_PITCH (K_BLOCK + 64)
+#define PANEL_WORDS (SLAB_K / 4 + 1)
+#define FETCH(at) __builtin_prefetch((const char *)(size_t)(b + ((at) >> 1)), 0, 2 + K_CONTIGUOUS)
 #define EACH_ROW UNROLL for (int r = 0; r < height; r++)
 typedef uchar16 __attribute__((aligned(1))) Sixteen;
 
@@ -57,7 +57,7 @@ INLINE uchar16 nibbles_at(global const uchar *b, long at, long count) {
 #define LOW(x) (((x) ^ (NIBBLES_SIGNED ? 0x88888888u : 0)) & 0x0f0f0f0fu)
 #define HIGH(x) LOW((x) >> 4)
 
-#if DOWN
+#if K_CONTIGUOUS
 DEFINE_TRANSPOSE(transpose_words, uint8)
 
 INLINE void pack_square(global const uchar *b, const long *lines, long k, long count, uint8 *to) {
@@ -113,7 +113,7 @@ INLINE void copy_row(global const uchar *from, int length, char *row, float *sum
             if (from && i < length)
                 x = AS(char, load_run_uchar(from, i, min(LANES, length - i)) ^ (uchar)(A_SIGNED ? 0 : 128));
             if (i + LANES > length) x = FILLED(char, x, max(length - i, 0), 0);
-            *(V(char) *)(row + i) = DOWN ? x.s024613578ace9bdf : x;
+            *(V(char) *)(row + i) = K_CONTIGUOUS ? x.s024613578ace9bdf : x;
             total += CONVERT(short, x);
         }
         const short8 eight = total.lo + total.hi;
@@ -124,7 +124,7 @@ INLINE void copy_row(global const uchar *from, int length, char *row, float *sum
 
 // A panel's scale and offset for one run. With A_CENTRED, also the sum of its steps.
 typedef struct { V(float) scale, offset, steps; } Run;
-typedef float Sums[STRETCH / BLOCK];
+typedef float Sums[K_BLOCK / BLOCK];
 
 // The exact sums of one run, before any row's offset. `height` is a constant wherever this is inlined.
 INLINE void multiply_run(const int height, const char *rows, const float *sums, const V(int) *panel, V(float) offset,
@@ -138,7 +138,7 @@ INLINE void multiply_run(const int height, const char *rows, const float *sums, 
             EACH_ROW dots[r] = add_dots(dots[r], *(const int *)(rows + r * A_PITCH + i), panel[i / 4]);
         EACH_ROW whole[r] = k ? whole[r] + WHOLE(dots[r]) : WHOLE(dots[r]);
     }
-    EACH_ROW exact[r] = CONVERT(float, whole[r]) - offset * sums[r * (STRETCH / BLOCK)];
+    EACH_ROW exact[r] = CONVERT(float, whole[r]) - offset * sums[r * (K_BLOCK / BLOCK)];
 }
 
 INLINE void multiply(const int height, const char *rows, const float *sums, const float *centres, const V(int) *panel,
@@ -156,52 +156,52 @@ INLINE void multiply(const int height, const char *rows, const float *sums, cons
 
 // Those of a slab's panel that has `width` columns from `column` on, or of two that have every other.
 INLINE void find_runs(parameters_PARAMETERS, index line, index column, int length, int width,
-                      Run (*runs)[DEEP / BLOCK]) {
+                      Run (*runs)[SLAB_K / BLOCK]) {
     ROLLED for (int i = 0; i * BLOCK < length; i++) {
         V(float) scale[2] = {0, 0}, offset[2] = {0, 0};
-        UNROLL for (int h = 0; h < 2 - DOWN; h++) {
+        UNROLL for (int h = 0; h < 2 - K_CONTIGUOUS; h++) {
             const int count = width - h * LANES;
 #define FIND(count) parameters(parameters_ARGUMENTS, line + i * BLOCK, column + h * LANES, count, scale + h, offset + h)
             if (count >= LANES) FIND(LANES);
             else if (count > 0) FIND(count);
         }
-        runs[0][i].scale = DOWN ? scale[0] : (V(float))(scale[0].even, scale[1].even);
-        runs[0][i].offset = DOWN ? offset[0] : (V(float))(offset[0].even, offset[1].even);
-        if (DOWN) continue;
+        runs[0][i].scale = K_CONTIGUOUS ? scale[0] : (V(float))(scale[0].even, scale[1].even);
+        runs[0][i].offset = K_CONTIGUOUS ? offset[0] : (V(float))(offset[0].even, offset[1].even);
+        if (K_CONTIGUOUS) continue;
         runs[1][i].scale = (V(float))(scale[0].odd, scale[1].odd);
         runs[1][i].offset = (V(float))(offset[0].odd, offset[1].odd);
     }
 }
 
-#define SIDE (2 - DOWN)
+#define SIDE (2 - K_CONTIGUOUS)
 
 kernel void float_matmul(SLICE, const Sizes s, const Codes codes, global const uchar *restrict a,
                          global const uchar *restrict b, parameters_PARAMETERS, centre_PARAMETERS,
                          epilogue_PARAMETERS) {
     RETURN_IF_IDLE;
     const Task task = task_at(s, GROUP_ID);
-    const long matrix = task.b / (DOWN ? s.columns : s.depth);
+    const long matrix = task.b / (K_CONTIGUOUS ? s.columns : s.depth);
     // The row after the last is ones.
     char left[(TILE_ROWS + 1) * A_PITCH] __attribute__((aligned(64)));
     Sums sums[TILE_ROWS + 1];
     float centres[TILE_ROWS];
     V(int) slab[SLAB / LANES * PANEL_WORDS];
     V(float) totals[TILE_COLUMNS / LANES][TILE_ROWS];
-    Run runs[SIDE][DEEP / BLOCK];
+    Run runs[SIDE][SLAB_K / BLOCK];
     ROLLED for (int i = 0; A_CENTRED && i < task.rows; i++) {
         V(float) x;
         centre(centre_ARGUMENTS, task.row % (s.matrices * s.rows) + i, 0, 1, &x);
         centres[i] = x.s0;
     }
-    ROLLED for (index first = task.first; first < task.end; first += STRETCH) {
-        const int count = min((index)STRETCH, task.end - first);
+    ROLLED for (index first = task.first; first < task.end; first += K_BLOCK) {
+        const int count = min((index)K_BLOCK, task.end - first);
         ROLLED for (int i = 0; i < task.rows + A_CENTRED; i++)
             copy_row(i < task.rows ? a + task.a + i * s.row_stride + first : 0, count, left + i * A_PITCH, sums[i]);
-        ROLLED for (int j = 0; j < task.columns; j += SIDE * LANES) ROLLED for (int k = 0; k < count; k += DEEP) {
-            const int length = min(DEEP, count - k);
+        ROLLED for (int j = 0; j < task.columns; j += SIDE * LANES) ROLLED for (int k = 0; k < count; k += SLAB_K) {
+            const int length = min(SLAB_K, count - k);
             const index column = task.column + j, top = first + k;
             const long corner = codes.start + matrix * codes.step
-                              + (DOWN ? column * codes.pitch + top : top * codes.pitch + column);
+                              + (K_CONTIGUOUS ? column * codes.pitch + top : top * codes.pitch + column);
             if (j % SLAB == 0) pack_slab(b, corner, codes.pitch, length, min(SLAB, task.columns - j), slab);
             find_runs(parameters_ARGUMENTS, matrix * s.depth + top, column, length, task.columns - j, runs);
             ROLLED for (int p = 0; p < SIDE; p++) {
@@ -224,7 +224,7 @@ kernel void float_matmul(SLICE, const Sizes s, const Codes codes, global const u
     ROLLED for (int i = 0; i < task.rows; i++)
         ROLLED for (int j = 0; j < task.columns; j += LANES) {
             V(float) x = totals[j / LANES][i];
-            if (!DOWN) {
+            if (!K_CONTIGUOUS) {
                 const V(float) even = totals[j / 32 * 2][i], odd = totals[j / 32 * 2 + 1][i];
                 x.even = j % 32 ? even.hi : even.lo, x.odd = j % 32 ? odd.hi : odd.lo;
             }

@@ -2,12 +2,12 @@
 //
 //     epilogue((part * matrices + matrix) * rows + i, j, sum over the part's k of a[matrix][i][k] * b[matrix][k][j])
 //
-// The generated `weights` dequantizes `b` as it lies. With DOWN its lanes run along k, and its rows are
+// The generated `weights` dequantizes `b` as it lies. With K_CONTIGUOUS its lanes run along k, and its rows are
 // [matrix][j]. Otherwise they run along j, and its rows are [matrix][k].
-// A work-group is one work-item, which makes `high` x `broad` outputs from `deep` values of k.
+// A work-group is one work-item, which makes `tile_m` x `tile_n` outputs from `tile_k` values of k.
 
 typedef struct {
-    long a_start, matrix_stride, row_stride, depth_stride, matrices, rows, columns, depth, high, broad, deep;
+    long a_start, matrix_stride, row_stride, depth_stride, matrices, rows, columns, depth, tile_m, tile_n, tile_k;
 } Sizes;
 
 typedef struct {
@@ -20,12 +20,12 @@ typedef struct {
 
 // Neighbouring tasks share their weights.
 INLINE Task task_at(const Sizes s, long number) {
-    const long down = CEIL_DIV(s.rows, s.high), across = CEIL_DIV(s.columns, s.broad);
-    const long top = number % down * s.high, left = number / down % across * s.broad;
-    const long layer = number / down / across, matrix = layer % s.matrices, first = layer / s.matrices * s.deep;
-    return (Task){s.a_start + matrix * s.matrix_stride + top * s.row_stride, matrix * (DOWN ? s.columns : s.depth),
-                  layer * s.rows + top, left, first, min(first + s.deep, s.depth),
-                  min(s.high, s.rows - top), min(s.broad, s.columns - left)};
+    const long down = CEIL_DIV(s.rows, s.tile_m), across = CEIL_DIV(s.columns, s.tile_n);
+    const long top = number % down * s.tile_m, left = number / down % across * s.tile_n;
+    const long layer = number / down / across, matrix = layer % s.matrices, first = layer / s.matrices * s.tile_k;
+    return (Task){s.a_start + matrix * s.matrix_stride + top * s.row_stride,
+                  matrix * (K_CONTIGUOUS ? s.columns : s.depth), layer * s.rows + top, left, first,
+                  min(first + s.tile_k, s.depth), min(s.tile_m, s.rows - top), min(s.tile_n, s.columns - left)};
 }
 
 #ifdef HAS_POCL

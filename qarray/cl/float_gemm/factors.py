@@ -13,6 +13,7 @@ from ..._ir.expr import F32, DType, Expr
 from ..._ir.primitives import FloatProduct, Stage
 from ..._ir.view import View
 from ..weights import Weights, weights_of
+from .tiled import weights_shape
 
 
 def _narrow_form(name: str, values: Expr, codes: DType) -> GridForm | None:
@@ -22,7 +23,7 @@ def _narrow_form(name: str, values: Expr, codes: DType) -> GridForm | None:
     form = form_of(values, codes)
     if form is None or form.name != name or form.storage.missing is not None:
         return None
-    storage = form.storage.variety(has_signed_scale=False, is_elastic=False)
+    storage = form.storage.variety(has_signed_scale=False)
     is_narrow = storage is FORMATS["bfloat16"] or (storage.bits <= 8 and not storage.is_float)
     return form._replace(storage=storage) if is_narrow else None
 
@@ -40,13 +41,10 @@ def left_form(product: FloatProduct) -> GridForm | None:
     return _narrow_form("a", product.left[0], product.a.dtype)
 
 
-def weights(product: FloatProduct) -> Weights | None:
-    return None if right_form(product) is None else as_they_lie(product)
-
-
-def as_they_lie(product: FloatProduct) -> Weights | None:
-    shape, inputs = (*product.shape[:-2], product.depth, product.columns), product.inputs
-    return weights_of(shape, inputs["b"], *map(inputs.get, ("b_scale", "b_offset", "b_intercept")))
+def unpacked(product: FloatProduct) -> Weights | None:
+    """The weights where they lie in memory, for a product that has a `right_form`."""
+    parameters = map(product.inputs.get, ("b_scale", "b_offset", "b_intercept"))
+    return weights_of(weights_shape(product), product.inputs["b"], *parameters)
 
 
 def scaled(then: Stage, acc: Expr, **units: View | None) -> Stage:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -10,13 +9,14 @@ import numpy as np
 from ..._formats.format import GridForm, decode
 from ..._formats.table import FORMATS, INT8
 from ..._ir.expr import F32
-from ..._ir.primitives import FloatProduct, Gemm, Stage
+from ..._ir.primitives import FloatProduct, Gemm
 from ..._ir.view import View
 from ..registry import ANY, Choice, Family, Sample, ShapeClass, Variant
 from ..runtime.lowering import Lowering
 from ..tuning import NO_TILE, Tile
-from . import blocks, cpu, nibbles, tiled
+from . import blocks, decoding, nibbles, tiled
 
+_CPU = frozenset({"cpu"})
 _CLASSES = {
     "float vector": ShapeClass(((1, 2048, 2048), (4, 1024, 3072)), rows=4),
     "float column": ShapeClass(((2048, 2048, 1),), columns=1),
@@ -27,7 +27,7 @@ _CLASSES = {
 
 def _size(gemm: Gemm) -> tuple[int, int]:
     assert isinstance(gemm.product, FloatProduct)
-    return math.prod(tiled.matrices_and_rows(gemm.product)[1:]), gemm.product.columns
+    return tiled.matrices_and_rows(gemm.product)[1], gemm.product.columns
 
 
 def _sample(lowering: Lowering, chosen: Choice, _: Any) -> Sample:
@@ -42,8 +42,7 @@ def _sample(lowering: Lowering, chosen: Choice, _: Any) -> Sample:
     product = FloatProduct(View.of(a), decode(GridForm("b", storage, False)), weights, 48, is_half=name == "half")
     if name == "blocks":
         product = product._replace(a_values=decode(GridForm("a", INT8, False)), a_inputs={"a_scale": View.of(1, F32)})
-    out = lowering.allocate((7, 48), F32)
-    chosen.variant.lower(lowering, chosen, "check", Gemm(product, Stage((product.acc,), (out,), {})))
+    out = chosen.sums(lowering, product)
     return Sample(out, a.astype(float) @ (codes * scale), 2e-3 if product.is_half else 1e-5)
 
 
@@ -52,8 +51,7 @@ def _float8_sample(lowering: Lowering, chosen: Choice, rng: np.random.Generator)
     a, b = (storage.nearest_codes(rng.uniform(-4, 4, shape)) for shape in ((7, 96), (96, 48)))
     left, right = (decode(GridForm(name, storage, False)) for name in "ab")
     product = FloatProduct(View.of(a), right, {"b": View.of(b), "b_scale": one}, 48, left, {"a_scale": one})
-    out = lowering.allocate((7, 48), F32)
-    chosen.variant.lower(lowering, chosen, "check", Gemm(product, Stage((product.acc,), (out,), {})))
+    out = chosen.sums(lowering, product)
     return Sample(out, np.matmul(*(storage.values(x, one.read(), np.zeros(())) for x in (a, b))), 2e-3)
 
 
@@ -61,15 +59,9 @@ FLOAT_GEMM = Family(
     "float product",
     [
         Variant("blocks", blocks.run, frozenset({"avx2"}), blocks.accepts),
-        Variant(
-            "nibbles",
-            nibbles.run,
-            frozenset({"cpu", "pocl"}),
-            nibbles.accepts,
-            {NO_TILE: ("float vector", "float thin")},
-        ),
-        Variant("thin", cpu.thin, frozenset({"cpu"}), tiles={NO_TILE: ("float vector", "float column", "float thin")}),
-        Variant("panels", cpu.panels, frozenset({"cpu"}), tiles={Tile(192, 256, 1, 16): ANY}),
+        Variant("nibbles", nibbles.run, _CPU | {"pocl"}, nibbles.accepts, {NO_TILE: ("float vector", "float thin")}),
+        Variant("thin", decoding.gemv, _CPU, tiles={NO_TILE: ("float vector", "float column", "float thin")}),
+        Variant("panels", decoding.panels, _CPU, tiles={Tile(192, 256, 1, 16): ANY}),
         Variant("reduction", tiled.as_reduction, tiles={NO_TILE: ("float vector", "float column")}),
         Variant("portable", tiled.run, usual_tile=lambda tuning: tuning.floating),
     ],

@@ -82,8 +82,8 @@ kernel void float_matmul(SLICE, const Sizes s, const Codes codes, global const f
     RETURN_IF_IDLE;
     const Task task = task_at(s, GROUP_ID);
     const int depth = task.end - task.first, whole = depth / CHUNK, blocks = CEIL_DIV(depth, BLOCK);
-    V(float) x[DEEPEST / CHUNK][PER_LANE + HAS_INTERCEPT][ROWS], totals[ROWS][LANES];
-    V(float) found[3][DEEPEST / BLOCK / LANES + 1];
+    V(float) x[MOST_K / CHUNK][PER_LANE + HAS_INTERCEPT][ROWS], totals[ROWS][LANES];
+    V(float) found[3][MOST_K / BLOCK / LANES + 1];
     const Parameters of = {(const float *)found[0], (const float *)found[1], (const float *)found[2]};
     ROLLED for (int r = 0; r < ROWS; r++) ROLLED for (int k = 0; k < CEIL_DIV(depth, CHUNK) * CHUNK; k += 64) {
         global const float *from = a + task.a + min(r, task.rows - 1) * s.row_stride + task.first + k;

@@ -1,8 +1,8 @@
 // Many rows. See cpu.cl.
 //
-// For each STRETCH of the depth, the task's rows are copied into `left`, and a SLAB of columns at a time is dequantized
+// For each K_BLOCK, the task's rows are copied into `left`, and a SLAB of columns at a time is dequantized
 // into panels [k][PANELS vectors]. A microkernel then keeps ROWS x PANELS vectors of sums in registers.
-// Each stretch is summed by itself, which keeps the rounding error of a long sum small.
+// Each K block is summed by itself, which keeps the rounding error of a long sum small.
 
 #ifdef __AVX512F__
 #define ROWS 12
@@ -13,13 +13,13 @@
 #endif
 #define THIRD (ROWS / 3)
 #define WIDTH (PANELS * LANES)
-#define STRETCH 256
+#define K_BLOCK 256
 // The extra vector keeps the rows out of each other's cache sets.
-#define A_PITCH (STRETCH + LANES)
+#define A_PITCH (K_BLOCK + LANES)
 // Rows of weights are read in whole cache lines.
-#define SLAB (DOWN ? WIDTH : 128)
+#define SLAB (K_CONTIGUOUS ? WIDTH : 128)
 
-typedef V(REAL) Panel[STRETCH + 1][PANELS];
+typedef V(REAL) Panel[K_BLOCK + 1][PANELS];
 
 INLINE void copy_rows(const Sizes s, global const REAL *restrict a, int rows, int length, REAL *left) {
     if (s.depth_stride == 1) {
@@ -44,9 +44,9 @@ INLINE void copy_rows(const Sizes s, global const REAL *restrict a, int rows, in
 // `width` columns from `column` on. The rest of a last panel repeats some of them.
 INLINE void dequantize(weights_PARAMETERS, const Task task, index first, int length, index column, int width,
                        Panel *slab) {
-#if DOWN
+#if K_CONTIGUOUS
     ROLLED for (int j = 0; j < WIDTH; j += 8) {
-        V(REAL) lines[8][STRETCH / LANES];
+        V(REAL) lines[8][K_BLOCK / LANES];
         ROLLED for (int i = 0; i < 8; i++) {
             const index line = task.b + column + min(j + i, width - 1);
             int v = 0;
@@ -97,8 +97,8 @@ kernel void float_matmul(SLICE, const Sizes s, global const REAL *restrict a, we
     const Task task = task_at(s, GROUP_ID);
     V(REAL) left[TILE_ROWS * A_PITCH / LANES], totals[TILE_COLUMNS / WIDTH][TILE_ROWS][PANELS];
     Panel slab[SLAB / WIDTH];
-    ROLLED for (index first = task.first; first < task.end; first += STRETCH) {
-        const int length = min((index)STRETCH, task.end - first);
+    ROLLED for (index first = task.first; first < task.end; first += K_BLOCK) {
+        const int length = min((index)K_BLOCK, task.end - first);
         const bool adds = first > task.first;
         copy_rows(s, a + task.a + first * s.depth_stride, task.rows, length, (REAL *)left);
         ROLLED for (int j = 0; j < task.columns; j += WIDTH) {

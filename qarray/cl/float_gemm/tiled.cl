@@ -2,10 +2,10 @@
 //
 // `a` has any strides. The generated `weights` dequantizes as it loads, so the right factor
 // never exists as floats. A work-group makes TILE_ROWS x TILE_COLUMNS outputs, each work-item ROWS x LANES at a
-// time. Each STRETCH of the depth is summed by itself, which keeps the rounding error of a long sum small.
+// time. Each K_BLOCK is summed by itself, which keeps the rounding error of a long sum small.
 
 #define ROWS TILE_ROWS
-#define STRETCH 64
+#define K_BLOCK 64
 #define VECTORS (TILE_COLUMNS / LANES / GROUP)
 #define EACH_VECTOR(v, column) \
     for (long v = 0, column = left; v < VECTORS && column < s.columns; v++, column += GROUP * LANES)
@@ -15,11 +15,11 @@
 
 typedef struct { long a_start, matrix_stride, row_stride, depth_stride, rows, columns, depth; } Sizes;
 
-// Adds the terms from `first` on, STRETCH at most, to `height` rows of `count` columns.
-INLINE void add_stretch(const Sizes s, global const REAL *restrict a, V(REAL) *totals, long matrix,
+// Adds the terms from `first` on, K_BLOCK at most, to `height` rows of `count` columns.
+INLINE void add_k_block(const Sizes s, global const REAL *restrict a, V(REAL) *totals, long matrix,
                         long first, int height, long column, int count, weights_PARAMETERS) {
     #pragma OPENCL FP_CONTRACT ON
-    const int length = min((long)STRETCH, s.depth - first);
+    const int length = min((long)K_BLOCK, s.depth - first);
     global const REAL *rows[ROWS];
     V(REAL) sums[ROWS];
     UNROLL for (int r = 0; r < ROWS; r++) {
@@ -42,9 +42,9 @@ kernel void float_matmul(SLICE, const Sizes s, global const REAL *restrict a, we
     const int height = min((long)TILE_ROWS, s.rows - top);
     a += s.a_start + matrix * s.matrix_stride + top * s.row_stride;
     V(REAL) totals[VECTORS][TILE_ROWS];
-    for (long first = 0; first < s.depth; first += STRETCH)
+    for (long first = 0; first < s.depth; first += K_BLOCK)
         EACH_VECTOR(v, column)
-            add_stretch(s, a, totals[v], matrix, first, height, column, COUNT(column), weights_ARGUMENTS);
+            add_k_block(s, a, totals[v], matrix, first, height, column, COUNT(column), weights_ARGUMENTS);
     EACH_VECTOR(v, column)
         EACH_ROW(i) epilogue(epilogue_ARGUMENTS, matrix * s.rows + top + i, column, COUNT(column), totals[v][i]);
 }

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
 from ..._base.checks import Shape
 from ..._ir import expr as e
 from ..._ir import work
-from ..._ir.expr import Expr
-from ..._ir.primitives import FloatProduct, Fold, Stage
+from ..._ir.primitives import FloatProduct, Fold, Reduction, Stage
 from ..._ir.view import View
-from ..codegen import geometry, writer
-from ..codegen.geometry import Bound, Layouts
-from ..codegen.writer import Program
+from ..codegen import binding, geometry, writer
 from ..map import elementwise
 from ..reduce import folding
 from ..registry import Choice
 from ..runtime.lowering import Lowering, Work
-from ..tuning import Tile, Tuning
 
 
 def matrices_and_rows(product: FloatProduct) -> tuple[int, int]:
@@ -29,27 +24,33 @@ def matrices_and_rows(product: FloatProduct) -> tuple[int, int]:
     return (1, math.prod(batch) * rows) if shared else (math.prod(batch), rows)
 
 
-def add_parts(lowering: Lowering, op: str, variant: str, partials: View, then: Stage) -> None:
-    """The epilogue, on the sums over the first axis."""
-    fold = Fold("acc", e.add, e.variable("part", partials.dtype))
-    then = then._replace(outputs=tuple(out.broadcast_to((1, *out.shape)) for out in then.outputs))
-    folding.run(lowering, op, partials.shape, (0,), (fold,), {"part": partials}, then, variant)
+def weights_shape(product: FloatProduct, matrices: int | None = None) -> Shape:
+    """With the result's batch axes, unless the kernel takes the weights as one matrix."""
+    return (*(() if matrices == 1 else product.shape[:-2]), product.depth, product.columns)
 
 
 def run(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
     product, then, tile = gemm.product.with_floats(lowering), gemm.then, chosen.tile
     (matrices, rows), depth, columns = matrices_and_rows(product), product.depth, product.columns
-    weights = [product.inputs[name] for name in e.names((product.b,))]
-    later = [then.inputs[name] for name in e.names(then.exprs) if name != "acc"]
-    shape = (*(product.shape[:-2] if matrices > 1 else ()), depth, columns)
-    layouts = geometry.layouts(weights), geometry.layouts(later, then.outputs)
-    program, reading, epilogue = _plan(lowering.tuning, tile, product.b, shape, then.exprs, *layouts)
+    shape, tuning = weights_shape(product, matrices), lowering.tuning
+    operands = geometry.slots(product.inputs[name] for name in e.names((product.b,)))
+    form = geometry.form_for(tuning, tile.lanes, shape, operands)
+    epilogue = binding.epilogue(tuning, then, tile.lanes, (product.acc,), wide=form.wide)
+    weights = binding.reader("weights", (product.b,), product.inputs, shape, form._replace(wide=epilogue.function.wide))
+    program = writer.program(
+        "float_matmul",
+        ("float_gemm/tiled.cl",),
+        (weights.function, epilogue.function),
+        GROUP=tile.group,
+        TILE_ROWS=tile.rows,
+        TILE_COLUMNS=tile.columns,
+        REAL=writer.computed_type(product.b.dtype),
+    )
     left = elementwise.reshaped(lowering, op, product.a, (matrices, rows, depth))
     sizes = geometry.struct_of(left.start, *left.strides, rows, columns, depth)
     tiles = matrices * -(-rows // tile.rows) * -(-columns // tile.columns)
     launch = Work(program, tiles, tile.group, work.of(then.exprs, product.shape, 2 * depth))
-    arguments = [sizes, left.buffer, *reading.arguments(weights), *epilogue.arguments([*later, *then.outputs])]
-    lowering.run(op, "portable", launch, arguments, then.outputs)
+    lowering.run(op, "portable", launch, [sizes, left.buffer, *weights.arguments, *epilogue.arguments], then.outputs)
 
 
 def as_reduction(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
@@ -65,26 +66,5 @@ def as_reduction(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None
     left = product.a.transposed(rows_first).reshape((*shape[:-1], 1))
     fold = Fold("acc", e.add, e.variable("left", left.dtype) * product.b)
     then = Stage(then.exprs, tuple(map(kept, then.outputs)), {name: kept(view) for name, view in then.inputs.items()})
-    folding.run(lowering, op, shape, (len(shape) - 2,), (fold,), {**product.inputs, "left": left}, then, "reduction")
-
-
-@functools.lru_cache(maxsize=1024)
-def _plan(
-    tuning: Tuning, tile: Tile, b: Expr, shape: Shape, exprs: tuple[Expr, ...], layouts: Layouts, later: Layouts
-) -> tuple[Program, Bound, Bound]:
-    operands = geometry.slots(layouts)
-    *rows, column = geometry.axes_of(shape, operands)
-    form = geometry.form_for(tuning, tile.lanes, shape, operands + geometry.slots(later))
-    epilogue = geometry.bind_epilogue(tuning, exprs, later, tile.lanes, (e.variable("acc", b.dtype),), wide=form.wide)
-    form = form._replace(wide=epilogue.function.wide)
-    reading = geometry.bind("weights", (b,), e.names((b,)), operands, geometry.merged(rows), column, form=form)
-    program = writer.program(
-        "float_matmul",
-        ("float_gemm/tiled.cl",),
-        (reading.function, epilogue.function),
-        GROUP=tile.group,
-        TILE_ROWS=tile.rows,
-        TILE_COLUMNS=tile.columns,
-        REAL=writer.computed_type(b.dtype),
-    )
-    return program, reading, epilogue
+    inputs = {**product.inputs, "left": left}
+    folding.run(lowering, op, Reduction(shape, (len(shape) - 2,), (fold,), inputs, then), "reduction")

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import numpy as np
 
 from ..._ir import expr as e
 from ..._ir import work
-from ..._ir.expr import I32, Expr
+from ..._ir.expr import I32
 from ..._ir.primitives import Product, Stage
 from ..._ir.view import View
-from ..codegen import geometry, writer
-from ..codegen.geometry import Bound, Layouts
-from ..codegen.writer import Program
+from ..codegen import binding, geometry, writer
 from ..map import elementwise
 from ..registry import Choice
 from ..runtime.lowering import Lowering, Work
-from ..tuning import Tuning
 from . import offsets, tiles
 
 # The result's axes are (channel, image, y, x, filter); the kernel's are (filter, image, y, x, channel).
@@ -37,15 +33,16 @@ def lower(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
     a, b, b_offset = product.a, product.b, product.b_offset
     weights = lowering.derived(_steps, (), b, *filter(None, [b_offset]))
     then = offsets.on_raw_sums(lowering, product._replace(b=weights, b_offset=None), then, I32)
-    inputs = [then.inputs[name] for name in e.names(then.exprs) if name != "raw"]
     lanes, group = lowering.tuning.portable.lanes, lowering.tuning.group
-    program, bound = _plan(lowering.tuning, a.dtype, then.exprs, geometry.layouts(inputs, then.outputs))
+    epilogue = binding.epilogue(lowering.tuning, then, lanes, (tiles.RAW,), _KERNEL_ORDER)
+    files, image = ("gemm/depthwise.cl",), writer.stored_type(a.dtype)
+    program = writer.program("depthwise", files, (epilogue.function,), types=(image, "short"), A_CODE=image)
     channels, images, height, width, filters = product.shape
     # A CPU's work-item makes a row of pixels, and a GPU's one vector of one pixel.
     pixels, span = (width, channels) if group == 1 else (1, lanes)
     items = filters * images * height * (width // pixels) * -(-channels // span)
     sizes = geometry.struct_of(a.start, *a.strides[1:6], *a.shape[:6], filters, pixels, span)
-    arguments = [sizes, a.buffer, weights.buffer, *bound.arguments([*inputs, *then.outputs])]
+    arguments = [sizes, a.buffer, weights.buffer, *epilogue.arguments]
     launch = Work(program, -(-items // group), group, work.of(then.exprs, product.shape, 8 * product.depth))
     lowering.run(op, "depthwise", launch, arguments, then.outputs)
 
@@ -59,10 +56,3 @@ def _steps(lowering: Lowering, b: View, offset: View | None = None) -> View:
     difference = e.variable("codes", I32) - e.variable("zero", I32)
     elementwise.run(lowering, "pack_right", Stage((difference,), (steps,), {"codes": b, "zero": zero}))
     return steps
-
-
-@functools.lru_cache(maxsize=1024)
-def _plan(tuning: Tuning, codes: e.DType, exprs: tuple[Expr, ...], layouts: Layouts) -> tuple[Program, Bound]:
-    bound = geometry.bind_epilogue(tuning, exprs, layouts, tuning.portable.lanes, (tiles.RAW,), _KERNEL_ORDER)
-    files, image = ("gemm/depthwise.cl",), writer.stored_type(codes)
-    return writer.program("depthwise", files, (bound.function,), types=(image, "short"), A_CODE=image), bound

@@ -5,12 +5,12 @@
 
 #define HEIGHT (TILE_ROWS > 2 * ROWS ? ROWS : TILE_ROWS > ROWS ? TILE_ROWS / 2 : TILE_ROWS)
 // The values of k that one pass over the columns takes.
-#define SWEPT (DOWN ? STRETCH : HEIGHT > 4 || PACKS_LINES ? 16 : 8)
+#define SWEPT (K_CONTIGUOUS ? K_BLOCK : HEIGHT > 4 || PACKS_LINES ? 16 : 8)
 #define EACH_ROW UNROLL for (int r = 0; r < HEIGHT; r++)
 #define FINISH(i, j, total) \
     epilogue(epilogue_ARGUMENTS, tile.row + (i), tile.column + (j), min(LANES, tile.columns - (j)), total ROW_SUM(i))
 
-#if DOWN
+#if K_CONTIGUOUS
 // Each output has a vector of sums along the depth. With 32 registers two columns go side by side.
 #define SIDE (ROWS > 6 || HEIGHT <= 2 ? 2 : 1)
 #define EACH_SIDE UNROLL for (int c = 0; c < SIDE; c++)
@@ -122,13 +122,13 @@ kernel void matmul(SLICE, const Problem p, global const A_CODE *restrict a, glob
     const Tile tile = tile_at(p, GROUP_ID);
     V(int) totals[TILE_COLUMNS / LANES][TILE_ROWS];
     int row_sums[TILE_ROWS], left[TILE_ROWS * A_PITCH] __attribute__((aligned(64)));
-    ROLLED for (int first = 0; first < p.depth; first += STRETCH) {
-        const int count = min((long)STRETCH, p.depth - first);
+    ROLLED for (int first = 0; first < p.depth; first += K_BLOCK) {
+        const int count = min((long)K_BLOCK, p.depth - first);
         gather_rows(p, tile, a, first, count, left, row_sums);
         ROLLED for (int k = 0; k < count; k += SWEPT)
             ROLLED for (int j = 0; j < tile.columns; j += LANES) {
                 const long column = tile.column + j;
-                const long corner = DOWN ? column * p.b_pitch + first + k : (first + k) * p.b_pitch + column;
+                const long corner = K_CONTIGUOUS ? column * p.b_pitch + first + k : (first + k) * p.b_pitch + column;
 #if PACKS_LINES
                 if (k + SWEPT <= count && j + 4 * LANES <= tile.columns) {
                     add_lines(p, left + k / RUN, tile.rows, b, tile.b + corner, first + k, totals + j / LANES);

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..._ir.expr import I32, DType
-from ..._ir.primitives import Gemm, Product, Stage
+from ..._ir.primitives import Product, Stage
 from ..._ir.view import View
 from ..codegen import hopper
 from ..registry import ANY, Choice, Family, Sample, ShapeClass, Variant
@@ -114,14 +114,10 @@ def _sample(lowering: Lowering, chosen: Choice, types: tuple[DType, DType]) -> S
     if chosen.variant.name == "depthwise":  # 37 channels of 13 windows of 3 x 3
         a, b = a[:, :117].T.reshape(1, 1, 13, 3, 3, 37).copy(), b[:37, :9].reshape(37, 1, 1, 1, 3, 3, 1)
         windows = View.of(a).reshape((*a.shape, 1)).transposed((5, 0, 1, 2, 3, 4, 6))
-        product = Product(windows, View.of(b), depth_axes=3)
-        out = lowering.allocate(product.shape, I32)
-        chosen.variant.lower(lowering, chosen, "check", Gemm(product, Stage((product.acc,), (out,), {})))
+        out = chosen.sums(lowering, Product(windows, View.of(b), depth_axes=3))
         return Sample(out, np.einsum("nyxijc,cabfijd->cnyxf", a.astype(I32), b.astype(I32)))
     if not isinstance(chosen.variant, GemmVariant):
-        product, out = Product(View.of(a), View.of(b)), lowering.allocate((len(a), len(b)), I32)
-        chosen.variant.lower(lowering, chosen, "check", Gemm(product, Stage((product.acc,), (out,), {})))
-        return Sample(out, a.astype(I32) @ b.T)
+        return Sample(chosen.sums(lowering, Product(View.of(a), View.of(b))), a.astype(I32) @ b.T)
     out, shift = lowering.allocate((len(a), len(b)), I32), chosen.variant.shift_for(*types)
     tiles.run(lowering, chosen, "check", Product(View.of(a), View.of(b)), Stage((tiles.RAW,), (out,), {}), shift)
     return Sample(out, (a.astype(I32) + shift) @ b.T)

@@ -1,8 +1,8 @@
-// On a CPU, `a` comes as it lies. A tile's rows are brought into private memory a STRETCH at a time, with A_SHIFT added
+// On a CPU, `a` comes as it lies. A tile's rows are brought into private memory a K_BLOCK at a time, with A_SHIFT added
 // and as wide as a word has room for. With ROW_SUMS the epilogue also gets the sum of a row's codes.
 
 // Room for a last whole vector, which also keeps the rows out of each other's cache sets.
-#define A_PITCH ((STRETCH + 64) / RUN)
+#define A_PITCH ((K_BLOCK + 64) / RUN)
 #if RUN == 2
 #define GATHERED short
 #elif (A_SIGNED && A_SHIFT == 0) || A_SHIFT < 0
@@ -42,7 +42,7 @@ INLINE void gather(const Problem p, global const A_CODE *a, const Row row, int f
     UNROLL for (int i = 0; i < 64; i += LANES) *(Gathered *)(to + i) = 0;
 }
 
-// A lane's share of a stretch fits a short.
+// A lane's share of a K block fits a short.
 INLINE int sum_of(const GATHERED *row, int count) {
     V(short) sums = 0;
     _Pragma("unroll 2") for (long i = 0; i < count; i += LANES) sums += CONVERT(short, *(const Gathered *)(row + i));

@@ -57,27 +57,27 @@ INLINE Row row_at(const Problem p, index row) {
 
 // A CPU has few tiles, so the host cuts them evenly.
 #if GROUP == 1
-#define HIGH p.tile_rows
-#define BROAD p.tile_columns
+#define TILE_M p.tile_rows
+#define TILE_N p.tile_columns
 #else
-#define HIGH TILE_ROWS
-#define BROAD TILE_COLUMNS
+#define TILE_M TILE_ROWS
+#define TILE_N TILE_COLUMNS
 #endif
 
 // Tiles go down bands of BAND tile rows, so that those running together share their factors in the cache.
 #define BAND 16
 
 INLINE Tile tile_at(const Problem p, uint number) {
-    const uint down = CEIL_DIV(p.rows, HIGH), across = CEIL_DIV(p.columns, BROAD);
+    const uint down = CEIL_DIV(p.rows, TILE_M), across = CEIL_DIV(p.columns, TILE_N);
     const uint matrix = number / (down * across), id = number % (down * across);
     const uint top = id / (BAND * across) * BAND, height = min((uint)BAND, down - top), within = id % (BAND * across);
-    const long row = (long)(top + within % height) * HIGH;
+    const long row = (long)(top + within % height) * TILE_M;
     Tile tile;
     tile.a_row = matrix * p.rows + row;
     tile.b = p.b_start + matrix * p.b_step;
     tile.row = p.first_row + tile.a_row;
-    tile.column = (index)(within / height) * BROAD;
-    tile.rows = min((long)HIGH, p.rows - row);
-    tile.columns = min((long)BROAD, p.columns - tile.column);
+    tile.column = (index)(within / height) * TILE_N;
+    tile.rows = min((long)TILE_M, p.rows - row);
+    tile.columns = min((long)TILE_N, p.columns - tile.column);
     return tile;
 }

@@ -25,7 +25,7 @@
 #if GATHERS
 #define A_SPACE private
 #else
-#define STRETCH p.depth
+#define K_BLOCK p.depth
 #define A_SPACE global
 #define A_PITCH (p.a_pitch / RUN)
 #define ROW_SUM(i)
@@ -66,8 +66,8 @@ kernel void matmul(SLICE, const Problem p, global const A_CODE *restrict a, glob
 #endif
     uint16 earlier_tiles;
     start_tiles(&earlier_tiles);
-    ROLLED for (int first = 0; first < p.depth; first += STRETCH) {
-        const int count = min((long)STRETCH, p.depth - first), words = CEIL_DIV(count, RUN);
+    ROLLED for (int first = 0; first < p.depth; first += K_BLOCK) {
+        const int count = min((long)K_BLOCK, p.depth - first), words = CEIL_DIV(count, RUN);
         const bool is_last = first + count == p.depth;
 #if GATHERS
         int left[(TILE_ROWS + SPARE) * A_PITCH] __attribute__((aligned(64)));
@@ -78,7 +78,7 @@ kernel void matmul(SLICE, const Problem p, global const A_CODE *restrict a, glob
         ROLLED for (int j = get_local_id(0) * LANES; j < tile.columns; j += GROUP * PANELS * LANES) {
 #if PACKS
             const long column = tile.column + j;
-            const long corner = DOWN ? column * p.b_pitch + first : first * p.b_pitch + column;
+            const long corner = K_CONTIGUOUS ? column * p.b_pitch + first : first * p.b_pitch + column;
             if (j % SLAB == 0) pack_slab(p, b, tile.b + corner, count, min(SLAB, tile.columns - j), slab);
             const B_CODE *panel = (const B_CODE *)slab + j % SLAB / LANES * PANEL_CODES;
             const long apart = PANEL_CODES;
@@ -86,8 +86,8 @@ kernel void matmul(SLICE, const Problem p, global const A_CODE *restrict a, glob
             global const B_CODE *panel = b + tile.b + (tile.column + j) / LANES * p.b_pitch + first * LANES;
             const long apart = j + LANES < tile.columns ? p.b_pitch : 0;
 #endif
-            // With a single stretch, every panel can use the same few cache lines.
-            V(int) (*total)[PANELS] = sums[p.depth > STRETCH ? j / LANES / PANELS / GROUP : 0];
+            // With a single K block, every panel can use the same few cache lines.
+            V(int) (*total)[PANELS] = sums[p.depth > K_BLOCK ? j / LANES / PANELS / GROUP : 0];
             ROLLED for (int i = 0, height; i < tile.rows; i += height) {
                 A_SPACE const int *rows = left + i * A_PITCH;
                 const int room = tile.rows - i + SPARE;

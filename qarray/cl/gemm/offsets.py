@@ -81,14 +81,9 @@ def _corrected(exprs: tuple[Expr, ...], dtype: DType, a_offset: bool, b_offset: 
 
 def _code_sums(lowering: Lowering, depth_axes: int, dtype: DType, factor: View) -> View:
     """With one axis of length 1 for the depth."""
-    outer = factor.shape[:-depth_axes]
-    result = lowering.allocate(outer + (1,) * depth_axes, dtype)
-    fold = Fold("sum", e.add, e.variable("x", I32).to(dtype))
-    then = Stage((fold.result,), (result,), {})
-    folding.run(
-        lowering, "code_sums", factor.shape, tuple(range(len(outer), factor.ndim)), (fold,), {"x": factor}, then
-    )
-    return result.reshape((*outer, 1))
+    axes, fold = tuple(range(factor.ndim)[-depth_axes:]), Fold("sum", e.add, e.variable("x", I32).to(dtype))
+    sums = folding.totals(lowering, "code_sums", factor.shape, axes, fold, {"x": factor})
+    return sums.reshape((*factor.shape[:-depth_axes], 1))
 
 
 def _column_sums(lowering: Lowering, product: Product, dtype: DType, summing: Choice | None) -> View:
@@ -135,9 +130,9 @@ def _wide_product(lowering: Lowering, chosen: Choice, op: str, product: Product)
     total = lowering.allocate(product.shape, I64)
     expr = e.variable("so_far", I64) + RAW.to(I64) * e.variable("weight", I64)
     so_far = View.of(0, I64)
-    stretches = boxes(product.a.shape[-product.depth_axes :], INT32_DEPTH)
-    for stretch, *planes in itertools.product(stretches, _byte_planes(product.a), _byte_planes(product.b)):
-        a, b = (view.indexed([*map(range, view.shape[: -len(stretch)]), *stretch]) for view, _ in planes)
+    k_blocks = boxes(product.a.shape[-product.depth_axes :], INT32_DEPTH)
+    for k_block, *planes in itertools.product(k_blocks, _byte_planes(product.a), _byte_planes(product.b)):
+        a, b = (view.indexed([*map(range, view.shape[: -len(k_block)]), *k_block]) for view, _ in planes)
         inputs = {"so_far": so_far, "weight": View.of(1 << sum(shift for _, shift in planes), I64)}
         _raw_product(lowering, chosen, op, product._replace(a=a, b=b), Stage((expr,), (total,), inputs))
         so_far = total

@@ -30,7 +30,7 @@ class Right(NamedTuple):
     start: int
     pitch: int
     step: int
-    is_down: bool | None = None  # for a matrix as it lies: whether `pitch` leads to the next column, or the next row
+    is_k_contiguous: bool | None = None  # for an unpacked matrix: whether `pitch` leads to the next column, or row
 
 
 class Left(NamedTuple):
@@ -66,7 +66,7 @@ def _padded(depth: int, variant: GemmVariant) -> int:
 def left_in_place(variant: GemmVariant, a: View, depth_axes: int) -> Left | None:
     if variant.left_type is not None:
         return None
-    axes = geometry.axes_of(a.shape, geometry.slots(geometry.layouts((), [a])))
+    axes = geometry.axes_of(a.shape, geometry.slots((), [a]))
     rows, along = (
         [(axis.extent, *axis.strides) for axis in geometry.merged(part)]
         for part in (axes[:-depth_axes], axes[-depth_axes:])

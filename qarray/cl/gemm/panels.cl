@@ -1,7 +1,7 @@
-// Makes the panels of microkernel.cl from a matrix as it lies, a SLAB of columns and a STRETCH of the depth at a time.
+// Makes the panels of microkernel.cl from a matrix as it lies, a SLAB of columns and a K_BLOCK at a time.
 //
-// With DOWN a column's codes lie side by side, and columns are b_pitch apart; otherwise rows do and are. Codes have
-// B_BITS bits. What a slab has past the matrix's last column or row is any code: it meets zeros, or is dropped.
+// With K_CONTIGUOUS a column's codes lie side by side, and columns are b_pitch apart; otherwise rows do and are. Codes
+// have B_BITS bits. What a slab has past the matrix's last column or row is any code: it meets zeros, or is dropped.
 
 typedef uchar16 __attribute__((aligned(1))) Sixteen;
 typedef ulong __attribute__((aligned(1))) EightBytes;
@@ -23,11 +23,12 @@ INLINE uchar16 codes_at(global const B_CODE *b, long at, long count) {
     return B_BITS == 4 && B_SIGNED ? (x ^ (uchar)8) - (uchar)8 : x;
 }
 
-#define PANEL_CODES (LANES * STRETCH + 64)
+#define PANEL_CODES (LANES * K_BLOCK + 64)
 // Rows of weights may all fall in one set of the first cache, so they are fetched into the second.
-#define FETCH_CODES(at) __builtin_prefetch((const char *)(size_t)(b + (B_BITS == 4 ? (at) >> 1 : (at))), 0, 2 + DOWN)
+#define FETCH_CODES(at) \
+    __builtin_prefetch((const char *)(size_t)(b + (B_BITS == 4 ? (at) >> 1 : (at))), 0, 2 + K_CONTIGUOUS)
 
-#if DOWN
+#if K_CONTIGUOUS
 #define PACKS_LINES 0
 DEFINE_TRANSPOSE(transpose_words, uint8)
 

@@ -2,11 +2,11 @@
 //
 //     a: [row][k], as floats          b: [panel][k][LANES], as codes
 //
-// Floats multiply faster than integers nearly everywhere, and are exact here: STRETCH products of two codes
+// Floats multiply faster than integers nearly everywhere, and are exact here: K_BLOCK products of two codes
 // stay below 2^24. A work-item makes ROWS x LANES outputs at a time.
 
 #define ROWS 6
-#define STRETCH 256
+#define K_BLOCK 256
 
 kernel void matmul(SLICE, const Problem p, global const float *restrict a, global const B_CODE *restrict b,
                    epilogue_PARAMETERS) {
@@ -23,10 +23,10 @@ kernel void matmul(SLICE, const Problem p, global const float *restrict a, globa
                 rows[r] = a + row_at(p, tile.a_row + min(i + r, tile.rows - 1)).start;
                 sums[r] = 0;
             }
-            for (int first = 0; first < depth; first += STRETCH) {
+            for (int first = 0; first < depth; first += K_BLOCK) {
                 V(float) part[ROWS];
                 UNROLL for (int r = 0; r < ROWS; r++) part[r] = 0;
-                const int end = min(first + STRETCH, depth);
+                const int end = min(first + K_BLOCK, depth);
                 for (int k = first; k < end; k++) {
                     const V(float) codes = CONVERT(float, CONVERT(int, panel[k]));
                     UNROLL for (int r = 0; r < ROWS; r++) part[r] += rows[r][k] * codes;

@@ -2,36 +2,26 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from typing import NamedTuple
+from typing import Any
 
 from ..._ir import expr as e
 from ..._ir import work
 from ..._ir.elements import bits_of, on_host
-from ..._ir.expr import I32, DType, Expr
+from ..._ir.expr import I32
 from ..._ir.primitives import Product, Stage
 from ..._ir.view import boxes
-from ..codegen import geometry, writer
-from ..codegen.geometry import Bound, Layouts, Struct
-from ..codegen.writer import Program
+from ..codegen import binding, geometry, writer
+from ..codegen.geometry import Struct
 from ..registry import Choice
 from ..runtime.lowering import Lowering, Work
-from ..tuning import Tile, Tuning
+from ..tuning import Tile
 from . import packing
 from .variant import GemmVariant
 
 RAW, ROW_SUMS = e.variable("raw", I32), e.variable("a_sums", I32)
 _LEAST_PACKED_BYTES = 1 << 17
 _FEW_ROWS = (1, 2, 3, 4, 6, 8, 12, 24)
-
-
-class _Walk(NamedTuple):
-    """A kernel's tile and files. On a CPU the `defines` say how much of the depth and columns it takes at a time."""
-
-    tile: Tile
-    files: tuple[str, ...]
-    defines: tuple[tuple[str, int], ...]
 
 
 def rows_of(product: Product) -> int:
@@ -51,7 +41,7 @@ def run(lowering: Lowering, chosen: Choice, op: str, product: Product, then: Sta
     b = product.b.broadcast_to(shape[:distinct] + product.b.shape[distinct:])
     right = packing.right_in_place(variant, b, product.depth_axes)
     right = right or packing.right(lowering, variant, tile.lanes, b, product.depth_axes)
-    tile = (walk := _walk(variant, tile, right.is_down, rows, depth)).tile
+    tile, files, walk = _walk(variant, tile, right.is_k_contiguous, rows, depth)
     a = product.a.broadcast_to(shape[:-1] + depth_shape)
 
     kernel_shift, shift = (shift, 0) if variant.gathers else (0, shift)
@@ -59,16 +49,33 @@ def run(lowering: Lowering, chosen: Choice, op: str, product: Product, then: Sta
     if in_place is None and not shift:
         in_place = packing.left_in_place(variant, a, product.depth_axes)
     fill = [geometry.field(product.border.fill)] if product.border else []
-    inputs = [then.inputs[name] for name in e.names(then.exprs) if name in then.inputs]
-    layouts, patches = (
-        geometry.layouts(inputs, then.outputs),
-        variant.gathers or bool(in_place and not in_place.is_plain),
+
+    # Where no panel fixes them, lanes make up one vector of the result.
+    lanes = tile.lanes
+    if not variant.panels:
+        lanes = min(max(lowering.tuning.vector_bytes // then.outputs[-1].dtype.itemsize, 4), lanes)
+    row_sums = variant.gathers and ROW_SUMS in e.ordered(then.exprs)
+    epilogue = binding.epilogue(lowering.tuning, then, lanes, (RAW, ROW_SUMS) if row_sums else (RAW,))
+    program = writer.program(
+        "matmul",
+        files,
+        (epilogue.function,),
+        variant.rewrite,
+        GROUP=tile.group,
+        TILE_ROWS=tile.rows,
+        TILE_COLUMNS=tile.columns,
+        STAGES=tile.stages,
+        PATCHES=int(variant.gathers or bool(in_place and not in_place.is_plain)),
+        MOST_PANELS=min(variant.most_panels, -(-columns // tile.lanes)),
+        GATHERS=int(variant.gathers),
+        ROW_SUMS=int(row_sums),
+        A_SHIFT=kernel_shift,
+        A_SIGNED=int(variant.left_type is None and a.dtype.kind == "i"),
+        B_SIGNED=int(on_host(b.dtype).kind == "i"),
+        B_BITS=bits_of(b.dtype),
+        **walk,
+        **variant.defines(tile),
     )
-    panels = min(variant.most_panels, -(-columns // tile.lanes))
-    program, bound = _plan(
-        variant, walk, lowering.tuning, a.dtype, b.dtype, kernel_shift, patches, panels, then.exprs, layouts
-    )
-    epilogue = bound.arguments([*inputs, *then.outputs])
     resident = variant.defines(tile).get("RESIDENT", math.inf) * lowering.tuning.units
 
     most = math.prod(shape[:-1])
@@ -86,7 +93,7 @@ def run(lowering: Lowering, chosen: Choice, op: str, product: Product, then: Sta
         if left.is_plain:
             left = left._replace(width=count)
         sizes = geometry.struct_of(*left[1:], b_start, right.pitch, right.step, height, columns, depth, first, *cut)
-        arguments = [Struct(fill, sizes) if fill else bytes(8) + sizes, left.buffer, right.buffer, *epilogue]
+        arguments = [Struct(fill, sizes) if fill else bytes(8) + sizes, left.buffer, right.buffer, *epilogue.arguments]
         effort = work.of(then.exprs, (count, columns), depth // variant.speed)
         launch = Work(program, int(min(cut[2], resident)), tile.group, effort, divisible=resident == math.inf)
         lowering.run(op, variant.name, launch, arguments, then.outputs)
@@ -94,18 +101,22 @@ def run(lowering: Lowering, chosen: Choice, op: str, product: Product, then: Sta
         del left, arguments  # so that the next piece takes the same memory
 
 
-def _walk(variant: GemmVariant, tile: Tile, is_down: bool | None, rows: int, depth: int) -> _Walk:
+def _walk(
+    variant: GemmVariant, tile: Tile, is_k_contiguous: bool | None, rows: int, depth: int
+) -> tuple[Tile, tuple[str, ...], dict[str, Any]]:
+    """The kernel's tile, files and defines. On a CPU those say how much of the depth and columns it takes at a time."""
     if not variant.gathers:
-        return _Walk(tile, variant.files, (("PACKS", 0),))
+        return tile, variant.files, {"PACKS": 0}
     start = (*variant.files[:-1], "gemm/gather.cl")
-    if is_down is None:  # packed panels are shared through the cache, so few rows lose nothing
-        return _Walk(tile._replace(rows=96), (*start, variant.files[-1]), (("PACKS", 0), ("STRETCH", 2048)))
-    start, layout = (*start, "codegen/transpose.cl", "gemm/panels.cl"), (("PACKS", 1), ("DOWN", int(is_down)))
-    if variant.step and rows <= (24 if is_down and depth >= 1024 else 12):
-        tile = tile._replace(rows=next(n for n in _FEW_ROWS if n >= rows), columns=256 if is_down else 4096)
-        return _Walk(tile, (*start, "gemm/direct.cl"), (*layout, ("STRETCH", 2048), ("SLAB", 0)))
-    stretch, slab = (1024, 32) if is_down else (512, 128)
-    return _Walk(tile, (*start, variant.files[-1]), (*layout, ("STRETCH", stretch), ("SLAB", slab)))
+    if is_k_contiguous is None:  # packed panels are shared through the cache, so few rows lose nothing
+        return tile._replace(rows=96), (*start, variant.files[-1]), {"PACKS": 0, "K_BLOCK": 2048}
+    start = (*start, "codegen/transpose.cl", "gemm/panels.cl")
+    layout = {"PACKS": 1, "K_CONTIGUOUS": int(is_k_contiguous)}
+    if variant.step and rows <= (24 if is_k_contiguous and depth >= 1024 else 12):
+        tile = tile._replace(rows=next(n for n in _FEW_ROWS if n >= rows), columns=256 if is_k_contiguous else 4096)
+        return tile, (*start, "gemm/direct.cl"), layout | {"K_BLOCK": 2048, "SLAB": 0}
+    k_block, slab = (1024, 32) if is_k_contiguous else (512, 128)
+    return tile, (*start, variant.files[-1]), layout | {"K_BLOCK": k_block, "SLAB": slab}
 
 
 def _cut(tile: Tile, step: int, matrices: int, rows: int, columns: int, units: int) -> tuple[int, int, int]:
@@ -114,50 +125,9 @@ def _cut(tile: Tile, step: int, matrices: int, rows: int, columns: int, units: i
     if tile.group > 1:
         return tile.rows, tile.columns, matrices * down * across
     while True:
-        high, broad = min(-(-rows // (step * down)) * step, tile.rows), -(-columns // (32 * across)) * 32
-        tiles = matrices * -(-rows // high) * -(-columns // broad)
-        if -tiles % units * 8 <= tiles or (high <= max(step, 24) and broad <= 32):
-            return high, broad, tiles
-        is_tall = high > max(step, 24) and (2 * high > broad or broad <= 32)
+        tile_m, tile_n = min(-(-rows // (step * down)) * step, tile.rows), -(-columns // (32 * across)) * 32
+        tiles = matrices * -(-rows // tile_m) * -(-columns // tile_n)
+        if -tiles % units * 8 <= tiles or (tile_m <= max(step, 24) and tile_n <= 32):
+            return tile_m, tile_n, tiles
+        is_tall = tile_m > max(step, 24) and (2 * tile_m > tile_n or tile_n <= 32)
         down, across = (down + 1, across) if is_tall else (down, across + 1)
-
-
-@functools.lru_cache(maxsize=4096)
-def _plan(
-    variant: GemmVariant,
-    walk: _Walk,
-    tuning: Tuning,
-    a: DType,
-    b: DType,
-    shift: int,
-    patches: bool,
-    panels: int,
-    exprs: tuple[Expr, ...],
-    layouts: Layouts,
-) -> tuple[Program, Bound]:
-    tile = walk.tile
-    # Where no panel fixes them, lanes make up one vector of the result.
-    lanes = tile.lanes if variant.panels else min(max(tuning.vector_bytes // layouts[-1][0].itemsize, 4), tile.lanes)
-    row_sums = variant.gathers and ROW_SUMS in e.ordered(exprs)
-    bound = geometry.bind_epilogue(tuning, exprs, layouts, lanes, (RAW, ROW_SUMS) if row_sums else (RAW,))
-    program = writer.program(
-        "matmul",
-        walk.files,
-        (bound.function,),
-        variant.rewrite,
-        GROUP=tile.group,
-        TILE_ROWS=tile.rows,
-        TILE_COLUMNS=tile.columns,
-        STAGES=tile.stages,
-        PATCHES=int(patches),
-        MOST_PANELS=panels,
-        GATHERS=int(variant.gathers),
-        ROW_SUMS=int(row_sums),
-        A_SHIFT=shift,
-        A_SIGNED=int(variant.left_type is None and a.kind == "i"),
-        B_SIGNED=int(on_host(b).kind == "i"),
-        B_BITS=bits_of(b),
-        **dict(walk.defines),
-        **variant.defines(tile),
-    )
-    return program, bound

@@ -5,7 +5,7 @@
 // start of the next while it finishes the last.
 //
 // With FLOAT8, which names their types, the codes are floats, and the epilogue gets the bits of float32 sums. Tensor
-// cores keep only about 14 bits of those, so each STRETCH of the depth is summed by itself and then added in float32.
+// cores keep only about 14 bits of those, so each K_BLOCK is summed by itself and then added in float32.
 
 #ifdef FLOAT8
 #define SUM float
@@ -87,8 +87,8 @@ void matmul(SLICE, const Problem p, global const char *a, global const char *b, 
 #ifdef FLOAT8
         int totals[TILE_COLUMNS / 2];
         UNROLL for (int i = 0; i < TILE_COLUMNS / 2; i++) totals[i] = 0;
-        _Pragma("unroll 1") for (int first = 0; first < (int)p.depth; first += STRETCH) {
-            multiply(sums, first, min(first + STRETCH, (int)p.depth), &ahead, &stage, base, p, a, b);
+        _Pragma("unroll 1") for (int first = 0; first < (int)p.depth; first += K_BLOCK) {
+            multiply(sums, first, min(first + K_BLOCK, (int)p.depth), &ahead, &stage, base, p, a, b);
             UNROLL for (int i = 0; i < TILE_COLUMNS / 2; i++) totals[i] = as_int(as_float(totals[i]) + sums[i]);
         }
         finish_rows(totals, tile_at(p, number), 16 * warp, 0, epilogue_ARGUMENTS);

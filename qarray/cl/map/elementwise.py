@@ -10,7 +10,7 @@ from ..._ir.expr import I32, DType, Expr, names, variable
 from ..._ir.primitives import Stage
 from ..._ir.view import View, inverse
 from ..codegen import geometry, writer
-from ..codegen.geometry import Bound, Layouts
+from ..codegen.geometry import Bound, Slots
 from ..runtime.lowering import Lowering, Work
 from ..tuning import Tuning
 
@@ -20,10 +20,10 @@ _STRIDED_SPAN = 64
 
 def run(lowering: Lowering, op: str, stage: Stage, variant: str = "portable") -> None:
     inputs = [stage.inputs[name] for name in names(stage.exprs)]
-    launch, bound, sizes = _plan(lowering.tuning, stage.exprs, geometry.layouts(inputs, stage.outputs))
+    launch, bound, sizes = _plan(lowering.tuning, stage.exprs, geometry.slots(inputs, stage.outputs))
     arguments, written = [sizes, *bound.arguments([*inputs, *stage.outputs])], list(stage.outputs)
     if stage.note is not None:
-        page, first, later = lowering.tallied(lowering.ledger, stage.note)
+        page, first, later = lowering.counted(lowering.counters, stage.note)
         arguments += [page, geometry.Struct([geometry.field(View(first, I32, (), ()))], geometry.struct_of(later))]
         written.append(View(page, I32, (), ()))
     lowering.run(op, variant, launch, arguments, written)
@@ -33,27 +33,17 @@ def copy(lowering: Lowering, op: str, source: View, target: View) -> None:
     run(lowering, op, Stage((variable("x", source.dtype),), (target,), {"x": source}))
 
 
-def reshaped(lowering: Lowering, op: str, view: View, shape: Shape) -> View:
-    """`view` under another shape, copied only if strides cannot describe that."""
-    if (same := view.try_reshape(shape)) is not None:
+def reshaped(lowering: Lowering, op: str, view: View, shape: Shape, dense_rows: bool = False) -> View:
+    """`view` under another shape, copied only if strides cannot describe that, or give it `dense_rows`."""
+    if (same := view.try_reshape(shape)) is not None and (same.strides[-1] == 1 or not dense_rows):
         return same
     dense = lowering.allocate(view.shape, view.dtype)
     copy(lowering, op, view, dense)
     return dense.reshape(shape)
 
 
-def dense_rows(lowering: Lowering, op: str, view: View, shape: Shape) -> View:
-    """`reshaped`, with the elements of each row side by side."""
-    found = view.try_reshape(shape)
-    if found is None or found.strides[-1] != 1:
-        found = lowering.allocate(shape, view.dtype)
-        copy(lowering, op, view, found.reshape(view.shape))
-    return found
-
-
 @functools.lru_cache(maxsize=4096)
-def _plan(tuning: Tuning, exprs: tuple[Expr, ...], layouts: Layouts) -> tuple[Work, Bound, bytes]:
-    operands = geometry.slots(layouts)
+def _plan(tuning: Tuning, exprs: tuple[Expr, ...], operands: Slots) -> tuple[Work, Bound, bytes]:
     shape = operands[-1].shape
     axes = geometry.merged(sorted(geometry.axes_of(shape, operands), key=lambda axis: -abs(axis.strides[-1])))
     if len(axes) > 1 and axes[-1].extent < 8 and axes[-2].extent >= 16:

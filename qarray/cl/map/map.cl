@@ -4,21 +4,21 @@
 // different generated `stage`. Columns are the output's nearest axis; rows are all its other axes.
 // With LOOPS a work-item takes `rows_each` rows of `span` columns; without, it takes one vector, and if SKEWED
 // a row's first is short, so that the rest are aligned.
-// It starts fetching what lies `rows_ahead` and `columns_ahead` further on. If CHECKED, the stage keeps a tally.
+// It starts fetching what lies `rows_ahead` and `columns_ahead` further on. If CHECKED, the stage keeps counters.
 
 typedef struct { long rows, columns, rows_each, span, spans, rows_ahead, columns_ahead; } Sizes;
 
 #ifdef CHECKED
-#define LEDGER_PARAMETERS , global Slot *page, const SlotNumber number
-#define LEDGER_ARGUMENTS , page, number
-#define STAGE(row, column, count) stage(stage_ARGUMENTS, row, column, count, &tally)
+#define COUNTER_PARAMETERS , global Slot *page, const SlotNumber number
+#define COUNTER_ARGUMENTS , page, number
+#define STAGE(row, column, count) stage(stage_ARGUMENTS, row, column, count, &counters)
 #else
-#define LEDGER_PARAMETERS
-#define LEDGER_ARGUMENTS
+#define COUNTER_PARAMETERS
+#define COUNTER_ARGUMENTS
 #define STAGE(row, column, count) stage(stage_ARGUMENTS, row, column, count)
 #endif
 
-kernel void map(SLICE, const Sizes sizes, stage_PARAMETERS LEDGER_PARAMETERS) {
+kernel void map(SLICE, const Sizes sizes, stage_PARAMETERS COUNTER_PARAMETERS) {
     RETURN_IF_IDLE;
     const index id = GLOBAL_ID, rows = sizes.rows, columns = sizes.columns;
     const index first_row = QUOTIENT(id, sizes.spans) * (index)sizes.rows_each;
@@ -26,7 +26,7 @@ kernel void map(SLICE, const Sizes sizes, stage_PARAMETERS LEDGER_PARAMETERS) {
     if (first_row >= rows) return;
 #ifdef CHECKED
     global Slot *slot = page + number.first + number.later;
-    Tally tally = new_tally(slot);
+    Counters counters = new_counters(slot);
 #endif
 #if LOOPS
     const index end_row = min(first_row + (index)sizes.rows_each, rows);
@@ -48,6 +48,6 @@ kernel void map(SLICE, const Sizes sizes, stage_PARAMETERS LEDGER_PARAMETERS) {
     else if (column < end) STAGE(first_row, column, end - column);
 #endif
 #ifdef CHECKED
-    hand_in(tally, slot);
+    hand_in(counters, slot);
 #endif
 }

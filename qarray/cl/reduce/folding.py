@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..._base.checks import Shape
@@ -14,7 +14,7 @@ from ..._ir.expr import Expr, names
 from ..._ir.primitives import Fold, Reduction, Stage
 from ..._ir.view import View, inverse
 from ..codegen import geometry, writer
-from ..codegen.geometry import Axis, Bound, Layouts, Slot
+from ..codegen.geometry import Axis, Bound, Slot, Slots
 from ..map import elementwise
 from ..runtime.lowering import Lowering, Work
 from ..tuning import Tuning
@@ -34,32 +34,19 @@ class _Plan(NamedTuple):
     order: Shape  # of the axes in the partial results
 
 
-def run(
-    lowering: Lowering,
-    op: str,
-    shape: Shape,
-    axes: Shape,
-    folds: tuple[Fold, ...],
-    inputs: Mapping[str, View],
-    then: Stage,
-    variant: str = "portable",
-) -> None:
-    lower(lowering, op, Reduction(shape, axes, folds, inputs, then), variant)
-
-
-def lower(lowering: Lowering, op: str, reduction: Reduction, variant: str = "portable") -> None:
+def run(lowering: Lowering, op: str, reduction: Reduction, variant: str = "portable") -> None:
     shape, axes, folds, inputs, then, earlier = reduction
     every = (*earlier, *folds)
     views = {name: inputs[name] for name in _read_by(earlier, tuple(fold.expr for fold in every))}
     later = [then.inputs[name] for name in _read_by(every, then.exprs)]
-    operands = geometry.layouts(views.values()), geometry.layouts(later, then.outputs)
+    operands = geometry.slots(views.values()), geometry.slots(later, then.outputs)
     plan = _plan(lowering.tuning, shape, axes, earlier, folds, then.exprs, reduction.spreads, *operands)
     if plan is None:
         for step in reduction.in_steps(lowering):
             if isinstance(step, Stage):
                 elementwise.run(lowering, op, step, variant)
             else:
-                lower(lowering, op, step, variant)
+                run(lowering, op, step, variant)
         return
     arguments: list[Any] = [plan.sizes]
     for bound in plan.rounds:
@@ -73,16 +60,32 @@ def lower(lowering: Lowering, op: str, reduction: Reduction, variant: str = "por
     partials = [lowering.allocate(walked, fold.expr.dtype) for fold in folds]
     lowering.run(op, variant, plan.launch, arguments + plan.then.arguments(partials), partials)
     back = [0, *(axis + 1 for axis in inverse(plan.order))]
-    run(
-        lowering,
-        op,
-        (plan.parts, *kept),
-        (0,),
-        tuple(Fold(fold.name, fold.op, fold.result) for fold in folds),
-        {fold.name: partial.transposed(back) for fold, partial in zip(folds, partials)},
-        then._replace(outputs=tuple(output.broadcast_to((1, *kept)) for output in then.outputs)),
-        variant,
-    )
+    join_parts(lowering, op, folds, [partial.transposed(back) for partial in partials], then, variant)
+
+
+def join_parts(
+    lowering: Lowering, op: str, folds: Sequence[Fold], partials: Sequence[View], then: Stage, variant: str
+) -> None:
+    """Folds each fold's partial results over their first axis, and hands the totals to `then`."""
+    again = tuple(fold._replace(expr=fold.result) for fold in folds)
+    inputs = {fold.name: partial for fold, partial in zip(folds, partials)}
+    then = then._replace(outputs=tuple(output.broadcast_to((1, *output.shape)) for output in then.outputs))
+    run(lowering, op, Reduction(partials[0].shape, (0,), again, inputs, then), variant)
+
+
+def totals(
+    lowering: Lowering,
+    op: str,
+    shape: Shape,
+    axes: Shape,
+    fold: Fold,
+    inputs: Mapping[str, View],
+    result: Expr | None = None,
+) -> View:
+    """A new array of the fold's totals, or of an expression in them. It keeps the axes at length 1."""
+    out = lowering.allocate(tuple(1 if axis in axes else n for axis, n in enumerate(shape)), fold.expr.dtype)
+    run(lowering, op, Reduction(shape, axes, (fold,), inputs, Stage((result or fold.result,), (out,), {})))
+    return out
 
 
 def _read_by(folds: tuple[Fold, ...], exprs: tuple[Expr, ...]) -> list[str]:
@@ -99,11 +102,10 @@ def _plan(
     folds: tuple[Fold, ...],
     later_exprs: tuple[Expr, ...],
     spreads: bool,
-    layouts: Layouts,
-    later_layouts: Layouts,
+    operands: Slots,
+    later: Slots,
 ) -> _Plan | None:
     """None if several rounds are asked for, and a task cannot have all the elements of its result."""
-    operands, later = geometry.slots(layouts), geometry.slots(later_layouts)
     theirs = range(len(operands), len(operands + later))
     every = geometry.axes_of(shape, operands + later)
     # Walk in the memory order of the largest input, and put the lanes along its nearest axis.

@@ -42,7 +42,7 @@ class Lowering(plan.Lowering):
         super().__init__(backend, builder)
         self.tuning: Tuning = backend.tuning
         self.features: frozenset[str] = backend.features
-        self.ledger = backend.ledger
+        self.counters = backend.counters
 
     def run(self, op: str, variant: str, work: Work, args: Sequence[Any], written: Sequence[View]) -> None:
         """Adds a launch. An argument is a buffer, bytes or a `Struct`; the kernel writes only to `written`."""

@@ -134,6 +134,12 @@ class Pool:
         if nbytes > self.largest:
             raise MemoryError(self._no_room(f"{nbytes:,} more bytes"))
 
+    def patiently(self, attempt: Callable[[], T], wanted: str) -> T:
+        try:
+            return attempt()
+        except (cl.Error, MemoryError) as error:
+            return self.retried(error, attempt, wanted)
+
     def retried(self, error: Exception, attempt: Callable[[], T], wanted: str) -> T:
         """If `error` is a lack of memory, a second attempt, after freeing all that is kept only to save time."""
         if not is_exhaustion(error):
@@ -164,10 +170,7 @@ class Pool:
         self.check(nbytes)
         if size >= _LARGE:
             self._finish()  # so that blocks the pool had no room for are really freed
-        try:
-            return self._allocated(size)
-        except (cl.Error, MemoryError) as error:
-            return self.retried(error, lambda: self._allocated(size), f"{nbytes:,} more bytes")
+        return self.patiently(lambda: self._allocated(size), f"{nbytes:,} more bytes")
 
     def _allocated(self, size: int) -> Block:
         if not self._shares_host:

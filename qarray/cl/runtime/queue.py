@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
@@ -20,12 +21,10 @@ from ..codegen.geometry import Struct
 from ..drivers import threads
 from ..drivers.hardware import Hardware
 from . import chain, team
-from .ledger import Ledger
+from .counters import SaturationCounters
 from .lowering import Kernel, Pointer, Work
 from .pool import Pool
 from .programs import BuildError, Programs
-
-T = TypeVar("T")
 
 _MOST_IN_FLIGHT = 512
 # For a launch of more work-items than this, PoCL compiles the kernel again.
@@ -64,7 +63,7 @@ class Runtime:
         self._in_flight: list[Any] = []
         self._queued_work = 0
         self._abandoned = False
-        self.ledger = Ledger(defers=self.device.kind == "gpu")
+        self.counters = SaturationCounters(defers=self.device.kind == "gpu")
         atexit.register(self._at_exit)
 
     @property
@@ -83,7 +82,7 @@ class Runtime:
             return self._pool.wrap(host)
         lease = self._pool.take(host.nbytes)
         with self.lock:
-            copying = self._patiently(
+            copying = self._pool.patiently(
                 lambda: cl.enqueue_copy(self._queue, lease.memory, host, is_blocking=borrowed), "an array"
             )
             self._in_flight.append(copying)
@@ -116,7 +115,7 @@ class Runtime:
     def abandon(self) -> None:
         """In a forked child, where any call into the driver may hang."""
         self._abandoned = True
-        self.ledger.abandon()
+        self.counters.abandon()
 
     def _compiled(self, described: Kernel) -> tuple[Any, list[Any], list[int | None], list[int]]:
         """The kernel, its arguments and their sizes, and which of them go through memory."""
@@ -128,8 +127,8 @@ class Runtime:
             spilled = [position for position, arg in enumerate(args) if type(arg) is Struct and arg.spills]
             sizes = [None if position in spilled else size for position, size in enumerate(sizes)]
         crew = self._team() if launch.group == 1 and not spilled and len(sizes) <= team.MOST_ARGUMENTS else None
-        kernel = self._patiently(lambda: self.programs.kernel(program, launch.group, sizes, bool(crew)), "a kernel")
-        return kernel, args, sizes, spilled
+        build = functools.partial(self.programs.kernel, program, launch.group, sizes, bool(crew))
+        return self._pool.patiently(build, "a kernel"), args, sizes, spilled
 
     def launcher(self, op: str, variant: str, described: Kernel) -> Run:
         """Compiles the kernel, and gives the step that enqueues it."""
@@ -254,7 +253,7 @@ class Runtime:
             self._queued_work += work
             for quick, usual in ready.launches:
                 if quick():
-                    self._patiently(usual, "a kernel's own memory")
+                    self._pool.patiently(usual, "a kernel's own memory")
                     self._in_flight.append(table)
 
     def _team(self) -> team.Team | None:
@@ -288,19 +287,13 @@ class Runtime:
 
     def _in_memory(self, struct: bytes) -> Any:
         flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
-        return self._patiently(lambda: cl.Buffer(self._context, flags, hostbuf=struct), "a kernel's arguments")
-
-    def _patiently(self, attempt: Callable[[], T], wanted: str) -> T:
-        try:
-            return attempt()
-        except (cl.Error, MemoryError) as error:
-            return self._pool.retried(error, attempt, wanted)
+        return self._pool.patiently(lambda: cl.Buffer(self._context, flags, hostbuf=struct), "a kernel's arguments")
 
     def _at_exit(self) -> None:
         if not self._abandoned:
             self.finish()
             self.programs.wait()
-            self.ledger.settle()
+            self.counters.settle()
 
 
 def _size(arg: Any) -> int | None:

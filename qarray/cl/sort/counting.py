@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..._ir import expr as e
 from ..._ir import work
 from ..._ir.expr import I32, I64
-from ..._ir.primitives import Fold, Sort, Stage
+from ..._ir.primitives import Fold, Sort
 from ..._ir.view import View
 from ..codegen import geometry, writer
 from ..reduce import folding
@@ -39,8 +39,8 @@ def run(lowering: Lowering, op: str, sort: Sort) -> None:
 
     if parts == 1:
         return launch(sort.codes, sort.out, counts=True, fills=True)
-    counted, totals = lowering.allocate((rows, parts, _KEYS), I32), lowering.allocate((rows, 1, _KEYS), I64)
+    counted = lowering.allocate((rows, parts, _KEYS), I32)
     launch(sort.codes, counted, counts=True, fills=False)
     fold = Fold("total", e.add, e.variable("x", I32).to(I64))
-    folding.run(lowering, op, counted.shape, (1,), (fold,), {"x": counted}, Stage((fold.result,), (totals,), {}))
+    totals = folding.totals(lowering, op, counted.shape, (1,), fold, {"x": counted})
     launch(totals, sort.out, counts=False, fills=True)

@@ -8,7 +8,7 @@ from ..._ir import expr as e
 from ..._ir import work
 from ..._ir.primitives import Select
 from ..._ir.view import View
-from ..codegen import geometry, writer
+from ..codegen import binding, geometry, writer
 from ..runtime.lowering import Lowering, Work
 
 _FEW, _FEW_ALONE, _LONGEST_SPAN = 128, 1024, 1 << 16
@@ -45,25 +45,23 @@ def run(lowering: Lowering, op: str, select: Select) -> None:
 
 def _best_of_parts(lowering: Lowering, op: str, select: Select, span: int, most: int, out: View) -> None:
     (keys, inputs, shape, _), tuning = select, lowering.tuning
-    views = [inputs[name] for name in e.names((keys,))]
-    operands = geometry.slots(geometry.layouts(views))
-    *rows, column = geometry.axes_of(shape, operands)
+    operands = geometry.slots(inputs[name] for name in e.names((keys,)))
+    column = geometry.axes_of(shape, operands)[-1]
     length, parts = min(span, column.extent), -(-column.extent // span)
     is_sorted = tuning.group > 1 and select.out.shape[-1] > _FEW
     group = min(tuning.group, next(n for n in (32, 64, 128, 256) if n == 256 or n >= max(2 * most, length // 64)))
     group = span // _EACH if is_sorted else group
     lanes = 16 if group == 1 else geometry.lanes_for(tuning.vector_bytes, operands, column)
     lanes = lanes if group == 1 or length >= 2 * lanes * group else 4
-    form = geometry.form_for(tuning, lanes, shape, operands)
-    bound = geometry.bind("keys", (keys,), e.names((keys,)), operands, geometry.merged(rows), column, form=form)
+    reader = binding.reader("keys", (keys,), inputs, shape, geometry.form_for(tuning, lanes, shape, operands))
     room = span if is_sorted else _FEW_ALONE if group == 1 else max(4 * group, 2 * _FEW)
     files = ("sort/select.cl", f"sort/{'spans' if is_sorted else 'heap' if group == 1 else 'bound'}.cl")
     key = writer.computed_type(keys.dtype)
-    program = writer.program("select_keys", files, (bound.function,), KEY=key, GROUP=group, ROOM=room)
+    program = writer.program("select_keys", files, (reader.function,), KEY=key, GROUP=group, ROOM=room)
     count, each = out.shape[0], max(tuning.span // (length + 16 * most), 1)
     sizes = geometry.struct_of(out.start, out.strides[0], count, column.extent, span, parts, most, each)
     launch = Work(program, -(-count // each) * parts, group, work.of((keys,), shape, 256 * most // length + 16))
-    lowering.run(op, "portable", launch, [sizes, out.buffer, *bound.arguments(views)], [out])
+    lowering.run(op, "portable", launch, [sizes, out.buffer, *reader.arguments], [out])
 
 
 def _merge(lowering: Lowering, op: str, source: View, length: int, most: int, out: View) -> None:

@@ -27,7 +27,7 @@ from . import launch
 
 _F16, _BF16 = np.dtype("float16"), np.dtype("uint16")
 # Past this depth, a float32 total of runs would lose accuracy; and past the second, the tensor cores' own would.
-_DEEPEST, _DEEPEST_HALF = 1 << 14, 1 << 16
+_MOST_K, _MOST_K_HALF = 1 << 14, 1 << 16
 _WHOLE_STAGES = 128  # a block that no stage cuts
 
 
@@ -52,33 +52,26 @@ def _weights(product: FloatProduct, may_round: bool) -> Weights | None:
         entries = _entries(storage)[0]
         if storage.bits > 4 or not (may_round or (scales.holds(entries, HALF) and scales.holds(entries, BFLOAT))):
             return None
-    return factors.weights(product)
+    return factors.unpacked(product)
 
 
-def is_thin(gemm: Any) -> bool:
+def _takes_thin(gemm: Any) -> bool:
     """Planes of bfloat16 can hold any rows, but cannot meet float16 weights."""
     weights, left = _weights(gemm.product, gemm.product.is_half), _left_format(gemm.product)
     return weights is not None and (weights.codes.dtype != _F16 or (left is not None and left.dtype != _BF16))
 
 
-def is_half(gemm: Any) -> bool:
+def _takes_half(gemm: Any) -> bool:
     weights, left = _weights(gemm.product, True), _left_format(gemm.product)
     if weights is None or not gemm.product.is_half:
         return False
     return weights.codes.dtype != _BF16 or (left is not None and left.dtype != _F16)
 
 
-def thin(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
-    _run(lowering, op, "thin", *gemm)
-
-
-def half(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
-    _run(lowering, op, "half", *gemm)
-
-
-def _run(lowering: Lowering, op: str, variant: str, product: FloatProduct, then: Stage) -> None:
+def _lower(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
+    (product, then), variant = gemm, chosen.variant.name
     product, form, warpgroups = _readable(lowering, product), factors.right_form(product), variant == "half"
-    weights = factors.as_they_lie(product)
+    weights = factors.unpacked(product)
     assert form is not None and weights is not None
     if weights.intercept and not weights.block:  # the kernel takes intercepts only by blocks
         weights = weights._replace(block=_WHOLE_STAGES)
@@ -94,7 +87,7 @@ def _run(lowering: Lowering, op: str, variant: str, product: FloatProduct, then:
     elif unit is not None:
         unit = unit.distinct()
     then = factors.scaled(then, product.acc, row_unit=row_unit, column_unit=unit, table_unit=table_unit)
-    deepest, units = _DEEPEST_HALF if warpgroups else _DEEPEST, unit if weights.block else None
+    most_k, units = _MOST_K_HALF if warpgroups else _MOST_K, unit if weights.block else None
     launch.run(
         lowering,
         op,
@@ -104,7 +97,7 @@ def _run(lowering: Lowering, op: str, variant: str, product: FloatProduct, then:
         product.acc,
         then,
         warpgroups=warpgroups,
-        deepest=deepest,
+        most_k=most_k,
         units=units,
         decoding=decoding,
     )
@@ -156,11 +149,9 @@ def _column_units(lowering: Lowering, shape: Shape, headroom: int, weights: Weig
 
 
 def _units_of(lowering: Lowering, shape: Shape, headroom: int, parameter: View) -> View:
-    units, peak = lowering.allocate(shape, F32), Fold("peak", e.at_least, abs(e.variable("x", F32)))
-    whole = (*shape[:-2], math.prod(parameter.shape[-2:-1]), shape[-1])
-    then = Stage((_unit(peak.result, headroom),), (units,), {})
-    folding.run(lowering, "pack_right", whole, (len(shape) - 2,), (peak,), {"x": parameter}, then)
-    return units
+    peak = Fold("peak", e.at_least, abs(e.variable("x", F32)))
+    whole, unit = (*shape[:-2], math.prod(parameter.shape[-2:-1]), shape[-1]), _unit(peak.result, headroom)
+    return folding.totals(lowering, "pack_right", whole, (len(shape) - 2,), peak, {"x": parameter}, unit)
 
 
 def _rows(lowering: Lowering, product: FloatProduct, weights: Weights, in_halves: bool) -> tuple[View, View | None]:
@@ -179,10 +170,8 @@ def _rows(lowering: Lowering, product: FloatProduct, weights: Weights, in_halves
         steps, unit = integers.steps(form).to(F32), inputs["a_scale"].distinct()
         planes = [steps] if wanted == _F16 else _bfloat_planes(steps, 1)
     elif wanted == _F16:
-        unit = lowering.allocate((*a.shape[:-1], 1), F32)
         peak = Fold("peak", e.at_least, e.select(abs(value) < math.inf, abs(value), 0))
-        then = Stage((_unit(peak.result, 15),), (unit,), {})
-        folding.run(lowering, "pack_left", a.shape, (a.ndim - 1,), (peak,), inputs, then)
+        unit = folding.totals(lowering, "pack_left", a.shape, (a.ndim - 1,), peak, inputs, _unit(peak.result, 15))
         planes, inputs = [value * e.divide(1, e.variable("unit", F32))], {**inputs, "unit": unit}
     else:
         planes = _bfloat_planes(value, 2 if product.is_half or (left is not None and left.dtype == _F16) else 3)
@@ -202,6 +191,6 @@ def _bfloat_planes(value: Expr, count: int) -> list[Expr]:
 
 
 VARIANTS = [
-    Variant("half", half, frozenset({"wgmma"}), is_half, {NO_TILE: ("float large",)}),
-    Variant("thin", thin, frozenset({"mma"}), is_thin, {NO_TILE: ("float vector", "float thin", "float large")}),
+    Variant("half", _lower, frozenset({"wgmma"}), _takes_half, {NO_TILE: ("float large",)}),
+    Variant("thin", _lower, frozenset({"mma"}), _takes_thin, {NO_TILE: ("float vector", "float thin", "float large")}),
 ]

@@ -1,7 +1,7 @@
 // How the factors of streamed.cl enter local memory. A stage holds STEP values of k:
 //
 //     rows     [slab][plane][row][128 bytes]     piece i of row n at 16 * (i ^ n % 8), as the tensor cores want
-//     weights  [line][LINE bytes]                likewise; a line is a column with DOWN, and otherwise a value of k
+//     weights  [line][LINE bytes]                likewise; a line is a column with K_CONTIGUOUS, else a value of k
 //     further  [line][16 bytes]
 //
 // Copies move whole 16-byte pieces. Unless the weights are ALIGNED, a line is copied from the boundary before its
@@ -12,7 +12,7 @@ typedef struct {
     long start, step, pitch;                 // in codes
     long scale_start, scale_step, scale_k, scale_j, offset_start, offset_step, offset_k, offset_j;
     long intercept_start, intercept_step, intercept_k, intercept_j;
-    long matrices, rows, columns, depth, stretch, parts;
+    long matrices, rows, columns, depth, tile_k, parts;
 } Sizes;
 
 // A tile of the result, and the `length` values of k from `first` on.
@@ -23,8 +23,8 @@ typedef struct { long matrix, row, column, first; int height, width, length; uin
 #define ROW_BYTES (EXACT ? 1 : 2)
 #define SLABS (STEP * ROW_BYTES / 128)
 #define SLAB_BYTES (PLANES * ROWS * 128)
-#define LINE ((DOWN ? STEP : GROUP) * BITS / 8)
-#define LINES (DOWN ? GROUP : STEP)
+#define LINE ((K_CONTIGUOUS ? STEP : GROUP) * BITS / 8)
+#define LINES (K_CONTIGUOUS ? GROUP : STEP)
 #define PIECES (LINE / 16)
 #define WEIGHTS_AT (SLABS * SLAB_BYTES)
 #define FURTHER_AT (WEIGHTS_AT + LINES * LINE)
@@ -61,7 +61,7 @@ INLINE void copy_end(uint to, global const uint4 *from, bool wanted, int bytes) 
 
 // Which line of the weights lies in that place. Transposing bytes takes k = 0, 1, 4, 5, ... and then 2, 3, 6, 7, ...
 INLINE int line_at(int place) {
-    return EXACT && !DOWN ? (place & ~14) | (place & 6) << 1 | (place & 8) >> 2 : place;
+    return EXACT && !K_CONTIGUOUS ? (place & ~14) | (place & 6) << 1 | (place & 8) >> 2 : place;
 }
 
 // A thread copies the same piece of COPIES lines. It also copies the further piece of one line of its warp.
@@ -78,17 +78,17 @@ typedef struct {
 } Source;
 
 INLINE long bit_of(const Sizes s, const Task task, int corner, int place) {
-    return corner + (DOWN ? min(line_at(place), task.width - 1) : line_at(place)) * s.pitch * BITS;
+    return corner + (K_CONTIGUOUS ? min(line_at(place), task.width - 1) : line_at(place)) * s.pitch * BITS;
 }
 
 // Where the depth goes on past the stage.
 INLINE int piece_of(const Task task, long bit, int piece) {
-    return (int)(bit >> 7) + min(piece, (((int)bit & 127) + (DOWN ? STEP : task.width) * BITS - 1) / 128);
+    return (int)(bit >> 7) + min(piece, (((int)bit & 127) + (K_CONTIGUOUS ? STEP : task.width) * BITS - 1) / 128);
 }
 
 INLINE Source source_of(const Sizes s, const Task task, global const uint4 *a, global const uint4 *codes) {
     const long corner = s.start + task.matrix * s.step
-                      + (DOWN ? task.column * s.pitch + task.first : task.first * s.pitch + task.column);
+                      + (K_CONTIGUOUS ? task.column * s.pitch + task.first : task.first * s.pitch + task.column);
     Source source;
     source.rows = a + s.a_start + task.matrix * s.a_step + (task.row + ME / 8) * s.a_pitch
                 + task.first * ROW_BYTES / 16 + ME % 8;
@@ -126,7 +126,8 @@ INLINE void fetch_rows(uint stage, const Sizes s, const Task task, const Source 
 
 INLINE void fetch_weights(uint stage, const Sizes s, const Task task, const Source source, int k) {
     const int rest = task.length - k;
-    global const uint4 *from = source.weights + (uint)k / STEP * (DOWN ? PIECES : s.pitch * (STEP * BITS / 128));
+    global const uint4 *from =
+        source.weights + (uint)k / STEP * (K_CONTIGUOUS ? PIECES : s.pitch * (STEP * BITS / 128));
     if (rest >= STEP) {
         UNROLL for (int i = 0; i < COPIES; i++)
             copy_piece(stage + piece_at(PLACE(i), ME % PIECES), pieces_on(from, source.pieces[i]), true);
@@ -135,9 +136,9 @@ INLINE void fetch_weights(uint stage, const Sizes s, const Task task, const Sour
         ROLLED for (int i = 0; i < COPIES + !ALIGNED; i++) {
             const int place = i < COPIES ? PLACE(i) : FURTHER_PLACE, piece = i < COPIES ? ME % PIECES : PIECES;
             const long bit = bit_of(s, task, source.corner, place);
-            const int bytes = (((int)bit & 127) + (DOWN ? rest : task.width) * BITS + 7) / 8 - 16 * piece;
+            const int bytes = (((int)bit & 127) + (K_CONTIGUOUS ? rest : task.width) * BITS + 7) / 8 - 16 * piece;
             copy_end(stage + (i < COPIES ? piece_at(place, piece) : FURTHER_AT + 16 * place), from + (bit >> 7) + piece,
-                     i < COPIES || HAS_FURTHER, DOWN || line_at(place) < rest ? bytes : 0);
+                     i < COPIES || HAS_FURTHER, K_CONTIGUOUS || line_at(place) < rest ? bytes : 0);
         }
     }
 }

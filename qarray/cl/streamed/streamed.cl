@@ -3,13 +3,13 @@
 //     epilogue(matrix * rows + i, j,
 //              sum over k of a[i][k] * scale[k / BLOCK][j] * (codes[k][j] - offset[k / BLOCK][j]))
 //
-// Codes have BITS bits; 16 are floats. With DOWN a column's lie side by side and columns are `pitch` apart; otherwise
-// rows do and are. A row of `a` is the sum of PLANES rows of float16, or with BFLOAT of bfloat16. Without a BLOCK the
-// scale is the epilogue's business. With EXACT, `a` is bytes, and the sums are those of the raw codes, in int32.
-// With HAS_INTERCEPT, each weight also has intercept[k / BLOCK][j] added.
+// Codes have BITS bits; 16 are floats. With K_CONTIGUOUS a column's lie side by side and columns are `pitch` apart;
+// otherwise rows do and are. A row of `a` is the sum of PLANES rows of float16, or with BFLOAT of bfloat16. Without a
+// BLOCK the scale is the epilogue's business. With EXACT, `a` is bytes, and the sums are those of the raw codes, in
+// int32. With HAS_INTERCEPT, each weight also has intercept[k / BLOCK][j] added.
 // A 4-bit code may index a TABLE of such floats, and an 8-bit one may be a float with a FRACTION of so many bits.
 //
-// A work-group takes ROWS x GROUP outputs and a `stretch` of the depth. Where the depth has several `parts`, the
+// A work-group takes ROWS x GROUP outputs and `tile_k` values of k. Where the depth has several `parts`, the
 // last group to end a tile adds them up, always in the same order. With TRANSPOSED the epilogue's rows are columns.
 
 // Tiles go down bands of BAND tile rows, so that those running together share their factors in the cache.
@@ -24,7 +24,7 @@ INLINE Task task_at(const Sizes s, uint number) {
     task.matrix = task.tile / (down * across);
     task.row = (long)(top + within % high) * ROWS, task.height = min((long)ROWS, s.rows - task.row);
     task.column = (long)(within / high) * GROUP, task.width = min((long)GROUP, s.columns - task.column);
-    task.first = task.part * s.stretch, task.length = min(s.stretch, s.depth - task.first);
+    task.first = task.part * s.tile_k, task.length = min(s.tile_k, s.depth - task.first);
     return task;
 }
 
@@ -63,10 +63,10 @@ INLINE bool add_parts(SUM sums[2][ROWS / 2], const Sizes s, const Task task, glo
 }
 
 // The sums go through local memory, so that neighbouring threads store neighbouring vectors.
-#define HIGH (TRANSPOSED ? GROUP : ROWS)
-#define BROAD (TRANSPOSED ? ROWS : GROUP)
-#define TILE_PITCH (BROAD + 4)
-#define AT_ONCE (GROUP / (BROAD / LANES))
+#define TILE_M (TRANSPOSED ? GROUP : ROWS)
+#define TILE_N (TRANSPOSED ? ROWS : GROUP)
+#define TILE_PITCH (TILE_N + 4)
+#define AT_ONCE (GROUP / (TILE_N / LANES))
 #if EXACT && BITS == 4
 #define UNSCALED(x) (x >> 4)
 #else
@@ -84,20 +84,20 @@ INLINE void finish(SUM sums[2][ROWS / 2], const Sizes s, const Task task, local 
     const index top = TRANSPOSED ? task.matrix * s.columns + task.column : task.matrix * s.rows + task.row;
     const index left = TRANSPOSED ? task.row : task.column;
     // A thread keeps to its columns, so what the epilogue reads for them is loaded once.
-    const int j = ME % (BROAD / LANES) * LANES, count = min(LANES, width - j);
+    const int j = ME % (TILE_N / LANES) * LANES, count = min(LANES, width - j);
 #define EACH_VECTOR(count)                                                               \
-    for (int i = ME / (BROAD / LANES); i < height; i += AT_ONCE) {                       \
+    for (int i = ME / (TILE_N / LANES); i < height; i += AT_ONCE) {                      \
         V(SUM) x;                                                                        \
         UNROLL for (int v = 0; v < LANES; v += 4)                                        \
             LANE(FOUR, x, v / 4) = *(local FOUR *)(tile + i * TILE_PITCH + j + v);       \
         epilogue(epilogue_ARGUMENTS, top + i, left + j, count, UNSCALED(x));             \
     }
-    if (ME >= AT_ONCE * (BROAD / LANES)) return;
+    if (ME >= AT_ONCE * (TILE_N / LANES)) return;
     if (count == LANES) SEVERAL_LOADS EACH_VECTOR(LANES)
     else if (count > 0) ROLLED EACH_VECTOR(count)
 }
 
-#define TILE_BYTES (4 * HIGH * TILE_PITCH)
+#define TILE_BYTES (4 * TILE_M * TILE_PITCH)
 
 kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void streamed(
     SLICE, const Sizes s, global const uint4 *a, global const uint4 *codes, global const float *restrict scales,

@@ -12,7 +12,7 @@
 #define RUN_BYTES (4 * (GROUP + 8))
 #define HAS_ZEROS (HAS_OFFSET || HAS_INTERCEPT)
 #define PARAMETER_BYTES (BLOCK ? (1 + HAS_ZEROS + HAS_INTERCEPT) * RUNS * RUN_BYTES : 0)
-#define PER_HALF (DOWN ? 1 : 16 / BITS)
+#define PER_HALF (K_CONTIGUOUS ? 1 : 16 / BITS)
 
 #if SIGNED
 #define CODE char
@@ -48,7 +48,7 @@ INLINE uint bytes_of(uint x, uint y, uint selector) {
 // Of a pair of codes, each is in the low bits of a half word, with any bits above it.
 INLINE void load_codes(uint w[4][4], uint stage, const int k) {
     const int t = ME % 32, q = t % 4, left = ME / 32 * 32;
-#if DOWN
+#if K_CONTIGUOUS
 #define AT(eights, line, piece) (stage + 8 * (eights) * LINE + piece_at(left + (line), k * BITS / 128 + (piece)))
     UNROLL for (int j = 0; j < 4; j++) {
 #if BITS == 8 * ROW_BYTES
@@ -142,8 +142,8 @@ INLINE uint steps(uint pair, uint zeros) {
 }
 
 // Threads share out a stage's parameters so that neighbours read neighbours.
-#define RUN_OF(i) (SCALES_DOWN ? ME % RUNS : (i))
-#define PLACE_OF(i) (SCALES_DOWN ? ME / RUNS + (i) * (GROUP / RUNS) : ME)
+#define RUN_OF(i) (SCALES_K_CONTIGUOUS ? ME % RUNS : (i))
+#define PLACE_OF(i) (SCALES_K_CONTIGUOUS ? ME / RUNS + (i) * (GROUP / RUNS) : ME)
 #define COLUMN_OF(place) (task.column + min(column_at(place), task.width - 1))
 
 // A thread's share of the next stage's parameters, and where their columns start.

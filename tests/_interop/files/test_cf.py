@@ -157,3 +157,16 @@ def test_edited_values_are_not_rounded_back(host):
     decoded.t.data += 0.0007
     with pytest.raises(ValueError, match="cannot hold"):
         qa.from_cf(decoded)
+
+
+def test_arithmetic_on_packed_data_is_numpys(host):
+    raw = packed("usual")
+    before, data, expected = raw.copy(deep=True), qa.from_cf(raw), xr.decode_cf(raw).t
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(((data.t - 290) ** 0.5).values, (expected - 290) ** 0.5, atol=2e-3)
+    data["t"] -= 273.15
+    assert data.t.data.qtype.storage == "int16" and raw.identical(before)
+    np.testing.assert_allclose(data.t.values, expected - 273.15, atol=1e-4)
+    np.testing.assert_allclose(xr.decode_cf(qa.to_cf(data)).t, expected - 273.15, atol=1e-4)
+    with pytest.raises(ValueError, match="read-only"):
+        data.t.values[0] = 0

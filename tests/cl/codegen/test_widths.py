@@ -55,7 +55,6 @@ def sources():
         patch.setattr(backend, "tuning", tuning.CPU)
         patch.setattr(backend, "features", {"pocl", "cpu", "avx2", "vnni", "neon"})
         patch.setattr("qarray._engine.conversion._is_infinite", lambda scale: False)  # no kernel has made it
-        patch.setattr("qarray._ops.fusion.MOST_STEPS", 1000)
         planning.forget()
         rng = np.random.default_rng(0)
         for variant, family in [

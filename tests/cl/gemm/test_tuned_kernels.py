@@ -56,7 +56,7 @@ def test_the_guards_notice_an_overrun(opencl, monkeypatch):
     guards = Guards(opencl, monkeypatch)
     q = qa.zeros(10, qa.QType("uint8", 1, 3))
     assert guards.are_whole()
-    q._tensor = type(q._tensor)(q._tensor.codes._replace(shape=(11,)), q._tensor.grid)
+    q._held = type(q._tensor)(q._tensor.codes._replace(shape=(11,)), q._tensor.grid)
     q[...] = 1
     assert not guards.are_whole()
 

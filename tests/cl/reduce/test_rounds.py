@@ -46,6 +46,6 @@ def test_one_launch_each_by_work_groups(gpu_sizes):
 def test_a_fitted_softmax_spans_its_values(device, shape, axis):
     """Rows that lie across memory, or are few and long, take a launch for each round."""
     q = random_qarray(np.random.default_rng(0), "uint8", shape)
-    found, expected = qa.nn.softmax(q, axis), softmax(values(q).astype(float), axis)
+    found, expected = qa.nn.softmax(q, axis, qtype="uint8"), softmax(values(q).astype(float), axis)
     assert found.offset == 0 and found.scale == pytest.approx(expected.max() / 255, rel=1e-5)
     assert_within_half_a_step(found, expected, 1e-5)

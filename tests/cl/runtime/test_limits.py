@@ -87,7 +87,14 @@ def test_arguments_keep_to_the_least_room_that_opencl_guarantees(without, monkey
         sizes.append(sum(len(value) if isinstance(value, bytes) else 8 for value in args[3]))
         enqueue(*args)
 
+    def all_measured(chain, *args, enqueue_all=backend._enqueue_all):
+        for link in chain.links:
+            tails = [x if isinstance(x, bytes) else getattr(x, "rest", b"") for x in link.args]
+            sizes.append(sum(8 * len(chain.entries(link, x)) + len(tail) for x, tail in zip(link.args, tails)))
+        enqueue_all(chain, *args)
+
     monkeypatch.setattr(backend, "_enqueue", measured)
+    monkeypatch.setattr(backend, "_enqueue_all", all_measured)
     rng, grid = np.random.default_rng(0), qa.QType("int16", 0.01, 3)
     if kind == "arrays":
         terms = [random_qarray(rng, "uint8", (3, 4, 5, 19), i % 4) for i in range(16)]

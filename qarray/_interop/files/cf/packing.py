@@ -119,7 +119,8 @@ class Packing:
         """For a packing that has a `qtype`. The codes are shared if they can be."""
         qtype: Any = self.qtype()
         codes = self.merged(stored).view(self.dtype)
-        return QArray(codes, qtype.scale, qtype.offset, intercept=qtype.intercept, missing=qtype.missing, copy=False)
+        traits = {"intercept": qtype.intercept, "missing": qtype.missing, "elastic": True}
+        return QArray(codes, qtype.scale, qtype.offset, **traits, copy=False)
 
     def encoded(self, values: Any, rounds: bool = False) -> Array | None:
         """The stored numbers for some values. It is None if one has no code, unless it `rounds` to the nearest."""

@@ -2,13 +2,13 @@
 //
 // The weights are the product of `weights` and `scales`, and the latter holds for each RUN of the depth, or
 // for all of it unless SCALES_VARY.
-// Each STRETCH of the depth is summed by itself, which keeps the rounding error of a long sum small.
+// Each K_BLOCK is summed by itself, which keeps the rounding error of a long sum small.
 
 #define RUN 32
 #define OPERANDS(X) weights_##X, scales_##X, epilogue_##X
 #define EACH_ROW UNROLL for (int r = 0; r < ROWS; r++)
 
-#if DOWN
+#if K_CONTIGUOUS
 // LANES columns at a time, of which COLUMNS are read side by side. Each output has a vector of sums along the depth.
 #ifdef __AVX512F__
 #define COLUMNS 4
@@ -24,11 +24,11 @@ typedef EIGHT Sums;
 #define IN_EIGHT(sums) sums
 #endif
 #define EACH_COLUMN UNROLL for (int c = 0; c < COLUMNS; c++)
-// The rows' part of a stretch stays in the first cache.
-#define STRETCH (ROWS > 2 ? 1024 : 4096 / ROWS)
+// The rows' part of a K block stays in the first cache.
+#define K_BLOCK (ROWS > 2 ? 1024 : 4096 / ROWS)
 // What the scales multiply: the fewest things that will do.
-enum { STRETCHES, RUNS, WEIGHTS };
-#define SCALING (!SCALES_VARY ? STRETCHES : ROWS == 1 ? RUNS : WEIGHTS)
+enum { K_BLOCKS, RUNS, WEIGHTS };
+#define SCALING (!SCALES_VARY ? K_BLOCKS : ROWS == 1 ? RUNS : WEIGHTS)
 
 kernel void float_matmul(SLICE, const Sizes s, global const REAL *restrict a, OPERANDS(PARAMETERS)) {
     #pragma OPENCL FP_CONTRACT ON
@@ -37,7 +37,7 @@ kernel void float_matmul(SLICE, const Sizes s, global const REAL *restrict a, OP
     global const REAL *rows[ROWS];
     V(REAL) ends[ROWS][2];
     const index depth = task.end - task.first, whole = task.end - depth % RUN;
-    const index stretch = CEIL_DIV(depth, CEIL_DIV(depth, STRETCH) * RUN) * RUN;
+    const index k_block = CEIL_DIV(depth, CEIL_DIV(depth, K_BLOCK) * RUN) * RUN;
     EACH_ROW {
         rows[r] = a + task.a + min(r, task.rows - 1) * s.row_stride, ends[r][0] = ends[r][1] = 0;
         ROLLED for (index k = whole; k < task.end; k++) LANE(REAL, ends[r], k - whole) = rows[r][k];
@@ -47,10 +47,10 @@ kernel void float_matmul(SLICE, const Sizes s, global const REAL *restrict a, OP
         const int width = min(LANES, task.columns - left);
         EIGHT totals[ROWS][LANES];
         ROLLED for (int j = 0; j < LANES; j++) EACH_ROW totals[r][j] = 0;
-        ROLLED for (index first = task.first; first < whole; first += stretch) {
-            // The same columns' next stretch is fetched meanwhile, or else the next columns' first.
-            const index end = min(first + stretch, whole);
-            const index later = end < whole ? 0 : LANES, further = end < whole ? stretch : task.first - first;
+        ROLLED for (index first = task.first; first < whole; first += k_block) {
+            // The same columns' next K block is fetched meanwhile, or else the next columns' first.
+            const index end = min(first + k_block, whole);
+            const index later = end < whole ? 0 : LANES, further = end < whole ? k_block : task.first - first;
             ROLLED for (int j = 0; j < width; j += COLUMNS) {
                 index lines[COLUMNS];
                 Sums sums[ROWS][COLUMNS];
@@ -59,11 +59,11 @@ kernel void float_matmul(SLICE, const Sizes s, global const REAL *restrict a, OP
                     EACH_ROW sums[r][c] = 0;
                 }
                 V(REAL) scale[COLUMNS];
-                if (SCALING == STRETCHES) EACH_COLUMN scales(scales_ARGUMENTS, lines[c], 0, 1, scale + c);
+                if (SCALING == K_BLOCKS) EACH_COLUMN scales(scales_ARGUMENTS, lines[c], 0, 1, scale + c);
                 ROLLED for (index k = first & -RUN; k < end; k += RUN) {
                     EACH_COLUMN {
                         weights_ahead(weights_ARGUMENTS, lines[c] + later, k + further);
-                        if (SCALING != STRETCHES) scales(scales_ARGUMENTS, lines[c], k, 1, scale + c);
+                        if (SCALING != K_BLOCKS) scales(scales_ARGUMENTS, lines[c], k, 1, scale + c);
                     }
                     Sums part[COLUMNS];
                     UNROLL for (int i = 0; i < RUN; i += LANES) EACH_COLUMN {
@@ -79,7 +79,7 @@ kernel void float_matmul(SLICE, const Sizes s, global const REAL *restrict a, OP
                     }
                     if (SCALING == RUNS) EACH_COLUMN sums[0][c] += part[c] * scale[c].s0;
                 }
-                if (SCALING == STRETCHES) EACH_COLUMN EACH_ROW sums[r][c] *= scale[c].s0;
+                if (SCALING == K_BLOCKS) EACH_COLUMN EACH_ROW sums[r][c] *= scale[c].s0;
                 EACH_COLUMN EACH_ROW totals[r][j + c] += IN_EIGHT(sums[r][c]);
             }
         }
@@ -105,7 +105,7 @@ kernel void float_matmul(SLICE, const Sizes s, global const REAL *restrict a, OP
 #else
 // SWEPT rows of weights at a time, along all the task's columns.
 #define SWEPT 8
-#define STRETCH 1024
+#define K_BLOCK 1024
 
 // A sweep of fewer rows than SWEPT, or a vector of fewer lanes than LANES.
 INLINE void add_ragged(weights_PARAMETERS, scales_PARAMETERS, index line, int lines, index column, int count,
@@ -127,8 +127,8 @@ kernel void float_matmul(SLICE, const Sizes s, global const REAL *restrict a, OP
     const Task task = task_at(s, GROUP_ID);
     const int vectors = CEIL_DIV(task.columns, LANES);
     V(REAL) sums[TILE_COLUMNS / LANES][ROWS], totals[TILE_COLUMNS / LANES][ROWS];
-    ROLLED for (index first = task.first; first < task.end; first += STRETCH) {
-        const index end = min(first + STRETCH, task.end);
+    ROLLED for (index first = task.first; first < task.end; first += K_BLOCK) {
+        const index end = min(first + K_BLOCK, task.end);
         ROLLED for (int v = 0; v < vectors; v++) EACH_ROW sums[v][r] = 0;
         ROLLED for (index k = first & -SWEPT; k < end; k += SWEPT) {
             const int lines = min((index)SWEPT, end - k), whole = lines == SWEPT ? task.columns / LANES : 0;

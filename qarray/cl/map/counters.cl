@@ -1,8 +1,8 @@
-// checked(t) = t, or 0 for NaN, and if it `clamps` within a quarter of low..high. It tallies what rounding t to a code
+// checked(t) = t, or 0 for NaN, and if it `clamps` within a quarter of low..high. It counts what rounding t to a code
 // will lose: a value is beyond the grid if it is outside by more than `slack`. See _ir/losses.py.
 //
-// A vector that lies within low..high costs one test, once the tally is settled: some value has `enough` steps, and
-// some has moved far enough from its old ones. A work-item keeps its own tally, and at its end adds that to a Slot.
+// A vector that lies within low..high costs one test, once the counters are settled: some value has `enough` steps, and
+// some has moved far enough from its old ones. A work-item keeps its own counters, and adds them to a Slot at last.
 
 typedef struct { int beyond, not_finite, is_settled, unused, reach, before, moved, error; } Slot;
 typedef struct { long first, later; } SlotNumber;
@@ -18,7 +18,7 @@ float PURE fabs(float), PURE fmin(float, float), PURE fmax(float, float), PURE r
 
 // Lanes beyond `count` repeat the last, so only the counts need leave them out.
 #if LOOPS
-// A work-item that takes many vectors keeps a tally for each lane.
+// A work-item that takes many vectors keeps counters for each lane.
 typedef V(int) Count;
 typedef V(float) Most;
 #define AS_COUNT(x) AS(int, x)
@@ -31,10 +31,10 @@ typedef float Most;
 #define FOLD(f, total, x) total = x
 #endif
 
-typedef struct { Count beyond, not_finite; Most reach, before, moved, error; bool is_used, is_settled; } Tally;
+typedef struct { Count beyond, not_finite; Most reach, before, moved, error; bool is_used, is_settled; } Counters;
 
-INLINE Tally new_tally(global const Slot *slot) {
-    return (Tally){(Count)0, (Count)0, (Most)0, (Most)0, (Most)0, (Most)0, false, PEEK(is_settled) != 0};
+INLINE Counters new_counters(global const Slot *slot) {
+    return (Counters){(Count)0, (Count)0, (Most)0, (Most)0, (Most)0, (Most)0, false, PEEK(is_settled) != 0};
 }
 
 #if LOOPS
@@ -59,58 +59,58 @@ INLINE Tally new_tally(global const Slot *slot) {
 #define ALL_WITHIN(t, low, high) !ANY(~((low <= t) & (t <= high)))
 #endif
 
-INLINE V(float) checked(Tally *tally, int count, V(float) t, V(float) value, V(float) low, V(float) high,
+INLINE V(float) checked(Counters *counters, int count, V(float) t, V(float) value, V(float) low, V(float) high,
                         V(float) slack, V(float) clamps, V(float) old, V(float) enough, V(float) far_enough) {
-    const bool measures = enough.s0 > 0 && !tally->is_settled;
+    const bool measures = enough.s0 > 0 && !counters->is_settled;
     const V(float) least = low - 0.25f, most = high + 0.25f;
     if (__builtin_expect(!measures && ALL_WITHIN(t, least, most), true)) return t;
     const V(int) none = 0, one = LANE_NUMBERS < count ? (V(int))1 : none;
     const V(int) outside = low - slack <= t ? (t <= high + slack ? none : one) : one;
-    tally->beyond += ABS_float(value) < INFINITY ? outside : none;
-    tally->not_finite += ABS_float(value) < INFINITY ? none : outside;
-    tally->is_used = true;
+    counters->beyond += ABS_float(value) < INFINITY ? outside : none;
+    counters->not_finite += ABS_float(value) < INFINITY ? none : outside;
+    counters->is_used = true;
     t = t == t ? t : SPLAT(float, 0);
     if (clamps.s0 > 0) t = AT_MOST(float, AT_LEAST(float, t, low), high);
     if (measures) {
         const V(float) size = ABS_float(t), small = AT_MOST(float, size, SPLAT(float, 0x1p22f));
         const V(float) error = small - ((small + 0x1p23f) - 0x1p23f), change = t - old;
-        tally->reach = AT_LEAST(float, size, tally->reach);
-        tally->before = AT_LEAST(float, ABS_float(old), tally->before);
-        tally->moved = AT_LEAST(float, ABS_float(change), tally->moved);
-        tally->error = AT_LEAST(float, ABS_float(error), tally->error);
-        tally->is_settled = ANY(tally->reach >= enough) && ANY(tally->moved >= far_enough);
+        counters->reach = AT_LEAST(float, size, counters->reach);
+        counters->before = AT_LEAST(float, ABS_float(old), counters->before);
+        counters->moved = AT_LEAST(float, ABS_float(change), counters->moved);
+        counters->error = AT_LEAST(float, ABS_float(error), counters->error);
+        counters->is_settled = ANY(counters->reach >= enough) && ANY(counters->moved >= far_enough);
     }
     return t;
 }
 #else
-INLINE V(float) checked(Tally *tally, int count, V(float) t, V(float) value, V(float) low, V(float) high,
+INLINE V(float) checked(Counters *counters, int count, V(float) t, V(float) value, V(float) low, V(float) high,
                         V(float) slack, V(float) clamps, V(float) old, V(float) enough, V(float) far_enough) {
-    const bool measures = enough.s0 > 0 && !tally->is_settled;
+    const bool measures = enough.s0 > 0 && !counters->is_settled;
     V(float) spare = (high - low) * 0.5f + 0.25f, apart = t - (high + low) * 0.5f;
     bool is_within = true;
     EACH_LANE(i, LANES) is_within &= fabs(LANE(float, apart, i)) <= LANE(float, spare, i);
     if (!is_within) {
-        tally->is_used = true;
+        counters->is_used = true;
         EACH_LANE(i, LANES) {
             const float x = LANE(float, t, i), least = LANE(float, low, i), most = LANE(float, high, i);
             const bool counted = !(least - slack.s0 <= x && x <= most + slack.s0) && i < count;
             const bool is_finite = fabs(LANE(float, value, i)) < INFINITY;
-            tally->beyond += counted && is_finite;
-            tally->not_finite += counted && !is_finite;
+            counters->beyond += counted && is_finite;
+            counters->not_finite += counted && !is_finite;
             const float number = x == x ? x : 0;
             LANE(float, t, i) = clamps.s0 > 0 ? fmin(fmax(number, least), most) : number;
         }
     }
     if (measures) {
-        tally->is_used = true;
+        counters->is_used = true;
         EACH_LANE(i, LANES) {
             const float x = LANE(float, t, i), before = LANE(float, old, i);
-            tally->reach = fmax(tally->reach, fabs(x));
-            tally->before = fmax(tally->before, fabs(before));
-            tally->moved = fmax(tally->moved, fabs(x - before));
-            tally->error = fmax(tally->error, fabs(x - rint(x)));
+            counters->reach = fmax(counters->reach, fabs(x));
+            counters->before = fmax(counters->before, fabs(before));
+            counters->moved = fmax(counters->moved, fabs(x - before));
+            counters->error = fmax(counters->error, fabs(x - rint(x)));
         }
-        tally->is_settled = tally->reach >= enough.s0 && tally->moved >= far_enough.s0;
+        counters->is_settled = counters->reach >= enough.s0 && counters->moved >= far_enough.s0;
     }
     return t;
 }
@@ -120,23 +120,23 @@ INLINE V(float) checked(Tally *tally, int count, V(float) t, V(float) value, V(f
 #define BOTH(a, b) ((a) + (b))
 #define ADD_LANES(field)                        \
     {                                           \
-        Count x = tally.field;                  \
+        Count x = counters.field;               \
         int sum = 0;                            \
         FOLD(BOTH, sum, x);                     \
         if (sum) atomic_add(&slot->field, sum); \
     }
 #define KEEP_MOST(field)                                        \
     {                                                           \
-        Count x = AS_COUNT(tally.field);                        \
+        Count x = AS_COUNT(counters.field);                     \
         int most = 0;                                           \
         FOLD(max, most, x);                                     \
         if (most > PEEK(field)) atomic_max(&slot->field, most); \
     }
 
-INLINE void hand_in(const Tally tally, global Slot *slot) {
-    if (!tally.is_used) return;
+INLINE void hand_in(const Counters counters, global Slot *slot) {
+    if (!counters.is_used) return;
     ADD_LANES(beyond) ADD_LANES(not_finite)
-    if (!tally.is_settled) {
+    if (!counters.is_settled) {
         KEEP_MOST(reach) KEEP_MOST(before) KEEP_MOST(moved) KEEP_MOST(error)
     } else if (!PEEK(is_settled)) {
         MARK(is_settled);

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NoReturn, TypeVar, cast
 
+from .writing import consistently
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 # While the user's code is being traced: takes a public function, its arguments and its keywords.
@@ -31,6 +33,6 @@ def traceable(function: F) -> F:
     @functools.wraps(function)
     def public(*args: Any, **kwargs: Any) -> Any:
         record = recorder.get()
-        return function(*args, **kwargs) if record is None else record(function, args, kwargs)
+        return consistently(function, args, kwargs) if record is None else record(public, args, kwargs)
 
     return cast(F, public)

@@ -1,4 +1,4 @@
-"""Where a device's checked launches keep their tallies, until the host has judged them."""
+"""Where a device's checked launches keep their saturation counters, until the host has judged them."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from ..._base.notices import Caller
 from ..._ir import buffer
 from ..._ir.buffer import Buffer
 from ..._ir.expr import I32
-from ..._ir.losses import Note, Tally
+from ..._ir.losses import Counters, Note
 from ..._ir.view import View
 
-# As `map/tally.cl` has it.
+# As `map/counters.cl` has it.
 _SLOT = struct.Struct("IIi4x4f")
 _FIELDS = ("beyond", "not_finite", "is_settled", "reach", "before", "moved", "error")
 _SLOTS, _MOST_WAITING = 256, 1024
@@ -27,10 +27,10 @@ _NUMBER_OF = {number: i for i, number in enumerate(_NUMBERS)}
 Notes = Sequence[tuple[Note, tuple[int, ...]]]
 
 
-class Ledger:
+class SaturationCounters:
     """Each call takes fresh slots in a page of zeros, so none is ever cleared, and one download serves many calls.
 
-    If it `defers`, it waits for no kernel: the tallies are judged when the host next waits for another reason.
+    If it `defers`, it waits for no kernel: the counters are judged when the host next waits for another reason.
     """
 
     def __init__(self, defers: bool) -> None:
@@ -50,7 +50,7 @@ class Ledger:
 
     def close(self, entry: tuple[Buffer, Buffer], notes: Notes, given: Sequence[Buffer]) -> None:
         """Once the launches are made. `given` are the buffers of the first places, which outlive the call."""
-        if not self._defers:
+        if not self._defers or notes[0][0].is_trial:
             return _judge(entry[0].read(0, entry[0].nbytes).data, entry[1], notes, given, None)
         if (caller := Caller()).ignores_all:
             return None
@@ -85,7 +85,7 @@ def _judge(page: memoryview, first: Buffer, notes: Notes, given: Any, caller: Ca
     for i in range(len(notes)):
         found = _SLOT.unpack_from(page, (_NUMBER_OF[first] + i) * _SLOT.size)
         if found[0] or found[1] or (not found[2] and (found[5] or found[6])):
-            tally, (note, places) = Tally(), notes[i]
-            vars(tally).update(zip(_FIELDS, found))
+            counters, (note, places) = Counters(), notes[i]
+            vars(counters).update(zip(_FIELDS, found))
             known = given if isinstance(given, dict) else dict(enumerate(given))
-            note.report(tally, [known.get(place) for place in places], caller)
+            note.report(counters, [known.get(place) for place in places], caller)

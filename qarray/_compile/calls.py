@@ -1,0 +1,68 @@
+"""Makes a recorded call: hands its arrays to the function's one handler, and takes back what that gives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._array import QArray, Scalar, functions
+from .._ops import ufuncs
+from . import access
+from .numbers import Number
+from .recorder import Recorder, mapped
+from .value import Item
+
+Rule = Callable[[Recorder, Any, Sequence[Any], Mapping[str, Any]], Any]
+
+# Of an ndarray, these give read-only views.
+_READ_ONLY = (np.diagonal, np.linalg.diagonal, np.broadcast_to, np.diag, np.lib.stride_tricks.sliding_window_view)
+
+
+def invoked(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """A ufunc comes alone, or in a pair with the name of a method."""
+    if isinstance(function, (np.ufunc, tuple)):
+        ufunc, method = function if type(function) is tuple else (function, "__call__")
+        return ufuncs.dispatch(ufunc, method, tuple(args), dict(kwargs))
+    if str(getattr(function, "__module__", "")).startswith("numpy"):
+        return functions.dispatch(function, (), tuple(args), dict(kwargs))
+    return function(*args, **kwargs)
+
+
+def called(
+    recorder: Recorder, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], numbers: bool = False
+) -> Any:
+    """The handler sees whole buckets, and no shifts. Run-time numbers are specialized, unless it takes `numbers`."""
+    operands: dict[Any, tuple[QArray, Item]] = {}
+
+    def opened(x: Any) -> Any:
+        if type(x) is not Item:
+            return recorder.specialized(x) if type(x) is Number and not numbers else x
+        if (key := access.identity(x)) not in operands:
+            operands[key] = access.materialized(recorder, x), x
+        return operands[key][0]
+
+    def closed(x: Any) -> Any:
+        if not isinstance(x, QArray):
+            return x
+        for array, item in operands.values():
+            if array is x:
+                return item
+        for array, item in operands.values():
+            if array._tensor.codes.buffer is x._tensor.codes.buffer:  # a view
+                is_copy = array is not item.array
+                is_read_only = is_copy or type(array) is Scalar or (function in _READ_ONLY and not item.is_quantized)
+                is_current = recorder.unwritten(item.tensor) if is_copy else item.is_current
+                return Item(x, item.is_writable and not is_read_only, is_current=is_current)
+        recorder.share(x)
+        return Item(x)
+
+    args, kwargs = mapped(opened, (tuple(args), dict(kwargs)))
+    recorder.operands = list(operands.values())
+    return mapped(closed, invoked(function, args, kwargs))
+
+
+def specialized(recorder: Recorder, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The rule of any function that has no other: a graph for each run-time length and number."""
+    return called(recorder, function, *mapped(lambda x: access.fixed(recorder, x), (tuple(args), dict(kwargs))))
