@@ -32,6 +32,9 @@ def parsed(source: Source) -> tuple[Any, Any, list[Array]]:
         model = schema.ModelT.InitFromObj(root)
         if not model.subgraphs:
             raise ValueError("it has no graph")
+        steps = (step for graph in model.subgraphs for step in graph.operators or ())
+        if any(step.opcodeIndex >= len(model.operatorCodes or ()) for step in steps):  # as when its end is zeros
+            raise ValueError("it uses an operator that it does not list")
     return schema, model, [_bytes(buffer, memory) for buffer in model.buffers or ()]
 
 

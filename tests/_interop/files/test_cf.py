@@ -170,3 +170,15 @@ def test_arithmetic_on_packed_data_is_numpys(host):
     np.testing.assert_allclose(xr.decode_cf(qa.to_cf(data)).t, expected - 273.15, atol=1e-4)
     with pytest.raises(ValueError, match="read-only"):
         data.t.values[0] = 0
+
+
+def test_chunks_that_were_edited_or_come_from_several_files(host, tmp_path):
+    pytest.importorskip("dask.array"), pytest.importorskip("netCDF4")
+    paths = [tmp_path / name for name in ("a.nc", "b.nc", "out.nc")]
+    packed("usual").to_netcdf(paths[0]), packed("falling").assign_coords(time=np.arange(6.0) + 6).to_netcdf(paths[1])
+    with xr.open_dataset(paths[0], engine="qarray", chunks={}) as data:
+        data.t[0, 0, 0] = 400.0
+        qa.to_cf(data).to_netcdf(paths[2])
+        np.testing.assert_allclose(xr.load_dataset(paths[2]).t, data.t.values, atol=1e-4)
+    with xr.open_mfdataset(paths[:2]) as both:
+        assert_equal(qa.from_cf(both).t.values, both.t.values)

@@ -126,6 +126,7 @@ def test_bad_files(tmp_path):
     cases = [(data[:size], "truncated") for size in range(1, len(data), 7)]
     cases += [
         (data[:length] + b"\xff\xff\xff\x7f" + data[length + 4 :], "truncated"),
+        (built(lambda model: model.graph, operators=[schema.OperatorT()]), "an operator that it does not list"),
         (built(version=4), "schema version 4"),
         (built(lambda model: model.graph.tensors[0], shape=[1 << 30, 1 << 30]), "'w'.* its buffer has 72"),
         (built(lambda model: model.graph.tensors[0], buffer=9), "buffer 9"),

@@ -15,6 +15,7 @@ from ...._array import QArray
 
 # The steps of a Dask graph that make QArrays from a file's codes are named so, and then by their packing.
 _PACKED = "cf_packed_"
+_MOVES = ("getitem-", "rechunk-", "concatenate-", "transpose-")
 
 
 class Unread(xr.Variable):
@@ -62,8 +63,16 @@ def survey(variable: Any, function: Callable[[Any], Any]) -> list[Any]:
 
 
 def has_one_packing(variable: Any) -> bool:
-    """Whether it is in chunks, and all come from codes of the same packing."""
-    return len({step.partition("-")[0] for step in _steps(variable) if step.startswith(_PACKED)}) == 1
+    """Whether it is in chunks, and all come from codes of the same packing, by steps that only move them."""
+    waiting, packings = set() if variable.chunks is None else {variable.data.name}, set()
+    while waiting:
+        if (step := waiting.pop()).startswith(_PACKED):
+            packings.add(step.partition("-")[0])
+        elif step.startswith(_MOVES) and (sources := variable.data.dask.dependencies[step]):
+            waiting |= sources
+        else:
+            return False
+    return len(packings) == 1
 
 
 def has_several_files(variable: Any) -> bool:

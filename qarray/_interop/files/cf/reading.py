@@ -86,6 +86,8 @@ def _as_stored(name: Hashable, variable: Any) -> Any:
         return encode_cf_variable(variable.to_base_variable(), name=name)
     if variable.dtype.kind != "f" or variable.dims == (name,) or "dtype" not in variable.encoding:
         return variable
+    if chunks.has_several_files(variable):  # its encoding is only the first one's
+        return variable
     packing = Packing(variable.encoding["dtype"], variable.encoding)
     if Packing(packing.stored, variable.attrs | variable.encoding).qtype() is None:
         return variable
