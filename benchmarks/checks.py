@@ -50,8 +50,9 @@ def check_fit(work: str, grid: qa.QType, low: float, high: float) -> None:
 
 
 def unrounded(real: Any, grid: qa.QType) -> Any:
-    """The codes of real values on a uint8 grid, saturated but not yet rounded."""
-    return (real / float(grid.scale) + int(grid.offset)).clip(0, 255)
+    """The codes of real values on an integer grid, saturated but not yet rounded."""
+    limits = np.iinfo(grid.storage)
+    return (real / float(grid.scale) + int(grid.offset)).clip(limits.min, limits.max)
 
 
 def least_cosine(found: np.ndarray, truth: np.ndarray) -> float:

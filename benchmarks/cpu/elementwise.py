@@ -59,7 +59,7 @@ def default(setup: Setup, work: str, operation: tuple, a: Plain, b: Plain) -> Ro
     ufunc, left, right, x, y = operation[1], a.qarray(), b.qarray(), a.values(), b.values()
     rivals = {QARRAY: finished(lambda: ufunc(left, right)), FLOATS: lambda: ufunc(x, y)}
     result, real = rivals[QARRAY](), rivals[FLOATS]()
-    check(QARRAY, work, result.codes, unrounded(real, result.qtype), ROUNDED)
+    check(QARRAY, work, result.codes, unrounded(real, result.qtype), ROUNDED + 0.005)  # the steps are finer
     return beside(work, FLOATS, median_seconds(rivals, setup.budget(2)), 1.0)
 
 

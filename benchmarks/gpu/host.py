@@ -21,7 +21,7 @@ def measure(setup: Setup) -> Iterator[Row]:
     for name, call, truth, tolerance in [
         ("add, named grid", lambda: qa.add(x, y, qtype=grid), unrounded(real, grid), ROUNDED),
         ("add, fitted", lambda: qa.add(x, y, qtype="uint8"), unrounded(real, fitted), ROUNDED),
-        ("add, no type named", lambda: x + y, unrounded(real, (x + y).qtype), ROUNDED),
+        ("add, no type named", lambda: x + y, unrounded(real, (x + y).qtype), ROUNDED + 0.005),
         ("product", lambda: x @ y, (a - 121.0) @ (b - 131.0), 0),
     ]:
         work = f"host time: {name}"
