@@ -170,6 +170,28 @@ def without(opencl, monkeypatch):
     planning.forget()
 
 
+@pytest.fixture(autouse=True)
+def strict_means_whole(request, monkeypatch):
+    """Otherwise a test of a plan would pass on the eager call, if its function could not be proved."""
+    from qarray._compile import Compiled
+
+    def queued(self, args, kwargs, queued=Compiled._queued):
+        assert not self._strict or request.node.get_closest_marker("runs_python"), self.explain(*args, **kwargs)
+        return queued(self, args, kwargs)
+
+    monkeypatch.setattr(Compiled, "_queued", queued)
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """Has an item for each time that a compiled function's Python was traced."""
+    from qarray._compile.trace import Trace
+
+    found, start = [], Trace.__init__
+    monkeypatch.setattr(Trace, "__init__", lambda *args, **how: found.append(1) or start(*args, **how))
+    return found
+
+
 @pytest.fixture
 def host():
     """For checks that do not depend on the device."""

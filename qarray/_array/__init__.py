@@ -32,10 +32,7 @@ from . import namespace
 from .methods import Flags, Methods
 
 _F16 = np.dtype(np.float16)
-IN_AN_NDARRAY = (
-    "a traced array's values in an ndarray, as from np.asarray or a write to np.zeros; "
-    "use .astype(np.float32), or make the array with like= or np.zeros_like"
-)
+IN_AN_NDARRAY = "a traced array's values in an ndarray that is not traced"
 
 
 class QArray(Methods):
@@ -47,12 +44,13 @@ class QArray(Methods):
     """
 
     __module__ = "qarray"
-    __slots__ = ("__weakref__", "_held", "_owner", "_version")
+    __slots__ = ("__weakref__", "_held", "_node", "_owner", "_version")
     __hash__ = None  # type: ignore[assignment]
 
     _held: Tensor
     _owner: Owner | None  # of an elastic array
     _version: int
+    _node: Any  # while it is queued in a compiled function
     # Installed by `_ops/connect.py`, from the layer above.
     _assign: ClassVar[Callable[..., None]]
     _ufunc: ClassVar[Callable[..., Any]]
@@ -225,7 +223,7 @@ class QArray(Methods):
         """Rounds the values onto this array's own parameters, which follow them if it is elastic."""
         if type(key) is int and type(value) is QArray and value._held.buffers[0] is self._held.buffers[0]:
             foreign.refuse_shuffle(sys._getframe(1))
-        QArray._assign(self, key, value)
+        (type(value) if isinstance(value, QArray) else QArray)._assign(self, key, value)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         """A copy of the values. Where an ndarray would give itself it is read-only, since a write would be lost."""

@@ -33,9 +33,14 @@ _lost: dict[tuple[int, ...], int] = {}  # for an element, how many updates in a 
 
 
 def writable(name: str, tensor: Tensor) -> Tensor:
+    """Every write starts here."""
+    if writing.queued and not graph.active.get():
+        writing.run_queued()
     if tensor.codes.overlaps_itself:
         raise ValueError(f"{name} is read-only: it is a broadcast or windowed view, whose elements overlap")
     if not tensor.buffers[0].is_writable:
+        if graph.recorder():
+            raise Untraceable("a write to a read-only array, or beside a view that cuts its blocks")
         raise ValueError(
             f"{name} is read-only: it shares the memory of a read-only array, "
             "or is a reshape that had to copy, so that a write would not reach the original"
@@ -75,7 +80,8 @@ def write(
         if source is values_of and given[0].grid == tensor.grid:
             to_fixed()
         else:
-            elastic.write(owner, tensor, how, where, source, *given)
+            # Where no parameters could take the number, as with 0, nothing is left of the old ones.
+            elastic.write(owner, tensor, how._replace(updates=False) if by_number else how, where, source, *given)
 
     if owner is not None and 0 not in tensor.shape:
         writing.whole(None, to_elastic)

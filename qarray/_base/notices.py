@@ -93,6 +93,13 @@ def _settings(state: Any) -> tuple[dict[str, Any], Any, bool, bool]:
     return errors, np.geterrcall(), actions == {"ignore"}, "raise" not in actions
 
 
+def are_errors_watched() -> bool:
+    """Whether `np.errstate` asks for more than a warning at a floating-point fault."""
+    return (state := _STATE.get()) is not _FIRST_STATE and not {"warn", "ignore"}.issuperset(
+        _settings(state)[0].values()
+    )
+
+
 class Caller:
     """The user's line and error settings, kept for a warning that may come later."""
 

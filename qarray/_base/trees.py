@@ -41,6 +41,10 @@ def rebuilt(x: Any, change: Callable[[Any], Any], always: bool = False) -> Any:
     new = {key: rebuilt(item, change, always) for key, item in old.items()}
     if not always and all(new[key] is item for key, item in old.items()):
         return x
+    return with_parts(x, new)
+
+
+def with_parts(x: Any, new: dict[Any, Any]) -> Any:
     if isinstance(x, tuple):
         return tuple.__new__(type(x), new.values())
     made = copy.copy(x)

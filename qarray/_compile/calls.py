@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from .._array import QArray, Scalar, functions
+from .. import nn
+from .._array import QArray, Scalar, functions, is_quantized, wrap
+from .._array.handlers import named
+from .._engine import results
+from .._engine.job import values
+from .._formats.table import FLOAT32
+from .._ir.expr import F32
 from .._ops import ufuncs
 from . import access
 from .numbers import Number
@@ -18,6 +25,9 @@ Rule = Callable[[Recorder, Any, Sequence[Any], Mapping[str, Any]], Any]
 
 # Of an ndarray, these give read-only views.
 _READ_ONLY = (np.diagonal, np.linalg.diagonal, np.broadcast_to, np.diag, np.lib.stride_tricks.sliding_window_view)
+_PICKING = {operator.getitem, nn.max_pool2d, (np.maximum, "reduce"), (np.minimum, "reduce")}
+_PICKING |= {*named("max amax min amin nanmax nanmin sort take take_along_axis repeat delete compress roll tile")}
+_PICKING |= {*named("concatenate stack vstack hstack dstack column_stack append block pad reshape ravel resize")}
 
 
 def invoked(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -56,11 +66,32 @@ def called(
                 is_current = recorder.unwritten(item.tensor) if is_copy else item.is_current
                 return Item(x, item.is_writable and not is_read_only, is_current=is_current)
         recorder.share(x)
-        return Item(x)
+        seems_a_view = function in (np.asarray, np.asanyarray) or (function is np.astype and not kwargs.get("copy", 1))
+        return Item(x, not (seems_a_view and is_quantized(args[0]) and x.dtype == F32))
 
     args, kwargs = mapped(opened, (tuple(args), dict(kwargs)))
     recorder.operands = list(operands.values())
-    return mapped(closed, invoked(function, args, kwargs))
+    result = invoked(function, args, kwargs)
+    return mapped(closed, _with_shadow(recorder, result, function, args, kwargs) if function in _PICKING else result)
+
+
+def _with_shadow(recorder: Recorder, result: Any, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """What is picked from codes is picked from their unrounded values too. Or else `x == x.max()` would be false."""
+    tensors = [array._tensor for array, _ in recorder.operands]
+    if not any(x.codes.buffer in recorder.shadows for x in tensors) or kwargs.get("out") is not None:
+        return result
+    found = result._tensor
+    if found.format is FLOAT32 or any(found.codes.buffer is x.codes.buffer for x in tensors) or kwargs.get("qtype"):
+        return result
+
+    def unrounded(x: Any) -> Any:
+        return wrap(results.as_floats(recorder.job("dequantize"), x._tensor)) if is_quantized(x) else x
+
+    floats = invoked(function, *mapped(unrounded, (args, kwargs)))
+    if not is_quantized(result):
+        return floats
+    results.shadowed(recorder.job("copy"), values(floats._tensor), found)
+    return result
 
 
 def specialized(recorder: Recorder, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

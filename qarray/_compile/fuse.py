@@ -1,4 +1,4 @@
-"""`fuse`: lists the elementwise calls that a function makes, and runs that list as a compiled function."""
+"""`fuse`: lists the elementwise calls that a function makes, and runs that list as one plan."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ from .._ir.expr import BOOL
 from .._ir.operations import UFUNCS
 from .._ops.elementwise import evaluate, gives_truth
 from .._ops.ndarrays import ON_TRUTH
-from . import Compiled
-
-# A call: its function, and for each argument the place of an earlier value, or else the argument itself in a tuple.
-Step = tuple[Any, tuple[Any, ...]]
+from .plans import Plans, Refusal
+from .queue import Queue
+from .reach import Unproved
+from .steps import Elementwise, Step, function_of
 
 
 def fuse(
@@ -56,34 +56,30 @@ def fuse(
         for part in (parts := result if type(result) is tuple else (result,)):
             if type(part) is not _Traced:
                 raise TypeError(f"{name} must return what it computes from its arrays; got {type(part).__name__}")
-        found = _compiled(name, tuple(tape.steps), tuple(x.place for x in parts), qtype, rounding, overflow)(
-            *tape.operands
-        )
+        places = tuple(tape.rounded(part, qtype, rounding, overflow) for part in parts)
+        found = _run(name, tuple(tape.steps), places, tape.operands)
         return found if parts is result else found[0]
 
     return fused
 
 
+def _run(name: str, steps: tuple[Step, ...], places: tuple[int, ...], operands: list[Any]) -> tuple[Any, ...]:
+    if type(outer := recording.recorder.get()) is Queue:
+        outer.flush(name)
+        return outer.aside(_run, name, steps, places, operands)
+    if outer is not None:
+        return function_of(steps, places)(*operands)
+    try:
+        return _plans(name, steps, places).run(operands, {}, True)[0]
+    except Refusal as refusal:
+        raise refusal.error or TypeError(f"fuse cannot trace {refusal.cause}") from None
+    except Unproved as unproved:
+        raise TypeError(f"fuse cannot trace {unproved}") from None
+
+
 @functools.lru_cache(maxsize=256)
-def _compiled(name: str, steps: tuple[Step, ...], places: tuple[int, ...], qtype: Any, *how: Any) -> Compiled:
-    """Operands have the places -1, -2 and so on."""
-
-    def replay(*operands: Any) -> tuple[Any, ...]:
-        values = dict(zip(range(-1, -1 - len(operands), -1), operands))
-        for place, (function, args) in enumerate(steps):
-            given = [x[0] if type(x) is tuple else values[x] for x in args]
-            values[place] = (
-                evaluate(function[0], dict(zip(function[1], given))) if type(function) is tuple else function(*given)
-            )
-        return tuple(rounded(values[place], place < 0) for place in places)
-
-    def rounded(x: Any, is_operand: bool) -> Any:
-        if x.dtype == bool or (qtype is None and not is_operand):
-            return x
-        return evaluate(UFUNCS[np.positive], {"x": x}, qtype, None, *how)
-
-    replay.__name__ = name
-    return Compiled(replay, None, strict=True, is_fused=True)
+def _plans(name: str, steps: tuple[Step, ...], places: tuple[int, ...]) -> Plans:
+    return Plans(function_of(steps, places), op=name)
 
 
 class _Tape:
@@ -113,13 +109,20 @@ class _Tape:
         self.steps.append((function, places))
         return _Traced(self, len(self.steps) - 1, _gives_truth(function, args))
 
+    def rounded(self, x: _Traced, qtype: Any, rounding: str, overflow: str) -> int:
+        """The place of a result. An operand that is returned is copied."""
+        if x.dtype == bool or (qtype is None and x.place >= 0):
+            return x.place
+        self.steps.append((Elementwise(UFUNCS[np.positive], ("x",), qtype, rounding, overflow), (x.place,)))
+        return len(self.steps) - 1
+
     def __call__(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """For one of qarray's own functions. With nothing traced among its arguments, it runs by itself."""
         if function is evaluate and any(type(x) is _Traced for x in args[1].values()):
             given = dict(zip(("qtype", "out", "rounding", "overflow"), args[2:])) | dict(kwargs)
             usual = {"rounding": "acl" if len(args) > 4 else "half_even", "overflow": "saturate"}
             options = {key: x for key, x in given.items() if not (type(x) is str and x == usual.get(key))}
-            return self.add((args[0], tuple(args[1])), list(args[1].values()), options, args[0].name)
+            return self.add(Elementwise(args[0], tuple(args[1])), list(args[1].values()), options, args[0].name)
         if any(type(x) is _Traced for x in (*args, *kwargs.values())):
             _refuse(function.__name__)
         token = recording.recorder.set(self._outer)

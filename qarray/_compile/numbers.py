@@ -144,7 +144,7 @@ def _is_on_host(x: Any) -> bool:
 
 
 def _recorder() -> Any:
-    return recording.recorder.get() or recording.misplaced()
+    return recording.recorder.get()
 
 
 def _binary(function: Callable[..., Any], reflected: bool, ufunc: np.ufunc) -> Callable[[Number, Any], Any]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from .._engine import indexing
 from .._ir.expr import BOOL
+from .._ir.recording import Untraceable
 from . import access
 from .calls import called
 from .numbers import Number, linear
@@ -117,6 +118,13 @@ def got(recorder: Recorder, function: Any, args: Sequence[Any], kwargs: Mapping[
 
 def assigned(recorder: Recorder, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     x, key, value = args
+    is_float = (
+        isinstance(value, float)
+        if type(value) is Number
+        else type(value) is Item and value.is_scalar and value.dtype.kind == "f"
+    )
+    if is_float and x.dtype.kind in "iu":
+        raise Untraceable("a float as an element of an integer array, which may raise")
     if all(map(_is_basic, _items(key))) and not x.is_scalar:
         x, key = _view(recorder, x, _items(key))[0], ...
         if type(value) is Item and access.identity(value) == access.identity(x):  # as at the end of `x[i] += 1`

@@ -12,7 +12,6 @@ import itertools
 import math
 import operator
 import sys
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -20,7 +19,7 @@ import numpy as np
 
 from .._array import QArray, wrap
 from .._base import notices, settings
-from .._base.checks import Array, Shape
+from .._base.checks import Shape
 from .._engine import decisions
 from .._engine.job import Formula, Job
 from .._engine.owners import Owner
@@ -93,7 +92,7 @@ class Recorder(Graph):
 
     def __init__(self, backend: Backend, book: Book, buffers: Sequence[Buffer], assumed: Mapping[int, Outcome]) -> None:
         super().__init__(len(buffers))
-        self.backend, self.book, self.is_disturbed = backend, book, False
+        self.backend, self.book = backend, book
         self.tape: list[Entry] = []
         self.origins: list[Entry] = []  # of each node
         self.pins: dict[int, Any] = {}
@@ -109,9 +108,9 @@ class Recorder(Graph):
         self.shadows: dict[Buffer, Buffer] = {}
         self.wholes: dict[Buffer, Tensor] = {}
         self.sharers: dict[Buffer, list[Owner]] = collections.defaultdict(list)  # of the arguments' parameters
-        # Arrays that the function made for itself, or reached in a way that `captures` cannot see.
-        self.constants: dict[int, tuple[weakref.ref[Array], Array]] = {}
-        self.coded_constants: dict[Buffer, tuple[Any, QArray]] = {}
+        # For elastic arguments: how often a write stopped for the host, and where those that are held as floats lie.
+        self.stops: collections.Counter[Owner] = collections.Counter()
+        self.lent: dict[Owner, tuple[Tensor, str]] = {}
         self._known, self._assumed, self._late = dict(enumerate(buffers)), assumed, itertools.count()
         self._numbers: dict[Any, View] = {}
         self._versions: collections.Counter[Any] = collections.Counter()
@@ -127,12 +126,12 @@ class Recorder(Graph):
         if function in _SHAPES:
             return _SHAPES[function](*args, **kwargs)
         if len(self.tape) >= MOST_OPERATIONS:
-            raise Untraceable(f"more than {MOST_OPERATIONS:,} operations; compile the body of the loop instead")
+            raise Untraceable(f"more than {MOST_OPERATIONS:,} operations")
         given: dict[int, Value] = {}
 
         def kept(x: Any) -> Any:
             if type(x) is Value:
-                given[id(x._item)] = x if x._recorder is self else recording.misplaced()
+                given[id(x._item)] = x
             return self._snapshot(x)
 
         entry = Entry(
@@ -173,25 +172,19 @@ class Recorder(Graph):
                 self.sharers[buffer].append(array._owner)  # type: ignore[arg-type]
 
     def _snapshot(self, x: Any) -> Any:
+        """Of an array that the function made for itself, with no traced value in it."""
         if type(x) is QArray:
-            buffer, array = x._tensor.codes.buffer, wrap(x._tensor)
-            self.coded_constants.setdefault(buffer, (buffer.derived, x))
-            array._owner = None  # so that the tape keeps the parameters of this moment
+            array = wrap(x._tensor.with_views([View.of(view.read(), view.dtype) for view in x._tensor.views]), False)
             return Item(array, is_writable=False)
         if isinstance(x, StandIn) or not isinstance(x, np.ndarray):
             return x
         if type(x) not in (np.ndarray, np.memmap):
             raise Untraceable(f"an array of type {type(x).__name__}")
-        root = x
-        while isinstance(root.base, np.ndarray):
-            root = root.base
-        if id(root) not in self.constants or self.constants[id(root)][0]() is not root:
-            self.constants[id(root)] = weakref.ref(root), np.array(root)
         return np.array(x)
 
     def release(self) -> None:
         """Once its program is made, so that the tape keeps none of the first call's arrays alive."""
-        self.nodes, self.origins, self.constants, self.coded_constants, self._known = [], [], {}, {}, {}
+        self.nodes, self.origins, self._known = [], [], {}
 
     def job(self, op: str) -> Job:
         return Job(op, self.backend)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import enum
 import itertools
+import types
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,88 +14,106 @@ from numpy.lib.array_utils import byte_bounds
 
 from .._array import QArray, wrap
 from .._base.checks import Array
-from .._base.trees import parts
 from .._engine.owners import FIXED, Owner
 from .._engine.tensor import Tensor
 from .._ir.buffer import Buffer, address_of
 from .._ir.plan import Placeholder
 from .._ir.recording import Untraceable
 from .._ir.view import View
+from . import reach
+from .reach import Unproved
 from .recorder import TYPES
 from .value import Item
 
-_NUMBERS = frozenset({float, *(dtype.type for dtype in TYPES), np.uint32, np.uint64, np.longlong})
 _ATOMS = frozenset({int, bool, str, type(None)})
+_CODE = frozenset({types.FunctionType, types.ModuleType, type})
 NDARRAYS = (np.ndarray, np.memmap)
-
-
-def outline(x: Any) -> list[Any]:
-    """Every container and leaf in it, by identity."""
-    found = parts(x)
-    return [id(x)] if found is None else [id(x), *found, *(item for part in found.values() for item in outline(part))]
 
 
 def is_array(x: Any) -> bool:
     return type(x) is QArray or (type(x) in NDARRAYS and x.dtype in TYPES)
 
 
-def is_number(x: Any) -> bool:
-    return type(x) in _NUMBERS
-
-
 class Call:
-    """`key` is equal for calls that one trace serves. `others` are the objects in it that may hold arrays."""
+    """`key` is equal for calls that one trace serves. `kinds` are the classes, functions and modules in the data."""
 
-    __slots__ = ("arrays", "buffers", "key", "ndarrays", "numbers", "others", "spans", "tensors")
-
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], names: reach.Names) -> None:
+        self.arguments, self.data, self.names = (args, kwargs), [function], names
         self.key: list[Any] = [len(args), *kwargs]
         self.arrays: list[Any] = []
         self.tensors: list[Tensor] = []
         self.ndarrays: list[Array] = []
         self.numbers: list[Any] = []
-        self.others: list[Any] = []
+        self.kinds: list[Any] = []
         self.buffers: list[Buffer] = []
         # Of each ndarray: its buffer's place, and the bytes from that buffer's start to its first element.
         self.spans: list[tuple[int, int]] = []
-        self.add(args)
+        self.objects: list[Any] = []  # each container once
+        self._objects: dict[int, int] = {}
+        self._add(args, reach.IN_ARGUMENTS)
         if kwargs:
-            self.add(kwargs.values())
+            self._add(kwargs.values(), reach.IN_ARGUMENTS)
+        self._add(self.data, reach.CAPTURED)
 
-    def add(self, items: Iterable[Any], is_captured: bool = False) -> None:
-        """Of what is captured, only the arrays count."""
+    def capture(self, values: list[Any]) -> list[Any]:
+        """Adds the data that the functions' variables hold, and gives all the `kinds`."""
+        self.data += values
+        self._add(values, reach.CAPTURED)
+        return self.kinds
+
+    def _add(self, items: Iterable[Any], numbers: frozenset[type]) -> None:
         key = self.key
         for x in items:
             kind = type(x)
             if kind is QArray:
-                tensor = x._tensor
-                key.append(tensor.signature or tensor.sign())
+                owner, tensor = x._owner, x._held
+                if owner is not None and owner.root is not tensor:
+                    tensor, root = x._tensor, owner.root
+                    key += root.signature or root.sign(), tensor.buffers == root.buffers
+                key += owner is None, (tensor.signature or tensor.sign())
                 self.arrays.append(x)
                 self.tensors.append(tensor)
                 self.buffers += tensor.buffers
-                if (owner := x._owner) is not None:
-                    key += (owner.root.signature or owner.root.sign(), tensor.buffers == owner.root.buffers)
-            elif kind is tuple or kind is list:
-                key += kind, len(x)
-                self.add(x, is_captured)
-            elif kind is dict:
-                key += kind, tuple(x)
-                self.add(x.values(), is_captured)
             elif kind in NDARRAYS and x.dtype in TYPES:
                 key += x.dtype, x.shape, x.strides, x.flags.writeable
                 self.arrays.append(x)
                 self.ndarrays.append(x)
-            elif kind in _NUMBERS or kind in _ATOMS:
-                if not is_captured:
-                    key.append(kind)
-                    (self.numbers if kind in _NUMBERS else key).append(x)
-            elif (found := parts(x)) is not None:
+            elif kind in numbers:
+                key.append(kind)
+                self.numbers.append(x)
+            elif kind in _ATOMS:
+                key += kind, x
+            elif kind in _CODE:
+                key.append(x)
+                self.kinds.append(x)
+            elif id(x) in self._objects:
+                key += None, None, self._objects[id(x)]
+            elif kind is tuple or kind is list or kind is dict:
+                self._objects[id(x)] = len(self.objects)
+                self.objects.append(x)
+                key += kind, tuple(x) if kind is dict else len(x)
+                self._add(x.values() if kind is dict else x, numbers)
+            elif (found := reach.parts(x, self.names.every)) is not None:
+                self._objects[id(x)] = len(self.objects)
+                self.objects.append(x)
                 key += kind, tuple(found)
-                self.others.append(kind)
-                self.add(found.values(), is_captured)
-            elif not is_captured:
-                key += kind, _hashable(x)
-                self.others.append(x)
+                self.kinds.append(kind)
+                if self.names.stored.isdisjoint(found):
+                    self._add(found.values(), self.names.numbers_in(x, None, numbers))
+                else:
+                    for name, item in found.items():
+                        self._add([item], self.names.numbers_in(x, name, numbers))
+            elif reach.is_fixed(x):
+                key += kind, repr(x) if kind in (float, complex, slice) else x
+            elif isinstance(x, Hashable) and (
+                callable(x) or isinstance(x, enum.Enum) or "numpy.lib" in kind.__module__
+            ):
+                key.append(x)
+                self.kinds.append(x)
+            else:
+                raise Unproved(
+                    f"an object of type {kind.__name__}" + f" and dtype {getattr(x, 'dtype', '')}" * (kind in NDARRAYS)
+                )
 
     def close(self) -> None:
         """Gives the ndarrays buffers, and adds to the key which arrays share one."""
@@ -159,18 +179,6 @@ class Call:
                 view = View(shared.setdefault(own, Placeholder(own, home)), x.dtype, x.shape, strides, skipped // size)
                 found.append(Item(wrap(Tensor.plain(view)), x.flags.writeable))
         return found
-
-
-def _hashable(x: Any) -> Hashable:
-    if isinstance(x, np.ndarray):
-        raise Untraceable(f"an argument of type {type(x).__name__} and dtype {x.dtype}")
-    if type(x) in (set, slice):
-        x = frozenset(x) if type(x) is set else (x.start, x.stop, x.step)
-    try:
-        hash(x)
-    except TypeError:
-        raise Untraceable(f"an argument of type {type(x).__name__}, which cannot be hashed") from None
-    return x
 
 
 def _are_apart(arrays: list[Array]) -> bool:

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from .._array import QArray, writes
+from .._array import QArray, wrap, writes
 from .._array.writes import ByNumber
 from .._engine import elastic, exact, fitting, owners, regridding, results
 from .._engine.job import Formula, Job, plain, values
@@ -19,7 +19,7 @@ from .._ir import expr as e
 from .._ir import writing
 from .._ir.elements import bits_of, group_of, is_packed
 from .._ir.expr import BOOL, I64, Expr
-from .._ir.losses import Note
+from .._ir.losses import RANGE, Note
 from .._ir.plan import Placeholder
 from .._ir.primitives import Stage
 from .._ir.recording import Untraceable
@@ -27,6 +27,10 @@ from .._ir.view import View
 from . import access
 from .recorder import Recorder
 from .value import Item
+
+TO_A_CONSTANT = "a write to an array that is read-only, or that is not traced"
+# A stop for the host takes as long as so many elements do on a CPU. The first few are always made.
+_STOP, _FIRST_STOPS = 1 << 16, 2
 
 
 class Unprepared(BaseException):
@@ -46,7 +50,7 @@ def target_of(recorder: Recorder, out: QArray) -> Item:
     if found is None and not any(item.shifts or item.lengths for _, item in sharing):
         found = Item(out, all(item.is_writable for _, item in sharing))
     if found is None or not found.is_writable or type(codes.buffer) is not Placeholder:
-        raise Untraceable("a write to an array that is read-only, or that was not made with like= or a *_like function")
+        raise Untraceable(TO_A_CONSTANT)
     return found
 
 
@@ -65,6 +69,9 @@ def write(
     how = how._replace(line=recorder.line, kind=None if old.format.is_float else how.kind)
     if 0 in old.shape:
         return
+    if owner is not None and owner.argument is not None and _repays_floats(recorder, owner, old):
+        recorder.lent.setdefault(owner, (owner.root, how.line))
+        owner.is_asked = False
     is_unrounded = target.tensor.codes.buffer in recorder.shadows or (owner is not None and not owner.is_asked)
     if not (is_unrounded or owner or target.shifts or target.lengths or old.format.is_float):
         writes.rounded_into(old, how, where, source, *given)
@@ -89,6 +96,23 @@ def write(
     else:
         how = how._replace(updates=how.updates or test is not None)
         _elastic(recorder, job, target, owner, elastic.with_kept(old, real, test), how, by_number)
+
+
+def _repays_floats(recorder: Recorder, owner: Owner, out: Tensor) -> bool:
+    """Whether so many small writes have stopped for the host that the argument is better held as floats from now on."""
+    stops, size = recorder.stops[owner], _STOP * (16 if recorder.backend.device.kind == "gpu" else 1)
+    is_exact = owner.root.format.is_uniform and not owner.root.format.holds_sums  # as floats and back
+    return is_exact and stops >= _FIRST_STOPS and out.codes.size <= 8 * size and owner.root.codes.size <= stops * size
+
+
+def written_back(recorder: Recorder) -> None:
+    """At the function's end, arguments that were held as floats are rounded, by one write each."""
+    for owner, (root, line) in recorder.lent.items():
+        floats = values(results.unrounded(owner.root))
+        del recorder.shadows[root.codes.buffer]
+        owner.changed(root)
+        how = Write("assign", kind=RANGE, updates=True, line=line)
+        _elastic(recorder, recorder.job(how.name), Item(wrap(root)), owner, floats, how, None)
 
 
 def _put(recorder: Recorder, job: Job, codes: Formula, out: View, shift: Any) -> None:
@@ -162,6 +186,7 @@ def _elastic(
         step = functools.partial(_on_host, root, view.grid.blocks, how, by_number and by_number[0])
         note = Note(how.name, 0, 0, root.format, (*root.views, *numbers), on_host=step, written=len(root.views))
         job.map(job.op, Stage((real.expr,), (view.codes,), real.inputs, note))
+        recorder.stops[owner] += 1
     owner.changed()
 
 
@@ -177,7 +202,16 @@ def _on_host(root: Tensor, blocks: Any, how: Write, ufunc: Any, stage: Stage, vi
 
     def write() -> None:
         if not (number and elastic.rescaled(owner, ufunc, *number)):
-            elastic.write(owner, out, how, None, _values, stage.exprs[0], tuple(stage.inputs), *stage.inputs.values())
+            elastic.write(
+                owner,
+                out,
+                how._replace(updates=False) if number else how,
+                None,
+                _values,
+                stage.exprs[0],
+                tuple(stage.inputs),
+                *stage.inputs.values(),
+            )
 
     writing.whole(None, write)
 

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import collections
 import functools
+import threading
+import time
+import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,27 +14,28 @@ import numpy as np
 
 from .._array import wrap
 from .._base import settings
-from .._base.checks import Array
 from .._base.trees import rebuilt
 from .._engine import owners
 from .._engine.tensor import Tensor
-from .._ir import recording, writing
+from .._ir import graph, recording, writing
 from .._ir.buffer import Buffer, SharedBuffer
 from .._ir.graph import Made, Outcome
 from .._ir.plan import picker
 from .._ir.primitives import Backend
 from .._ir.recording import StandIn, Untraceable
 from .._ir.view import View
-from . import access, lengths, signature, storing
-from .captures import Search
-from .effects import Swap
+from . import access, lengths, makers, signature, storing
 from .numbers import Book, Number
 from .program import Program
+from .proof import Proof
 from .recorder import Entry, Recorder, mapped
 from .signature import Call
+from .state import Assignment, Watch
 from .value import Item, Value
 
 MOST_PROGRAMS = 64
+# NumPy takes about as long for so many bytes as for a call, and for so many calls as qarray for one replay.
+_BYTES_IN_A_STEP, _STEPS_IN_A_REPLAY = 20_000, 20
 Recorder.applied, Recorder.write, Recorder.target_of = lengths.applied, storing.write, storing.target_of
 
 
@@ -58,66 +62,53 @@ class Ready(NamedTuple):
 
 
 class Trace:
-    def __init__(self, function: Any, given: Any, call: Call, search: Search, backend: Backend, op: str) -> None:
-        """`given` has the arguments, the keywords, and what the `search` has found. An `op` names every launch."""
+    """It `is_small` if NumPy would do all its work sooner than one replay takes."""
+
+    def __init__(
+        self, call: Call, proof: Proof, finish: Callable[[Any], Any], backend: Backend, op: str, makes: bool
+    ) -> None:
+        """An `op` names every launch. If it `makes`, the arrays that the function asks NumPy for are traced too."""
         self._backend, self._book, self._op = backend, Book(call.numbers), op
         self._assumed: dict[int, Outcome] = {}
         recorder = Recorder(backend, self._book, call.buffers, {})
         self._arguments = [Value(recorder, item) for item in call.items(backend.home)]
         arrays, numbers, same = iter(self._arguments), iter(self._book.arguments), dict[int, Value]()
 
-        def stand_in(x: Any, is_captured: bool) -> Any:
+        def stand_in(x: Any, run_time: frozenset[type]) -> Any:
             if signature.is_array(x):
-                value = same.setdefault(id(x), next(arrays))
-                value._source = x if is_captured else value._source
-                return value
-            return next(numbers) if signature.is_number(x) and not is_captured else x
+                return same.setdefault(id(x), next(arrays))
+            return next(numbers) if type(x) in run_time else x
 
-        args, kwargs = rebuilt(given[:2], lambda x: stand_in(x, False), always=True)
-        captured = rebuilt(given[2], lambda x: stand_in(x, True))
-        handed = [args, kwargs, captured]
-        before = signature.outline(handed)
-        token = recording.recorder.set(recorder)
+        (args, kwargs), data, objects = proof.copied(call, stand_in, makers.traced if makes else lambda x: x)
+        watch, token = Watch([args, kwargs, data], objects, call.names), recording.recorder.set(recorder)
         try:
-            with Swap(search, captured) as swap:
-                result = function(*args, **kwargs)
+            result = finish(data[0](*args, **kwargs))
         finally:
             recording.recorder.reset(token)
-            for value in self._arguments:
-                value._source = value._source if recorder.is_disturbed else None
-        if recorder.is_disturbed:
-            raise Untraceable("a captured array that another thread used during the trace")
-        if signature.outline(handed) != before:
-            raise Untraceable(
-                "a change to a list, dict or object that holds arguments or arrays; return the new arrays"
-            )
         self._results: dict[int, Value] = {}
-        self._template = rebuilt(result, self._kept, always=True)
-        del result
-        self._guards, self._watched, self._is_outdated = _guards(recorder), search.watched, swap.adds_arrays
-        self._roots = [(x._owner, x._owner.root) for _, x in recorder.coded_constants.values() if x._owner]
-        self._tape, self._options = recorder.tape, settings.overrides.get()
+        self._template, self._assignments = rebuilt((result, watch.assignments(result)), self._kept, always=True)
+        self.tape, self._options = recorder.tape, settings.overrides.get()
         self._families: dict[tuple[int, ...], Any] = {}
         self._programs: collections.OrderedDict[Any, list[Ready]] = collections.OrderedDict()
-        self._add(recorder, lambda value: value._item)
+        self._lock, self.last_use = threading.Lock(), time.monotonic()
+        program = self._add(recorder, lambda value: value._item)
+        nbytes = program.explanation.peak_bytes + sum(x.nbytes for x in call.ndarrays)
+        is_plain = not call.tensors and all(
+            entry.function.__module__[:6] != "qarray"
+            for entry in self.tape
+            if isinstance(entry.function, types.FunctionType)
+        )
+        self.is_small = is_plain and len(self.tape) * (1 + nbytes / _BYTES_IN_A_STEP) < _STEPS_IN_A_REPLAY
         recorder.release()
 
     def _kept(self, x: Any) -> Any:
         if type(x) is Value:
             self._results[id(x)] = x
         elif not isinstance(x, StandIn) and isinstance(x, np.ndarray):
-            return x.copy()
+            return x.copy("K")
         elif not isinstance(x, (StandIn, str, bytes, int, float, complex, np.generic, type(None), type, np.dtype)):
             raise Untraceable(f"a result of type {type(x).__name__}")
         return x
-
-    @property
-    def is_stale(self) -> bool:
-        if self._is_outdated or any([slot.get() is not value for slot, value in self._watched]):
-            return True
-        if any([owner.root is not root for owner, root in self._roots]):
-            return True
-        return any([array.tobytes() != contents for array, contents in self._guards])
 
     def prepared(self, call: Call) -> tuple[Ready, list[Any], list[Any]] | None:
         """A program for that call with its places, and the values of the numbers; None if there is none yet."""
@@ -134,10 +125,14 @@ class Trace:
 
     def replay(self, call: Call) -> None:
         """Adds the program for that call."""
+        with self._lock:
+            self._replay(call)
+
+    def _replay(self, call: Call) -> None:
         self._book.values = self._book.evaluated(call.numbers)
         recorder = Recorder(self._backend, self._book, call.buffers, self._assumed)
         items = dict(zip(map(id, self._arguments), call.items(self._backend.home)))
-        for entry in self._tape:
+        for entry in self.tape:
             old, new = list[Any](), list[Any]()
             mapped(old.append, entry.result)
             made = recorder.played(entry, lambda value: items[id(value)])
@@ -153,12 +148,14 @@ class Trace:
                         )
         self._add(recorder, lambda value: items[id(value)])
 
-    def _add(self, recorder: Recorder, item_of: Callable[[Value], Item]) -> None:
+    def _add(self, recorder: Recorder, item_of: Callable[[Value], Item]) -> Program:
         own = {id(value): i for i, value in enumerate(self._arguments)}
         entry = Entry(None, tuple(self._results.values()), {}, self._options, "", None)
         items, tensors, roots = zip(*found) if (found := recorder.played(entry, item_of, _finished)) else ((), (), ())
         buffers = [[*x.buffers, *(root.buffers if root else ())] for x, root in zip(tensors, roots)]
         program = Program(recorder, [buffer for each in buffers for buffer in each], self._op)
+        if recorder.errors and (program.written or self._assignments):
+            raise Untraceable("both a write and a check of values that it computes, such as indices")
         places = iter(program.kept)
         outputs = [
             _Output(
@@ -180,6 +177,7 @@ class Trace:
         alike[:] = [Ready(program, outputs), *alike[:3]]
         if len(self._programs) > MOST_PROGRAMS:
             self._programs.popitem(last=False)
+        return program
 
     def assume(self, number: int, outcome: Outcome) -> None:
         self._assumed = {i: x for i, x in self._assumed.items() if i < number} | {number: outcome}
@@ -189,7 +187,8 @@ class Trace:
         if self._assumed:
             self._assumed = {i: x for i, x in self._assumed.items() if any(type(item) is Made for item in x)}
 
-    def run(self, call: Call, ready: Ready, places: list[Any], numbers: list[Any]) -> Any:
+    def run(self, call: Call, ready: Ready, places: list[Any], numbers: list[Any]) -> tuple[Any, list[Assignment]]:
+        """The result, and the assignments that are still to be made, with their objects."""
         program = ready.program
         memory = {place: call.buffers[place].host for place, _ in call.spans}
         written = [call.buffers[place] for place in program.written]
@@ -207,9 +206,11 @@ class Trace:
                 _write_back(call, place, memory[place])
         program.check(places)
         made = {key: _result(x, call, places, numbers, memory) for key, x in zip(self._results, ready.outputs)}
-        if type(self._template) is Value:
-            return made[id(self._template)]
-        return rebuilt(self._template, functools.partial(_leaf, made, numbers), always=True)
+        if type(self._template) is Value and not self._assignments:
+            return made[id(self._template)], []
+        leaf = functools.partial(_leaf, made, numbers)
+        assignments = [(call.objects[i], name, rebuilt(value, leaf, True)) for i, name, value in self._assignments]
+        return rebuilt(self._template, leaf, always=True), assignments
 
 
 def _ran(program: Program, places: list[Any], written: list[Buffer]) -> None:
@@ -227,7 +228,7 @@ def owners_of(buffers: Iterable[Buffer]) -> set[owners.Owner]:
 def _leaf(made: dict[int, Any], numbers: list[Any], x: Any) -> Any:
     if isinstance(x, StandIn):
         return numbers[x._place] if type(x) is Number else made[id(x)]
-    return x.copy() if isinstance(x, np.ndarray) else x
+    return x.copy("K") if isinstance(x, np.ndarray) else x
 
 
 def _has_shape(recorder: Recorder, item: Item, seen: Item) -> bool:
@@ -236,17 +237,9 @@ def _has_shape(recorder: Recorder, item: Item, seen: Item) -> bool:
     )
 
 
-def _guards(recorder: Recorder) -> list[tuple[Array, bytes]]:
-    """The constants that outlive the trace, and so may be written between calls, each with its bytes."""
-    guards = [(array, copy.tobytes()) for ref, copy in recorder.constants.values() if (array := ref()) is not None]
-    is_written = any(buffer.derived is not kept for buffer, (kept, _) in recorder.coded_constants.items())
-    if is_written or any(array.tobytes() != contents for array, contents in guards):
-        raise Untraceable("a write to an array that is neither an argument nor plainly captured")
-    return guards
-
-
 def _finished(items: Sequence[Item]) -> list[tuple[Item, Tensor, Tensor | None]]:
     """Each result with its last parameters and shifts, and any new elastic array of which it is only a view."""
+    storing.written_back(graph.recorder())
     found = []
     for x in items:
         owner, x = x.array._owner, x._replace(shifts=tuple(access.shifts_of(x)) if x.shifts else ())

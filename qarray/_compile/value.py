@@ -13,7 +13,6 @@ from .._array import IN_AN_NDARRAY, QArray, Scalar, is_quantized
 from .._array.methods import Methods
 from .._base.checks import Shape
 from .._engine.tensor import Tensor
-from .._ir import recording
 from .._ir.expr import DType
 from .._ir.recording import StandIn, Untraceable
 from .._ops import creation
@@ -79,16 +78,13 @@ def _refusal(what: str) -> Callable[..., NoReturn]:
 
 
 class Value(StandIn, Methods):
-    """The user's handle on an `Item`. It passes for what the plain call would have, in `isinstance` too.
+    """The user's handle on an `Item`. It passes for what the plain call would have, in `isinstance` too."""
 
-    `_source` is the captured array in whose place it is, for the sake of other threads.
-    """
-
-    __slots__ = ("_is_measured", "_item", "_recorder", "_source")
+    __slots__ = ("_is_measured", "_item", "_recorder")
     __hash__ = None  # type: ignore[assignment]
 
-    def __init__(self, recorder: Any, item: Item, source: Any = None) -> None:
-        self._recorder, self._item, self._source, self._is_measured = recorder, item, source, False
+    def __init__(self, recorder: Any, item: Item) -> None:
+        self._recorder, self._item, self._is_measured = recorder, item, False
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -116,33 +112,16 @@ class Value(StandIn, Methods):
     def itemsize(self) -> int:  # type: ignore[override]
         return self.dtype.itemsize
 
-    def _elsewhere(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """In another thread, or once the trace has ended."""
-
-        def real(x: Any) -> Any:
-            if type(x) is Value:
-                x._recorder.is_disturbed = True
-                return recording.misplaced() if x._source is None else x._source
-            return type(x)(map(real, x)) if type(x) in (list, tuple) else x
-
-        return function(*real(args), **{name: real(x) for name, x in kwargs.items()})
-
     def _call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if recording.recorder.get() is not self._recorder:
-            return self._elsewhere(function, args, kwargs)
         return self._recorder(function, args, kwargs)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        if recording.recorder.get() is not self._recorder:
-            return self._elsewhere(getattr(ufunc, method), inputs, kwargs)
         return self._recorder.ufunc(ufunc, method, inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return self._call(function, *args, **kwargs)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        if recording.recorder.get() is not self._recorder:
-            return self._elsewhere(np.array, (self, dtype), {"copy": copy})
         raise Untraceable(IN_AN_NDARRAY)
 
     def __getitem__(self, key: Any) -> Any:
@@ -180,8 +159,6 @@ class Value(StandIn, Methods):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(self.__class__, name):
             raise AttributeError(f"{self.__class__.__name__!r} object has no attribute {name!r}")
-        if self._source is not None and recording.recorder.get() is not self._recorder:
-            return self._elsewhere(getattr, (self, name), {})
         if name in ("dequantize", "requantize"):
             return lambda *args, **kwargs: getattr(creation, name)(self, *args, **kwargs)
         raise Untraceable(f"the attribute .{name} of a traced array")
@@ -191,5 +168,6 @@ class Value(StandIn, Methods):
 
     __bool__ = _refusal("a branch on a traced value (use np.where)")
     __float__ = __complex__ = __round__ = item = _refusal("float() of a traced value, as in the math module")
+    __array_namespace__ = __dlpack__ = __dlpack_device__ = _refusal("a traced array in another library")
     __int__ = __index__ = _refusal("a traced value as a Python int, or as the bound of a slice")
     __str__ = __format__ = __reduce_ex__ = tobytes = tofile = tolist = _refusal("the contents of a traced array")

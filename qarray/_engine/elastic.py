@@ -11,6 +11,7 @@ seems too coarse and earlier writes have paid for the look.
 from __future__ import annotations
 
 import math
+import random
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -40,6 +41,7 @@ _SHARE, _FREE = 8, 1 << 14
 _CALL = 1 << 19  # elements that take as long as a call
 _PIECE, _STALLS = 1 << 14, 4
 _MISFIT, _COARSE = 1, 2
+_chance = random.Random(0)  # which decides only how long a search takes
 
 
 def write(owner: Owner, out: Tensor, how: Write, where: View | None, source: Source, *args: Any) -> None:
@@ -123,17 +125,18 @@ def _restored(old: View, codes: View) -> View:
 
 
 def _has_witness(owner: Owner) -> bool:
-    """Whether any code is large. One in the middle of many is remembered, which writes in any order seldom meet."""
+    """Whether any code is large. One from a random place is remembered, which writes in any order seldom meet."""
     codes, storage, offset = owner.root.codes, owner.root.format, owner.root.grid.offset
     zero, large = int(offset.read()) if offset else 0, _large(storage)
     if owner.witness is not None:
         code = int(View(codes.buffer, codes.dtype, (), (), owner.witness).read())
         if abs(code - zero) >= large and code != storage.missing:
             return True
-    for box in boxes(codes.shape, _PIECE):
+    pieces = list(boxes(codes.shape, _PIECE))
+    for box in _chance.sample(pieces, len(pieces)):
         piece = codes.indexed(box)
         if (found := np.flatnonzero(storage.sizes(piece.read(), zero) >= large)).size:
-            owner.witness = int(piece.positions().flat[found[found.size // 2]])
+            owner.witness = int(piece.positions().flat[_chance.choice(found)])
             return True
     return False
 
@@ -249,17 +252,19 @@ def _make_room(
 
 
 def _outliers(root: Tensor, out: Tensor, new: View, parts: Array, judged: View, replaced: Any = ()) -> Iterable[Fault]:
-    """Whether a few of the new values are about to cost twice as many others half their bits."""
+    """Whether large new values are about to cost twice as many others half their bits, or half as many all."""
     low, high, _, growth = judged.read().reshape(4, -1)
     growth = np.where(np.isin(parts.reshape(-1), replaced), 0, growth)
     half = 2.0 ** (min(out.format.bits, 24) / 2)
     if not out.format.is_uniform or out.format.bits < 8 or not (are_wild := growth >= half).any():
         return
     worst = int(growth.argmax())
-    large = np.count_nonzero(abs(new.read() - np.clip(0, low[worst], high[worst])) >= (high - low)[worst] / half)
     part = _box(root, parts.reshape(-1)[[worst]])
+    centre = float(part.grid.intercept.read().flat[0]) if part.grid.intercept else 0
+    large = np.count_nonzero(abs(new.read() - centre) >= max(high[worst] - centre, centre - low[worst]) / half)
     zero = int(part.grid.offset.read().flat[0]) if part.grid.offset else 0
-    if 0 < 2 * large <= np.count_nonzero(part.format.sizes(part.codes.read(), zero)) * np.count_nonzero(are_wild):
+    needed = large * (2 if growth[worst] < half * half else 0.5) / np.count_nonzero(are_wild)
+    if 0 < needed <= part.codes.size and needed <= np.count_nonzero(part.format.sizes(part.codes.read(), zero)):
         what = f"a write made the {out.format.name} scale {growth[worst]:.3g} times coarser for {large:,} large values"
         yield Fault("under", f"{what}, which costs the others over half their bits. Use a wider storage")
 
@@ -316,10 +321,11 @@ def _judged(out: Tensor, new: View) -> View:
     """For each of its scales: the ends of the new values' range, what is wrong with it, and how far it must grow."""
     job, grid = Job.on("range", [out]), out.grid
     low, high = fitting.ranges(job, plain(new), out.format, grid.blocks)
-    covers, is_coarse, tight = regridding.verdicts(form := grid.form("old"))
+    covers, is_coarse, _ = regridding.verdicts(form := grid.form("old"))
+    ends = e.at_most(LOW, form.intercept), e.at_least(HIGH, form.intercept)  # with the other values, which lie there
     is_coarse = is_coarse | e.equal(LOW, HIGH) if out.format.has_intercept else is_coarse
     verdict = e.select(covers, is_coarse.to(F32) * _COARSE, _MISFIT)
-    growth = e.select(covers | e.equal(LOW, HIGH), 0, tight / abs(form.scale))
+    growth = e.select(covers | e.equal(*ends), 0, regridding.verdicts(form, *ends)[2] / abs(form.scale))
     found = job.allocate((4, *low.shape), F32)
     inputs = {f"old_{name}": view for name, view in grid.parameters.items()} | {"low": low, "high": high}
     job.map("range", Stage((LOW, HIGH, verdict, growth), tuple(_row(found, i) for i in range(4)), inputs))

@@ -9,12 +9,13 @@ from .._base import settings
 from .._base.checks import Shape
 from .._ir import expr as e
 from .._ir.expr import F32
+from .._ir.fixedpoint import INT32_MAX
 from .._ir.primitives import FloatProduct, Product
 from .._ir.view import Key, View
-from . import epilogue, moments, results
+from . import epilogue, moments, results, rules
 from .epilogue import Epilogue
 from .grid import Grid
-from .job import Formula, Job, Sums, float_type, order_of, plain, values
+from .job import Formula, Job, Sums, float_type, order_of, plain, steps, values
 from .tensor import Tensor
 
 T = TypeVar("T", Tensor, View)
@@ -30,7 +31,7 @@ def matmul(job: Job, a: Tensor, b: Tensor, shape: Shape, how: Epilogue) -> Tenso
     a, b, how = factors(a, b, how)
     left, right = matrices(a, b)
     last = len(left.shape) - 1
-    if not is_exact(a, b) or last in left.varying or last in right.varying:
+    if not is_exact(a, b) or last in left.varying or last in right.varying or _suits_floats(left, right, how):
         return epilogue.rounded(job, _float_product(job, left, right, shape, how), how)
 
     left, right = (x.unblocked(range(last)) for x in (left, right))
@@ -44,6 +45,10 @@ def matmul(job: Job, a: Tensor, b: Tensor, shape: Shape, how: Epilogue) -> Tenso
 
     acc, scales = sums(left, right, shape), (in_result(left.grid.scale), in_result(_swapped(right.grid.scale)))
     if left.format.is_affine and right.format.is_affine:
+        is_outer = left.shape[-1] == 1 and not gained and not (how.bias or how.call) and 0 not in shape
+        if is_outer and left.format.bits + right.format.bits > 16 and rules.most_of_sums((left, right), 1) <= INT32_MAX:
+            column, row = steps(left, "a"), steps(_swapped(right), "b")
+            acc = column.then(column.expr * row.expr, row.inputs)._replace(shape=shape)
         return epilogue.finish(job, acc, (left, right), *scales, how)
     intercepts = left.grid.intercept, right.grid.intercept and _swapped(right.grid.intercept)
     terms = [Terms(scale, view and in_result(view), None) for scale, view in zip(scales, intercepts)]
@@ -111,6 +116,12 @@ def unpacked(job: Job, factor: Tensor) -> Tensor:
 def is_exact(a: Tensor, b: Tensor) -> bool:
     """Whether the integer kernels take such factors. int32 ones are multiplied as floats."""
     return all(x.format.is_uniform and not x.format.holds_sums for x in (a, b))
+
+
+def _suits_floats(left: Tensor, right: Tensor, how: Epilogue) -> bool:
+    """For a result that is a float anyway: 16-bit codes take four integer products, which only large matrices repay."""
+    is_float = not (how.target or how.call) and rules.most_of_sums((left, right), left.shape[-1]) > INT32_MAX
+    return is_float and left.format.bits + right.format.bits > 16 and min(*left.shape[-2:], right.shape[-2]) <= 4
 
 
 def factors(a: Tensor, b: Tensor, how: Epilogue) -> tuple[Tensor, Tensor, Epilogue]:

@@ -77,7 +77,8 @@ class Format(abc.ABC):
 
     def sizes(self, codes: Array, offset: int) -> Array:
         """How far each code lies from zero, in the steps that a check counts."""
-        return np.where(codes == self.missing, 0, abs(codes.astype(np.int64) - offset))
+        sizes: Array = np.abs(codes.astype(np.int64 if self.bits > 16 else np.int32) - offset)
+        return sizes if self.missing is None else np.where(codes == self.missing, 0, sizes)
 
     def ranks(self, codes: Array) -> Array:
         return codes.astype(np.int64)

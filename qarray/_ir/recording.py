@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from .writing import consistently
 
@@ -23,10 +23,6 @@ class StandIn:
 
 class Untraceable(BaseException):
     """What has no place in a compiled program. No `except Exception` in the user's code may swallow it."""
-
-
-def misplaced() -> NoReturn:
-    raise TypeError("a traced value was used outside its compiled function, or in another thread")
 
 
 def traceable(function: F) -> F:

@@ -38,6 +38,7 @@ class Writes:
 
 
 _ticks, writes = itertools.count(1), Writes()
+queued: set[Any] = set()  # the queues that have steps waiting
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: Writes.__init__(writes))
 
@@ -97,3 +98,9 @@ def in_turn(write: Callable[[], T]) -> T:
         finally:
             writes.mark()
             writes.is_under_way = was_under_way
+
+
+def run_queued() -> None:
+    """Before any write, since what compiled functions have queued must read the old values."""
+    for queue in list(queued):
+        queue.flush("a write")

@@ -53,7 +53,7 @@ def quantize(
 ) -> Any:
     """Rounds real values to a QArray. Integers and booleans stay exact if the storage has enough codes for them.
 
-    ``x`` may also be nested dicts, tuples and dataclasses, with lists inside them. Each float array of two or more
+    ``x`` may also be nested dicts, tuples, lists and dataclasses. Each float array of two or more
     axes in it is then quantized, and the rest is kept. With ``tolerance``, the storage and granularity are the
     smallest in which no row or column has an RMS error over that share of its own standard deviation.
 
@@ -98,8 +98,10 @@ def _is_weight(x: Any) -> bool:
 
 
 def _is_tree(x: Any) -> bool:
-    """A list is an array, as it is to NumPy. So is a tuple of numbers or vectors."""
-    if type(x) is np.ndarray or isinstance(x, list) or (found := trees.parts(x)) is None:
+    """A list of numbers or arrays is an array, as it is to NumPy. So is a tuple of numbers or vectors."""
+    if isinstance(x, list):
+        return bool(x) and _is_tree(x[0])
+    if type(x) is np.ndarray or (found := trees.parts(x)) is None:
         return False
     return not isinstance(x, tuple) or any(map(_holds_a_tree, found.values()))
 
@@ -119,7 +121,8 @@ def _within(tolerance: Any, qtype: Any, given: dict[str, Any], how: tuple[Any, .
         raise ValueError(
             f"tolerance chooses the storage and the fit, so {[*settled, 'method'][0]} cannot be given beside it"
         )
-    values = checks.real_array("x", checks.filled(foreign.unlabelled(x))).astype(np.float32, copy=False)
+    values = checks.real_array("x", checks.filled(foreign.unlabelled(x)))
+    values = values.astype(np.promote_types(values.dtype, np.float32), copy=False)
     checks.finite("x", values, bool(kept["missing"]))
     found = smallest(
         values, tolerance, lambda storage, **layout: quantize(values, storage, rounding=how[2], **kept, **layout)
@@ -161,6 +164,8 @@ def _quantize(
 
 def _integers(x: Any) -> View | None:
     """The elements of an array of integers or booleans."""
+    if type(x) is np.ndarray and x.dtype.kind == "f":
+        return None
     x = foreign.unlabelled(x)
     if isinstance(x, Plain):
         return x._held.codes if x.dtype.kind in "biu" else None

@@ -24,6 +24,13 @@ def smallest(x: Array, tolerance: float, quantized: Callable[..., QArray]) -> QA
     ]
     allowed = [(axes, tolerance**2 * _mean(np.square(x - _mean(x, axes)), axes)) for axes in lines]
 
+    with np.errstate(invalid="ignore"):
+        lost = np.square(x.astype(np.float32) - x)
+    allowed = [(axes, np.where(most > 0, most - _mean(lost, axes), 0)) for axes, most in allowed]
+    if any((most < 0).any() for _, most in allowed):
+        raise ValueError(f"a QArray's values are float32, which cannot hold x within {tolerance}; subtract its mean")
+    x = x.astype(np.float32, copy=False)
+
     def excess(q: QArray) -> float:
         """How many times too large the worst error is."""
         squares = np.square(q.dequantize() - x, dtype=np.float64)

@@ -13,23 +13,17 @@ import pytest
 from truth import F32, assert_equal, assert_within_half_a_step, random_qarray, values
 
 import qarray as qa
-from qarray import _compile
+from qarray._compile import Compiled, plans
 
 BIAS = np.zeros(3, F32)
-
-
-def counted(function, **options):
-    """The compiled function, and a list with an item for each time that its Python ran."""
-    runs = []
-    return qa.compile(lambda *args, **kwargs: runs.append(1) or function(*args, **kwargs), strict=True, **options), runs
 
 
 def floats(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape).astype(F32)
 
 
-def test_contents_scales_and_floats_are_run_time_values(device):
-    compiled, runs = counted(lambda q, x, t, *, u: np.maximum(q * (t / u**2), x))
+def test_contents_scales_and_floats_are_run_time_values(device, runs):
+    compiled = qa.compile(lambda q, x, t, *, u: np.maximum(q * (t / u**2), x), strict=True)
     for seed in range(4):
         q, x, t, u = qa.quantize(floats(5, 7, seed=seed) * 10**seed), floats(7, seed=seed), 0.3 - seed, F32(seed + 1)
         assert_equal(compiled(q, x, t, u=u), np.maximum(values(q) * F32(t / u**2), x))
@@ -37,8 +31,8 @@ def test_contents_scales_and_floats_are_run_time_values(device):
 
 
 @pytest.mark.launches_nothing
-def test_shapes_layouts_formats_and_python_values_are_the_signature(host):
-    compiled, runs = counted(lambda x, n: x * n)
+def test_shapes_layouts_formats_and_python_values_are_the_signature(host, runs):
+    compiled = qa.compile(lambda x, n: x * n, strict=True)
     x = floats(4, 4)
     calls = [(x, 2), (x, 3), (x, True), (x.T, 2), (x[:3], 2), (x.astype(float), 2), (qa.quantize(x, "float32"), 2)]
     for _ in range(2):
@@ -47,15 +41,33 @@ def test_shapes_layouts_formats_and_python_values_are_the_signature(host):
     assert len(runs) == len(calls)
 
 
-def test_a_function_that_keeps_being_traced_warns_once_and_forgets_old_signatures(host):
-    compiled, runs = counted(lambda x, n: x + n)
-    with pytest.warns(qa.CompileWarning, match="traced 17 times") as warned:
-        for n in [*range(_compile.MOST_SIGNATURES + 1), 1, 0]:
-            assert compiled(BIAS, n)[0] == n
-    assert len(warned) == 1 and warned[0].filename == __file__ and len(runs) == _compile.MOST_SIGNATURES + 2
+def test_only_signatures_that_recur_are_traced(host, runs):
+    compiled, q = qa.compile(lambda q, n: q[:n] * q[:n]), qa.quantize(floats(300))
+    for n in range(1, 200):
+        assert_equal(compiled(q, n).codes, q.codes[:n].astype(int) ** 2)
+    assert len(runs) == 12
+    for _ in range(30):
+        compiled(q, 250)
+    assert len(runs) == 13
 
 
-def test_containers_go_in_and_come_out(host):
+def test_old_signatures_are_forgotten(host, runs):
+    compiled = qa.compile(lambda x, n: x + n, strict=True)
+    for n in [*range(plans.MOST_SIGNATURES + 1), 1, 0]:
+        assert compiled(BIAS, n)[0] == n
+    assert len(runs) == plans.MOST_SIGNATURES + 2
+
+
+def test_numpy_does_what_is_too_small_to_repay_a_launch():
+    compiled = qa.compile(lambda x: x * 2 + 1)
+    for size, launches in ((10, 0), (1 << 20, 1)):
+        compiled(x := floats(size))
+        with qa.trace() as ran:
+            assert_equal(compiled(x), x * 2 + 1)
+        assert len(ran.events) == launches
+
+
+def test_containers_go_in_and_come_out(host, runs):
     Pair = collections.namedtuple("Pair", "x k")
 
     @dataclasses.dataclass(frozen=True)
@@ -67,7 +79,7 @@ def test_containers_go_in_and_come_out(host):
         y = tree["layers"][0].w * tree["layers"][0].gain + tree["pair"].x
         return {"y": [y, None], "pair": Pair(y.sum(), tree["pair"].k), "gain": tree["layers"][0].gain / 2}
 
-    compiled, runs = counted(function)
+    compiled = qa.compile(function, strict=True)
     for gain in (1.5, 4.0):
         tree = collections.OrderedDict(layers=[Layer(np.arange(3.0), gain)], pair=Pair(np.ones(3), "name"))
         found = compiled(tree)
@@ -124,17 +136,16 @@ def test_nothing_is_rounded_until_the_end(device):
 
 
 @pytest.mark.parametrize("rounding", ["half_even", "gemmlowp"])
-def test_integer_layers_give_the_plain_codes(device, rounding):
+def test_integer_layers_give_the_plain_codes(device, rounding, runs):
     def network(x, w, v, bias):
         y = qa.nn.conv2d(x, w, bias, padding=1, qtype=grid, rounding=rounding)
         y = qa.nn.max_pool2d(np.maximum(qa.add(y, y[:, ::-1], qtype=grid), 0), 2)
         return y, np.maximum(y.reshape(2, -1) @ v, 0)
 
-    compiled, runs = counted(network)
+    compiled, grid = qa.compile(network, strict=True), qa.QType("uint8", 40, 100)
     for seed in range(3):
         rng = np.random.default_rng(seed)
         x, w = random_qarray(rng, "uint8", (2, 5, 6, 6)), random_qarray(rng, "int8", (4, 5, 3, 3), 0, offset=False)
-        grid = qa.QType("uint8", 40, 100)
         given = x, w, random_qarray(rng, "int8", (36, 3), offset=False), floats(4, seed=seed) * seed
         for found, plain in zip(compiled(*given), network(*given)):
             assert found.qtype == plain.qtype
@@ -203,24 +214,27 @@ def helper(x):
     return x + np.exp2(BIAS)
 
 
-def test_captured_arrays_are_read_and_written_at_each_call(device, monkeypatch):
+def test_captured_arrays_are_read_and_written_at_each_call(device, monkeypatch, runs):
     class Model:
         def __init__(self):
             self.layers, self.steps = [{"w": qa.quantize([1, 2, 3], scale=1)}], np.zeros(1, F32)
 
         @qa.compile(strict=True)
         def __call__(self, x):
-            runs.append(1)
             self.steps += 1
-            return helper(x) * (self.layers[0]["w"] * 2) + table[0] + table.sum()
+            return x * (self.layers[0]["w"] * 2)
 
-    runs, model, table, x = [], Model(), np.zeros(2, F32), np.ones(3, F32)
+    @qa.compile(strict=True)
+    def function(x):
+        return model(helper(x)) + table[0] + table.sum()
+
+    model, table, x = Model(), np.zeros(2, F32), np.ones(3, F32)
     monkeypatch.setitem(globals(), "BIAS", np.zeros(3, F32))
-    assert_equal(model(x), [4, 8, 12])
+    assert_equal(function(x), [4, 8, 12])
     BIAS[0], table[0], model.layers[0]["w"][2] = 1, 10, 0
-    assert_equal(model(x), [26, 28, 20])
+    assert_equal(function(x), [26, 28, 20])
     table = np.ones(2, F32)
-    assert_equal(model(x), [9, 11, 3])
+    assert_equal(function(x), [9, 11, 3])
     assert len(runs) == 1 and model.steps == 3 and type(model.steps) is np.ndarray
     assert model.__call__.explain(x).launches > 0
 
@@ -335,3 +349,13 @@ def test_a_run_time_truth_as_an_index(host):
 def test_the_same_array_twice_is_not_a_view_of_it(host):
     compiled, x = qa.compile(lambda x, y: x * (2 if x is y else 3)), np.ones(2)
     assert [compiled(x, x)[0], compiled(x, x[:])[0]] == [2, 3]
+
+
+def test_a_long_function_that_writes_is_planned_at_its_first_call(host, monkeypatch):
+    def function(q):
+        q[1:] += q[:-1] * 2
+
+    monkeypatch.setattr(plans.Thrift, "charge", lambda self, steps: setattr(self, "_credit", 0))
+    monkeypatch.setattr(Compiled, "_queued", None)
+    qa.compile(function)(q := qa.quantize([1.0, 2, 3], "int16"))
+    np.testing.assert_allclose(q, [1, 4, 7], atol=1e-3)

@@ -66,9 +66,7 @@ def strictly(function):
 def test_a_function(device, name, layout):
     must_compile = find(name) in HANDLED and name not in NOT_COMPILED
     for arguments in (arguments for called, arguments in CALLS if called == name):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", qa.CompileWarning)
-            check(f"f({arguments})", layout, [strictly if must_compile else qa.compile], find(name))
+        check(f"f({arguments})", layout, [strictly if must_compile else qa.compile], find(name))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -82,3 +80,18 @@ def test_a_ufunc(device, ufunc, layout):
 @pytest.mark.parametrize("text", [text.strip() for text in FORMULAS.split(";")])
 def test_a_formula(device, text, layout):
     check(text, layout, [strictly, qa.fuse])
+
+
+PICKS = """
+    s.max(1, keepdims=True); s.min(); np.sort(s)[:, :1]; s[:, [2]]; np.roll(s, 6, 1); np.concatenate([s, s])[4:];
+    np.pad(s, 1)[1:-1, 1:-1]; s.T.reshape(-1).reshape(6, 4).T; np.maximum.reduce(s, 0); np.maximum(s, 0); s.copy()
+"""
+
+
+@pytest.mark.parametrize("step", ["a + b", "a * 3", "a * b", "np.exp(half)", "half @ half.T @ half"])
+@pytest.mark.parametrize("pick", [text.strip() for text in PICKS.split(";")])
+def test_a_variable_has_one_value(host, step, pick):
+    function = eval(f"lambda a, b, half: (lambda s: s == {pick})({step})", {"np": np})
+    a, b = (operands("tensor")[name] for name in "ab")
+    given = a, b, qa.quantize(b, "float16")
+    assert (strictly(function)(*given) == function(*given)).all()

@@ -98,14 +98,13 @@ def by_hand(q, keys, v):
 
 
 @pytest.mark.parametrize("attend", [qa.nn.scaled_dot_product_attention, by_hand])
-def test_a_cache_grows_without_tracing_again(device, monkeypatch, attend):
+def test_a_cache_grows_without_tracing_again(device, monkeypatch, attend, runs):
     def step(x, position, cache):
-        runs.append(1)
         cache[:, position : position + x.shape[1]] = x
         seen = cache[:, : position + 1]
         return attend(x, seen, seen), seen.shape[1]
 
-    runs, replays, replay = [], [], trace.Trace.replay
+    replays, replay = [], trace.Trace.replay
     monkeypatch.setattr(trace.Trace, "replay", lambda *args: replays.append(1) or replay(*args))
     rows, cache, compiled = floats(2, 70, 16), np.full((2, 5000, 16), np.nan, F32), qa.compile(step, strict=True)
     for position in range(70):
@@ -125,28 +124,25 @@ def test_a_prefix_costs_its_length(device):
         assert compiled.explain(x, np.int64(n)).peak_bytes < 8 * n + 512
 
 
-def test_slices_clip_and_wrap_as_numpy_does(host):
+def test_slices_clip_and_wrap_as_numpy_does(host, runs):
     def function(x, i, j):
-        runs.append(1)
         x[i:j] += 1
         return x[i:j], x[:j].sum(), x[i : i + 2] * 2, x[i::2] + 0
 
-    runs, compiled = [], qa.compile(function, strict=True)
+    compiled = qa.compile(function, strict=True)
     pairs = [(i, j) for i in range(-8, 8) for j in range(-8, 8, 3)]
     for i, j in pairs:
         ours, theirs = np.arange(6.0), np.arange(6.0)
         if len(theirs[:j]):
             found, expected = compiled(ours, np.int64(i), np.int32(j)), function(theirs, i, j)
             assert repr((ours, found)) == repr((theirs, expected))
-            runs.pop()
     assert len(runs) == 1
 
 
 def test_a_shape_that_was_looked_at_is_never_stale(host):
     compiled, x = qa.compile(lambda x, i: x[i : i + 3].sum() / len(x[i : i + 3])), np.arange(5.0)
     assert compiled(x, np.int64(0)) == 1
-    with pytest.warns(qa.CompileWarning, match="shape"):
-        assert compiled(x, np.int64(3)) == 3.5
+    assert compiled(x, np.int64(3)) == 3.5
 
 
 @saturates

@@ -2,7 +2,6 @@
 
 import pickle
 import threading
-import warnings
 
 import numpy as np
 import pytest
@@ -281,12 +280,28 @@ def test_a_compiled_view_across_blocks_is_never_stale(host):
 
     for function, count in ((inside, 1), (outside, 2)):
         q = qa.quantize(np.ones(8), axis=0, block_size=4, elastic=True)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", qa.CompileWarning)
-            assert qa.compile(function)(*(q, q[2:])[:count]) == pytest.approx(6000)
+        assert qa.compile(function)(*(q, q[2:])[:count]) == pytest.approx(6000)
 
 
 def test_codes_stay_within_the_storage(host):
     q = qa.quantize([3e38, -3e38, 0], "int4", elastic=True)
     q[2] = 3.4e38
     assert np.isfinite(values(q)).all() and q.codes.max() == limits("int4")[1]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+def test_many_small_compiled_writes_are_rounded_once(device, layout):
+    def function(a, i):
+        for n in range(1, 9):
+            a[1:, 2, n] += a[:-1, 3, n - 1] * 1.5
+        a[i, 0] = a[0, 1] * 2
+        return a[1], a[3] * 2
+
+    q = qa.quantize(np.random.default_rng(0).normal(size=(5, 7, 10)), "int16", **layout)
+    x, compiled, view = values(q), qa.compile(function, strict=True), q[1]
+    found, expected = compiled(q, np.int64(2)), function(x, 2)
+    np.testing.assert_allclose(q, x, atol=2 * steps_of(q).max())
+    np.testing.assert_allclose(found, expected, atol=2 * steps_of(q).max())
+    assert np.shares_memory(found[0], q) and q.elastic
+    assert_equal(values(view), values(q)[1])
+    assert str(compiled.explain(q, np.int64(2))).count("host") == 3

@@ -236,3 +236,14 @@ def test_a_long_float_sum_of_like_terms_stays_accurate(device):
     """Added one at a time, these would all round the same way."""
     x, w = np.full((5, 9001), 0.1, F32), qa.QArray(np.full((9001, 3), 77, np.int8), 0.3)
     np.testing.assert_allclose(x @ w, x.astype(float) @ values(w), rtol=1e-5)
+
+
+@pytest.mark.parametrize("axis", [None, 0])
+def test_16_bit_products_with_a_short_side(device, axis):
+    rng = np.random.default_rng(12)
+    a, b = (random_qarray(rng, "int16", shape, axis, offset=False) for shape in ((37, 1), (1, 41)))
+    if axis is None:
+        assert_equal((a @ b).codes, steps(a) @ steps(b))
+    assert_within_half_a_step(a @ b, real(a, b))
+    w, v = random_qarray(rng, "int16", (37, 301), axis), random_qarray(rng, "uint16", (301,))
+    assert_within_half_a_step(w @ v, real(w, v), 1e-5)

@@ -111,7 +111,7 @@ CLOSE = {
     "ptp": lambda a: np.ptp(a, 0),
     "norm": lambda a: np.linalg.norm(a, axis=1),
     **{
-        f"{name} {axis}": lambda a, name=name, axis=axis: getattr(np, name)(a, axis)
+        f"{name} {axis}": lambda a, function=np.__dict__[name], axis=axis: function(a, axis)
         for name in ("sum", "mean", "std", "nansum", "nanmean", "nanvar", "nanstd", "nanmax")
         for axis in (None, 0, 1)
     },

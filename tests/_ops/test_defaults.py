@@ -71,6 +71,12 @@ def test_scaling_and_shifting_in_place_lose_nothing(device, run, kind):
     assert_equal(view.dequantize(), q.dequantize()[1])
 
 
+@either_way
+def test_times_zero_is_zero(host, run):
+    q = qa.quantize([-1, 0.3, 2], "uint8", include_zero=False)
+    assert_equal(run(lambda q: q.__imul__(0))(q).dequantize(), [0, 0, 0])
+
+
 def test_a_shift_in_place_keeps_the_codes_and_the_callers_memory(host):
     codes = np.int16([-300, 0, 1200])
     q = qa.QArray(codes, 0.01, intercept=280, copy=False, elastic=True)
@@ -108,8 +114,9 @@ def test_tiny_values_in_any_format(host, storage):
         qa.quantize(x, storage, elastic=False)[:] = 1e-7
 
 
-def test_an_outlier_warns(device):
-    q = qa.quantize(X)
+@pytest.mark.parametrize("include_zero", [True, False])
+def test_an_outlier_warns(device, include_zero):
+    q = qa.quantize([*X, 4], include_zero=include_zero)
     with pytest.warns(qa.RangeWarning, match="half their bits"):
         q[0] = 1000
     assert q[0] == pytest.approx(1000, rel=0.01)
@@ -218,6 +225,7 @@ def test_a_tree_has_its_matrices_quantized(host):
     assert type(layer) is Layer and layer.b is b and layer.w is found["tied"] and tree["tied"] is w
     assert_equal(layer.w.codes, qa.quantize(w, "int4", axis=0).codes)
     assert type(found["more"][0]) is qa.QArray and found["more"][1] is ids and found["more"][2:] == ("name", None)
+    assert type(qa.quantize([(w, b)])[0][0]) is qa.QArray and qa.quantize([w, w]).shape == (2, 4, 6)
     assert qa.quantize(([1.0, 2], [3, 4])).shape == (2, 2)
 
 
@@ -235,6 +243,12 @@ def test_a_tolerance_holds_for_every_row_and_column(host, tolerance, kind):
     assert is_near(q)
     others = [qa.quantize(x, f"int{n}", **more) for n in (4, 8, 16) for more in ({}, {"axis": 0}, {"axis": 1})]
     assert not any(is_near(other) for other in others if other.nbytes < q.nbytes)
+
+
+def test_a_tolerance_that_float32_cannot_meet(host):
+    with pytest.raises(ValueError, match="subtract its mean"):
+        qa.quantize(np.random.default_rng(0).normal(size=(9, 9)) + 1e9, tolerance=0.02)
+    assert qa.quantize(np.zeros((0, 3)), tolerance=0.02).shape == (0, 3)
 
 
 @pytest.mark.parametrize("more", [{"tolerance": 0}, {"tolerance": "1"}, {"tolerance": 0.1, "axis": 0}], ids=str)

@@ -1,0 +1,188 @@
+"""The traces of a function whose Python may be skipped, one for each signature."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import math
+import time
+import traceback
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from .. import _devices
+from .._array import IN_AN_NDARRAY
+from .._base import notices, settings
+from .._engine import owners
+from .._ir import writing
+from .._ir.recording import Untraceable
+from .proof import Proof
+from .reach import Names, Unproved
+from .recorder import Mispredicted
+from .signature import Call
+from .storing import TO_A_CONSTANT, Unprepared
+from .trace import Ready, Trace, owners_of
+
+MOST_SIGNATURES, _MOST_PROOFS = 64, 16
+
+
+class Refusal(BaseException):
+    """Why a call has no whole plan. `error` is what its trace raised, which the eager call may too."""
+
+    def __init__(self, cause: str, line: str = "", error: Exception | None = None) -> None:
+        self.cause, self.line, self.error = cause, line, error
+
+
+class Thrift:
+    """Planning takes as long as several eager calls. Past the first few, it is done only for what is likely to recur.
+
+    Every so many calls that found a plan pay for one more. So does a key that keeps coming while there is room for it.
+    """
+
+    _FIRST, _PRICE, _STEPS, _WATCHED = 12, 8, 300, 1024
+
+    def __init__(self) -> None:
+        self._credit, self._seen = self._FIRST * self._PRICE, collections.Counter[int]()
+
+    def earn(self) -> None:
+        self._credit += self._credit < self._FIRST * self._PRICE
+
+    def charge(self, steps: int) -> None:
+        """A long trace counts as several."""
+        self._credit = max(self._credit - self._PRICE * (steps // self._STEPS), 0)
+
+    def allows(self, key: Hashable, has_room: bool) -> bool:
+        if self._credit >= self._PRICE:
+            self._credit -= self._PRICE
+            return True
+        if len(self._seen) > self._WATCHED:
+            self._seen.clear()
+        self._seen[mark := hash(key)] += 1
+        return has_room and self._seen[mark] >= self._PRICE and bool(self._seen.pop(mark, None))
+
+
+class Plans:
+    """`finish` is applied to the function's result, inside the trace.
+
+    An `op` is the name of a function that stands for a single operation: it runs where one would, under that name.
+    """
+
+    def __init__(self, function: Callable[..., Any], finish: Callable[[Any], Any] = lambda x: x, op: str = "") -> None:
+        self._function, self._finish, self._op = function, finish, op
+        self._names = Names()
+        self._proofs: dict[Any, Proof] = {}
+        # For each signature: its trace, what its arguments need first, or why it has none.
+        self._traces: dict[Any, Trace | Unprepared | tuple[str, str]] = {}
+        self._thrift = Thrift()
+
+    def run(self, args: Any, kwargs: Any, insists: bool = False) -> tuple[Any, Trace]:
+        """Unless it `insists`, it refuses what is too new to be worth planning."""
+        (result, assignments), trace = writing.consistently(self._replayed, (args, kwargs, insists), {})
+        for owner, name, value in assignments:
+            object.__setattr__(owner, name, value)
+        return result, trace
+
+    def _replayed(self, args: Any, kwargs: Any, insists: bool) -> tuple[tuple[Any, list[Any]], Trace]:
+        while True:
+            trace, call, found = self.prepared(args, kwargs, insists)
+            insists = True  # any further round only finishes what this one began
+            if written := [call.buffers[i] for i in found[0].program.written]:
+                writing.run_queued()
+            if written and (shared := [x for x in owners_of(written) if not x.is_private]):
+                for owner in shared:
+                    owners.own(owner)
+                continue
+            try:
+                result = trace.run(call, *found)
+            except Mispredicted as miss:
+                trace.assume(miss.number, miss.outcome)
+            else:
+                trace.forget_refusals()
+                return result, trace
+
+    def prepared(self, args: Any, kwargs: Any, insists: bool) -> tuple[Trace, Call, tuple[Ready, list[Any], list[Any]]]:
+        key = None
+        try:
+            call, proof = self._taken_apart(args, kwargs)
+            backend = self._backend(call)
+            key = (tuple(call.key), proof, backend, settings.current())
+            if (trace := self._traces.get(key)) is None:
+                self._afford(key, insists)
+                self._keep(key, trace := self._traced(call, proof, backend))
+                self._thrift.charge(len(trace.tape))
+            elif type(trace) is Trace:
+                self._thrift.earn()
+                trace.last_use = time.monotonic()
+            if isinstance(trace, tuple):
+                raise Refusal(*trace)
+            if isinstance(trace, Unprepared):
+                raise Unprepared(trace.argument, trace.storage)
+            key = None  # what follows depends on this call's values
+            if (found := trace.prepared(call)) is None:
+                self._afford((trace, *[x for x in call.numbers if isinstance(x, np.integer)]), insists)
+                trace.replay(call)
+                found = trace.prepared(call)
+            if found is None:
+                raise Untraceable("a NaN where the plan depends on a number's value")
+            return trace, call, found
+        except Unprepared as need:
+            if key is not None:
+                self._keep(key, Unprepared(need.argument, need.storage))
+            owners.own(call.arrays[need.argument]._owner, need.storage)
+            return self.prepared(args, kwargs, True)
+        except MemoryError:
+            raise
+        except (Untraceable, Exception) as error:
+            is_fault = isinstance(error, Exception)
+            cause = f"what raises {type(error).__name__}: {error}" if is_fault else str(error)
+            if key is not None and not is_fault:
+                self._keep(key, (cause, self._line(error)))
+            raise Refusal(cause, self._line(error), error if isinstance(error, Exception) else None) from None
+
+    def _traced(self, call: Call, proof: Proof, backend: Any) -> Trace:
+        """What a function makes for itself is a constant, which it may look at, unless traced values go into that."""
+        try:
+            return Trace(call, proof, self._finish, backend, self._op, makes=False)
+        except Untraceable as refusal:
+            if str(refusal) not in (IN_AN_NDARRAY, TO_A_CONSTANT):
+                raise
+        return Trace(call, proof, self._finish, backend, self._op, makes=True)
+
+    def _taken_apart(self, args: Any, kwargs: Any) -> tuple[Call, Proof]:
+        """The whole call, with what the function captures."""
+        try:
+            call = Call(self._function, args, kwargs, self._names)
+            proof = self._proofs.get(tuple(call.kinds))
+            if proof is None or not proof.holds() or call.capture(proof.captured()) != proof.kinds:
+                proof = Proof([args, kwargs, self._function], self._names)
+                self._names = names = Names(frozenset(proof.names), frozenset(proof.stored))
+                call = Call(self._function, args, kwargs, names)
+                self._proofs = dict([*self._proofs.items()][-_MOST_PROOFS:]) | {tuple(call.kinds): proof}
+                proof.kinds = call.capture(proof.captured())
+        except RecursionError:
+            raise Unproved("data that holds itself") from None
+        call.close()
+        return call, proof
+
+    def _backend(self, call: Call) -> Any:
+        if not self._op:
+            return _devices.for_program({tensor.codes[0].home for tensor in call.tensors})
+        size = math.prod(map(max, itertools.zip_longest(*[x.shape[::-1] for x in call.arrays], fillvalue=1)))
+        has_float64 = any(x.dtype == np.float64 for x in call.ndarrays)
+        return _devices.choose(size, [x.codes for x in call.tensors], "convert the operand to float32" * has_float64)
+
+    def _afford(self, key: Hashable, insists: bool) -> None:
+        if not insists and not self._thrift.allows(key, len(self._traces) < MOST_SIGNATURES):
+            raise Refusal("shapes or values that keep changing")
+
+    def _keep(self, key: Any, found: Trace | Unprepared | tuple[str, str]) -> None:
+        others = sorted(self._traces.copy().items(), key=lambda item: getattr(item[1], "last_use", 0))
+        self._traces = dict(others[1 - MOST_SIGNATURES :]) | {key: found}
+
+    def _line(self, error: BaseException) -> str:
+        frames = traceback.walk_tb(error.__traceback__)
+        lines = [f"{frame.f_code.co_filename}:{line}" for frame, line in frames if not notices.is_ours(frame)]
+        code = getattr(self._function, "__code__", None)
+        return lines[-1] if lines else f"{code.co_filename}:{code.co_firstlineno}" if code else ""
