@@ -69,9 +69,8 @@ def check_call(name, arguments, layout):
         warnings.simplefilter("ignore", DeprecationWarning)
         expected = eval(f"f({arguments})", {"np": np, "f": function}, plain)
         # What the tables say is done without dequantizing must be.
-        with qa.options(
-            fallback="allow" if function in TABLES["values"] or name == "where" or name == "argsort" else "error"
-        ):
+        has_a_handler = function in TABLES["device"] | TABLES["codes"] and name not in ("where", "argsort")
+        with qa.options(fallback="error" if has_a_handler else "allow"):
             found = eval(f"f({arguments})", {"np": np, "f": function}, quantized)
     if name == "unique_values":
         found, expected = np.sort(found), np.sort(expected)
