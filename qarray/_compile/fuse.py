@@ -47,12 +47,12 @@ def fuse(
         given = [*args, *kwargs.values()]
         if any(type(x) is _Traced for x in given) or not any(isinstance(x, kinds) for x in given):
             return function(*args, **kwargs)
-        tape = _Tape(recording.recorder.get())
-        token = recording.recorder.set(tape)
+        tape = _Tape(outer := recording.recorder.get())
         try:
+            recording.recorder.set(tape)
             result = function(*map(tape.stand_in, args), **{key: tape.stand_in(x) for key, x in kwargs.items()})
         finally:
-            recording.recorder.reset(token)
+            recording.recorder.set(outer)
         for part in (parts := result if type(result) is tuple else (result,)):
             if type(part) is not _Traced:
                 raise TypeError(f"{name} must return what it computes from its arrays; got {type(part).__name__}")

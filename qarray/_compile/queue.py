@@ -120,13 +120,14 @@ class Queue:
         self._pieces, self._splits, self._waiting = pieces, splits, list[weakref.ref[Pending]]()
 
     def during(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        self._outside, token = contextvars.copy_context(), recording.recorder.set(self)
-        self._inside: contextvars.Context | None = contextvars.copy_context()
+        self._outside = contextvars.copy_context()
         try:
+            recording.recorder.set(self)
+            self._inside: contextvars.Context | None = contextvars.copy_context()
             return function(*args, **kwargs)
         finally:
             self._inside = None
-            recording.recorder.reset(token)
+            recording.recorder.set(None)
             self.flush()
 
     def __call__(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -7,6 +7,7 @@ outcome; for other values the tape is played again, which runs none of the user'
 from __future__ import annotations
 
 import collections
+import contextvars
 import functools
 import itertools
 import math
@@ -154,15 +155,19 @@ class Recorder(Graph):
             return item
 
         self.line, options = entry.line, (entry.options or {}) | {"device": self.backend.device}
-        tokens = settings.overrides.set(options), graph.active.set(self), recording.recorder.set(None)
-        try:
+
+        def play() -> Any:
+            settings.overrides.set(options)
+            graph.active.set(self)
+            recording.recorder.set(None)
             args, kwargs = mapped(opened, (entry.args, entry.kwargs))
             return work(args) if work else self.applied(entry.function, args, kwargs)
+
+        try:
+            return contextvars.copy_context().run(play)
         except UnreadableError:
             raise Untraceable("a traced array as an option, such as a scale; pass a QType or a number") from None
         finally:
-            for token in tokens:
-                token.var.reset(token)  # type: ignore[arg-type]
             self.origins += [entry] * (len(self.nodes) - len(self.origins))
 
     def share(self, array: QArray) -> None:

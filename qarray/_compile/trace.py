@@ -80,11 +80,12 @@ class Trace:
             return next(numbers) if type(x) in run_time else x
 
         (args, kwargs), data, objects = proof.copied(call, stand_in, makers.traced if makes else lambda x: x)
-        watch, token = Watch([args, kwargs, data], objects, call.names), recording.recorder.set(recorder)
+        watch = Watch([args, kwargs, data], objects, call.names)
         try:
+            recording.recorder.set(recorder)
             result = finish(data[0](*args, **kwargs))
         finally:
-            recording.recorder.reset(token)
+            recording.recorder.set(None)
         self._results: dict[int, Value] = {}
         self._template, self._assignments = rebuilt((result, watch.assignments(result)), self._kept, always=True)
         self.tape, self._options = recorder.tape, settings.overrides.get()

@@ -115,13 +115,13 @@ def _part(work: Callable[..., Any], args: Sequence[Any], stand_ins: Sequence[Buf
     """What follows the host calls that had those outcomes."""
     given, built = iter(stand_ins), Graph(len(stand_ins), outcomes)
     args = [x.with_buffers(given) if type(x) in (Tensor, NamedGrid, View) else x for x in args]
-    token = graph.active.set(built)
     try:
+        graph.active.set(built)  # in here, so that no interrupt can leave it set
         result, call = work(*args), None
     except graph.Undecided as undecided:
         result, call = None, undecided.call
     finally:
-        graph.active.reset(token)
+        graph.active.set(None)
     if call is None:
         plan, places = built.lowered(result.buffers)
         return Part(plan, places, None, result, built.named, object(), _rebuilder(result, places, args))
