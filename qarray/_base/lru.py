@@ -1,4 +1,4 @@
-"""A cache with a limit in bytes, and short keys for caches."""
+"""A cache with a limit in bytes, or in entries that each count as one, and short keys for caches."""
 
 from __future__ import annotations
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import itertools
 import math
-import time
 import traceback
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -15,6 +14,7 @@ import numpy as np
 from .. import _devices
 from .._array import IN_AN_NDARRAY
 from .._base import notices, settings
+from .._base.lru import LRU
 from .._engine import owners
 from .._ir import writing
 from .._ir.recording import Untraceable
@@ -72,9 +72,9 @@ class Plans:
     def __init__(self, function: Callable[..., Any], finish: Callable[[Any], Any] = lambda x: x, op: str = "") -> None:
         self._function, self._finish, self._op = function, finish, op
         self._names = Names()
-        self._proofs: dict[Any, Proof] = {}
+        self._proofs: LRU[Proof] = LRU(_MOST_PROOFS)
         # For each signature: its trace, what its arguments need first, or why it has none.
-        self._traces: dict[Any, Trace | Unprepared | tuple[str, str]] = {}
+        self._traces: LRU[Trace | Unprepared | tuple[str, str]] = LRU(MOST_SIGNATURES)
         self._thrift = Thrift()
 
     def run(self, args: Any, kwargs: Any, insists: bool = False) -> tuple[Any, Trace]:
@@ -110,16 +110,15 @@ class Plans:
             key = (tuple(call.key), proof, backend, settings.current())
             if (trace := self._traces.get(key)) is None:
                 self._afford(key, insists)
-                self._keep(key, trace := self._traced(call, proof, backend))
+                self._traces.put(key, trace := self._traced(call, proof, backend), 1)
                 self._thrift.charge(len(trace.tape))
             elif type(trace) is Trace:
                 self._thrift.earn()
-                trace.last_use = time.monotonic()
+            key = None  # it has its entry, and what follows depends on this call's values
             if isinstance(trace, tuple):
                 raise Refusal(*trace)
             if isinstance(trace, Unprepared):
                 raise Unprepared(trace.argument, trace.storage)
-            key = None  # what follows depends on this call's values
             if (found := trace.prepared(call)) is None:
                 self._afford((trace, *[x for x in call.numbers if isinstance(x, np.integer)]), insists)
                 trace.replay(call)
@@ -129,7 +128,7 @@ class Plans:
             return trace, call, found
         except Unprepared as need:
             if key is not None:
-                self._keep(key, Unprepared(need.argument, need.storage))
+                self._traces.put(key, Unprepared(need.argument, need.storage), 1)
             owners.own(call.arrays[need.argument]._owner, need.storage)
             return self.prepared(args, kwargs, True)
         except MemoryError:
@@ -138,7 +137,7 @@ class Plans:
             is_fault = isinstance(error, Exception)
             cause = f"what raises {type(error).__name__}: {error}" if is_fault else str(error)
             if key is not None and not is_fault:
-                self._keep(key, (cause, self._line(error)))
+                self._traces.put(key, (cause, self._line(error)), 1)
             raise Refusal(cause, self._line(error), error if isinstance(error, Exception) else None) from None
 
     def _traced(self, call: Call, proof: Proof, backend: Any) -> Trace:
@@ -159,7 +158,7 @@ class Plans:
                 proof = Proof([args, kwargs, self._function], self._names)
                 self._names = names = Names(frozenset(proof.names), frozenset(proof.stored))
                 call = Call(self._function, args, kwargs, names)
-                self._proofs = dict([*self._proofs.items()][-_MOST_PROOFS:]) | {tuple(call.kinds): proof}
+                self._proofs.put(tuple(call.kinds), proof, 1)
                 proof.kinds = call.capture(proof.captured())
         except RecursionError:
             raise Unproved("data that holds itself") from None
@@ -176,10 +175,6 @@ class Plans:
     def _afford(self, key: Hashable, insists: bool) -> None:
         if not insists and not self._thrift.allows(key, len(self._traces) < MOST_SIGNATURES):
             raise Refusal("shapes or values that keep changing")
-
-    def _keep(self, key: Any, found: Trace | Unprepared | tuple[str, str]) -> None:
-        others = sorted(self._traces.copy().items(), key=lambda item: getattr(item[1], "last_use", 0))
-        self._traces = dict(others[1 - MOST_SIGNATURES :]) | {key: found}
 
     def _line(self, error: BaseException) -> str:
         frames = traceback.walk_tb(error.__traceback__)

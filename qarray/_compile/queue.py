@@ -21,6 +21,7 @@ from .._array import QArray, is_number
 from .._array.handlers import named
 from .._base import checks
 from .._base.checks import Shape
+from .._base.lru import LRU
 from .._ir import recording, writing
 from .._ir.buffer import SharedBuffer
 from .._ops.elementwise import evaluate, gives_truth
@@ -96,15 +97,14 @@ class Pieces:
     """The plans of the lists of steps that one function has queued."""
 
     def __init__(self, name: str) -> None:
-        self._name, self._plans, self._thrift = name, dict[Any, Plans](), Thrift()
+        self._name, self._plans, self._thrift = name, LRU[Plans](MOST_SIGNATURES), Thrift()
 
     def run(self, steps: tuple[Step, ...], places: tuple[int, ...], operands: list[Any]) -> tuple[Any, ...]:
         key = steps, places
         if (plans := self._plans.get(key)) is not None:
             self._thrift.earn()
         elif len(steps) > 1 and self._thrift.allows(key, len(self._plans) < MOST_SIGNATURES):
-            plans = Plans(function_of(steps, places), op=self._name)
-            self._plans = dict([*self._plans.items()][1 - MOST_SIGNATURES :]) | {key: plans}
+            self._plans.put(key, plans := Plans(function_of(steps, places), op=self._name), 1)
         try:
             if plans is not None:
                 return plans.run(operands, {})[0]

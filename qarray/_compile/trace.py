@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import functools
 import threading
-import time
 import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -91,7 +90,7 @@ class Trace:
         self.tape, self._options = recorder.tape, settings.overrides.get()
         self._families: dict[tuple[int, ...], Any] = {}
         self._programs: collections.OrderedDict[Any, list[Ready]] = collections.OrderedDict()
-        self._lock, self.last_use = threading.Lock(), time.monotonic()
+        self._lock = threading.Lock()
         program = self._add(recorder, lambda value: value._item)
         nbytes = program.explanation.peak_bytes + sum(x.nbytes for x in call.ndarrays)
         is_plain = not call.tensors and all(
