@@ -21,6 +21,7 @@ from typing import Any
 sys.path.append(str(Path(__file__).resolve().parents[1] / "examples"))  # for `blas`, and for their models
 
 import blas
+import survey
 import sweep
 from checks import WrongResult
 from rows import Row, Setup
@@ -47,7 +48,7 @@ SUITES = {
     ],
     "gpu": ["products", "formats", "vectors", "streams", "convolutions", "language", "host", "dynamic", "startup"],
 }
-PEERS = ("numpy", "onnxruntime", "torch", "triton")
+PEERS = ("numpy", "onnxruntime", "torch", "triton", "cupy")
 OPTIONAL = {
     "llama_cpp",
     "ai_edge_litert",
@@ -68,11 +69,16 @@ THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 def arguments() -> argparse.Namespace:
     groups = "\n".join(f"{suite} groups: {' '.join(names)}" for suite, names in SUITES.items())
     groups += "".join(f"\n{suite} families of the sweep: {' '.join(names)}" for suite, names in sweep.FAMILIES.items())
+    groups += "".join(f"\n{suite} sizes of the survey: {' '.join(names)}" for suite, names in survey.SIZES.items())
     parser = argparse.ArgumentParser(description=__doc__, epilog=groups, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--device", choices=qa.devices(), default=qa.devices()[0])
     parser.add_argument("--variant", help="the kernel for products")
     parser.add_argument("--sweep", action="store_true", help="draw shapes, formats and layouts at random")
-    parser.add_argument("--seed", type=int, default=0, help="of the sweep")
+    parser.add_argument("--survey", action="store_true", help="time everyday NumPy with default options")
+    parser.add_argument(
+        "--lines", nargs="+", default=[], metavar="TEXT", help="of the survey: parts of them, or storages"
+    )
+    parser.add_argument("--seed", type=int, default=0, help="of the sweep or the survey")
     parser.add_argument("--cases", type=int, default=20, help="in each family of the sweep")
     parser.add_argument("--only", nargs="+", metavar="GROUP")
     parser.add_argument("--quick", action="store_true", help="check tiny sizes; the figures mean nothing")
@@ -85,7 +91,8 @@ def arguments() -> argparse.Namespace:
     args.device = qa.devices()[qa.devices().index(args.device)]
     args.suite = args.suite or ("gpu" if args.device.kind == "gpu" else "cpu")
     whole, groups = ("the sweep", sweep.FAMILIES) if args.sweep else (f"the {args.suite} suite", SUITES)
-    groups = groups[args.suite]
+    whole, groups = ("the survey", survey.SIZES) if args.survey else (whole, groups)
+    groups = list(groups[args.suite])
     if unknown := [name for name in args.only or () if name not in groups]:
         parser.error(f"{whole} has no group {unknown[0]!r}; it has {', '.join(groups)}")
     args.only = args.only or groups
@@ -94,13 +101,18 @@ def arguments() -> argparse.Namespace:
     if not args.patience > 0:
         parser.error("--patience must be positive")
     try:
-        qa.set_options(device=args.device, variant=args.variant)
+        qa.set_options(
+            device="auto" if args.survey and args.device == qa.devices()[0] else args.device, variant=args.variant
+        )
     except ValueError as error:
         parser.error(str(error))
     return args
 
 
 def measured(args: argparse.Namespace, group: str, setup: Setup) -> Iterator[Row]:
+    if args.survey:
+        yield from survey.measure(args.suite, group, setup, args.seed, args.lines)
+        return
     folder = "" if group in ("dynamic", "startup") else f"{args.suite}."
     folder = "sweep." + folder.replace("cpu.", "") if args.sweep else folder
     try:
@@ -137,7 +149,12 @@ def main() -> None:
         "variant": args.variant,
         "quick": args.quick,
     }
-    report |= {"qarray": qa.__version__, "seed": args.seed if args.sweep else None, "failed": [], "groups": {}}
+    report |= {
+        "qarray": qa.__version__,
+        "seed": args.seed if args.sweep or args.survey else None,
+        "failed": [],
+        "groups": {},
+    }
     save(args.json, report)
     print(f"{args.device}: {hardware}" + ("\nA quick run: its figures mean nothing." if args.quick else ""))
     if args.suite == "cpu":
