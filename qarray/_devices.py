@@ -87,6 +87,19 @@ def choose(size: int, operands: Iterable[View] = (), float64: str = "") -> Backe
     return HOST if float64 and not backend.has_float64 else backend
 
 
+def is_tiny(size: int, operands: Iterable[View]) -> bool:
+    return size <= TINY and choose(size, operands) is HOST
+
+
+def leaves_to_numpy(view: View) -> bool:
+    """Whether the host may work on those elements where they lie, if it does that as fast as a kernel would."""
+    if (name := settings.get("device")) != "auto":
+        return name == "numpy"
+    if (home := view.buffer.home) is not None:
+        return home is NUMPY or home.shares_host
+    return view.size <= TINY or _best().device.kind != "gpu"
+
+
 def for_program(homes: Iterable[Any]) -> Backend:
     """The one backend for a compiled function on arrays of those homes, however small they are."""
     if (name := settings.get("device")) != "auto":

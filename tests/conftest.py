@@ -21,7 +21,7 @@ from hypothesis import HealthCheck, settings
 import qarray as qa
 from qarray import _devices
 from qarray._base import tracing
-from qarray._engine import planning
+from qarray._engine import planning, shortcuts
 from qarray._reference import HOST
 from qarray.cl import discovery, tuning
 from qarray.cl.drivers import folders, installed
@@ -32,6 +32,9 @@ settings.register_profile(
 )
 settings.register_profile("long", settings.get_profile("quick"), derandomize=False, max_examples=200)
 settings.load_profile(os.environ.get("QARRAY_TEST_PROFILE", "quick"))
+
+# Few tests repeat a call as often as a program does. So shortcuts come sooner, after any plan has been made again.
+shortcuts.HOT = int(os.environ.get("QARRAY_TEST_HOT", 3 if planning.REPLANS else 2))
 
 chosen = os.environ.get("QARRAY_TEST_DEVICES")
 OPENCL = [] if chosen == "none" else chosen.split(",") if chosen else qa.devices()[:-1]

@@ -32,7 +32,7 @@ SIZES: dict[str, dict[str, tuple[int, dict[str, tuple[float, float]]]]] = {
     },
     "gpu": {"large": (16_000_000, {"kernel": (1.5, 0.5)})},
 }
-_ROUNDS, _TURN = 3, 0.001  # a turn's seconds
+_WARMING, _ROUNDS, _TURN = 40, 3, 0.001  # untimed calls at most; a turn's seconds
 _CROSSING = 1 << 20  # bytes of ndarrays, from which a line on a GPU is of the kind "crossing"
 
 
@@ -103,8 +103,13 @@ def _runs(call: Callable[[], Any]) -> bool:
 
 
 def _best_seconds(rivals: dict[str, tuple[Callable[[], Any], Callable[[], Any]]], turn: float) -> dict[str, float]:
-    """Each side's best turn. The first round finds how many calls fill one."""
+    """Each side's best turn. Once both are warm, the first round finds how many calls fill one."""
     best = dict.fromkeys(rivals, np.inf)
+    for call, wait in rivals.values():
+        calls, deadline = iter(range(_WARMING)), time.perf_counter() + 20 * turn
+        while time.perf_counter() < deadline and next(calls, None) is not None:
+            call()
+            wait()
     for _ in range(_ROUNDS + 1 if turn else 1):
         for side, (call, wait) in rivals.items():
             calls = range(int(turn / best[side]) + 1)

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from .. import _devices
 from .._base import checks, foreign
 from .._base.checks import Array, Shape
-from .._engine import clipping, conversion, exact, indexing, masking, owners, wrapping
+from .._engine import clipping, conversion, exact, indexing, masking, owners, single, wrapping
 from .._engine.grid import Grid, resolve
 from .._engine.job import Job
 from .._engine.owners import Owner
@@ -22,16 +22,17 @@ from .._engine.tensor import Tensor
 from .._formats.format import Format
 from .._formats.qtype import PICKLE_VERSION, QType, additions, as_qtype, describe, either_offset, pickled_fields
 from .._formats.table import FORMATS, INT32, format_of, name_of
-from .._ir import graph, writing
+from .._ir import graph
 from .._ir.expr import F32, DType
 from .._ir.primitives import Device
 from .._ir.recording import StandIn, Untraceable
 from .._ir.view import View
 from .._ir.writing import consistently
-from . import namespace
+from .._ir.writing import writes as _writes
+from . import calls, codes, namespace
 from .methods import Flags, Methods
 
-_F16 = np.dtype(np.float16)
+_F16, _new = np.dtype(np.float16), object.__new__
 IN_AN_NDARRAY = "a traced array's values in an ndarray that is not traced"
 
 
@@ -55,6 +56,7 @@ class QArray(Methods):
     _assign: ClassVar[Callable[..., None]]
     _ufunc: ClassVar[Callable[..., Any]]
     _function: ClassVar[Callable[..., Any]]
+    _learn: ClassVar[calls.Learn]
     _token: ClassVar[Callable[..., Any]]
 
     def __init__(
@@ -113,7 +115,7 @@ class QArray(Methods):
         """With the parameters of the moment."""
         owner = self._owner
         if owner is not None and owner.version != self._version:
-            with writing.writes.lock:
+            with _writes.lock:
                 held, root = self._held, owner.root
                 if held.buffers != root.buffers or held.format is not root.format:
                     self._held = owners.rebased(held.codes, held.grid.blocks, root)
@@ -204,7 +206,8 @@ class QArray(Methods):
 
     def dequantize(self) -> Array:
         """The values, as a new float32 ndarray."""
-        return consistently(_values_of, (self,), {})
+        found = calls.shortened(_floats_of, (self,), {}, QArray._learn) if self._held.codes.shape else None
+        return consistently(_values_of, (self,), {}) if found is None else found
 
     def requantize(self, qtype: Any, *, rounding: str = "half_even") -> QArray:
         """The values rounded once onto ``qtype``'s grid, or onto a fitted one if it has no scale."""
@@ -217,6 +220,19 @@ class QArray(Methods):
         return consistently(lambda q: wrap(planned(conversion.copied, q._tensor, order == "K"), q.elastic), (self,), {})
 
     def __getitem__(self, key: Any) -> Any:
+        clock, version, owner, tensor = _writes.clock, self._version, self._owner, self._held
+        if owner is not None and owner.version != version:
+            tensor, version = self._tensor, -1
+        if not tensor.grid.blocks and (found := indexing.strided(tensor.codes, key)):
+            if found[0] is not None:
+                view = _new(Plain if tensor.format.is_plain else QArray)
+                view._held, view._owner, view._version = tensor.restrided(*found), owner, version
+                return view
+            if graph.active.get() is None and single.is_at_hand(tensor) and not _writes.is_under_way:
+                single.last_read[0] = id(tensor.buffers[0]), found[2]
+                value = single.reader(tensor.signature or tensor.sign())(tensor, found[2])
+                if _writes.clock == clock and not _writes.is_under_way:
+                    return value
         return consistently(_indexed, (self, key), {})
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -311,6 +327,9 @@ class QArray(Methods):
         return np.array2string(points_of(self._tensor, np.ix_(*corners)).values(), threshold=0, **style)
 
 
+calls.KINDS[QArray] = calls.ARRAY
+
+
 class Plain(QArray):
     """An ndarray inside a compiled function. Handlers take it as they take a QArray, and give NumPy's own types."""
 
@@ -329,13 +348,12 @@ class Scalar(Plain):
 
 def wrap(tensor: Tensor, elastic: bool = True, kind: type[QArray] = QArray) -> QArray:
     """A view has the elasticity of its array. Any other tensor is a new array, with the one that is given."""
-    array, storage, buffer = (
-        object.__new__(Plain if tensor.format.is_plain and kind is QArray else kind),
-        tensor.format,
-        tensor.buffers[0],
-    )
-    owner = None
-    if not storage.is_float and buffer.owner is not owners.FIXED and not (owner := buffer.owner and buffer.owner()):
+    if (storage := tensor.format).is_float:
+        array = _new(Plain if storage.is_plain and kind is QArray else kind)
+        array._held, array._owner, array._version = tensor, None, 0
+        return array
+    array, buffer, owner = _new(kind), tensor.buffers[0], None
+    if buffer.owner is not owners.FIXED and not (owner := buffer.owner and buffer.owner()):
         if elastic:
             tensor, owner = owners.adopted(tensor)
         else:
@@ -363,19 +381,25 @@ def _values_of(q: QArray) -> Array:
     return planned(conversion.dequantized, q._tensor).read()
 
 
+def _floats_of(q: QArray) -> Any:
+    return delivered(Tensor.plain(conversion.dequantized(q._tensor)))
+
+
 def _requantized(q: QArray, qtype: QType, rounding: str) -> QArray:
     return delivered(conversion.converted("requantize", q._tensor, qtype, clipping.MINMAX, rounding), qtype)
 
 
 def _indexed(q: QArray, key: Any) -> Any:
     tensor = q._tensor
+    if indexing.is_numpys(key) and (found := codes.gathered(tensor, lambda held: held[key])):
+        return wrap(found)
     if (mask := masking.mask_in(key, tensor.shape)) is not None and not graph.active.get():
         return wrap(masking.gather(tensor, mask))
     index = parsed(key, tensor.shape)
     found = indexing.gather(tensor, index) if index.arrays else tensor.indexed(index.basic)
     if not index.is_element:
         return wrap(found)
-    indexing.last_read[:] = id(found.buffers[0]), found.codes.start
+    single.last_read[0] = id(found.buffers[0]), found.codes.start
     return delivered(Tensor.plain(planned(conversion.dequantized, found)))
 
 
@@ -396,6 +420,8 @@ def is_quantized(value: Any) -> bool:
 def number(value: Any, dtype: DType = F32) -> Tensor:
     if type(value) is not float and isinstance(value, StandIn):
         return Tensor.plain(graph.recorder().number(value, dtype))
+    if dtype is F32 and graph.active.get() is None:
+        return calls.number(value)
     if dtype.kind != "f" or -6e4 < value < 6e4:
         return Tensor.plain(View.of(value, dtype))
     with np.errstate(over="ignore"):

@@ -10,13 +10,16 @@ import numpy as np
 
 from .._ir import graph
 from .._ir.writing import consistently
-from . import QArray, dask, fallback, scatters, tables
-from .handlers import COMPILED, ON_DEVICE, REARRANGING, named, parameters_of
+from . import QArray, calls, dask, fallback, recurring, scatters, tables
+from .handlers import COMPILED, ON_DEVICE, PLANNED, REARRANGING, named, parameters_of
 
 _WRITE_THEIR_FIRST = set(named("copyto put putmask place put_along_axis fill_diagonal"))
 
 
 def dispatch(function: Any, types: Iterable[type], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if function in PLANNED and _written(function, args, kwargs) is None:
+        if (found := calls.shortened(function, args, kwargs, recurring.learn)) is not None:
+            return found
     if not all(issubclass(kind, (QArray, np.ndarray)) for kind in types):
         return function(*args, **kwargs) if dask.register() else NotImplemented
     name = f"np.{function.__name__}"

@@ -20,6 +20,7 @@ H = TypeVar("H", bound=Handler)
 
 ON_DEVICE: dict[Any, Handler] = {}
 REARRANGING: dict[Any, Handler] = {}
+PLANNED: set[Any] = set()  # the functions of both
 COMPILED: dict[Any, Handler] = {}  # these make ndarrays, and so need a kernel only inside a compiled function
 
 
@@ -37,6 +38,7 @@ def handles(table: dict[Any, Handler], names: str, passes: str = "") -> Callable
 
     def register(handler: H) -> H:
         table.update({function: guarded(function, handler, passes) for function in named(names)})
+        PLANNED.update(named(names) * (table is not COMPILED))
         return handler
 
     return register
@@ -48,6 +50,7 @@ def handles_each(table: dict[Any, Handler], names: str, passes: str = "") -> Cal
     def register(handler: H) -> H:
         for function in named(names):
             table[function] = guarded(function, functools.partial(handler, function), passes)
+        PLANNED.update(named(names) * (table is not COMPILED))
         return handler
 
     return register
@@ -82,7 +85,12 @@ def parameters_of(function: Any) -> list[inspect.Parameter]:
 
 def stand_in(x: Any) -> Any:
     """For a QArray, an ndarray of that shape with no memory behind it, on which NumPy can check arguments."""
-    return np.broadcast_to(np.zeros((), x.dtype), x.shape) if isinstance(x, QArray) else x
+    return _empty(x.dtype, x.shape) if isinstance(x, QArray) else x
+
+
+@functools.lru_cache(maxsize=256)
+def _empty(dtype: Any, shape: tuple[int, ...]) -> Array:
+    return np.broadcast_to(np.zeros((), dtype), shape)
 
 
 def all_quantized(*arrays: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import operator
 import pickle
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from .._base import checks
+from .calls import shortened
 
 _RAW_MEMORY = "its memory holds codes, not float32 values; use q.codes or q.dequantize()"
 REFUSED = {
@@ -80,10 +82,20 @@ class Flat:
         array[index] = np.resize(np.asarray(value), np.shape(index[0]))
 
 
+def _unravelled(position: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+    position, index = checks.in_bounds(operator.index(position), 0, math.prod(shape)), []
+    for n in reversed(shape):
+        position, last = divmod(position, n)
+        index.append(last)
+    return tuple(index[::-1])
+
+
 def _function(name: str) -> Callable[..., Any]:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return getattr(np, name)(self, *args, **kwargs)
+        found = shortened(function, (self, *args), kwargs)
+        return function(self, *args, **kwargs) if found is None else found
 
+    function = getattr(np, name)
     method.__name__, method.__doc__ = name, f"``np.{name}(self, ...)``."
     return method
 
@@ -108,6 +120,8 @@ def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[.
     """ndarray leaves the operation to a class of higher priority that is no array, such as a sparse matrix."""
 
     def method(self: Any, other: Any) -> Any:
+        if (found := shortened(ufunc, (other, self) if reflected else (self, other), {})) is not None:
+            return found
         kind = type(other)
         if kind is not type(self) and kind is not float:
             protocol = getattr(kind, "__array_ufunc__", False)
@@ -138,7 +152,8 @@ class Methods(NDArrayOperatorsMixin):
 
     all, any = _function("all"), _function("any")
     argmax, argmin, argpartition, argsort = map(_function, ("argmax", "argmin", "argpartition", "argsort"))
-    choose, conj, conjugate, diagonal, dot = map(_function, ("choose", "conj", "conjugate", "diagonal", "dot"))
+    choose, diagonal, dot = map(_function, ("choose", "diagonal", "dot"))
+    __neg__, __abs__ = _function("negative"), _function("absolute")
     cumprod, cumsum, max, mean, min = map(_function, ("cumprod", "cumsum", "max", "mean", "min"))
     nonzero, prod, put, ravel, repeat = map(_function, ("nonzero", "prod", "put", "ravel", "repeat"))
     round, searchsorted, squeeze, std, sum = map(_function, ("round", "searchsorted", "squeeze", "std", "sum"))
@@ -147,17 +162,16 @@ class Methods(NDArrayOperatorsMixin):
     tobytes, tofile, tolist = map(_of_values, ("tobytes", "tofile", "tolist"))
     __bool__, __complex__, __float__, __int__ = map(_of_values, ("__bool__", "__complex__", "__float__", "__int__"))
 
-    @property
-    def T(self: Any) -> Any:
-        return np.transpose(self)
-
-    @property
-    def mT(self: Any) -> Any:
-        return np.matrix_transpose(self)
+    T, mT = property(_function("transpose")), property(_function("matrix_transpose"))
 
     @property
     def real(self: Any) -> Any:
         return self
+
+    def conj(self: Any) -> Any:
+        return self
+
+    conjugate = conj
 
     @property
     def imag(self: Any) -> Any:
@@ -172,7 +186,7 @@ class Methods(NDArrayOperatorsMixin):
         Flat(self)[:] = value
 
     def transpose(self: Any, *axes: Any) -> Any:
-        return np.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+        return np.transpose(self, axes[0] if len(axes) == 1 else axes) if axes else self.T
 
     def reshape(self: Any, *shape: Any, **kwargs: Any) -> Any:
         if not shape:
@@ -202,7 +216,7 @@ class Methods(NDArrayOperatorsMixin):
         if not index:
             return self.dequantize().item()
         where = index[0] if len(index) == 1 else index
-        return float(self[where] if isinstance(where, tuple) else self.flat[where])
+        return float(self[where if isinstance(where, tuple) else _unravelled(where, self.shape)])
 
     def dumps(self) -> bytes:
         return pickle.dumps(self)

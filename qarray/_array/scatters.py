@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from .._array.writes import writable
+from .._array.writes import scattered, writable
 from .._base import checks
 from .._base.checks import Array, Shape
 from .._engine import indexing
 from .._ir import graph
 from .._ir.view import dense_strides
-from . import QArray, fallback
+from . import QArray, fallback, is_number, is_quantized, source_for, wrap
 
 # Positions cost several times what values do, so they pay only for a small share of a large array.
 _LEAST, _SHARE = 1 << 12, 8
@@ -21,6 +21,8 @@ _LEAST, _SHARE = 1 << 12, 8
 
 def attempt(name: str, function: Any, args: Any, kwargs: Any, target: Any) -> bool:
     """Whether the call has been made."""
+    if function in _VALUES and isinstance(target, QArray) and _on_codes(function, list(args), kwargs, target):
+        return True
     find = _at if isinstance(getattr(function, "__self__", None), np.ufunc) else _PLACES.get(function)
     if find is None or not isinstance(target, QArray) or target.size < _LEAST or graph.active.get():
         return False
@@ -37,6 +39,23 @@ def attempt(name: str, function: Any, args: Any, kwargs: Any, target: Any) -> bo
     changed = fallback.changes(new, old)
     target[tuple(i[changed] for i in index)] = new[changed]
     return True
+
+
+def _on_codes(function: Any, args: list[Any], kwargs: Any, target: QArray) -> bool:
+    at = _VALUES[function]
+    if len(args) <= at or args[0] is not target or not indexing.is_numpys(tuple(args[1:at])) or graph.active.get():
+        return False
+    value, tensor = args[at], writable("the output", target._tensor)
+    if not (is_quantized(value) or is_number(value) or (type(value) is np.ndarray and value.dtype == np.float32)):
+        return False
+    source = value if is_quantized(value) else wrap(source_for("value", value, tensor.format))
+
+    def place(held: Array, new: Any) -> None:
+        if function is np.put and (*args[3:], kwargs.get("mode", "raise"))[0] == "raise":
+            checks.in_bounds(np.asarray(args[1]), 0, held.size)  # NumPy would first write those before it
+        function(held, *args[1:at], np.asarray(new, held.dtype), *args[at + 1 :], **kwargs)
+
+    return scattered(target, value, source, place)
 
 
 def _positions(shape: Shape, key: Any) -> Array | None:
@@ -102,6 +121,8 @@ def _putmask(a: QArray, mask: Any, values: Any) -> Any:
     return found and (found[0], found[1].ravel()[found[0] % found[1].size])
 
 
+# Where each function has its values among its arguments.
+_VALUES: dict[Any, int] = {np.put: 2, np.put_along_axis: 2, np.fill_diagonal: 1, np.place: 2, np.putmask: 2}
 _PLACES: dict[Any, Callable[..., Any]] = {
     np.put: _put,
     np.put_along_axis: _put_along_axis,

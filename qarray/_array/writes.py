@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from .. import _devices
 from .._base import checks, notices
-from .._base.checks import Shape
+from .._base.checks import Array, Shape
 from .._base.notices import Fault
-from .._engine import conversion, elastic, exact, indexing, masking, owners, results
+from .._engine import conversion, elastic, exact, indexing, masking, owners, results, single
 from .._engine.job import Job, plain
 from .._engine.planning import planned
 from .._engine.results import Source, Write, values_of
@@ -22,14 +23,14 @@ from .._ir.elements import is_packed
 from .._ir.losses import WRITE, Check
 from .._ir.recording import Untraceable
 from .._ir.view import View
-from . import Plain, QArray, Scalar, is_number, is_quantized, parsed, source_for, wrap
+from . import Plain, QArray, Scalar, codes, is_number, is_quantized, parsed, source_for, wrap
 
 # A whole array's arithmetic with a number, which an elastic one does by changing its parameters.
 ByNumber = tuple[np.ufunc, View]
 _ASSIGN = Write("assign")
+_NUMBERS = frozenset((int, float, np.float32, np.float64))
 _SPARSE = 16  # a mask that picks under one element in this many is taken as indices
 _MOST_LOST, _WATCHED = 32, 1024
-_lost: dict[tuple[int, ...], int] = {}  # for an element, how many updates in a row have left it as it was
 
 
 def writable(name: str, tensor: Tensor) -> Tensor:
@@ -108,7 +109,17 @@ def _is_one_step(out: Tensor) -> bool:
 
 def operands(out: Tensor, args: tuple[Any, ...]) -> list[Any]:
     found, target = [x._tensor if isinstance(x, QArray) else x for x in args], out.buffers[0]
-    return [_apart(x, target) for x in found] if type(target) is SharedBuffer else found
+    if type(target) is SharedBuffer:
+        return [_apart(x, target) for x in found]
+    if any([type(x) is Tensor and x.buffers[0] is target and x.codes != out.codes for x in found]):
+        return [_beside(x, out) for x in found]
+    return found
+
+
+def _beside(x: Any, out: Tensor) -> Any:
+    """A few elements of the array that is written are copied first, so that one shortcut serves wherever they lie."""
+    is_near = type(x) is Tensor and x.buffers[0] is out.buffers[0] and x.codes != out.codes
+    return planned(conversion.copied, x) if is_near and _devices.is_tiny(out.codes.size, [out.codes]) else x
 
 
 def _apart(x: Any, target: SharedBuffer) -> Any:
@@ -137,7 +148,28 @@ def assign(array: QArray, key: Any, value: Any, where: View | None = None) -> No
     if type(array) is Scalar:
         raise TypeError("a scalar does not support item assignment")
     tensor = writable("the array", array._tensor)
+    is_eager = graph.active.get() is None
+    basic = None if tensor.grid.blocks else indexing.strided(tensor.codes, key)
+    if (
+        basic
+        and basic[0] is None
+        and is_eager
+        and type(value) in _NUMBERS
+        and codes.set_element(array, basic[2], value)
+    ):
+        return None
     source = value if is_quantized(value) else wrap(source_for("value", value, tensor.format))
+    if basic and basic[0] and is_eager and source._held.codes.shape in (basic[0], ()):
+        if source._held.codes == (target := tensor.restrided(*basic)).codes:  # type: ignore[arg-type]
+            return None
+        return write(wrap(target), _ASSIGN, values_of, source, where=where)
+    is_masked = source.size == 1 and tensor.codes.size > _devices.TINY and _as_mask(key, tensor) is not None
+
+    def place(held: Array, new: Any) -> None:
+        held[key] = new
+
+    if not (basic or is_masked) and type(value) in _NUMBERS and scattered(array, value, source, place, key):
+        return None
     if source.size == 1 and source.ndim <= 1 and (chosen := _as_mask(key, tensor)):
         return write(array, _ASSIGN, values_of, source.reshape(()), where=chosen)
     mask = masking.mask_in(key, tensor.shape)
@@ -152,17 +184,28 @@ def assign(array: QArray, key: Any, value: Any, where: View | None = None) -> No
         source = source[0, ...]
     checks.broadcasts_to("value", source.shape, "the indexed array", shape)
     if mask is None and not index.arrays:
-        is_update = index.is_element and indexing.last_read == [id(target.buffers[0]), target.codes.start]
+        is_update = index.is_element and single.last_read[0] == (id(target.buffers[0]), target.codes.start)
         if is_update and is_number(value) and not graph.active.get():
             return _update(wrap(target), source, float(value))
         return write(wrap(target), _ASSIGN, values_of, source, where=where)
     if graph.recorder():
         raise Untraceable("assignment through an index array, which has no kernel")
+    if type(value) not in _NUMBERS and scattered(array, value, source, place, key):
+        return None
     if mask is not None and array.elastic:
         spread = np.zeros(mask.shape, np.float32)
         spread[mask] = planned(conversion.dequantized, source._tensor).read()
         return write(array, _ASSIGN, values_of, Tensor.plain(View.borrow(spread)), where=View.borrow(mask))
     return writing.whole(None, lambda: _scatter(array, index, mask, source))
+
+
+def scattered(array: QArray, value: Any, source: QArray, place: Callable[[Any, Any], None], key: Any = ()) -> bool:
+    """`codes.scattered`, for a value that has been checked as that `source`, and indices that are NumPy's own."""
+    if not codes.are_at_hand(tensor := array._tensor) or not indexing.is_numpys(key):
+        return False
+    if source._held.buffers[0] is tensor.buffers[0] or type(tensor.buffers[0]) is SharedBuffer:
+        return False
+    return codes.scattered(array, value if type(value) in _NUMBERS else source._tensor, place)
 
 
 def mask_of(where: Any, shape: Shape, name: str = "out") -> View | None:
@@ -204,16 +247,16 @@ def _scatter(array: QArray, index: indexing.Index, mask: Any, source: QArray) ->
 
 def _update(element: QArray, source: QArray, value: float) -> None:
     """Of an element that was just read, as in `q[i] += 1`. No single write shows that such updates are lost."""
-    place, before, version = tuple(indexing.last_read), element._tensor.codes.read().tobytes(), element._version
-    indexing.last_read[:] = 0, 0
+    place, before, version = single.last_read[0], element._tensor.codes.read().tobytes(), element._version
+    single.last_read[0] = 0, 0
     write(element, _ASSIGN, values_of, source)
-    lost = _lost.pop(place, 0)
+    lost = single.lost.pop(place, 0)
     if element._tensor.codes.read().tobytes() != before or element._version != version:
         return
     if math.isfinite(value) and abs(value - float(element)) > 2.0**-22 * abs(value):
-        if len(_lost) >= _WATCHED:
-            _lost.clear()
-        _lost[place] = lost + 1
+        if len(single.lost) >= _WATCHED:
+            single.lost.clear()
+        single.lost[place] = lost + 1
         if lost + 1 == _MOST_LOST:
             what = f"each is under half a step of {element._tensor.format.name}. Use a wider storage"
             notices.Caller().tell(

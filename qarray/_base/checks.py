@@ -41,6 +41,8 @@ def axis_of(value: Any, ndim: int, name: str = "axis") -> int:
 
 
 def in_bounds(index: Any, axis: int, extent: int) -> Any:
+    if type(index) is np.ndarray and index.size and index.min() >= 0 and index.max() < extent:
+        return index
     outside = (index < -extent) | (index >= extent)
     if outside is True or (outside is not False and outside.any()):
         raise IndexError(

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextvars
 import functools
 import itertools
+import math
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -17,13 +18,16 @@ from typing import Any
 
 import numpy as np
 
+from .. import _devices
 from .._array import QArray, is_number
 from .._array.handlers import named
 from .._base import checks
 from .._base.checks import Shape
 from .._base.lru import LRU
+from .._engine.tensor import Tensor
 from .._ir import recording, writing
 from .._ir.buffer import SharedBuffer
+from .._ir.operations import UFUNCS
 from .._ops.elementwise import evaluate, gives_truth
 from .explanation import Split
 from .plans import MOST_SIGNATURES, Plans, Refusal, Thrift
@@ -136,6 +140,10 @@ class Queue:
         self.flush(args[0].name if function is evaluate else getattr(function, "__name__", "a compiled function"))
         return self.aside(function, *args, **kwargs)
 
+    def leaves(self, function: Any, tensors: Sequence[Tensor]) -> bool:
+        """Whether a call on arrays that are not queued is as well made at once."""
+        return not (function in UFUNCS or function in _NEED_NO_VALUE) or _are_tiny(tensors)
+
     def aside(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         token = recording.recorder.set(None)
         try:
@@ -161,6 +169,9 @@ class Queue:
         given, names = list(arguments.values()), tuple(arguments)
         if qtype is not None or where is not True or rounding not in ("acl", "half_even") or overflow != "saturate":
             self.flush(operation.name)
+            return self.aside(evaluate, operation, arguments, qtype, out, rounding, overflow, where, warns)
+        arrays = [x for x in (*given, out) if isinstance(x, QArray)]
+        if arrays and Pending not in map(type, arrays) and _are_tiny([x._held for x in arrays]):
             return self.aside(evaluate, operation, arguments, qtype, out, rounding, overflow, where, warns)
         step = Elementwise(operation, names, None, rounding, overflow, warns)
         has_array = any(isinstance(x, QArray) for x in given[operation.conditions :])
@@ -222,6 +233,12 @@ class Queue:
             if self._splits is not None and cause and wanted:
                 self._splits.append(Split(line(), cause, time.perf_counter() - began))
             return found[-1] if last else None
+
+
+def _are_tiny(tensors: Sequence[Tensor]) -> bool:
+    """Whether the host does the work, which then takes less time than queueing it would."""
+    codes = [x.codes for x in tensors]
+    return _devices.is_tiny(max([math.prod(view.shape) for view in codes]), codes)
 
 
 def _can_wait(x: Any) -> bool:

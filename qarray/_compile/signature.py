@@ -70,7 +70,7 @@ class Call:
                 if owner is not None and owner.root is not tensor:
                     tensor, root = x._tensor, owner.root
                     key += root.signature or root.sign(), tensor.buffers == root.buffers
-                key += owner is None, (tensor.signature or tensor.sign())
+                key += owner is None, tensor.signature or tensor.sign(), tensor.codes[4]
                 self.arrays.append(x)
                 self.tensors.append(tensor)
                 self.buffers += tensor.buffers

@@ -6,6 +6,7 @@ parameters that must be NumPy's own, or that are worth computing once for all th
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -39,7 +40,7 @@ def by_number(
 
     All are None if float32 does not hold them. A negative factor makes the scale negative.
     """
-    number, is_shift = number.astype(np.float32), ufunc in (np.add, np.subtract)
+    number, is_shift = np.float32(number), ufunc in (np.add, np.subtract)
     new_scale = new_offset = None
     if not is_shift:
         new_scale = np.asarray(ufunc(scale, number))
@@ -51,7 +52,7 @@ def by_number(
         if not storage.has_intercept:
             return new_scale, None, None
     new = ufunc(np.float32(intercept), number)
-    if np.any(intercept):
+    if np.count_nonzero(intercept):
         # Where results cross zero, they would be the small difference of two rounded numbers. So the code there
         # becomes the offset, and its result, as NumPy has it, the intercept.
         crossing = offset - np.rint((new / (scale if new_scale is None else new_scale)).astype(np.float64))
@@ -59,8 +60,12 @@ def by_number(
         code = np.where(abs(2 * crossing - first - last) < 3 * (last - first), np.clip(crossing, first, last), offset)
         new = ufunc((code - offset).astype(np.float32) * scale + intercept, number)
         new_offset = code.astype(storage.unpacked) if np.any(code != offset) else None
-    new = np.asarray(new + np.float32(0))
-    return (new_scale, new_offset, new) if np.isfinite(new).all() else (None, None, None)
+    new = np.asarray(new + 0)
+    return (
+        (new_scale, new_offset, new)
+        if (np.isfinite(new).all() if new.ndim else math.isfinite(new))
+        else (None, None, None)
+    )
 
 
 def place_of_integers(x: Array, storage: Format, is_symmetric: bool) -> tuple[int | None, int]:
@@ -75,9 +80,9 @@ def place_of_integers(x: Array, storage: Format, is_symmetric: bool) -> tuple[in
     return storage.anchor, intercept
 
 
-def magnitude(number: Array) -> tuple[Array, bool]:
-    """Its size, and whether it is negative."""
-    return np.asarray(abs(number)), bool(number < 0)
+def magnitude(number: Array) -> tuple[Array | None, bool]:
+    """Its opposite if it is negative, and whether it is."""
+    return (np.asarray(-number), True) if float(number) < 0 else (None, False)
 
 
 def has_code(storage: Format, number: Array, scale: Array, offset: Any, intercept: Any) -> tuple[bool]:
@@ -183,6 +188,8 @@ def reshaped(parameter: Array, shape: Shape) -> tuple[Array]:
 
 
 def _if_normal(scale: Array) -> Array | None:
+    if not scale.ndim:
+        return scale if TINY <= float(scale) < math.inf else None
     # These are several times quicker than min and max on small arrays, and stop at a NaN.
     return (
         scale

@@ -10,6 +10,7 @@ seems too coarse and earlier writes have paid for the look.
 
 from __future__ import annotations
 
+import functools
 import math
 import random
 from collections.abc import Callable, Iterable
@@ -23,12 +24,14 @@ from .._base.notices import Fault
 from .._formats.format import Format
 from .._ir import expr as e
 from .._ir import losses, work
+from .._ir.buffer import Buffer, element_at
 from .._ir.elements import is_packed
 from .._ir.expr import BOOL, F32, I32, Expr
 from .._ir.losses import INCREMENT, WRITE, Note
 from .._ir.primitives import Stage
+from .._ir.script import as_number
 from .._ir.view import View, boxes
-from . import exact, fitting, indexing, owners, regridding, results
+from . import exact, fitting, indexing, owners, regridding, results, single
 from .job import Formula, Job, order_of, plain, values
 from .owners import Owner
 from .planning import planned
@@ -41,6 +44,7 @@ _SHARE, _FREE = 8, 1 << 14
 _CALL = 1 << 19  # elements that take as long as a call
 _PIECE, _STALLS = 1 << 14, 4
 _MISFIT, _COARSE = 1, 2
+_EXACT = 2.0**-16  # the share of a value that is no rounding, but float32's own error
 _chance = random.Random(0)  # which decides only how long a search takes
 
 
@@ -55,23 +59,43 @@ def write(owner: Owner, out: Tensor, how: Write, where: View | None, source: Sou
     losses.current.verdict = None
     is_first, owner.is_blank = owner.is_blank, False
     kept = planned(_tried, out, how, where, replaces or is_first, source, *args)
-    stalls, owner.stalls = owner.stalls, 0 if how.kind == INCREMENT else owner.stalls
-    if (counters := losses.current.verdict) is None:
-        return None
-    owner.is_blank = is_first and not (counters.is_settled or counters.reach)
-    is_rounded = counters.error > counters.reach * 2.0**-16
-    is_small = not counters.is_settled and is_rounded and (replaces or is_first or counters.reach < _large(out.format))
-    if not (counters.beyond or counters.not_finite or (is_small and (is_whole or is_first or not _has_witness(owner)))):
-        note = Note(how.name, how.kind or WRITE, out.codes.size, out.format)
-        if not counters.is_settled and 2 * note.size >= root.codes.size and (faults := list(note.stalls(counters))):
-            owner.stalls = stalls + 1  # a stencil on a smooth field may well change nothing once
-            _tell(faults * (is_whole or owner.stalls >= _STALLS), how)
+    if _has_passed(owner, out.codes.size, how, is_whole, replaces, is_first):
         return None
     if kept.dtype != F32:
         if kept.buffer is not out.codes.buffer:
             planned(_restored, kept, out.codes)
         kept = planned(_floats, out, how, where, source, *args)
     return refit(owner, out, kept, how, is_whole, replaces, is_due=True)
+
+
+def _has_passed(owner: Owner, size: int, how: Write, is_whole: bool, replaces: bool, is_first: bool) -> bool:
+    """Whether the parameters suit the values of the trial that has just been made."""
+    stalls, owner.stalls = owner.stalls, 0 if how.kind == INCREMENT else owner.stalls
+    if (counters := losses.current.verdict) is None:
+        return True
+    owner.is_blank, root = is_first and not (counters.is_settled or counters.reach), owner.root
+    is_rounded = counters.error > counters.reach * _EXACT
+    is_small = not counters.is_settled and is_rounded and (replaces or is_first or counters.reach < large(root.format))
+    if counters.beyond or counters.not_finite or (is_small and (is_whole or is_first or not _has_witness(owner))):
+        return False
+    if not counters.is_settled and 2 * size >= root.codes.size:
+        if faults := list(Note(how.name, how.kind or WRITE, size, root.format).stalls(counters)):
+            owner.stalls = stalls + 1  # a stencil on a smooth field may well change nothing once
+            _tell(faults * (is_whole or owner.stalls >= _STALLS), how)
+    return True
+
+
+def is_in_use(owner: Owner, counters: losses.Counters | None) -> bool:
+    """After a trial of values that fit, or with no `counters` of one that it `suits`: whether the scale may stay."""
+    return (counters is not None and counters.error <= counters.reach * _EXACT) or _has_witness(owner)
+
+
+def suits(owner: Owner, steps: float) -> bool:
+    """Whether one more value, which has a code and so many steps, would pass its trial."""
+    size, root = abs(steps), owner.root
+    if owner.is_blank or type(root.buffers[0]) is not Buffer or math.prod(root.codes.shape) == 1:
+        return False
+    return size >= large(root.format) or abs(steps - round(steps)) <= size * _EXACT or _has_witness(owner)
 
 
 def with_kept(out: Tensor, real: Formula, where: Formula | None) -> Formula:
@@ -96,7 +120,7 @@ def _tried(out: Tensor, how: Write, where: View | None, replaces: bool, source: 
     is_long = not job.backend.is_brief(work.of((real.expr,), out.shape), out.codes.size)
     if is_long or any(view != out.codes for view in reads) or ((reads or mask) and is_packed(kept.dtype)):
         real, mask, reads = plain(kept := job.compute(with_kept(out, real, mask)), "new"), None, []
-    enough = _most_of(out) if replaces else _large(out.format)
+    enough = _most_of(out) if replaces else large(out.format)
     kind = INCREMENT if how.kind == INCREMENT and not is_packed(out.codes.dtype) else WRITE
     codes = results.written(job, real, out, out, how._replace(kind=kind, overflow="saturate"), mask, enough)
     stage = Stage((codes.expr,), (out.codes,), codes.inputs, codes.note)
@@ -108,7 +132,8 @@ def _tried(out: Tensor, how: Write, where: View | None, replaces: bool, source: 
     return kept
 
 
-def _large(storage: Format) -> float:
+@functools.cache
+def large(storage: Format) -> float:
     """If no code lies this many steps from zero, the scale is four times too coarse."""
     return 2.0**20 if storage.holds_sums else (storage.span[1] - storage.span[0]) / 8
 
@@ -126,16 +151,20 @@ def _restored(old: View, codes: View) -> View:
 
 def _has_witness(owner: Owner) -> bool:
     """Whether any code is large. One from a random place is remembered, which writes in any order seldom meet."""
-    codes, storage, offset = owner.root.codes, owner.root.format, owner.root.grid.offset
-    zero, large = int(offset.read()) if offset else 0, _large(storage)
+    root = owner.root
+    codes, storage, offset = root.codes, root.format, root.grid.offset
+    zero, least = (
+        int(offset.buffer.number(element_at(offset.start, offset.dtype, as_number))) if offset else 0,
+        large(storage),
+    )
     if owner.witness is not None:
-        code = int(View(codes.buffer, codes.dtype, (), (), owner.witness).read())
-        if abs(code - zero) >= large and code != storage.missing:
+        code = single.code_at(root, owner.witness)
+        if abs(code - zero) >= least and code != storage.missing:
             return True
     pieces = list(boxes(codes.shape, _PIECE))
     for box in _chance.sample(pieces, len(pieces)):
         piece = codes.indexed(box)
-        if (found := np.flatnonzero(storage.sizes(piece.read(), zero) >= large)).size:
+        if (found := np.flatnonzero(storage.sizes(piece.read(), zero) >= least)).size:
             owner.witness = int(piece.positions().flat[_chance.choice(found)])
             return True
     return False
@@ -261,11 +290,11 @@ def _outliers(root: Tensor, out: Tensor, new: View, parts: Array, judged: View, 
     worst = int(growth.argmax())
     part = _box(root, parts.reshape(-1)[[worst]])
     centre = float(part.grid.intercept.read().flat[0]) if part.grid.intercept else 0
-    large = np.count_nonzero(abs(new.read() - centre) >= max(high[worst] - centre, centre - low[worst]) / half)
+    count = np.count_nonzero(abs(new.read() - centre) >= max(high[worst] - centre, centre - low[worst]) / half)
     zero = int(part.grid.offset.read().flat[0]) if part.grid.offset else 0
-    needed = large * (2 if growth[worst] < half * half else 0.5) / np.count_nonzero(are_wild)
+    needed = count * (2 if growth[worst] < half * half else 0.5) / np.count_nonzero(are_wild)
     if 0 < needed <= part.codes.size and needed <= np.count_nonzero(part.format.sizes(part.codes.read(), zero)):
-        what = f"a write made the {out.format.name} scale {growth[worst]:.3g} times coarser for {large:,} large values"
+        what = f"a write made the {out.format.name} scale {growth[worst]:.3g} times coarser for {count:,} large values"
         yield Fault("under", f"{what}, which costs the others over half their bits. Use a wider storage")
 
 

@@ -50,7 +50,8 @@ def attempt(job: Job, operation: Operation, operands: Sequence[Tensor], shape: S
     if ufunc in SHIFTS:
         flips = a.format.is_plain and ufunc is np.subtract
     else:
-        number, flips = graph.on_host(decisions.magnitude, number)
+        opposite, flips = graph.on_host(decisions.magnitude, number)
+        number = opposite or number
     if (grid := by_number(x, ufunc, number)) is None:
         return None
     return (negated if flips else copied)(job, Tensor(x.codes, grid))

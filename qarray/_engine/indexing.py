@@ -21,7 +21,8 @@ from .job import Formula, Job, plain
 from .planning import planned
 from .tensor import Tensor
 
-last_read = [0, 0]  # the identity of a buffer, and the position in it of the single element that was last read
+_INTEGERS = frozenset((int, np.int32, np.int64, np.uint32, np.uint64))
+_KEYS = _INTEGERS | {np.ndarray, list, slice, type(None), type(...)}
 
 
 class Index(NamedTuple):
@@ -39,6 +40,43 @@ class Index(NamedTuple):
         rest = [n for axis, n in enumerate(view) if axis not in self.arrays]
         picked = next((array.shape for array in self.arrays.values()), ())
         return (*rest[: self.position], *picked, *rest[self.position :])
+
+
+def strided(codes: View, key: Any) -> tuple[Shape | None, Shape, int] | None:
+    """The shape, strides and start that a basic key gives; a single element has no shape. None is left to `parse`."""
+    _, _, extents, steps, start, _ = codes
+    items, rank = key if type(key) is tuple else (key,), len(extents)
+    shape: Shape = ()
+    strides: Shape = ()
+    axis, has_ellipsis = 0, False
+    for item in items:
+        if (kind := type(item)) in _INTEGERS:
+            if axis == rank or not -(n := extents[axis]) <= item < n:
+                return None
+            start += (item if kind is int else int(item)) % n * steps[axis]
+            axis += 1
+        elif kind is slice and axis < rank:
+            first, stop, step = item.indices(extents[axis])
+            if (n := stop - first if step == 1 else len(range(first, stop, step))) > 0:
+                start += first * steps[axis]
+            shape += (n if n > 0 else 0,)
+            strides += (steps[axis] * step if n > 1 else steps[axis],)
+            axis += 1
+        elif item is None:
+            shape, strides = (*shape, 1), (*strides, 0)
+        elif item is ... and not has_ellipsis and (left := rank + 1 - sum([x is not None for x in items])) >= 0:
+            shape, strides = shape + extents[axis : axis + left], strides + steps[axis : axis + left]
+            axis, has_ellipsis = axis + left, True
+        else:
+            return None
+    if axis == rank:
+        return shape if shape or has_ellipsis else None, strides, start
+    return shape + extents[axis:], strides + steps[axis:], start
+
+
+def is_numpys(key: Any) -> bool:
+    """Whether a key holds nothing but what NumPy takes as it is."""
+    return all([type(x) in _KEYS for x in (key if type(key) is tuple else (key,))])
 
 
 def parse(key: Any, shape: Shape) -> Index:

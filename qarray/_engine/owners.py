@@ -86,10 +86,7 @@ def _is_dense(codes: View, loosely: bool = False) -> bool:
     """Whether it fills its buffer in C order. An axis of length 1 may `loosely` have any stride."""
     if codes.start or (not graph.active.get() and codes.buffer.nbytes != bytes_for(codes.size, codes.dtype)):
         return False
-    dense = dense_strides(codes.shape)
-    return codes.strides == dense or (
-        loosely and all(a == b or n == 1 for a, b, n in zip(codes.strides, dense, codes.shape))
-    )
+    return codes.is_dense if loosely else codes.strides == dense_strides(codes.shape)
 
 
 def writable_grid(grid: Grid, storage: Format | None = None) -> Grid:

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from .._base.checks import Shape
-from .._base.lru import token
 from .._formats import floats
 from .._ir import graph
 from .._ir.buffer import Buffer
@@ -19,27 +18,49 @@ from . import decisions
 from .grid import Grid, parameter_shape
 
 
+# These skip the constructors' Python code.
+_view, _new = functools.partial(tuple.__new__, View), object.__new__
+
+
+class Signature:
+    """Stands for a layout, and hashes faster."""
+
+    __slots__ = ("layout",)
+
+    def __init__(self, *layout: Any) -> None:
+        self.layout = layout
+
+
+_signature = functools.lru_cache(maxsize=1 << 14)(Signature)
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _signature_under(signature: Signature, shape: Shape, strides: Shape) -> Signature:
+    """Of another view of the same codes, which have one scale."""
+    return _signature(signature.layout[0], shape, strides, *signature.layout[3:])
+
+
 class Tensor:
-    """Never changed. Tensors with the same `signature` differ only in their `buffers`; `sign` works it out."""
+    """Never changed. Tensors with the same `signature` differ only in their `buffers` and in where their codes start."""
 
     __slots__ = ("buffers", "codes", "format", "grid", "signature")
 
-    def __init__(self, codes: View, grid: Grid, signature: object = None) -> None:
+    def __init__(self, codes: View, grid: Grid, signature: Signature | None = None) -> None:
         self.codes, self.grid, self.format, self.signature = codes, grid, grid.storage, signature
         self.buffers = (codes[0], *grid.buffers)
 
     @staticmethod
     def plain(view: View) -> Tensor:
         """An ndarray's elements, or a result that is to become one."""
-        return Tensor(view, *_plain(view[1:]))
+        return Tensor(view, *_plain(view[1:4], view[5]))
 
     @property
     def layout(self) -> tuple[Any, ...]:
         """All but the buffers."""
         return self.codes[1:], self.grid.layout
 
-    def sign(self) -> object:
-        self.signature = token(self.layout)
+    def sign(self) -> Signature:
+        self.signature = _signature(*self.codes[1:4], self.codes[5], self.grid.layout)
         return self.signature
 
     def with_buffers(self, buffers: Iterator[Buffer]) -> Tensor:
@@ -107,6 +128,14 @@ class Tensor:
             blocks.append(block)
         return Tensor(self.codes.indexed(key), grid.changed(lambda view: view.indexed(picks), tuple(blocks)))
 
+    def restrided(self, shape: Shape, strides: Shape, start: int) -> Tensor:
+        """Another view of codes that have one scale."""
+        found, codes = _new(Tensor), self.codes
+        found.codes, found.grid = _view((codes[0], codes[1], shape, strides, start, None)), self.grid
+        found.format, found.buffers = self.format, self.buffers
+        found.signature = _signature_under(self.signature or self.sign(), shape, strides)
+        return found
+
     def sliced(self, axis: int, start: int, stop: int) -> Tensor:
         return self.indexed([range(start, stop) if i == axis else range(n) for i, n in enumerate(self.shape)])
 
@@ -157,9 +186,9 @@ class Tensor:
 
 
 @functools.lru_cache(maxsize=4096)
-def _plain(layout: tuple[Any, ...]) -> tuple[Grid, object]:
+def _plain(layout: tuple[Any, ...], blocks: Shape | None) -> tuple[Grid, Signature]:
     grid = Grid.unit(floats.plain(layout[0]))
-    return grid, token((layout, grid.layout))
+    return grid, _signature(*layout, blocks, grid.layout)
 
 
 def _split_block(block: int, extent: int, merged: int, extents: list[int]) -> list[int] | None:

@@ -79,8 +79,7 @@ class Integer(Format):
             raise ValueError(
                 f"rounding={rule!r} works in integers, with no place for an intercept, signed scale or missing code"
             )
-        divide, value = e.divide if self.holds_sums or overflow == "wrap" else e.small_divide, value.to(F32)
-        t = divide(value - grid.intercept if self.has_intercept else value, grid.scale)
+        t = in_steps(value := value.to(F32), grid, overflow)
         if self.missing is None:
             return round_steps(t, grid, rule, overflow, check, value)
         is_number = e.equal(value, value)
@@ -149,6 +148,11 @@ def steps(grid: GridForm) -> Expr:
     if not grid.has_offset:
         return codes
     return codes.to(I64) - grid.offset.to(I64) if grid.storage.holds_sums else codes - grid.offset
+
+
+def in_steps(value: Expr, grid: GridForm, overflow: str = "saturate") -> Expr:
+    divide = e.divide if grid.storage.holds_sums or overflow == "wrap" else e.small_divide
+    return divide(value - grid.intercept if grid.storage.has_intercept else value, grid.scale)
 
 
 @functools.cache

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import struct
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -24,6 +27,7 @@ HALF, BFLOAT, POWER = np.dtype([("float16", "f2")]), np.dtype([("bfloat16", "u2"
 _NARROW = frozenset((HALF, BFLOAT, POWER))
 # Not stored at all: an element is its own position in the buffer.
 POSITION = np.dtype([("position", "i8")])
+_MOST_LOOKED_UP = 1 << 16  # bytes; a table is quicker than shifts, but NumPy first widens each index to 8 bytes
 
 
 def is_packed(dtype: DType) -> bool:
@@ -75,6 +79,9 @@ def widened(stored: Array) -> Array:
 def packed(codes: Array, bits: int) -> Array:
     """In C order, and padded to whole words."""
     group, size = 8 // math.gcd(bits, 8), -(-codes.size * bits // 32) * 4
+    if bits == 4 and codes.size % 8 == 0:
+        pairs = np.ascontiguousarray(codes).reshape(-1).view("<u2") & 0x0F0F
+        return (pairs | pairs >> 4).astype(np.uint8)
     flat = np.zeros(-(-codes.size // 32) * 32, np.uint8)
     np.bitwise_and(codes.reshape(-1).view(np.uint8), (1 << bits) - 1, flat[: codes.size])
     groups, memory = flat.reshape(-1, group), np.zeros((flat.size // group, group * bits // 8), np.uint8)
@@ -88,6 +95,17 @@ def packed(codes: Array, bits: int) -> Array:
 
 def unpacked(memory: Array, bits: int, signed: bool = False) -> Array:
     """The codes in the bytes of the last axis, lowest bits first."""
+    if bits in (2, 4) and memory.size <= _MOST_LOOKED_UP:
+        return codes_by_byte(bits, signed).take(memory).view(np.int8 if signed else np.uint8)
+    return _shifted_out(memory, bits, signed)
+
+
+@functools.cache
+def codes_by_byte(bits: int, signed: bool) -> Array:
+    return _shifted_out(np.arange(256, dtype=np.uint8), bits, signed).view(f"u{8 // bits}")
+
+
+def _shifted_out(memory: Array, bits: int, signed: bool) -> Array:
     group, outer, count = 8 // math.gcd(bits, 8), memory.shape[:-1], memory.shape[-1] * 8 // bits
     each = group * bits // 8
     if spare := -memory.shape[-1] % each:
@@ -123,3 +141,37 @@ def set_packed(memory: Array, positions: Array, codes: Array, dtype: DType) -> N
         memory[at] = memory[at] & (~(mask << shift) & 255) | new << shift
         if shift + bits > 8:
             memory[at + 1] = memory[at + 1] & (~(mask >> 8 - shift) & 255) | new >> 8 - shift
+
+
+@functools.cache
+def getter(dtype: DType) -> Callable[[Array, int], Any]:
+    """It takes bytes and a position, and gives that element as a Python number."""
+    if not is_packed(dtype):
+        unpack, size = struct.Struct(dtype.char).unpack_from, dtype.itemsize
+        return lambda memory, position: unpack(memory, position * size)[0]
+    bits = bits_of(dtype)
+    mask, sign = (1 << bits) - 1, (dtype[0].kind == "i") << bits - 1
+
+    def get(memory: Array, position: int) -> int:
+        first = position * bits
+        both = memory.item(first >> 3) | memory.item(first + bits - 1 >> 3) << 8
+        return (both >> (first & 7) & mask ^ sign) - sign
+
+    return get
+
+
+@functools.cache
+def setter(dtype: DType) -> Callable[[Array, int, Any], None]:
+    """It takes bytes, a position and a number that the type holds, and stores that in one step."""
+    if not is_packed(dtype):
+        pack, size = struct.Struct(dtype.char).pack_into, dtype.itemsize
+        return lambda memory, position, code: pack(memory, position * size, code)  # type: ignore[arg-type]
+    bits = bits_of(dtype)
+    mask = (1 << bits) - 1
+
+    def put(memory: Array, position: int, code: int) -> None:
+        held, shift = memory.data[position * bits >> 3 : (position * bits + bits + 7) >> 3], position * bits & 7
+        both = int.from_bytes(held, "little") & ~(mask << shift) | (code & mask) << shift
+        held[:] = both.to_bytes(len(held), "little")
+
+    return put

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._base import notices
 from .._base.checks import Shape
 from .._base.lru import LRU, token
 from .buffer import Buffer
@@ -73,6 +75,15 @@ class HostCall:
             _answers.put(key, answer, 1024 + sum(map(len, contents)) + sum([made.nbytes for made in answer[1]]))
         return answer
 
+    def shifted(self, shifts: tuple[int, ...]) -> HostCall:
+        """For views that lie so many elements further on."""
+        return _shifted(self, shifts) if any(shifts) else self
+
+    def is_light(self, most: int) -> bool:
+        """Whether its answers are remembered, and none of its views has more bytes than that."""
+        views = [View(self.buffers[0], *arg.fields) for arg in self.args if type(arg) is Layout]
+        return self._name is not None and all(view.nbytes <= most for view in views)
+
     def answer(self, buffers: Sequence[Buffer]) -> tuple[Outcome, list[Buffer]]:
         layouts = (arg.fields for arg in self.args if type(arg) is Layout)
         return self._answer([View(buffer, *layout).read() for buffer, layout in zip(buffers, layouts)])
@@ -85,12 +96,21 @@ class HostCall:
         args = [next(given) if type(arg) is Layout else arg for arg in self.args]
         outcome: list[Hashable] = []
         made = []
-        for item in _quietly(self.function, args):
+        for item in notices.quietly(self.function, *args):
             if isinstance(item, (np.ndarray, np.generic)):
-                made.append(View.of(item).buffer)
-                item = Made(item.dtype, item.shape)
+                made.append(View.over(np.array(item, order="C"))[0])
+                item = tuple.__new__(Made, (item.dtype, item.shape))
             outcome.append(item)
         return tuple(outcome), made
+
+
+@functools.lru_cache(maxsize=1024)
+def _shifted(call: HostCall, shifts: tuple[int, ...]) -> HostCall:
+    views = [
+        View(buffer, *arg.fields) for buffer, arg in zip(call.buffers, [x for x in call.args if type(x) is Layout])
+    ]
+    moved = iter([view._replace(start=view.start + shift) for view, shift in zip(views, shifts)])
+    return HostCall(call.function, [next(moved) if type(x) is Layout else x for x in call.args], bool(call._name))
 
 
 def _reader(view: View) -> Callable[[bytes], Any]:
@@ -101,11 +121,6 @@ def _reader(view: View) -> Callable[[bytes], Any]:
         return lambda content: np.ndarray(shape, dtype, content, start * dtype.itemsize, strides)
     layout = view[1:]
     return lambda content: View(Buffer(len(content), np.frombuffer(content, np.uint8)), *layout).read()
-
-
-@np.errstate(all="ignore")
-def _quietly(function: Callable[..., tuple[Any, ...]], args: list[Any]) -> tuple[Any, ...]:
-    return function(*args)
 
 
 class Undecided(BaseException):

@@ -53,7 +53,7 @@ class Placeholder(Buffer):
 
 @dataclass(frozen=True)
 class Allocate:
-    device: str
+    backend: Backend
     nbytes: int
     gives: int
     run: Run = field(compare=False, repr=False)
@@ -62,7 +62,10 @@ class Allocate:
 
 @dataclass(frozen=True)
 class Launch:
-    """`kernel` is the backend's own description of the work. One that `joins` may run at once with the one before."""
+    """`kernel` is the backend's own description of the work. One that `joins` may run at once with the one before.
+
+    `inline(script, the places that it takes)` writes the work into a script, if that can be done.
+    """
 
     op: str
     device: str
@@ -73,6 +76,7 @@ class Launch:
     writes: tuple[int, ...] = field(default=(), repr=False)
     joins: bool = field(default=False, repr=False)
     gives: None = field(default=None, repr=False)
+    inline: Callable[..., None] | None = field(default=None, compare=False, repr=False)
 
     def run_on(self, places: Sequence[Buffer]) -> None:
         self.run([places[i] for i in self.takes])
@@ -116,7 +120,7 @@ class Plan:
     def __init__(
         self, given: int, others: list[Buffer | None], steps: list[Step], kept: Sequence[int], audit: Audit | None
     ) -> None:
-        self.steps, self._others, self._audit = tuple(steps), others, audit
+        self.steps, self.others, self.audit = tuple(steps), others, audit
         self.constants = {place: buffer for place, buffer in enumerate(others, given) if buffer is not None}
         self._borrowed = [buffer for buffer in self.constants.values() if buffer.borrowed]
         needed = set(kept)
@@ -128,9 +132,14 @@ class Plan:
             schedule.append((step.run, picker(step.takes), step.gives, tuple(spent) if schedule else ()))
         self._schedule = schedule[::-1]
 
+    @property
+    def spent(self) -> list[tuple[int, ...]]:
+        """The places that are let go after each step."""
+        return [entry[-1] for entry in self._schedule]
+
     def run(self, buffers: Sequence[Buffer]) -> list[Any]:
-        places: list[Any] = [*buffers, *self._others]
-        if audit := self._audit:
+        places: list[Any] = [*buffers, *self.others]
+        if audit := self.audit:
             entry = places[audit.page], places[audit.slot] = audit.counters.open(len(audit.notes))
         for run, pick, gives, spent in self._schedule:
             if gives is None:
@@ -179,7 +188,7 @@ class Builder:
         return self._given + len(self._others) - 1
 
     def allocate(self, backend: Backend, nbytes: int, place: int) -> None:
-        self.steps.append(Allocate(backend.device, nbytes, place, backend.allocator(nbytes)))
+        self.steps.append(Allocate(backend, nbytes, place, backend.allocator(nbytes)))
 
     @property
     def constants(self) -> dict[int, Buffer]:
@@ -204,10 +213,17 @@ class Lowering:
         self._backend.lower(self._builder, op, stage)
 
     def launch(
-        self, op: str, variant: str, kernel: object, run: Run, buffers: Sequence[Buffer], written: Sequence[View]
+        self,
+        op: str,
+        variant: str,
+        kernel: object,
+        run: Run,
+        buffers: Sequence[Buffer],
+        written: Sequence[View],
+        inline: Any = None,
     ) -> None:
         takes, writes = (tuple(map(self._builder.place, x)) for x in (buffers, [view.buffer for view in written]))
-        self._builder.steps.append(Launch(op, self._backend.device, variant, kernel, takes, run, writes))
+        self._builder.steps.append(Launch(op, self._backend.device, variant, kernel, takes, run, writes, inline=inline))
 
     def counted(self, counters: Any, note: Note) -> tuple[Buffer, Buffer, int]:
         """The page, the plan's first slot as a number on the host, and how far after that this note's is."""

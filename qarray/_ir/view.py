@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import mmap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from .expr import DType
 
 # Copying this little costs less than waiting for a device to finish with a user's memory.
 _COPY_BYTES = 1 << 16
+_BYTE = np.dtype(np.uint8)
 _NOTHING = Buffer(4, np.zeros(4, np.uint8))
 
 # A basic index, spelled out: per axis an int or a range, with None for each new axis.
@@ -42,12 +43,18 @@ class View(NamedTuple):
     def of(value: Any, dtype: DType | None = None) -> View:
         """A view of a private copy."""
         if dtype is None or dtype.kind != "V":
-            return _over(np.array(value, dtype, order="C"))
+            return View.over(np.array(value, dtype, order="C"))
         if elements.is_narrow(dtype):
-            return _over(np.array(elements.narrowed(value, dtype), order="C"))
+            return View.over(np.array(elements.narrowed(value, dtype), order="C"))
         codes = np.asarray(value, elements.on_host(dtype), order="C")
         host = elements.packed(codes, elements.bits_of(dtype))
         return View(Buffer(host.nbytes, host), dtype, codes.shape, dense_strides(codes.shape))
+
+    @staticmethod
+    def over(array: Array) -> View:
+        """A view of an array that is dense in C order, and that nothing else changes."""
+        buffer, shape = Buffer(array.nbytes, np.ndarray(array.nbytes, _BYTE, array)), array.shape
+        return tuple.__new__(View, (buffer, array.dtype, shape, dense_strides(shape), 0, None))
 
     @staticmethod
     def counting(shape: Shape, strides: Shape) -> View:
@@ -59,13 +66,13 @@ class View(NamedTuple):
         """A view of a user's array for the length of one call, copied only if it must be."""
         shape = array.shape
         if array.nbytes <= _COPY_BYTES and array.flags.c_contiguous and array.dtype.isnative:
-            return _over(array.copy())
+            return View.over(array.copy())
         if 0 in array.strides and array.size:
             array = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
         order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
         dense = array.transpose(order)
         if dense.nbytes > _COPY_BYTES and dense.flags.c_contiguous and dense.flags.aligned and dense.dtype.isnative:
-            view = _over(dense)
+            view = View.over(dense)
             view.buffer.borrowed = True
         else:
             view = View.of(dense, dense.dtype.newbyteorder("="))
@@ -100,6 +107,12 @@ class View(NamedTuple):
     @property
     def nbytes(self) -> int:
         return -(-self.size * elements.bits_of(self.dtype) // 8)
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether its elements follow one another in C order."""
+        dense = dense_strides(self.shape)
+        return self.strides == dense or all(a == b or n == 1 for a, b, n in zip(self.strides, dense, self.shape))
 
     @property
     def extent(self) -> tuple[int, int]:
@@ -153,11 +166,25 @@ class View(NamedTuple):
         """Sets elements on the host. Integers wrap."""
         if 0 in self.shape:
             return
-        if elements.is_packed(self.dtype):
+        if elements.is_packed(self.dtype) and self.spanned_bytes > max(8 * np.size(values), _COPY_BYTES >> 2):
             self.buffer.write(elements.set_packed, self.positions(where), values, self.dtype)
         else:
             values = elements.narrowed(values, self.dtype) if elements.is_narrow(self.dtype) else values
-            self.buffer.write(lambda memory: self._within(memory, self.start).__setitem__(where, np.asarray(values)))
+            self.change(lambda held: held.__setitem__(where, np.asarray(values)))
+
+    def change(self, function: Callable[[Array], Any]) -> None:
+        """Calls the function on the elements, as an ndarray that it may write to. Packed ones are all stored back."""
+        self.buffer.write(self._repacked if elements.is_packed(self.dtype) else self._changed, function)
+
+    def _changed(self, memory: Array, function: Callable[[Array], Any]) -> None:
+        function(self._within(memory, self.start))
+
+    def _repacked(self, memory: Array, function: Callable[[Array], Any]) -> None:
+        (low, high), bits = self.extent, elements.bits_of(self.dtype)
+        held = memory[(low := low - low % 32) * bits // 8 : -(-high // 32) * 4 * bits]
+        codes = np.ascontiguousarray(elements.unpacked(held, bits, self.dtype[0].kind == "i"))
+        function(self._within(codes, self.start - low))
+        held[:] = elements.packed(codes, bits)[: held.size]
 
     def on_host(self) -> View:
         """To be read many times: a device's memory is fetched just once."""
@@ -261,11 +288,6 @@ def _is_frozen(owner: Any) -> bool:
     while isinstance(owner, np.ndarray):
         owner = owner.base
     return isinstance(owner, (bytes, mmap.mmap)) and memoryview(owner).readonly
-
-
-def _over(array: Array) -> View:
-    host = array.reshape(-1).view(np.uint8)
-    return View(Buffer(array.nbytes, host), array.dtype, array.shape, dense_strides(array.shape))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -62,6 +62,11 @@ def evaluate(
     if out is None and _ONLY_QARRAYS(map(type, given)):  # the usual call, with nothing to convert
         call = Call(operation, names, F32, True, rounding, overflow)
         return delivered(planned(_evaluated, named(qtype), call, *[x._tensor for x in given]), qtype)
+    if type(out) is QArray and qtype is None and where is True and _ONLY_QARRAYS(map(type, given)):
+        own = tuple([x._tensor.codes == out._tensor.codes for x in given])
+        call, how = _writing(operation, names, F32, own, rounding, overflow, warns)
+        write(out, how, _source, call, *given, is_fixed=overflow == "wrap")
+        return out
     if (qtype is not None or is_quantized(out)) and (whole := ndarrays.of_wide_integers(operation, given)) is not None:
         operation, given, names = operations.UFUNCS[np.positive], [whole], ("the result",)
     operands, dtype = _operands(operation, names, given)
@@ -75,10 +80,8 @@ def evaluate(
             lambda *args: delivered(planned(_evaluated, None, call, *map(_tensor, args))), operands, {}
         )
         return copied_into(out, found, where)
-    own = [isinstance(x, QArray) and x._tensor.codes == out._tensor.codes for x in given]
-    is_step = operation.formula in (e.add, e.subtract)
-    kind = RANGE if operation.picks else WRITE if not any(own) else INCREMENT if is_step else UPDATE
-    how = Write(operation.name, float_rule(rounding), _checked(overflow), kind if warns else None, any(own))
+    own = tuple([isinstance(x, QArray) and x._tensor.codes == out._tensor.codes for x in given])
+    call, how = _writing(operation, names, dtype, own, rounding, overflow, warns)
     by_number = None
     ufunc = exact.BY_NUMBER.get(operation.formula)
     if ufunc and sum(own) == 1 and is_number(given[own[0]]) and (own[0] or ufunc in (np.add, np.multiply)):
@@ -86,6 +89,22 @@ def evaluate(
     mask, is_fixed = mask_of(where, out.shape), is_fixed_by(qtype, out) or overflow == "wrap"
     write(out, how, _source, call, *operands, where=mask, by_number=by_number, is_fixed=is_fixed)
     return out
+
+
+def _writing(operation: Operation, names: Any, dtype: DType, own: tuple[bool, ...], *how: Any) -> tuple[Call, Write]:
+    """`own` marks the operands that are the output itself."""
+    is_known = type(how[0]) is str and type(how[1]) is str
+    return (_checked_writing if is_known else _checked_writing.__wrapped__)(operation, names, dtype, own, *how)
+
+
+@functools.lru_cache(maxsize=1024)
+def _checked_writing(
+    operation: Operation, names: Any, dtype: DType, own: tuple[bool, ...], rounding: Any, overflow: Any, warns: bool
+) -> tuple[Call, Write]:
+    is_step = operation.formula in (e.add, e.subtract)
+    kind = RANGE if operation.picks else WRITE if not any(own) else INCREMENT if is_step else UPDATE
+    how = Write(operation.name, float_rule(rounding), _checked(overflow), kind if warns else None, any(own))
+    return Call(operation, names, dtype, False, rounding, overflow), how
 
 
 def _tensor(x: Any) -> Tensor:
@@ -149,7 +168,11 @@ def _operands(operation: Operation, names: Sequence[str], given: Sequence[Any]) 
         if type(x) is QArray or type(x) is float:
             found.append(x if type(x) is QArray else None)
         elif i < operation.conditions:
-            truth = lifted(x) if graph.recorder() else checks.real_array(name, x).astype(bool, copy=False)
+            truth = (
+                lifted(x)
+                if graph.recorder() or type(x) is Plain
+                else checks.real_array(name, x).astype(bool, copy=False)
+            )
             found.append(truth._tensor if isinstance(truth, QArray) else Tensor.plain(View.borrow(truth)))
         elif is_number(x):
             is_wide = isinstance(x, (np.generic, Plain)) and np.promote_types(x.dtype, F32) != F32
@@ -199,7 +222,7 @@ def _where(condition: Any, *choices: Any) -> Any:
         return evaluate(operations.WHERE, {"condition": condition, "x": choices[0], "y": choices[1]})
     if graph.recorder():
         return wrap(ndarrays.picked(operations.WHERE, (condition, *choices))._tensor)
-    return np.where(condition != 0, *choices)
+    return NotImplemented if graph.active.get() else np.where(condition != 0, *choices)
 
 
 @handles(ON_DEVICE, "clip")

@@ -65,9 +65,10 @@ def _like(function: Handler, a: Any = None, *args: Any, **kwargs: Any) -> Any:
         if a.elastic and (
             is_blank or isinstance(fill, (QArray, StandIn)) or np.all(np.isfinite(fill) | np.isnan(fill) & holds_nan(a))
         ):
-            result = blank(job, fitting.blank(fitting.like(grid), shape), shape, True)
-            if not is_blank:
-                result[...] = fill
+            if is_blank:
+                return blank(job, fitting.blank(fitting.like(grid), shape), shape, True)
+            result = np.zeros_like(a, shape=shape)
+            result[...] = fill
             return result
         if not a.elastic and is_blank and not (grid.storage.is_shifted and function is np.zeros_like):
             return blank(job, grid, shape, False)

@@ -88,6 +88,8 @@ def _dot(function: Handler, a: Any, b: Any, out: Any = None) -> Any:
         if not any(map(is_quantized, (a, b))):  # here NumPy gives Python's numbers their own type
             a, b = lifted(a), lifted(b)
         return np.multiply(a, b, out=out)
+    if np.ndim(b) <= (2 if function is np.dot else 1) and np.shape(a)[-1] == np.shape(b)[0]:
+        return into(out, _matmul(a, b))
     return into(out, _tensordot(a, b, (-1, -2 if function is np.dot and np.ndim(b) > 1 else -1)))
 
 

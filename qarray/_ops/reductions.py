@@ -21,6 +21,7 @@ from .._formats.table import FLOAT32
 from .._ir import expr as e
 from .._ir import graph
 from .._ir.expr import F32, I32
+from .._ir.recording import Untraceable
 from .._ir.view import View
 from . import ndarrays
 
@@ -57,7 +58,7 @@ def _reduce(
     axes = tuple(sorted(normalize_axis_tuple(range(a.ndim) if axis is None else axis, a.ndim)))
     found = planned(_computed, a._tensor, name, axes, compute, details)
     result: Any = (
-        wrap(found) if isinstance(found, Tensor) else wrap(Tensor.plain(found)) if is_compiled else found.read()
+        wrap(found) if isinstance(found, Tensor) else wrap(Tensor.plain(found)) if graph.active.get() else found.read()
     )
     if is_compiled and dtype is not None:
         result = ndarrays.cast(result, dtype, copy=False)
@@ -199,6 +200,8 @@ def _skipping_nan(function: Handler, a: Any, *args: Any, **kwargs: Any) -> Any:
             found = plain(result._tensor.codes)
             Job.on("check", [result._tensor]).require(found.then(found.expr < 0), ValueError(complaint))
     elif result is not NotImplemented and complaint:
+        if graph.active.get():
+            raise Untraceable("a warning that depends on values")
         if is_position and np.any(result < 0):
             raise ValueError(complaint)
         # Infinities also give NaN, and only a float storage holds those.

@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from .._array import QArray, Scalar, dask, fallback, is_quantized, lifted, scatters, tables
-from .._array.handlers import ON_DEVICE, is_real
+from .._array import QArray, Scalar, calls, dask, fallback, is_quantized, lifted, recurring, scatters, tables
+from .._array.handlers import ON_DEVICE, is_real, named
 from .._ir import graph, operations
 from .._ir.operations import UFUNCS
 from .._ir.recording import StandIn
 from .._ir.writing import consistently
 from . import ndarrays
-from .elementwise import evaluate
-from .matmul import matmul
+from .elementwise import evaluate, gives_truth
 
 _ARRAYS_AND_NUMBERS = {QArray, float, int}.issuperset
 _REDUCTIONS: dict[Any, Any] = {
@@ -27,13 +26,20 @@ _REDUCTIONS: dict[Any, Any] = {
     np.logical_and: np.all,
 }
 
+# A float64 number is compared as it is, and some exponents have their own formulas.
+_ROUNDED = (float, int, np.float32, np.float64)
+calls.OPERANDS |= {ufunc: _ROUNDED[: 4 - gives_truth(x, ufunc.nin)] * (not x.conditions) for ufunc, x in UFUNCS.items()}
+calls.OPERANDS |= dict.fromkeys(named("power matmul dot matvec vecmat vecdot"), ()) | dict.fromkeys(
+    named("clip where"), _ROUNDED
+)
+
 
 def dispatch(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not kwargs and method == "__call__" and _ARRAYS_AND_NUMBERS(map(type, inputs)):  # the usual call
-        if ufunc in UFUNCS:
+    if not kwargs and method == "__call__" and ufunc in calls.OPERANDS:
+        if (found := calls.shortened(ufunc, inputs, kwargs, recurring.learn)) is not None:
+            return found
+        if ufunc in UFUNCS and _ARRAYS_AND_NUMBERS(map(type, inputs)):  # the usual call
             return _call(ufunc, inputs, None)
-        if ufunc is np.matmul:
-            return matmul(*inputs)
     outputs = kwargs.get("out", ())
     is_simple = len(kwargs) == len(outputs) == 1 and _ARRAYS_AND_NUMBERS(map(type, inputs + outputs))
     if is_simple and method == "__call__" and ufunc in UFUNCS:  # as from an in-place operator

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from .._array import Plain, QArray, lifted, wrap
-from .._array.handlers import REARRANGING, Handler, all_quantized, handles, handles_each, stand_in
+from .._array.handlers import PLANNED, REARRANGING, Handler, all_quantized, handles, handles_each, named, stand_in
 from .._array.writes import assign, mask_of
 from .._base import checks
 from .._base.checks import Array
@@ -21,13 +21,14 @@ from .._ir.writing import writes
 _ORIGIN = np.zeros(1, np.uint8)
 
 
-@handles_each(
-    REARRANGING,
-    "shape ndim size can_cast common_type result_type iscomplexobj isrealobj einsum_path "
-    "diag_indices_from tril_indices_from triu_indices_from",
-    passes="a x axis from_ to casting optimize arr k",
-)
+_OF_SHAPE = """shape ndim size can_cast common_type result_type iscomplexobj isrealobj einsum_path min_scalar_type
+diag_indices_from tril_indices_from triu_indices_from"""
+
+
+@handles_each(REARRANGING, _OF_SHAPE, passes="a x axis from_ to casting optimize arr k")
 def _of_shape(function: Handler, *args: Any, **kwargs: Any) -> Any:
+    if function is np.min_scalar_type and not args[0].ndim:
+        return NotImplemented
     return function(*map(stand_in, args), **{key: stand_in(value) for key, value in kwargs.items()})
 
 
@@ -208,3 +209,7 @@ def _shares(function: Handler, a: Any, b: Any, *args: Any, **kwargs: Any) -> boo
     line = as_strided(_ORIGIN, (max(x._tensor.codes.extent[1] for x in (a, b)) + 1,), (1,))
     views = (x._tensor.codes for x in (a, b))
     return function(*(as_strided(line[view.start :], view.shape, view.strides) for view in views), *args, **kwargs)
+
+
+# These give no new array, or write to one.
+PLANNED.difference_update(named(f"{_OF_SHAPE} real real_if_close copyto shares_memory may_share_memory"))

@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from .._base import tracing
+from .._base import notices, tracing
 from .._ir import losses
 from .._ir.buffer import Buffer
 from .._ir.plan import Builder, Launch, Lowering, Run
 from .._ir.primitives import Backend, Device, FloatProduct, Gemm, Primitive, Product, Reduction, Stage, outputs_of
-from . import boxed, operands
+from . import boxed, inline, operands
 
 DEVICE = Device("numpy", "NumPy reference", f"NumPy {np.__version__}")
 _BRIEF_WORK = 1 << 31
@@ -59,7 +59,7 @@ class Reference:
             return len(buffers) - 1
 
         layout = operands.with_buffers(primitive, number)
-        quiet = np.errstate(all="ignore")(boxed.bound(layout))
+        quiet = functools.partial(notices.quietly, boxed.bound(layout))
 
         def run(buffers: Sequence[Buffer]) -> None:
             if tracing.active.get() or tracing.counts.get() is not None:
@@ -69,7 +69,8 @@ class Reference:
 
         outputs, seen = outputs_of(primitive), [view.buffer for view in note.views] if note else []
         checked = run if note is None else _checking(run, note, outputs[0].size, len(buffers))
-        lowering.launch(op, "reference", layout, checked, [*buffers, *seen], outputs)
+        write = functools.partial(inline.write, layout, note) if inline.takes(layout) else None
+        lowering.launch(op, "reference", layout, checked, [*buffers, *seen], outputs, write)
 
     def chained(self, launches: Sequence[Launch]) -> list[Run]:
         return [launch.run_on for launch in launches]

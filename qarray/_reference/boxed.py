@@ -20,8 +20,9 @@ from .._ir.view import View, boxes
 from .operands import Box, evaluation, placed, slices, writer
 
 # Work goes in boxes of this many elements, so that temporaries stay small.
-_BOX = 1 << 16
+BOX = 1 << 16
 _FACTOR_BOX = 1 << 18
+_FLOAT32_DEPTH = 256  # float32 holds any sum of this many products of 8-bit steps
 
 Buffers = Sequence[Buffer]
 
@@ -51,12 +52,12 @@ def bound(primitive: Primitive) -> Run:
 def _finishing(stage: Stage, given: tuple[str, ...] = (), as_numbers: bool = False) -> Callable[..., None]:
     """It takes the buffers, and then the `given` variables; see `evaluation`."""
     (opened, store), shape = _storing(stage, given, as_numbers), stage.outputs[0].shape
-    if math.prod(shape) <= _BOX:
+    if math.prod(shape) <= BOX:
         return lambda buffers, *known: store(buffers, None, opened(buffers)(None, *known))
 
     def finish(buffers: Buffers, *known: Array) -> None:
         within = opened(buffers)
-        for box in boxes(shape, _BOX):
+        for box in boxes(shape, BOX):
             losses.current.size = math.prod(map(len, box))
             store(buffers, box, within(box, *(x[slices(x.shape, box)] for x in known)))
 
@@ -78,7 +79,7 @@ def _storing(stage: Stage, given: tuple[str, ...], as_numbers: bool = False) -> 
 
 def _reducing(reduction: Reduction) -> Run:
     shape, axes, folds, inputs, then, _ = reduction
-    keeps, is_small = len(axes) < len(shape), math.prod(shape) <= _BOX
+    keeps, is_small = len(axes) < len(shape), math.prod(shape) <= BOX
     opened = evaluation(tuple(fold.expr for fold in folds), inputs)
     finish = _finishing(then, tuple(fold.name for fold in folds), as_numbers=not keeps)
     ways: list[Any] = [(fold.op.numpy, fold.total_dtype, fold.identity, fold.expr.dtype.type) for fold in folds]
@@ -95,7 +96,7 @@ def _reducing(reduction: Reduction) -> Run:
             totals = folded(within(None), shape)
         else:
             totals = [np.full(reduction.kept * keeps, identity, wide) for _, wide, identity, _ in ways]
-            for box in boxes(shape, _BOX):
+            for box in boxes(shape, BOX):
                 for (ufunc, *_), total, found in zip(ways, totals, folded(within(box), tuple(map(len, box)))):
                     ufunc(part := total[slices(total.shape, box) or ...], found, out=part)
         finish(buffers, *[way[-1](total) for way, total in zip(ways, totals)])
@@ -115,9 +116,9 @@ def _sort(codes: View, out: View) -> None:
 
 def _select(keys: Expr, views: Mapping[str, View], shape: Shape, out: View, buffers: Buffers) -> None:
     values, n, k = _values(keys, views, buffers), shape[-1], out.shape[-1]
-    for rows in boxes(shape[:-1], max(_BOX // n, 1)):
+    for rows in boxes(shape[:-1], max(BOX // n, 1)):
         best = np.empty((*map(len, rows), 0), keys.dtype)
-        for (columns,) in boxes((n,), max(_BOX, 4 * k)):
+        for (columns,) in boxes((n,), max(BOX, 4 * k)):
             best = np.concatenate([best, values(*rows, columns)], -1)
             best = np.partition(best, -k)[..., -k:] if best.shape[-1] > k else best
         placed(out, buffers).indexed([*rows, range(k)]).write(np.sort(best)[..., ::-1])
@@ -130,16 +131,21 @@ def _multiplying(layout: Product, then: Stage) -> Run:
     def multiply(buffers: Buffers) -> None:
         product, within = placed(layout, buffers), opened(buffers)
         held = product.a.buffer.nbytes + product.b.buffer.nbytes + then.outputs[0].nbytes
-        for box, acc in _accumulators(product, min(max(held // 64, _BOX // 8), _FACTOR_BOX)):
+        for box, acc in _accumulators(product, min(max(held // 64, BOX // 8), _FACTOR_BOX)):
             store(buffers, box, within(box, acc))
 
     return multiply
 
 
+def exact_type(product: Product) -> Any:
+    """The floats that hold every sum of a product of one box."""
+    return np.float32 if product.has_8_bit_steps and product.depth <= _FLOAT32_DEPTH else np.float64
+
+
 def _accumulators(product: Product, budget: int) -> Iterator[tuple[Box, Array]]:
     """BLAS, on K blocks so short that every partial sum is an exact float."""
     shape, depth = product.shape, product.depth
-    real, k_block = (np.float32, 256) if product.has_8_bit_steps else (np.float64, 1 << 18)
+    real, k_block = (np.float32, _FLOAT32_DEPTH) if product.has_8_bit_steps else (np.float64, 1 << 18)
     a, b = product.a.read(), product.b.read()
     a_offset, b_offset = (
         np.zeros((1,) * len(shape), real) if view is None else np.array(view.read(), real, ndmin=len(shape))
@@ -169,7 +175,7 @@ def _float_product(product: FloatProduct, buffers: Buffers) -> Array:
     batch = np.broadcast_shapes((1,) * len(shape), *(view.shape for view in views.values()))[:-2]
     out = np.empty(shape, a.dtype)
     depth = range(a.shape[-1])
-    for *matrices, columns in boxes((*batch, shape[-1]), max(2 * _BOX // len(depth), 1)):
+    for *matrices, columns in boxes((*batch, shape[-1]), max(2 * BOX // len(depth), 1)):
         where = slices(batch, matrices)
         out[(*where, slice(None), slice(columns.start, columns.stop))] = a[where] @ right(*matrices, depth, columns)
     return out

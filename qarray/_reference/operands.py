@@ -20,6 +20,7 @@ from .._ir.evaluation import evaluator
 from .._ir.expr import Expr
 from .._ir.plan import Run, picker
 from .._ir.primitives import Select
+from .._ir.script import as_number, assign, is_plain
 from .._ir.view import View
 
 Box = Sequence[range]
@@ -53,10 +54,10 @@ def evaluation(
 ) -> Callable[[Sequence[Buffer]], Within]:
     """The `given` variables have no views. They are arrays, or with `as_numbers` single numbers, which are quicker."""
     read, tables = [name for name in e.names(exprs) if name not in given], e.tables(exprs)
-    plain = {name for name in read if name not in tables and _is_plain(views[name])}
+    plain = {name for name in read if name not in tables and is_plain(views[name])}
     numbers = [name for name in read if name in plain and views[name].size == 1]
     arrays = [name for name in read if name not in numbers]
-    elements = [(views[x].buffer, buffer.element_at(views[x].start, views[x].dtype, _as_number)) for x in numbers]
+    elements = [(views[x].buffer, buffer.element_at(views[x].start, views[x].dtype, as_number)) for x in numbers]
     readers, need_no_cut = [_reader(views[name], name in tables) for name in arrays], plain.issuperset(arrays)
     prepare = evaluator(exprs, (*numbers, *given * as_numbers))
     in_order = picker([[*arrays, *given].index(name) for name in e.names(exprs) if name not in numbers])
@@ -81,20 +82,11 @@ def evaluation(
     return opened
 
 
-def _is_plain(view: View) -> bool:
-    """Whether NumPy can stride over it as it lies."""
-    return view.dtype.kind != "V" and view.blocks is None
-
-
-def _as_number(element: Array) -> Any:
-    return element[0] if element.itemsize >= 4 else e.computed_dtype(element.dtype).type(element[0])
-
-
 def _reader(view: Any, is_table: bool) -> Run:
     """It gives the stored elements. Tables stay views, as do packed codes and positions, which grow when read."""
     if is_table or is_packed(view.dtype) or view.dtype == POSITION:
         return lambda buffers: placed(view, buffers).on_host()
-    if not _is_plain(view):
+    if not is_plain(view):
         return lambda buffers: placed(view, buffers).stored().read()
     (i, dtype, shape, *_), start, strides = view, view.start * view.dtype.itemsize, view.byte_strides
 
@@ -122,17 +114,12 @@ def _part(whole: Any, view: View, box: Box | None) -> Array:
 
 def writer(view: Any) -> Callable[..., None]:
     """It takes the buffers, a box or None for all the elements, their values, and any shift of the view's start."""
-    is_plain, layout = _is_plain(view), (view.shape, view.dtype, view.start * view.dtype.itemsize, view.byte_strides)
+    is_direct, layout = is_plain(view), (view.shape, view.dtype, view.start * view.dtype.itemsize, view.byte_strides)
 
     def write(buffers: Sequence[Buffer], box: Box | None, values: Any, shift: int = 0) -> None:
-        if box is None and is_plain and not shift:
-            return buffers[view.buffer].write(_assign, layout, values)
+        if box is None and is_direct and not shift:
+            return buffers[view.buffer].write(assign, *layout, values)
         target = placed(view, buffers)._replace(start=view.start + shift)
         return (target if box is None else target.indexed(box)).write(values)
 
     return write
-
-
-def _assign(memory: Array, layout: tuple[Any, ...], values: Any) -> None:
-    shape, dtype, start, strides = layout
-    np.ndarray(shape, dtype, memory, start, strides)[...] = np.asarray(values)

@@ -108,6 +108,7 @@ def test_planning_again_finds_what_a_key_leaves_out(device, monkeypatch):
         return Job.on("fill", [x]).full((3,), View.of(hidden[0], np.dtype(F32)))
 
     monkeypatch.setattr(planning, "REPLANS", True)
+    monkeypatch.setattr(planning.shortcuts, "HOT", 16)
     assert [planning.planned(work, x).read().tolist() for _ in range(2)] == [[1] * 3] * 2
     hidden[0] = 2
     with pytest.raises(AssertionError, match="not in its key"):
