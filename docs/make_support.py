@@ -30,7 +30,7 @@ def on_values() -> set[object]:
     public = [x for module in (np, np.linalg, np.fft) for name, x in vars(module).items() if name in module.__all__]
     overridable = get_overridable_numpy_array_functions()  # which has only those of the modules that are loaded
     found = {x for x in public if isinstance(x, np.ufunc) or (callable(x) and x in overridable)}
-    return found - {*UFUNCS, *handlers.ON_DEVICE, *handlers.REARRANGING, *tables.REFUSED}
+    return found - {*UFUNCS, *handlers.ON_DEVICE, *handlers.REARRANGING, *handlers.COUNTING, *tables.REFUSED}
 
 
 def page() -> str:
@@ -41,10 +41,15 @@ def page() -> str:
             + "\n\nLikewise, by a table of NumPy's values for one array of 8 bits or fewer, and otherwise by the "
             "device's own function:\n\n"
             + listed(name_of(ufunc) for ufunc, record in UFUNCS.items() if not record.basic)
-            + "\n\nReductions, products, gathers and joins:\n\n"
+            + "\n\nReductions, running sums, differences, products, gathers and joins:\n\n"
             + listed(set(map(name_of, handlers.ON_DEVICE)) - {"clip", "where"})
         ),
         "Rearranges codes, or needs only the shape": listed(map(name_of, handlers.REARRANGING)),
+        "Counts or sorts codes": (
+            "These give NumPy's own types. They work on the codes of an array of 16 bits or fewer that has one scale, "
+            "and `cov`\nand `corrcoef` also take a scale for each variable. Other arrays, and small ones, are "
+            "dequantized.\n\n" + listed(map(name_of, handlers.COUNTING))
+        ),
         "Computes on dequantized values": listed(map(name_of, on_values())),
     }
     refused = {name_of(function): reason for function, reason in tables.REFUSED.items()}
@@ -56,7 +61,7 @@ def page() -> str:
     head = (
         "# NumPy's functions\n\n"
         "Written by `docs/make_support.py` from the dispatch tables. [QArray and ndarray](numpy.md) says when a\n"
-        "function of the first two kinds falls back to the third.\n"
+        "function of the first two kinds is left to NumPy.\n"
     )
     return head + "".join(f"\n## {title}\n\n{text}\n" for title, text in sections.items())
 

@@ -31,7 +31,7 @@ LAYERS = {
         "drivers",
         "runtime",
         "registry map weights",
-        "reduce",
+        "reduce scan",
         "gemm float_gemm sort attention",
         "streamed float8",
         "families discovery",

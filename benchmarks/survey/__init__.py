@@ -55,6 +55,7 @@ def measure(suite: str, size: str, setup: Setup, seed: int, chosen: Sequence[str
         for line in wanted:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
+                warnings.filterwarnings("error", ".*qarray is (using|computing)")  # a kernel could not be built
                 rows += _timed(line, f"{line}  {storage} {'x'.join(map(str, floats['a'].shape))}", sides, peer, setup)
     yield from sorted(rows, key=lambda row: row.value)
     for kind in ("all", *sorted({row.note for row in rows})):

@@ -391,10 +391,10 @@ def _requantized(q: QArray, qtype: QType, rounding: str) -> QArray:
 
 def _indexed(q: QArray, key: Any) -> Any:
     tensor = q._tensor
-    if indexing.is_numpys(key) and (found := codes.gathered(tensor, lambda held: held[key])):
-        return wrap(found)
     if (mask := masking.mask_in(key, tensor.shape)) is not None and not graph.active.get():
         return wrap(masking.gather(tensor, mask))
+    if indexing.is_numpys(key) and (found := codes.gathered(tensor, lambda held: held[key])):
+        return wrap(found)
     index = parsed(key, tensor.shape)
     found = indexing.gather(tensor, index) if index.arrays else tensor.indexed(index.basic)
     if not index.is_element:

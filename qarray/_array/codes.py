@@ -21,7 +21,6 @@ from .._engine.planning import planned
 from .._engine.results import Write
 from .._engine.tensor import Tensor
 from .._ir import graph, losses, writing
-from .._ir.buffer import Buffer
 from .._ir.elements import is_packed, setter
 from .._ir.view import View
 
@@ -44,8 +43,7 @@ def gathered(x: Tensor, choose: Callable[[Array], Any]) -> Tensor | None:
     found = tracing.timed("gather", "numpy", "reference", lambda: choose(codes))
     if type(found) is not np.ndarray or not found.ndim:
         return None
-    is_new = found.flags.c_contiguous and not is_packed(x.codes.dtype) and not np.may_share_memory(found, codes)
-    return Tensor(View.over(found) if is_new else View.of(found, x.codes.dtype), x.grid)
+    return Tensor((View.of if np.may_share_memory(found, codes) else View.kept)(found, x.codes.dtype), x.grid)
 
 
 def set_element(array: Any, position: int, value: Any) -> bool:
@@ -80,31 +78,30 @@ def _code_of(x: Tensor, owner: Owner | None, value: Any) -> Any:
     return code if abs(steps) >= _PRECISE or abs(steps - round(steps)) <= abs(steps) / 8 else None
 
 
-def scattered(array: Any, value: Any, place: Callable[[Array, Any], None]) -> bool:
-    """Whether the write is done. `place` takes the array's codes and the value's, and checks its arguments first.
+def scattered(array: Any, value: Any, store: Callable[[View, View], None]) -> bool:
+    """Whether the write is done. `store` takes the array's codes and the value's, and checks its indices first.
 
-    `value` is a number, or a tensor that does not share the array's codes.
+    The array has one scale. `value` is a number, or a tensor that does not share the array's codes.
     """
 
     def write() -> bool:
-        x, owner = array._tensor, array._owner
-        if not are_at_hand(x) or (owner is not None and (owner.is_blank or type(x.buffers[0]) is not Buffer)):
+        x, owner, codes = array._tensor, array._owner, None
+        if owner is not None and owner.is_blank:
             return False
         losses.current.verdict = None
         if type(value) is not Tensor:
-            codes = _code_of(x, owner, value)
+            code = _code_of(x, owner, value)
+            codes = None if code is None else View.of(code, x.format.unpacked)
         elif x.format.is_uniform:
-            codes = planned(
-                _tried, x.restrided((), (), 0), value, elastic.large(x.format) if owner else _PRECISE
-            ).read()
-        else:
-            codes = planned(_rounded, x.restrided((), (), 0), value).read() if x.codes.dtype == np.float32 else None
+            codes = planned(_tried, x.restrided((), (), 0), value, elastic.large(x.format) if owner else _PRECISE)
+        elif x.codes.dtype == np.float32:
+            codes = planned(_rounded, x.restrided((), (), 0), value)
         counters = losses.current.verdict
         if codes is None or (
             counters and (counters.beyond or counters.not_finite or (owner is None and counters.error))
         ):
             return False
-        tracing.timed("scatter", "numpy", "reference", lambda: x.codes.change(lambda held: place(held, codes)))
+        store(x.codes, codes)
         if owner is None or (type(value) is Tensor and counters is None) or (type(value) is not Tensor and not value):
             return True
         return elastic.is_in_use(owner, counters)  # the only large values may have just been replaced
@@ -112,12 +109,21 @@ def scattered(array: Any, value: Any, place: Callable[[Array, Any], None]) -> bo
     return writing.in_turn(write)
 
 
+def by_numpy(place: Callable[[Array, Array], None]) -> Callable[[View, View], None]:
+    """A `store` for codes that are at hand."""
+
+    def store(codes: View, new: View) -> None:
+        tracing.timed("scatter", "numpy", "reference", lambda: codes.change(lambda held: place(held, new.read())))
+
+    return store
+
+
 def _tried(like: Tensor, source: Tensor, enough: float) -> View:
-    job = Job.on("assign", [source])
+    job = Job.on("assign", [like, source])
     out = Tensor(job.allocate(source.shape, like.format.unpacked), like.grid)
     job.store(results.written(job, results.values_of(out, source), out, out, Write("assign"), None, enough), out.codes)
     return out.codes
 
 
 def _rounded(like: Tensor, source: Tensor) -> View:
-    return results.requantize(Job.on("assign", [source]), source, like.grid).codes
+    return results.requantize(Job.on("assign", [like, source]), source, like.grid).codes

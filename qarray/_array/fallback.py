@@ -33,29 +33,8 @@ def run(
         writable("the output", target._tensor)
     stand_ins: dict[int, Array] = {}
 
-    def plain(value: Any) -> Any:
-        if isinstance(value, QArray):
-            if id(value) not in stand_ins:
-                stand_ins[id(value)] = value.dequantize()
-            return stand_ins[id(value)]
-        if isinstance(value, (list, tuple, deque)) or (
-            isinstance(value, np.ndarray) and value.dtype == object and value.ndim
-        ):
-            items = [plain(item) for item in value]
-            if any(new is not old for new, old in zip(items, value)):
-                return tuple(items) if isinstance(value, tuple) else items
-        return value
-
-    def restored(value: Any) -> Any:
-        if type(value) is tuple:
-            return tuple(map(restored, value))
-        own = next((target for target in targets if value is stand_ins[id(target)]), None)
-        if own is None and type(value) is np.ndarray and any(np.may_share_memory(value, x) for x in stand_ins.values()):
-            value.flags.writeable = False  # NumPy meant it as a view, and a write to it would be lost
-        return value if own is None else own
-
-    args, kwargs = plain(list(args)), {key: plain(value) for key, value in kwargs.items()}
-    before = [plain(target).copy() for target in targets]
+    args, kwargs = [_plain(x, stand_ins) for x in args], {key: _plain(x, stand_ins) for key, x in kwargs.items()}
+    before = [_plain(target, stand_ins).copy() for target in targets]
     result = tracing.timed(name, "numpy", "fallback", lambda: function(*args, **kwargs))
     for target, old in zip(targets, before):
         new = stand_ins[id(target)]
@@ -64,7 +43,33 @@ def run(
             target[...] = new
         else:
             target[changed] = new[changed]
-    return restored(result)
+    return _restored(result, targets, stand_ins)
+
+
+def _plain(value: Any, stand_ins: dict[int, Array]) -> Any:
+    if isinstance(value, QArray):
+        if id(value) not in stand_ins:
+            stand_ins[id(value)] = value.dequantize()
+        return stand_ins[id(value)]
+    if isinstance(value, (list, tuple, deque)) or (
+        isinstance(value, np.ndarray) and value.dtype == object and value.ndim
+    ):
+        items = [_plain(item, stand_ins) for item in value]
+        if any(new is not old for new, old in zip(items, value)):
+            return tuple(items) if isinstance(value, tuple) else items
+    return value
+
+
+def _restored(value: Any, targets: list[QArray], stand_ins: dict[int, Array]) -> Any:
+    if type(value) is tuple:
+        return tuple([_restored(item, targets, stand_ins) for item in value])
+    for target in targets:
+        if value is stand_ins[id(target)]:
+            return target
+    for values in stand_ins.values() if type(value) is np.ndarray else ():
+        if value is values or (value.base is not None and np.may_share_memory(value, values)):
+            value.flags.writeable = False  # NumPy meant it as a view, and a write to it would be lost
+    return value
 
 
 def changes(new: Array, old: Array) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 from .._ir import graph
 from .._ir.writing import consistently
 from . import QArray, calls, dask, fallback, recurring, scatters, tables
-from .handlers import COMPILED, ON_DEVICE, PLANNED, REARRANGING, named, parameters_of
+from .handlers import COMPILED, COUNTING, ON_DEVICE, PLANNED, REARRANGING, named, parameters_of
 
 _WRITE_THEIR_FIRST = set(named("copyto put putmask place put_along_axis fill_diagonal"))
 
@@ -24,7 +24,11 @@ def dispatch(function: Any, types: Iterable[type], args: tuple[Any, ...], kwargs
         return function(*args, **kwargs) if dask.register() else NotImplemented
     name = f"np.{function.__name__}"
     tables.check_allowed(function, name)
-    handler = ON_DEVICE.get(function) or REARRANGING.get(function) or (graph.active.get() and COMPILED.get(function))
+    handler = (
+        ON_DEVICE.get(function)
+        or REARRANGING.get(function)
+        or (COMPILED if graph.active.get() else COUNTING).get(function)
+    )
     if handler and (result := consistently(handler, args, kwargs)) is not NotImplemented:
         return result
     target = _written(function, args, kwargs)

@@ -20,8 +20,9 @@ H = TypeVar("H", bound=Handler)
 
 ON_DEVICE: dict[Any, Handler] = {}
 REARRANGING: dict[Any, Handler] = {}
-PLANNED: set[Any] = set()  # the functions of both
+COUNTING: dict[Any, Handler] = {}  # these take only some formats, and finish on the host
 COMPILED: dict[Any, Handler] = {}  # these make ndarrays, and so need a kernel only inside a compiled function
+PLANNED: set[Any] = set()  # those for which a whole eager call may become one graph
 
 
 def named(names: str) -> list[Any]:
@@ -38,7 +39,7 @@ def handles(table: dict[Any, Handler], names: str, passes: str = "") -> Callable
 
     def register(handler: H) -> H:
         table.update({function: guarded(function, handler, passes) for function in named(names)})
-        PLANNED.update(named(names) * (table is not COMPILED))
+        PLANNED.update(named(names) * (table is ON_DEVICE or table is REARRANGING))
         return handler
 
     return register
@@ -50,7 +51,7 @@ def handles_each(table: dict[Any, Handler], names: str, passes: str = "") -> Cal
     def register(handler: H) -> H:
         for function in named(names):
             table[function] = guarded(function, functools.partial(handler, function), passes)
-        PLANNED.update(named(names) * (table is not COMPILED))
+        PLANNED.update(named(names) * (table is ON_DEVICE or table is REARRANGING))
         return handler
 
     return register

@@ -10,10 +10,10 @@ import numpy as np
 from .._array.writes import scattered, writable
 from .._base import checks
 from .._base.checks import Array, Shape
-from .._engine import indexing
+from .._engine import indexing, masking
 from .._ir import graph
 from .._ir.view import dense_strides
-from . import QArray, fallback, is_number, is_quantized, source_for, wrap
+from . import QArray, codes, fallback, is_number, is_quantized, source_for, wrap
 
 # Positions cost several times what values do, so they pay only for a small share of a large array.
 _LEAST, _SHARE = 1 << 12, 8
@@ -49,13 +49,34 @@ def _on_codes(function: Any, args: list[Any], kwargs: Any, target: QArray) -> bo
     if not (is_quantized(value) or is_number(value) or (type(value) is np.ndarray and value.dtype == np.float32)):
         return False
     source = value if is_quantized(value) else wrap(source_for("value", value, tensor.format))
+    if function in (np.putmask, np.place) and is_number(value) and masking.mask_in(args[1], target.shape) is not None:
+        target[args[1]] = value
+        return True
 
     def place(held: Array, new: Any) -> None:
         if function is np.put and (*args[3:], kwargs.get("mode", "raise"))[0] == "raise":
             checks.in_bounds(np.asarray(args[1]), 0, held.size)  # NumPy would first write those before it
         function(held, *args[1:at], np.asarray(new, held.dtype), *args[at + 1 :], **kwargs)
 
-    return scattered(target, value, source, place)
+    if codes.are_at_hand(tensor):
+        return scattered(target, value, source, codes.by_numpy(place))
+    if not is_number(value) or kwargs or (found := _as_assignment(function, *args[:at], *args[at + 1 :])) is None:
+        return False
+    found[0][found[1]] = value
+    return True
+
+
+def _as_assignment(function: Any, target: QArray, *rest: Any) -> tuple[QArray, Any] | None:
+    """A view and a key, through which one number goes to the same elements."""
+    if function is np.fill_diagonal:
+        return (target, (np.arange(min(target.shape)),) * 2) if target.ndim == 2 and not rest else None
+    if type(indices := rest[0]) is not np.ndarray or indices.dtype.kind != "i":
+        return None
+    if function is np.put and len(rest) == 1 and target.flags.c_contiguous and not target._tensor.varying:
+        return target.reshape(-1), indices
+    if function is np.put_along_axis and len(rest) == 2 and rest[1] is not None and indices.ndim == target.ndim:
+        return target, indexing.along_axis(target.shape, *rest)
+    return None
 
 
 def _positions(shape: Shape, key: Any) -> Array | None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import _devices
 from .._base import checks, notices
-from .._base.checks import Array, Shape
+from .._base.checks import Shape
 from .._base.notices import Fault
 from .._engine import conversion, elastic, exact, indexing, masking, owners, results, single
 from .._engine.job import Job, plain
@@ -164,22 +164,22 @@ def assign(array: QArray, key: Any, value: Any, where: View | None = None) -> No
             return None
         return write(wrap(target), _ASSIGN, values_of, source, where=where)
     is_masked = source.size == 1 and tensor.codes.size > _devices.TINY and _as_mask(key, tensor) is not None
-
-    def place(held: Array, new: Any) -> None:
-        held[key] = new
-
-    if not (basic or is_masked) and type(value) in _NUMBERS and scattered(array, value, source, place, key):
-        return None
+    by_numpy = None
+    if not (basic or is_masked) and codes.are_at_hand(tensor) and indexing.is_numpys(key):
+        by_numpy = codes.by_numpy(lambda held, new: held.__setitem__(key, new))
+        if type(value) in _NUMBERS and scattered(array, value, source, by_numpy):
+            return None
     if source.size == 1 and source.ndim <= 1 and (chosen := _as_mask(key, tensor)):
         return write(array, _ASSIGN, values_of, source.reshape(()), where=chosen)
     mask = masking.mask_in(key, tensor.shape)
-    if mask is not None and array.elastic and _SPARSE * np.count_nonzero(mask) < mask.size:
+    count = 0 if mask is None else int(np.count_nonzero(mask))
+    if mask is not None and (_SPARSE * count < mask.size or source._tensor.format.holds_sums or not is_eager):
         mask = None
     index = parsed(key if mask is None else ..., tensor.shape)
     target = tensor.indexed(index.basic)
     if mask is None and not index.arrays and source._tensor.codes == target.codes:  # as at the end of `q[1:] += x`
         return None
-    shape = index.result_shape(target.shape) if mask is None else (int(np.count_nonzero(mask)),)
+    shape = index.result_shape(target.shape) if mask is None else (count,)
     while source.ndim > len(shape) and source.shape[0] == 1:
         source = source[0, ...]
     checks.broadcasts_to("value", source.shape, "the indexed array", shape)
@@ -190,22 +190,21 @@ def assign(array: QArray, key: Any, value: Any, where: View | None = None) -> No
         return write(wrap(target), _ASSIGN, values_of, source, where=where)
     if graph.recorder():
         raise Untraceable("assignment through an index array, which has no kernel")
-    if type(value) not in _NUMBERS and scattered(array, value, source, place, key):
+    if mask is not None:
+        spread = masking.spread(source._tensor.broadcast_to(shape), mask)
+        return write(array, _ASSIGN, values_of, spread, where=View.borrow(mask))
+    store = by_numpy or (lambda held, new: indexing.scatter(held.indexed(index.basic), index, new))
+    if not (by_numpy and type(value) in _NUMBERS) and 0 not in shape and scattered(array, value, source, store):
         return None
-    if mask is not None and array.elastic:
-        spread = np.zeros(mask.shape, np.float32)
-        spread[mask] = planned(conversion.dequantized, source._tensor).read()
-        return write(array, _ASSIGN, values_of, Tensor.plain(View.borrow(spread)), where=View.borrow(mask))
-    return writing.whole(None, lambda: _scatter(array, index, mask, source))
+    return writing.whole(None, lambda: _scatter(array, index, source))
 
 
-def scattered(array: QArray, value: Any, source: QArray, place: Callable[[Any, Any], None], key: Any = ()) -> bool:
-    """`codes.scattered`, for a value that has been checked as that `source`, and indices that are NumPy's own."""
-    if not codes.are_at_hand(tensor := array._tensor) or not indexing.is_numpys(key):
+def scattered(array: QArray, value: Any, source: QArray, store: Callable[[View, View], None]) -> bool:
+    """`codes.scattered`, for a value that has been checked as that `source`."""
+    buffer = (tensor := array._tensor).buffers[0]
+    if tensor.grid.blocks or source._held.buffers[0] is buffer or type(buffer) is SharedBuffer:
         return False
-    if source._held.buffers[0] is tensor.buffers[0] or type(tensor.buffers[0]) is SharedBuffer:
-        return False
-    return codes.scattered(array, value if type(value) in _NUMBERS else source._tensor, place)
+    return codes.scattered(array, value if type(value) in _NUMBERS else source._tensor, store)
 
 
 def mask_of(where: Any, shape: Shape, name: str = "out") -> View | None:
@@ -232,17 +231,15 @@ def _as_mask(key: Any, tensor: Tensor) -> View | None:
     return mask.indexed([*map(range, key.shape), *[None] * (len(tensor.shape) - key.ndim)])
 
 
-def _scatter(array: QArray, index: indexing.Index, mask: Any, source: QArray) -> None:
+def _scatter(array: QArray, index: indexing.Index, source: QArray) -> None:
     if (owner := array._owner) is not None:
         owners.own(owner)
         return elastic.scatter(owner, array._tensor, index, source._tensor)
     tensor = array._tensor
-    chosen = indexing.gather(tensor, index) if mask is None else masking.gather(tensor, mask)
+    chosen = indexing.gather(tensor, index)
     # The array's buffer, in one layout for all its views, tells whether small values are a loss.
     planned(_assigned, chosen, source._tensor, tensor.codes._replace(shape=(), strides=(), start=0))
-    if mask is None:
-        return indexing.scatter(tensor.codes.indexed(index.basic), index, chosen.codes)
-    return indexing.written(tensor.codes, mask, chosen.codes.read())
+    return indexing.scatter(tensor.codes.indexed(index.basic), index, chosen.codes)
 
 
 def _update(element: QArray, source: QArray, value: float) -> None:

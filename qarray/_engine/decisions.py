@@ -80,9 +80,9 @@ def place_of_integers(x: Array, storage: Format, is_symmetric: bool) -> tuple[in
     return storage.anchor, intercept
 
 
-def magnitude(number: Array) -> tuple[Array | None, bool]:
-    """Its opposite if it is negative, and whether it is."""
-    return (np.asarray(-number), True) if float(number) < 0 else (None, False)
+def magnitude(number: Array) -> tuple[Array, bool]:
+    """Its size, and whether it is negative."""
+    return abs(number[()]), float(number) < 0
 
 
 def has_code(storage: Format, number: Array, scale: Array, offset: Any, intercept: Any) -> tuple[bool]:

@@ -50,8 +50,7 @@ def attempt(job: Job, operation: Operation, operands: Sequence[Tensor], shape: S
     if ufunc in SHIFTS:
         flips = a.format.is_plain and ufunc is np.subtract
     else:
-        opposite, flips = graph.on_host(decisions.magnitude, number)
-        number = opposite or number
+        number, flips = graph.on_host(decisions.magnitude, number)
     if (grid := by_number(x, ufunc, number)) is None:
         return None
     return (negated if flips else copied)(job, Tensor(x.codes, grid))

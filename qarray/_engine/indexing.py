@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import _devices
 from .._base import tracing
 from .._base.checks import Array, Shape, axis_of, broadcast, in_bounds
 from .._ir import expr as e
 from .._ir import graph, writing
 from .._ir.elements import is_packed
-from .._ir.expr import I64
+from .._ir.expr import BOOL, I64
+from .._ir.primitives import Stage
 from .._ir.recording import Untraceable
 from .._ir.view import View
 from .job import Formula, Job, plain
@@ -251,15 +253,46 @@ def _gathered(table: Tensor, start: View, rest: tuple[Shape, Shape], shape: Shap
 
 
 def scatter(codes: View, index: Index, chosen: View) -> None:
-    """The opposite of `gather`, for the view after `index.basic`. On the host, where the last of equal indices wins."""
+    """The opposite of `gather`, for the view after `index.basic`. The last of equal indices wins."""
     picked = next(iter(index.arrays.values())).ndim
-    source = np.moveaxis(chosen.read(), range(index.position, index.position + picked), range(picked))
     others = [axis for axis in range(codes.ndim) if axis not in index.arrays]
-    written(codes.transposed([*index.arrays, *others]), tuple(index.arrays.values()), source)
-
-
-def written(codes: View, where: Any, source: Array) -> None:
-    write = functools.partial(codes.write, source, where)
+    middle = range(index.position, index.position + picked)
+    chosen = chosen.broadcast_to(index.result_shape(codes.shape))
+    chosen = chosen.transposed([*middle, *(axis for axis in range(chosen.ndim) if axis not in middle)])
+    if chosen.size and not is_packed(codes.dtype) and not _devices.leaves_to_numpy(codes):
+        start = _starts(index, codes.strides, dict.fromkeys(index.arrays, 1)).broadcast_to(chosen.shape[:picked])
+        wins = _last_of_each(start.read()) if any(chosen.strides[:picked]) else np.True_
+        rest = (*[0] * picked, *(codes.strides[axis] for axis in others))
+        given = [
+            view.indexed([*map(range, view.shape), *[None] * len(others)])
+            for view in (start, View.borrow(np.asarray(wins)))
+        ]
+        target = Tensor.plain(codes._replace(shape=(), strides=()))
+        writing.whole(codes.buffer, lambda: planned(_scattered, target, chosen, *given, rest))
+        return
+    source = chosen.read()
+    write = functools.partial(codes.transposed([*index.arrays, *others]).write, source, tuple(index.arrays.values()))
     tracing.timed(
         "scatter", "numpy", "reference", lambda: writing.whole(codes.buffer, write, not is_packed(codes.dtype))
     )
+
+
+def _last_of_each(positions: Array) -> Array:
+    """Marks those that no later one equals."""
+    flat, order = positions.reshape(-1) - positions.min(), np.arange(positions.size)
+    if (span := int(flat.max()) + 1) > 16 * flat.size:
+        span, flat = flat.size, np.unique(flat, return_inverse=True)[1]
+    latest = np.empty(span, np.intp)
+    latest[flat] = order
+    return (latest[flat] == order).reshape(positions.shape)
+
+
+def _scattered(target: Tensor, chosen: View, start: View, wins: View, rest: Shape) -> View:
+    at, codes = e.variable("start", I64) + e.variable("rest", I64), plain(chosen)
+    inputs = {"start": start, "rest": View.counting(chosen.shape, rest), "wins": wins}
+    stored = codes.then(e.placed(codes.expr, at, e.variable("wins", BOOL)), inputs)
+    out = target.codes.broadcast_to(chosen.shape)
+    Job.on("scatter", [target, chosen], out=Tensor.plain(out)).map(
+        "scatter", Stage((stored.expr,), (out,), stored.inputs)
+    )
+    return target.codes

@@ -1,4 +1,4 @@
-"""Indexing by a large mask of the array's own shape, piece by piece: its indices would outweigh the codes."""
+"""Indexing by a large mask of the array's own shape, on the device: its indices would outweigh the codes."""
 
 from __future__ import annotations
 
@@ -6,42 +6,50 @@ from typing import Any
 
 import numpy as np
 
+from .. import _devices
 from .._base.checks import Array, Shape
 from .._ir.elements import on_host
-from .._ir.view import View, boxes
-from . import indexing
+from .._ir.view import View
+from . import conversion, indexing, scans
 from .job import Job, plain
+from .planning import planned
 from .tensor import Tensor
-
-_PIECE = 1 << 18
 
 
 def mask_in(key: Any, shape: Shape) -> Array | None:
-    """The mask, if that is all the key holds, and it takes more than one piece."""
+    """The mask, if that is all the key holds, and it is large."""
     mask = key[0] if type(key) is tuple and len(key) == 1 else key
     is_whole = isinstance(mask, np.ndarray) and mask.dtype == bool and mask.shape == shape
-    return np.asarray(mask) if is_whole and mask.size > _PIECE else None
+    return np.asarray(mask) if is_whole and mask.size > _devices.TINY else None
 
 
 def gather(tensor: Tensor, mask: Array) -> Tensor:
     """What `indexing.gather` gives."""
-    job, grid, count = Job.on("gather", [tensor]), tensor.grid, int(np.count_nonzero(mask))
-    if not count:
+    if not (count := int(np.count_nonzero(mask))):
         return indexing.gather(tensor, indexing.parse(mask, mask.shape))
-    if not grid.blocks and mask.flags.c_contiguous and (flat := tensor.codes.try_reshape((mask.size,))):
-        tensor, mask = Tensor(flat, grid), mask.reshape(-1)  # NumPy finds one index many times faster than several
-    codes, done = job.allocate((count,), tensor.codes.dtype), 0
-    varying = list(grid.parameters.values()) if tensor.varying else []
-    parameters = [np.empty(count, on_host(view.dtype)) for view in varying]
-    for box in boxes(mask.shape, _PIECE):
-        part = mask[tuple(slice(span.start, span.stop) for span in box)]
-        if not part.any():
-            continue
-        piece = indexing.gather(tensor.indexed(box), indexing.parse(part, part.shape))
-        start, done = done, done + piece.shape[0]
-        job.store(plain(piece.codes), codes.sliced(0, start, done))
-        for whole, view in zip(parameters, piece.grid.parameters.values()):
-            whole[start:done] = view.read()
-    if parameters:
-        return Tensor(codes, grid.changed(lambda view: View.of(parameters.pop(0), view.dtype), (1,)))
-    return Tensor(codes, piece.grid)
+    chosen, grid = View.borrow(mask.reshape(-1)), tensor.grid
+    grain = 1 << max(count.bit_length() - 5, 5)  # so that a few plans serve for all counts
+
+    def taken(view: View) -> View:
+        return planned(_taken, tensor, view.broadcast_to(mask.shape), chosen, count + -count % grain).sliced(
+            0, 0, count
+        )
+
+    if not tensor.varying:
+        return Tensor(taken(tensor.codes), grid.changed(lambda view: view, ()))
+    return Tensor(taken(tensor.codes), grid.changed(lambda view: taken(grid.spread(view, mask.shape)), (1,)))
+
+
+def _taken(array: Tensor, view: View, mask: View, room: int) -> View:
+    job = Job.on("gather", [array])
+    flat = None if view.blocks else view.try_reshape(mask.shape)
+    flat = flat or job.compute(plain(view), on_host(view.dtype)).reshape(mask.shape)
+    found = scans.compacted(job, flat, mask, room)
+    return job.compute(plain(found), view.dtype) if found.dtype != view.dtype else found
+
+
+def spread(source: Tensor, mask: Array) -> Tensor:
+    """Float32 values in the mask's shape, which where it is true are those of a vector."""
+    floats = planned(conversion.dequantized, source)
+    found = planned(scans.expanded, Tensor.plain(floats._replace(shape=(), strides=())), View.borrow(mask.reshape(-1)))
+    return Tensor.plain(found.reshape(mask.shape))

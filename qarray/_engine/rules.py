@@ -17,9 +17,10 @@ from .._formats.table import FLOAT32, FORMATS, INT32
 from .._ir import expr as e
 from .._ir import graph
 from .._ir.operations import CLIP, Operation
+from .._ir.view import View
 from . import decisions, results
 from .grid import Fit, Grid, usual
-from .job import Formula, Job, float_type
+from .job import Formula, Job, float_type, plain
 from .tensor import Tensor
 
 
@@ -46,6 +47,14 @@ def finished(
     """An inexact function of `x` alone, rounded onto the target if one is named."""
     result = results.quantize(job, real, target or inexact([x], blocks), rule)
     return result if target else results.shadowed(job, real, result)
+
+
+def of_floats(job: Job, found: View, operands: Sequence[Tensor]) -> Tensor:
+    """An inexact result of those operands, which has been computed in their float type."""
+    target = inexact(operands)
+    if isinstance(target, Grid) and target.storage.dtype == found.dtype:
+        return Tensor(found, target)
+    return results.shadowed(job, plain(found), results.quantize(job, plain(found), target))
 
 
 def of_product(factors: Sequence[Tensor], bias: Tensor | None = None) -> Grid | None:

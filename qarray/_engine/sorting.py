@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from .._ir import graph
+from .._ir.expr import I64
 from .._ir.primitives import Sort
-from .._ir.view import dense_strides, inverse
+from .._ir.view import View, dense_strides, inverse
 from . import decisions, ranking
 from .job import Job, plain
 from .tensor import Tensor
@@ -23,11 +24,32 @@ def rises(x: Tensor) -> bool:
 
 
 def takes(x: Tensor) -> bool:
-    return _is_counted(x) or is_ranked(x)
+    return is_counted(x) or is_ranked(x)
 
 
-def _is_counted(x: Tensor) -> bool:
+def is_counted(x: Tensor) -> bool:
     return not x.format.is_float and x.format.is_ordered and x.format.bits <= 8 and x.codes.size > 0
+
+
+def is_quick(x: Tensor, axis: int | None) -> bool:
+    """Whether sorting it, or all of it with None, takes less than NumPy's partition of its values."""
+    is_even = not x.varying if axis is None else axis not in x.varying
+    return (is_even and x.format.is_ordered and not x.format.is_float and x.format.bits <= 16) or is_ranked(x)
+
+
+def counts_order(x: Tensor) -> bool:
+    return not x.format.is_float and x.format.is_ordered and x.format.bits <= 16 and 0 < x.codes.size < 2**32
+
+
+def order_along(x: Tensor, axis: int) -> View:
+    """The stable order of codes for which it `counts_order`, on any device but a GPU."""
+    job, order = Job.on("argsort", [x]), (*range(axis), *range(axis + 1, len(x.shape)), axis)
+    rows, dtype = x.codes.transposed(order), x.format.in_bytes.dtype
+    if rows.dtype != dtype or not rows.is_dense:
+        rows = job.compute(plain(rows), dtype)
+    out, flat = job.allocate(rows.shape, I64), (rows.size // x.shape[axis], x.shape[axis])
+    graph.add(job.backend, job.op, Sort(rows.reshape(flat), out.reshape(flat)))
+    return out.transposed(inverse(order))
 
 
 def sorted_along(x: Tensor, axis: int) -> Tensor:
@@ -35,7 +57,7 @@ def sorted_along(x: Tensor, axis: int) -> Tensor:
     job, dtype = Job.on("sort", [x]), x.format.in_bytes.dtype
     order = (*range(axis), *range(axis + 1, len(x.shape)), axis)
     rows = x.codes.transposed(order)
-    if not _is_counted(x):
+    if not is_counted(x):
         ranks = ranking.top(job, x.transposed(order), x.shape[axis], largest=False)
         out = job.allocate(x.shape, x.codes.dtype)
         job.store(ranking.picked(rows, ranks.expr, ranks.inputs), out.transposed(order))

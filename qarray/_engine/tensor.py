@@ -17,7 +17,6 @@ from .._ir.view import Key, View, matched_axes
 from . import decisions
 from .grid import Grid, parameter_shape
 
-
 # These skip the constructors' Python code.
 _view, _new = functools.partial(tuple.__new__, View), object.__new__
 

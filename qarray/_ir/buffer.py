@@ -104,7 +104,7 @@ class Buffer:
             memory = self.memory
             if self.host is None:
                 assert memory is not None
-                if self.nbytes > _KEEP_BYTES:
+                if self.nbytes > _KEEP_BYTES and not memory.shares_host:
                     found = memory.download(self.handle, start, stop)
                 else:
                     self.host = memory.download(self.handle, 0, self.nbytes)

@@ -25,7 +25,7 @@ class Op:
     """One scalar operation, as NumPy computes it and as OpenCL C does.
 
     In `c`, `{0}`, `{1}`... are the arguments, `{T}` is the result's scalar type.
-    The capitalised macros are those of `vector.cl`, `library.cl` and `division.cl` in `cl/codegen`.
+    The capitalised macros are those of `vector.cl`, `library.cl`, `elementary.cl` and `division.cl` in `cl/codegen`.
     """
 
     name: str
@@ -136,9 +136,20 @@ def constant(value: float, dtype: DType) -> Expr:
     return _node(None, (), dtype, value=dtype.type(value))
 
 
-def lookup(name: str, dtype: DType, position: Expr) -> Expr:
-    """The element that lies `position` elements after the 0-d view `name` in its buffer."""
-    return _node(LOOKUP, (position,), computed_dtype(dtype), name=name)
+def lookup(name: str, dtype: DType, position: Expr, count: int | None = None) -> Expr:
+    """The element that lies `position` elements after the 0-d view `name` in its buffer.
+
+    With a `count`, the table has that many float32 elements, a power of two up to 256, and positions are int32.
+    """
+    return _node(LOOKUP, (position,), computed_dtype(dtype), name, count and np.int32(count))
+
+
+def placed(value: Expr, position: Expr, condition: Expr) -> Expr:
+    """As a stage's only expression: `value`, stored where the condition holds, so many elements after the output's start.
+
+    The output has whole bytes, and strides of 0. Elements that are stored in one place must be equal.
+    """
+    return _node(PLACED, (value, position.to(I64), condition), value.dtype)
 
 
 def shifted(value: Expr, distance: Expr) -> Expr:
@@ -202,9 +213,14 @@ def renamed(roots: tuple[Expr, ...], new_names: tuple[str, ...]) -> tuple[Expr, 
     return tuple(new[root] for root in roots)
 
 
+# Those that `cl/codegen/elementary.cl` has.
+_ELEMENTARY = "exp exp2 expm1 log log2 log10 log1p pow cbrt sin cos tan sinh cosh tanh atan atan2 atanh"
+
+
 @functools.cache
 def library(ufunc: np.ufunc, c_name: str) -> Op:
-    call = f"CALL({{T}}, {c_name}, {{0}})" if ufunc.nin == 1 else f"CALL_2({{T}}, {c_name}, {{0}}, {{1}})"
+    macro = "OWN" if c_name in _ELEMENTARY.split() else "CALL"
+    call = f"{macro}({{T}}, {c_name}, {{0}})" if ufunc.nin == 1 else f"{macro}_2({{T}}, {c_name}, {{0}}, {{1}})"
     return Op(ufunc.__name__, ufunc, call, built_in=c_name)
 
 
@@ -242,6 +258,7 @@ def _comparison(ufunc: np.ufunc, symbol: str) -> Op:
 CASTS = {dtype: _cast(dtype) for dtype in (I32, I64, F32, F64)}
 LOOKUP = Op("lookup", np.take, "")
 SHIFTED = Op("shifted", lambda value, _: value, "{0}")
+PLACED = Op("placed", lambda value, *_: value, "{0}")
 _SELECT = Op("select", np.where, "SELECT({T}, {0}, {1}, {2})")
 
 add = Op("add", np.add, "{0} + {1}")

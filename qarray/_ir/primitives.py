@@ -11,7 +11,7 @@ import numpy as np
 from .._base.checks import Shape
 from . import expr as e
 from .buffer import Buffer
-from .elements import on_host
+from .elements import bits_of, on_host
 from .expr import I32, I64, DType, Expr
 from .losses import Note
 from .view import View
@@ -143,10 +143,22 @@ class Select(NamedTuple):
 
 
 class Sort(NamedTuple):
-    """Each row of `codes` in ascending order. Both views are dense matrices of bytes, and `out` starts its buffer."""
+    """Each row of `codes` in ascending order. Both views are dense matrices, and `out` starts its buffer.
+
+    The codes are bytes. Or `out` is int64, and gets their columns in a stable order; then the codes may have 16 bits,
+    a row has under 2**32, and the device is no GPU.
+    """
 
     codes: View
     out: View
+
+
+class Count(NamedTuple):
+    """How many of the `codes`, which have up to 16 bits, equal each integer from `low` up. `out` is dense, and int64."""
+
+    codes: View
+    out: View
+    low: int
 
 
 class Mapper(Protocol):
@@ -281,6 +293,32 @@ class Gemm(NamedTuple):
     product: Product | FloatProduct
     then: Stage
 
+    def as_reduction(self) -> Reduction:
+        """For matrices of one row or one column, with one summed axis and no border."""
+        product, is_column = self.product, self.product.shape[-1] == 1
+        if isinstance(product, Product):
+            inputs = {"a": product.a, "b": product.b}
+            inputs = inputs if is_column else {name: view.swapped() for name, view in inputs.items()}
+            a, b = (e.variable(name, I32) for name in inputs)
+            a, b = (
+                x if offset is None else x - e.variable(f"{x.name}_offset", I32)
+                for x, offset in zip((a, b), product[2:4])
+            )
+            inputs |= {f"{name}_offset": view for name, view in zip("ab", product[2:4]) if view is not None}
+            is_short = bits_of(product.a.dtype) + bits_of(product.b.dtype) <= 24 and not product.far_offsets
+            term = (a * b).to(product.acc.dtype) if is_short else a.to(I64) * b.to(I64)
+        else:
+            values, left = product.left
+            turned = {name: _swapped(view) for name, view in (product.inputs if is_column else left).items()}
+            inputs, term = {**left, **product.inputs, **turned}, values.to(product.b.dtype) * product.b
+        *batch, rows, columns = product.shape
+        shape = (*batch, rows, product.depth) if is_column else (*batch, product.depth, columns)
+        return Reduction(shape, (len(batch) + is_column,), (Fold("acc", e.add, term),), inputs, self.then)
+
+
+def _swapped(view: View) -> View:
+    return view.broadcast_to((1,) * (2 - view.ndim) + view.shape).swapped()
+
 
 class Term(NamedTuple):
     """An operand that is an expression, and so never exists in full. The inputs broadcast to `shape`."""
@@ -292,6 +330,18 @@ class Term(NamedTuple):
     @property
     def views(self) -> list[View]:
         return [self.inputs[name] for name in e.names((self.expr,))]
+
+
+class Scan(NamedTuple):
+    """`acc` is the running sum of the terms along an axis, up to and with each element."""
+
+    terms: Term
+    axis: int
+    then: Stage
+
+    @property
+    def acc(self) -> Expr:
+        return e.variable("acc", self.terms.expr.dtype)
 
 
 CAUSAL = (None, "upper_left", "lower_right")
@@ -332,11 +382,11 @@ class Attention(NamedTuple):
 
 
 # A stage by itself is evaluated at every element. No primitive has an empty result or sum.
-Primitive = Stage | Reduction | Select | Sort | Gemm | Attention
+Primitive = Stage | Reduction | Scan | Select | Sort | Count | Gemm | Attention
 
 
 def outputs_of(primitive: Primitive) -> tuple[View, ...]:
-    if isinstance(primitive, (Select, Sort)):
+    if isinstance(primitive, (Select, Sort, Count)):
         return (primitive.out,)
     return (primitive if isinstance(primitive, Stage) else primitive.then).outputs
 

@@ -57,6 +57,11 @@ class View(NamedTuple):
         return tuple.__new__(View, (buffer, array.dtype, shape, dense_strides(shape), 0, None))
 
     @staticmethod
+    def kept(array: Array, dtype: DType) -> View:
+        """Like `of`, for an array that nothing else holds."""
+        return View.over(array) if array.flags.c_contiguous and array.dtype == dtype else View.of(array, dtype)
+
+    @staticmethod
     def counting(shape: Shape, strides: Shape) -> View:
         """int64 elements that take no memory: element `i` is `sum(i * strides)`."""
         return View(_NOTHING, elements.POSITION, shape, strides)
@@ -200,7 +205,7 @@ class View(NamedTuple):
         memory = self.buffer.read(0, self.buffer.nbytes)
         if elements.is_packed(self.dtype):
             return elements.get_packed(memory, np.asarray(positions + self.start), self.dtype)
-        found = memory.view(self.dtype)[positions + self.start]
+        found = memory.view(self.dtype).take(positions + self.start if self.start else positions)
         return elements.widened(np.asarray(found)) if elements.is_narrow(self.dtype) else found
 
     @property

@@ -1,7 +1,7 @@
 """Importing this registers the handlers of NumPy's functions, and connects QArray to them."""
 
 from .._array import QArray, dask, functions, recurring, writes
-from . import filling, gathers, joins, products, reductions, ufuncs, views  # noqa: F401
+from . import composites, filling, gathers, joins, products, reductions, statistics, ufuncs, views  # noqa: F401
 
 QArray._assign = staticmethod(writes.assign)
 QArray._ufunc = staticmethod(ufuncs.dispatch)

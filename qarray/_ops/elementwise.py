@@ -210,7 +210,10 @@ def _by_table(operation: Operation, operands: Sequence[Tensor]) -> Formula | Non
     (table,) = graph.on_host(decisions.table, operation, *given)
     rows = np.arange(0, table.size, count).reshape(grid.scale.shape) - x.format.low
     found = plain(x.codes)
-    views = {"table": table._replace(shape=(), strides=()), "row": grid.spread(View.of(rows, I32), x.shape)}
+    views = {"table": table._replace(shape=(), strides=())}
+    if not grid.blocks:
+        return found.then(e.lookup("table", F32, found.expr - x.format.low, count), views)
+    views["row"] = grid.spread(View.of(rows, I32), x.shape)
     return found.then(e.lookup("table", F32, found.expr + e.variable("row", I32)), views)
 
 

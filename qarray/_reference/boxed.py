@@ -15,7 +15,20 @@ from .._ir import losses
 from .._ir.buffer import Buffer
 from .._ir.expr import Expr
 from .._ir.plan import Run
-from .._ir.primitives import Attention, FloatProduct, Gemm, Primitive, Product, Reduction, Select, Sort, Stage
+from .._ir.primitives import (
+    Attention,
+    Count,
+    FloatProduct,
+    Fold,
+    Gemm,
+    Primitive,
+    Product,
+    Reduction,
+    Scan,
+    Select,
+    Sort,
+    Stage,
+)
 from .._ir.view import View, boxes
 from .operands import Box, evaluation, placed, slices, writer
 
@@ -37,6 +50,10 @@ def bound(primitive: Primitive) -> Run:
         return functools.partial(_select, *primitive)
     if isinstance(primitive, Sort):
         return lambda buffers: _sort(*placed(primitive, buffers))
+    if isinstance(primitive, Count):
+        return lambda buffers: _count(*placed(primitive, buffers))
+    if isinstance(primitive, Scan):
+        return _scanning(primitive)
     if isinstance(primitive, Gemm) and isinstance(primitive.product, Product):
         return _multiplying(primitive.product, primitive.then)
     finish = _finishing(primitive.then, ("acc",))
@@ -66,6 +83,10 @@ def _finishing(stage: Stage, given: tuple[str, ...] = (), as_numbers: bool = Fal
 
 def _storing(stage: Stage, given: tuple[str, ...], as_numbers: bool = False) -> tuple[Any, Callable[..., None]]:
     """The stage's `evaluation`, and the function that stores its results. The last of those are outputs' shifts."""
+    if stage.exprs[0].op is e.PLACED:
+        return evaluation(stage.exprs[0].args, stage.inputs, given, as_numbers), functools.partial(
+            _place, stage.outputs[0]
+        )
     shifts = {i: expr.args[1] for i, expr in enumerate(stage.exprs) if expr.op is e.SHIFTED}
     exprs = (*stage.exprs, *shifts.values())
     ways = [(i, writer(view), exprs.index(shifts[i]) if i in shifts else None) for i, view in enumerate(stage.outputs)]
@@ -75,6 +96,12 @@ def _storing(stage: Stage, given: tuple[str, ...], as_numbers: bool = False) -> 
             write(buffers, box, results[i], 0 if shift is None else int(results[shift]))
 
     return evaluation(exprs, stage.inputs, given, as_numbers), store
+
+
+def _place(out: View, buffers: Buffers, box: Box | None, results: Sequence[Any]) -> None:
+    values, positions, chosen = np.broadcast_arrays(*results)
+    at, target = positions[chosen] + out.start, placed(out, buffers).buffer
+    target.write(lambda memory: memory.view(out.dtype).__setitem__(at, values[chosen]))
 
 
 def _reducing(reduction: Reduction) -> Run:
@@ -111,7 +138,30 @@ def _values(expr: Expr, views: Mapping[str, View], buffers: Buffers) -> Callable
 
 
 def _sort(codes: View, out: View) -> None:
-    out.write(np.sort(codes.read(), kind="stable"))  # which for bytes is a radix sort
+    out.write((np.argsort if out.dtype == e.I64 else np.sort)(codes.read(), kind="stable"))  # which is a radix sort
+
+
+def _count(codes: View, out: View, low: int) -> None:
+    pieces = (codes.indexed(box).read().astype(np.intp).ravel() for box in boxes(codes.shape, 16 * BOX))
+    out.write(sum(np.bincount(piece - low, minlength=out.size) for piece in pieces))  # type: ignore[arg-type]
+
+
+def _scanning(scan: Scan) -> Run:
+    """Floats are summed in float64. Each box starts from the last sums of the one before it along the axis."""
+    (inputs, expr, shape), axis, (opened, store) = scan.terms, scan.axis, _storing(scan.then, ("acc",))
+    wide, terms = Fold("", e.add, expr).total_dtype, evaluation((expr,), inputs)
+
+    def run(buffers: Buffers) -> None:
+        within, values = opened(buffers), terms(buffers)
+        carried = np.zeros((*shape[:axis], 1, *shape[axis + 1 :]), wide) if math.prod(shape) > BOX else None
+        for box in boxes(shape, BOX):
+            sums = np.cumsum(np.broadcast_to(values(box)[0], tuple(map(len, box))), axis, wide)
+            if carried is not None:
+                sums += (last := carried[slices(carried.shape, box)])
+                last[...] = sums.take([-1], axis)
+            store(buffers, box, within(box, sums.astype(expr.dtype, copy=False)))
+
+    return run
 
 
 def _select(keys: Expr, views: Mapping[str, View], shape: Shape, out: View, buffers: Buffers) -> None:

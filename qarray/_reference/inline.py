@@ -14,7 +14,7 @@ from .._ir import losses
 from .._ir.elements import on_host
 from .._ir.evaluation import Translation
 from .._ir.expr import DType, Expr
-from .._ir.primitives import FloatProduct, Gemm, Primitive, Product, Reduction, Stage, outputs_of
+from .._ir.primitives import FloatProduct, Fold, Gemm, Primitive, Product, Reduction, Scan, Stage, outputs_of
 from .._ir.script import Place, Script, is_plain
 from .._ir.view import View
 from .boxed import BOX, exact_type
@@ -36,7 +36,12 @@ def takes(primitive: Primitive) -> bool:
             else math.prod(product.shape[:-2]) * product.depth * product.columns
         )
         sizes += [product.a.size, right]
-    elif not isinstance(primitive, Stage) or any(expr.op is e.SHIFTED for expr in primitive.exprs):
+    elif not isinstance(primitive, (Stage, Scan)):
+        return False
+    if any(
+        expr.op in (e.SHIFTED, e.PLACED)
+        for expr in (primitive if isinstance(primitive, Stage) else primitive.then).exprs
+    ):
         return False
     return max(sizes) <= BOX
 
@@ -52,6 +57,8 @@ def write(layout: Any, note: losses.Note | None, script: Script, places: Sequenc
             _finish(script, primitive, {})
         elif isinstance(primitive, Reduction):
             _finish(script, primitive.then, dict(_folded(script, primitive)))
+        elif isinstance(primitive, Scan):
+            _finish(script, primitive.then, {"acc": (_scanned(script, primitive), False)})
         else:
             multiply = _exact_product if isinstance(primitive.product, Product) else _float_product
             _finish(script, primitive.then, {"acc": multiply(script, primitive.product)})
@@ -119,6 +126,16 @@ def _folded(script: Script, reduction: Reduction) -> Iterator[tuple[str, tuple[s
         total = script.call(fold.op.numpy.reduce, _spread(script, terms, fold.expr, inputs, shape), *how)  # type: ignore[attr-defined]
         is_right = fold.total_dtype == fold.expr.dtype
         yield fold.name, (script.let(total if is_right else script.call(fold.expr.dtype.type, total)), not keeps)
+
+
+def _scanned(script: Script, scan: Scan) -> str:
+    inputs, expr, shape = scan.terms
+    terms, wide = (
+        _spread(script, _values(script, (expr,), inputs)[0][0], expr, inputs, shape),
+        Fold("", e.add, expr).total_dtype,
+    )
+    sums = script.call(np.add.accumulate, terms, script.constant(scan.axis), script.constant(wide))
+    return script.let(sums + f".astype({script.constant(expr.dtype)})" * (wide != expr.dtype))
 
 
 def _multiplied(script: Script, a: str, b: str, shape: tuple[int, ...], dtype: DType | None = None) -> tuple[str, bool]:

@@ -4,31 +4,37 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._ir.primitives import Attention, FloatProduct, Primitive, Reduction, Select, Sort, Stage
+from .._ir.primitives import Attention, Count, FloatProduct, Gemm, Primitive, Reduction, Scan, Select, Sort, Stage
 from . import float8
 from .attention.family import ATTENTION
 from .float_gemm.family import FLOAT_GEMM
 from .gemm.family import GEMM
 from .map import elementwise
-from .reduce import folding
+from .reduce import folding, vectors
 from .registry import Family, Variant
+from .scan import summing
 from .sort import counting, selection
 from .streamed import exact, floats
 
-# One kernel serves both kinds of product. Only the depthwise variant goes before it.
+# One kernel serves both kinds of product. Only the depthwise and vector variants go before it.
 GEMM.variants.insert(1, exact.VARIANT)
 FLOAT_GEMM.variants[:0] = [float8.VARIANT, *floats.VARIANTS]
+GEMM.variants.insert(1, vectors.VARIANT)
+FLOAT_GEMM.variants.insert(0, vectors.VARIANT)
 # These have one variant each, made of what the driver's trial has checked.
 MAP = Family("elementwise", [Variant("portable", lambda lowering, _, op, stage: elementwise.run(lowering, op, stage))])
 REDUCE = Family("reduction", [Variant("portable", lambda lowering, _, op, folds: folding.run(lowering, op, folds))])
 SORT = Family("sort", [Variant("portable", lambda lowering, _, op, sort: counting.run(lowering, op, sort))])
 SELECT = Family("selection", [Variant("portable", lambda lowering, _, op, keys: selection.run(lowering, op, keys))])
-FAMILIES = (MAP, REDUCE, SELECT, SORT, GEMM, FLOAT_GEMM, ATTENTION)
+SCAN = Family("scan", [Variant("portable", lambda lowering, _, op, scan: summing.run(lowering, op, scan))])
+COUNT = Family("count", [Variant("portable", lambda lowering, _, op, count: counting.count(lowering, op, count))])
+_BY_TYPE = {Stage: MAP, Reduction: REDUCE, Scan: SCAN, Select: SELECT, Sort: SORT, Count: COUNT, Attention: ATTENTION}
+FAMILIES = (MAP, REDUCE, SCAN, SELECT, SORT, COUNT, GEMM, FLOAT_GEMM, ATTENTION)
 
 
 def family_of(primitive: Primitive) -> Family:
-    if isinstance(primitive, (Stage, Reduction, Select, Sort, Attention)):
-        return {Stage: MAP, Reduction: REDUCE, Select: SELECT, Sort: SORT, Attention: ATTENTION}[type(primitive)]
+    if not isinstance(primitive, Gemm):
+        return _BY_TYPE[type(primitive)]
     return FLOAT_GEMM if isinstance(primitive.product, FloatProduct) else GEMM
 
 

@@ -32,6 +32,7 @@ class Variant:
     tiles: Mapping[Tile, tuple[str, ...]] = field(default_factory=dict)
     usual_tile: Callable[[Tuning], Tile] = lambda _: NO_TILE
     suits: Callable[[Any], bool] = lambda _: True
+    is_checked: bool = True  # or else it is made of what the driver's trial has checked
 
     def supports(self, features: frozenset[str]) -> bool:
         return self.needs <= features

@@ -20,7 +20,7 @@ SUPPORT = runpy.run_path(str(ROOT / "docs/make_support.py"))
 TABLES = {
     "device": {*UFUNCS, *handlers.ON_DEVICE},
     "codes": set(handlers.REARRANGING),
-    "values": SUPPORT["on_values"](),
+    "values": SUPPORT["on_values"]() | set(handlers.COUNTING),  # test_statistics.py has arrays that are counted
     "refused": set(tables.REFUSED),
 }
 ELEMENTWISE = sorted(
@@ -258,8 +258,8 @@ def test_refusals_give_a_reason(function):
 
 def test_the_fallback_option_finds_host_work():
     q = qa.quantize([1, 2])
-    with qa.options(fallback="warn"), pytest.warns(UserWarning, match="np.cumsum") as warned:
-        np.cumsum(q)
+    with qa.options(fallback="warn"), pytest.warns(UserWarning, match="np.cumprod") as warned:
+        np.cumprod(q)
     assert warned[0].filename == __file__
     with qa.options(fallback="error"), pytest.raises(TypeError, match=r"np\.add\.accumulate"):
         np.add.accumulate(q)

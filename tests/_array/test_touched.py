@@ -25,10 +25,9 @@ def rounded(x, like):
 
 
 @pytest.mark.parametrize(("storage", "layout"), GRIDS)
-@pytest.mark.parametrize("piece", [50, 1000])
 @saturates
-def test_a_mask_in_pieces(device, monkeypatch, storage, layout, piece):
-    monkeypatch.setattr(masking, "_PIECE", piece)
+def test_a_large_mask(device, monkeypatch, storage, layout):
+    monkeypatch.setattr(masking._devices, "TINY", 50)
     q = qa.quantize(X[:20], storage, **layout)
     for view in (q, q.T, q[::-1, 3:]):
         x = values(view)

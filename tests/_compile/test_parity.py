@@ -12,8 +12,18 @@ from qarray._array import handlers
 from qarray._ir.operations import UFUNCS
 
 HANDLED = {*handlers.ON_DEVICE, *handlers.REARRANGING}
-# Their results' shapes depend on values, or NumPy does them for these arguments.
-NOT_COMPILED = ("extract", "where", "partition")
+# Their results' shapes depend on values, they give Python's bool, or NumPy does them for these arguments.
+NOT_COMPILED = (
+    "extract",
+    "where",
+    "nonzero",
+    "flatnonzero",
+    "argwhere",
+    "allclose",
+    "array_equal",
+    "array_equiv",
+    "partition",
+)
 FORMULAS = """
     a + b; a - a; a * b; a / b; a * 3; a / -7; a + 273.15; 1 - a; -a; abs(a); a**2; a**0.5; 2**a; a > b; a + v;
     np.maximum(a, 0); np.minimum(a, b); np.maximum(a, 0.3); np.clip(a, -0.5, 0.5); np.where(a > 0, a, -1e9);

@@ -8,8 +8,22 @@ from typing import NamedTuple
 
 from .. import expr as e
 from ..expr import Expr
-from ..primitives import Attention, FloatProduct, Gemm, Primitive, Reduction, Select, Sort, Stage, host_note
+from ..primitives import (
+    Attention,
+    Count,
+    FloatProduct,
+    Gemm,
+    Primitive,
+    Reduction,
+    Scan,
+    Select,
+    Sort,
+    Stage,
+    host_note,
+)
 from ..view import View
+
+_OPAQUE = (Scan, Sort, Count)  # nothing is fused into these
 
 
 class Body(NamedTuple):
@@ -41,7 +55,7 @@ def _spliced(exprs: tuple[Expr, ...], variable: Expr, value: Expr) -> tuple[Expr
 
 def body_of(primitive: Primitive) -> Body:
     """What is evaluated element by element: a stage, or a primitive's terms and epilogue."""
-    if isinstance(primitive, Sort):
+    if isinstance(primitive, _OPAQUE):
         return Body((), {})
     if isinstance(primitive, Select):
         return _used((primitive.keys,), primitive.inputs, "")
@@ -75,7 +89,7 @@ def _used(
 
 
 def with_body(primitive: Primitive, body: Body, outputs: tuple[View, ...]) -> Primitive:
-    if isinstance(primitive, Sort):
+    if isinstance(primitive, _OPAQUE):
         return primitive
     if isinstance(primitive, Select):
         return primitive._replace(keys=body.exprs[0], inputs=dict(body.inputs))
@@ -97,8 +111,10 @@ def factors_of(primitive: Primitive) -> list[View]:
         return [*(view for term in terms if term for view in term.views), primitive.scale, primitive.length]
     if note := host_note(primitive):
         return list(note.views)
+    if isinstance(primitive, Scan):
+        return [*primitive.terms.views, *primitive.then.inputs.values()]
     if not isinstance(primitive, Gemm):
-        return [primitive.codes] if isinstance(primitive, Sort) else []
+        return [primitive.codes] if isinstance(primitive, (Sort, Count)) else []
     product = primitive.product
     if isinstance(product, FloatProduct):
         return [product.a, *product.a_inputs.values(), *product.inputs.values()]

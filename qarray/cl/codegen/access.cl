@@ -44,7 +44,42 @@
         V(U) x;                                                                                                    \
         UNROLL for (int i = 0; i < LANES; i++) LANE(U, x, i) = read_##T(p, at + LANE(long, positions, i));         \
         return x;                                                                                                  \
+    }                                                                                                              \
+    INLINE void scatter_##T(global T *p, long at, V(long) positions, V(int) chosen, int count, V(U) x) {           \
+        chosen &= LANE_NUMBERS < count;                                                                            \
+        SCATTER(T, U)                                                                                              \
     }
+
+// A CPU would often mispredict a branch, so a lane that is not chosen is stored all the same, to a spare place.
+#ifdef HAS_POCL
+#define SCATTER(T, U)                                                                                    \
+    long spare;                                                                                          \
+    const V(long) wanted = (positions + at) * (long)sizeof(T) + (long)(size_t)p;                         \
+    volatile V(long) addresses = SELECT(long, chosen, wanted, SPLAT(long, (size_t)&spare));              \
+    volatile V(U) values = x;                                                                            \
+    UNROLL for (int i = 0; i < LANES; i++)                                                               \
+        write_##T((global T *)(size_t)LANE(volatile long, addresses, i), 0, LANE(volatile U, values, i));
+#else
+#define SCATTER(T, U) \
+    UNROLL for (int i = 0; i < LANES; i++) if (LANE(int, chosen, i)) write_##T(p, at + LANE(long, positions, i), LANE(U, x, i));
+#endif
+
+// A table of `count` floats, which AVX-512 permutes 32 at a time.
+INLINE V(float) look_up_among(global const float *p, long at, V(int) positions, const int count) {
+    V(float) x;
+#if defined(HAS_AVX2) && defined(__AVX512F__) && LANES == 16
+#define OF_32(i) __builtin_ia32_vpermi2varps512(LOAD_RUN(float, p + at + (i)), positions, LOAD_RUN(float, p + at + (i) + 16))
+#define OF_64(i) ((positions & 32) != 0 ? OF_32((i) + 32) : OF_32(i))
+#define OF_128(i) ((positions & 64) != 0 ? OF_64((i) + 64) : OF_64(i))
+    if (count == 256) return (positions & 128) != 0 ? OF_128(128) : OF_128(0);
+    if (count >= 32) return count == 128 ? OF_128(0) : count == 64 ? OF_64(0) : OF_32(0);
+#endif
+#if defined(HAS_POCL) && LANES == 16
+    if (count == 16) return picked(LOAD_RUN(float, p + at), positions);
+#endif
+    UNROLL for (int i = 0; i < LANES; i++) LANE(float, x, i) = p[at + LANE(int, positions, i)];
+    return x;
+}
 
 // The end of a row. A CPU loads a whole vector and drops the rest, unless that would touch another page of memory.
 // It stores pieces of 8, 4, 2 and 1 lanes.

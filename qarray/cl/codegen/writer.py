@@ -18,7 +18,7 @@ from importlib import resources
 from typing import NamedTuple
 
 from ..._ir.elements import HALF, PACKED, bits_of, is_narrow, is_packed
-from ..._ir.expr import BOOL, LOOKUP, SHIFTED, DType, Expr, Op, ordered
+from ..._ir.expr import BOOL, LOOKUP, PLACED, SHIFTED, DType, Expr, Op, ordered
 from ..._ir.losses import is_checked
 
 _C_TYPES = {
@@ -48,7 +48,7 @@ _SPECIAL_ACCESS = {
 }
 
 
-_HEADERS = ("target", "builtins", "vector", "library", "division", "nvidia", "access")
+_HEADERS = ("target", "builtins", "vector", "library", "elementary", "division", "nvidia", "access")
 Call = tuple[Op, DType]
 
 
@@ -148,11 +148,11 @@ def statements(
     exprs: tuple[Expr, ...],
     loads: Mapping[Expr, str],
     uniform: Collection[Expr | None] = (),
-    tables: Mapping[str | None, str] | None = None,
+    tables: Mapping[str | None, tuple[str, str]] | None = None,
 ) -> tuple[list[str], dict[Expr, str]]:
     """A line of C for each node, and the C variable of each.
 
-    `uniform` variables are the same in every lane. `tables` has the start of the call that looks into each.
+    `uniform` variables are the same in every lane. `tables` has the stored type and the address of each.
     """
     lines: list[str] = []
     labels: dict[Expr, str] = {}
@@ -160,7 +160,9 @@ def statements(
         ctype = computed_type(node.dtype)
         if node.op is LOOKUP:
             assert tables is not None
-            value = f"CONVERT({ctype}, {tables[node.name]}, CONVERT(long, {labels[node.args[0]]})))"
+            (stored, address), at = tables[node.name], labels[node.args[0]]
+            value = f"CONVERT({ctype}, look_up_{stored}({address}, CONVERT(long, {at})))"
+            value = value if node.value is None else f"look_up_among({address}, {at}, {node.value})"
         elif node.op is not None:
             template = (node.args[-1] in uniform and node.op.c_by_one_number) or node.op.c
             value = template.format(*(labels[arg] for arg in node.args), T=ctype)
@@ -184,7 +186,7 @@ def _function(function: Function) -> Iterator[str]:
     text = {x: f"given{i}" for i, x in enumerate(function.given)}
     text |= {op.variable: _load(name, i, op) for i, op in enumerate(operands) if op.variable and op.access != "table"}
     tables = {
-        op.variable.name: f"look_up_{stored_type(op.dtype)}({name}_{i}, {name}_at.start{i}"
+        op.variable.name: (stored_type(op.dtype), f"{name}_{i}, {name}_at.start{i}")
         for i, op in enumerate(operands)
         if op.variable and op.access == "table"
     }
@@ -192,6 +194,11 @@ def _function(function: Function) -> Iterator[str]:
     lines, labels = statements(function.exprs, text, uniform, tables)
     yield from lines
     for i, expr in enumerate(function.exprs):
+        if expr.op is PLACED:
+            ctype, (value, at, condition) = stored_type(operands[outputs[i]].dtype), map(labels.get, expr.args)
+            value = f"CONVERT({'float' if ctype == 'half' else ctype}, {'-' * (expr.dtype == BOOL)}{value})"
+            yield f"    scatter_{ctype}({name}_{outputs[i]}, {name}_at.start{outputs[i]}, {at}, {condition}, count, {value});"
+            continue
         if expr.op is SHIFTED:
             yield f"    {name}_{outputs[i]} += {labels[expr.args[1]]}.s0;"
         yield (

@@ -36,7 +36,7 @@ def is_exhaustion(error: Exception) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _rounded_up(nbytes: int) -> int:
+def rounded_up(nbytes: int) -> int:
     """Sixteen sizes to each doubling waste at most 6%."""
     grain = max(_ALIGNMENT, 1 << max(nbytes.bit_length() - 5, 0))
     return max(-(-nbytes // grain), 1) * grain
@@ -100,7 +100,7 @@ class Pool:
         self._ended: defaultdict[int, list[weakref.ref[Lease]]] = defaultdict(list)
 
     def take(self, nbytes: int) -> Lease:
-        size = _rounded_up(nbytes)
+        size = rounded_up(nbytes)
         ended = self._ended[size]
         with self._lock:
             while ended:

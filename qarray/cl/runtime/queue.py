@@ -23,6 +23,7 @@ from ..drivers.hardware import Hardware
 from . import chain, team
 from .counters import SaturationCounters
 from .lowering import Kernel, Pointer, Work
+from .pinned import Pinned
 from .pool import Pool
 from .programs import BuildError, Programs
 
@@ -58,6 +59,7 @@ class Runtime:
         # crashes if two threads enqueue at once.
         self.lock = threading.RLock()
         self._pool = Pool(self._queue, self.lock, hardware, self.shares_host, self.finish)
+        self._pinned = Pinned(self._queue, self.lock)
         self.programs = Programs(self._context, hardware)
         # What queued work still uses. Dropping a handle early could free host memory under a running kernel.
         self._in_flight: list[Any] = []
@@ -97,7 +99,7 @@ class Runtime:
                 f"this array is on {self.device.name}, which a forked process cannot use. "
                 'Start workers with multiprocessing.get_context("spawn").'
             )
-        host = np.empty(stop - start, np.uint8)
+        host = self._pinned.array(stop - start)
         if host.size:
             with self.lock:
                 cl.enqueue_copy(self._queue, host, handle.memory, src_offset=start)
