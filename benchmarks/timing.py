@@ -37,15 +37,19 @@ def _running(thread: Path) -> bool:
         return False
 
 
+def is_idle() -> bool:
+    threads = Path("/proc/self/task")
+    return threads.is_dir() and sum(map(_running, threads.iterdir())) <= 1
+
+
 def until_idle() -> None:
     """Sleeps until the threads that ONNX Runtime, OpenBLAS and OpenMP leave spinning have gone to sleep too."""
-    threads = Path("/proc/self/task")
-    if not threads.is_dir():
+    if not Path("/proc/self/task").is_dir():
         time.sleep(0.2)
         return
     for _ in range(200):
         time.sleep(0.005)
-        if sum(map(_running, threads.iterdir())) <= 1:
+        if is_idle():
             return
 
 

@@ -23,6 +23,36 @@ def maps(rng):
     assert_equal(qa.add(a, b, qtype=qtype).codes, truth.quantized(values(a) + values(b), qtype, "acl"))
 
 
+def scans(rng):
+    for shape, axis in (((2, 8300), 1), ((70, 9), 0), ((9, 3), 0)):
+        q = random_qarray(rng, "uint8", shape)
+        assert_equal(values(np.cumsum(q, axis)), np.cumsum(steps(q), axis).astype(F32) * q.scale)
+
+
+def scatters(rng):
+    x, _devices.TINY = rng.integers(-99, 99, (7, 37)), 50  # so that this mask is a large one
+    q, mask = qa.quantize(x), rng.random(x.shape) < 0.5
+    assert_equal(q[mask].codes, x[mask])
+    for key in (mask, np.array([6, 0, 6])):
+        q[key] = x[key] = rng.integers(-99, 99, x[key].shape)
+        assert_equal(q.codes, x)
+
+
+def counts(rng):
+    for storage in ("int4", "uint8"):
+        q = random_qarray(rng, storage, (15, 43))[:, 2:]
+        assert_equal(np.unique_counts(q).counts, np.unique_counts(values(q)).counts)
+    for storage in ("uint8", "int16"):
+        q = random_qarray(rng, storage, (2, 37))
+        assert_equal(np.argsort(q), np.argsort(q.codes, stable=True))
+
+
+def vector_products(rng):
+    a, x = random_qarray(rng, "uint8", (5, 37)), random_qarray(rng, "int8", (37,))
+    assert_equal((a @ x).codes, steps(a) @ steps(x))
+    assert_equal((x @ a.T.copy()).codes, steps(a) @ steps(x))
+
+
 def odd_rows(rng):
     q, grid = random_qarray(rng, "uint8", (3, 141))[:, 2:], qa.QType("int8", 0.1)
     assert_equal(qa.add(q, q[0], qtype=grid).codes, truth.quantized(values(q) + values(q)[0], grid, "acl"))
@@ -138,6 +168,10 @@ CASES = {
     for case in (
         maps,
         odd_rows,
+        scans,
+        scatters,
+        counts,
+        vector_products,
         nibbles,
         shared_bytes,
         reductions,

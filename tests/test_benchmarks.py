@@ -1,11 +1,16 @@
 """The benchmark reports what it measured, and refuses wrong results. Nothing here depends on a time."""
 
+import importlib
 import json
 import statistics
 from xml.etree import ElementTree
 
 import pytest
-from children import python, script
+from children import ROOT, python, script
+from numpy_calls import find
+
+from qarray._array import handlers
+from qarray._ir.operations import UFUNCS
 
 RUN = """
 import sys
@@ -63,6 +68,22 @@ def test_a_group_that_raises_leaves_the_others(tmp_path):
     shown, counts, failed = benchmark(tmp_path / "rows.json", "import sys; sys.modules['cpu.vectors'] = None")
     assert "exit: Failed: vectors" in shown
     assert (counts, failed) == ({"vectors": 0, "small": 2}, ["vectors"])
+
+
+def test_the_survey_has_every_function(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    lines = importlib.import_module("survey.lines")
+    called = {find(line[3 : line.index("(")]) for line in lines.EXPRESSIONS + lines.STATEMENTS if line[:3] == "np."}
+    assert not {*UFUNCS, *handlers.ON_DEVICE, *handlers.REARRANGING, *handlers.COUNTING} - called
+
+
+def test_the_survey_checks_each_line_and_lists_the_worst_first(tmp_path):
+    saved, options = tmp_path / "rows.json", ["--device", "numpy", "--quick", "--survey", "--only", "small"]
+    python("benchmarks/run.py", *options, "--json", str(saved), "--lines", "int8")
+    rows = json.loads(saved.read_text(encoding="utf-8"))["groups"]["small"]
+    ratios = [row["value"] for row in rows if "elements," not in row["work"]]
+    assert len(ratios) > 450 and ratios == sorted(ratios)
+    assert rows[len(ratios)]["value"] == pytest.approx(statistics.geometric_mean(ratios))
 
 
 SWEEP = """

@@ -1,7 +1,7 @@
 """Times everyday lines of NumPy on QArrays, beside the same lines on float32, and lists the slowest first.
 
 The arrays come from `qa.quantize(x, storage)`, and every option has its default. The peer is NumPy, or on a GPU CuPy.
-A line's kind is what a trace shows: a *view* does no work, a *kernel* does, and the *fallback* hands it to NumPy.
+A line's kind is what a trace shows: a *view* does no work, a *kernel* does, and the *fallback* only dequantizes for NumPy.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from checks import require
 from rows import QARRAY, Row, Setup
+from timing import is_idle, until_idle
 
 import qarray as qa
 
@@ -85,7 +86,8 @@ def _timed(line: str, work: str, sides: dict[str, dict[str, Any]], peer: str, se
         found = calls[QARRAY]()
     require(QARRAY, work, agrees(line, found, calls["NumPy"](), sides["NumPy"]), "it differs from NumPy's result")
     variants = {event.variant for event in trace.events}
-    kind = "fallback" if "fallback" in variants else "kernel" if variants else "view"
+    is_fallback = "fallback" in variants or {event.op for event in trace.events} == {"dequantize"}
+    kind = "fallback" if is_fallback else "kernel" if variants else "view"
     if peer == "CuPy" and kind == "kernel":
         operands = [sides[QARRAY].get(name) for name in calls[QARRAY].__code__.co_names]
         crossing = [*operands, *(found if isinstance(found, (tuple, list)) else [found])]
@@ -115,6 +117,10 @@ def _best_seconds(rivals: dict[str, tuple[Callable[[], Any], Callable[[], Any]]]
         for side, (call, wait) in rivals.items():
             calls = range(int(turn / best[side]) + 1)
             wait()
+            if turn and side == QARRAY and not is_idle():  # BLAS leaves its threads spinning
+                until_idle()
+                call()
+                wait()
             began = time.perf_counter()
             for _ in calls:
                 call()

@@ -102,9 +102,10 @@ def scattered(array: Any, value: Any, store: Callable[[View, View], None]) -> bo
         ):
             return False
         store(x.codes, codes)
-        if owner is None or (type(value) is Tensor and counters is None) or (type(value) is not Tensor and not value):
-            return True
-        return elastic.is_in_use(owner, counters)  # the only large values may have just been replaced
+        # The only large values may have just been replaced.
+        if type(value) is not Tensor:
+            return _code_of(x, owner, value) is not None
+        return owner is None or counters is None or elastic.is_in_use(owner, counters)
 
     return writing.in_turn(write)
 

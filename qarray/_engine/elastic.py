@@ -85,9 +85,9 @@ def _has_passed(owner: Owner, size: int, how: Write, is_whole: bool, replaces: b
     return True
 
 
-def is_in_use(owner: Owner, counters: losses.Counters | None) -> bool:
-    """After a trial of values that fit, or with no `counters` of one that it `suits`: whether the scale may stay."""
-    return (counters is not None and counters.error <= counters.reach * _EXACT) or _has_witness(owner)
+def is_in_use(owner: Owner, counters: losses.Counters) -> bool:
+    """After a trial of small values that fit: whether the scale may stay."""
+    return counters.error <= counters.reach * _EXACT or _has_witness(owner)
 
 
 def suits(owner: Owner, steps: float) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from .._base.checks import Array, Shape
 from .._formats import floats
 from .._formats.table import FLOAT32
 from .._ir import graph
+from .._ir.elements import group_of
 from .._ir.expr import F32, DType
 from .._ir.view import View
 from . import decisions, exact, results
@@ -29,7 +30,8 @@ def concatenate(axis: int, shape: Shape, *given: Tensor) -> Tensor:
         grid, order = Grid.unit(floats.plain(np.result_type(*types))), orders.pop() if len(orders) == 1 else None
     else:
         grid = (joined := _joined_grid(pieces, axis)) or Grid.unit(FLOAT32)
-    out, start = results.destination(job, grid, shape, order), 0
+    lengths = [math.prod(piece.shape[axis:]) for piece in pieces]
+    out, start = _destination(job, grid, shape, order, lengths), 0
     for piece in pieces:
         part = out.sliced(axis, start, start + piece.shape[axis])
         if joined is None:
@@ -37,7 +39,18 @@ def concatenate(axis: int, shape: Shape, *given: Tensor) -> Tensor:
         else:
             job.store(plain(piece.codes), part.codes)
         start += piece.shape[axis]
-    return out
+    return _packed(job, out)
+
+
+def _destination(job: Job, grid: Grid, shape: Shape, order: Shape | None, lengths: Iterable[int]) -> Tensor:
+    """Pieces of those lengths would share bytes of packed codes, which is slow. So those are packed afterwards."""
+    if any(n % group_of(grid.storage.dtype) for n in lengths):
+        return Tensor(job.allocate(shape, grid.storage.unpacked, order), grid)
+    return results.destination(job, grid, shape, order)
+
+
+def _packed(job: Job, x: Tensor) -> Tensor:
+    return x if x.codes.dtype == x.format.dtype else Tensor(job.compute(plain(x.codes), x.format.dtype), x.grid)
 
 
 def _joined_grid(pieces: Sequence[Tensor], axis: int) -> Grid | None:
@@ -81,13 +94,12 @@ def pad(job: Job, x: Tensor, widths: Array, constants: Array) -> Tensor:
         x = results.as_floats(job, x)
     x = x.unblocked([axis for axis, pair in enumerate(widths) if pair.any()])
     margins = tuple(tuple(pair) if block else (0, 0) for pair, block in zip(widths.tolist(), x.grid.blocks))
-    out = results.destination(
-        job, x.grid.recomputed(decisions.padded, x.grid.blocks, margins) if margins else x.grid, shape
-    )
+    grid = x.grid.recomputed(decisions.padded, x.grid.blocks, margins) if margins else x.grid
+    out = _destination(job, grid, shape, None, [*x.shape[-1:], *widths[-1:].ravel().tolist()])
     if len(distinct) == 1:
         results.quantize(job, plain(distinct[0]), out, overflow="keep")
     job.store(plain(x.codes), out.codes.indexed(inside))
     for axis, (span, pair) in enumerate(zip(inside, constants)) if len(distinct) > 1 else ():
         for (start, stop), constant in zip(((0, span.start), (span.stop, shape[axis])), pair):
             results.quantize(job, plain(View.of(constant, dtype)), out.sliced(axis, start, stop), overflow="keep")
-    return out
+    return _packed(job, out)

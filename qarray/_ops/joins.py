@@ -21,8 +21,10 @@ from .._base import checks
 from .._engine import joining
 from .._engine.job import Job
 from .._engine.planning import planned
+from .._ir import graph
 from .gathers import along
 
+_FEW = 1 << 12
 _BY_INDEX = ("edge", "reflect", "symmetric", "wrap")
 
 
@@ -106,5 +108,13 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> 
     if mode not in _BY_INDEX or options not in ({}, {"reflect_type": "even"}):
         return NotImplemented
     for axis in np.flatnonzero(widths.any(1)):
-        array = along(array, axis, functools.partial(np.pad, pad_width=widths[axis], mode=mode, **options))
+        choose, before = functools.partial(np.pad, pad_width=widths[axis], mode=mode, **options), widths[axis, 0]
+        if array._tensor.varying or array.size <= _FEW or graph.recorder():
+            array = along(array, axis, choose)
+        else:  # a copy is quicker than a gather, which is left only the margins
+            first, last = (
+                along(array, axis, lambda every, at=at: choose(every)[at])
+                for at in (slice(before), slice(before + array.shape[axis], None))
+            )  # noqa: B023
+            array = _concatenate([first, array, last], axis)
     return array if widths.any() else array.copy()

@@ -22,7 +22,7 @@ _ORIGIN = np.zeros(1, np.uint8)
 
 
 _OF_SHAPE = """shape ndim size can_cast common_type result_type iscomplexobj isrealobj einsum_path min_scalar_type
-diag_indices_from tril_indices_from triu_indices_from"""
+iscomplex isreal diag_indices_from tril_indices_from triu_indices_from"""
 
 
 @handles_each(REARRANGING, _OF_SHAPE, passes="a x axis from_ to casting optimize arr k")

@@ -22,7 +22,7 @@ def branch_on_a_float(x, t):
 
 
 def no_kernel(x, t):
-    return np.cumsum(x)
+    return np.cumprod(x)
 
 
 def plain_zeros(x, t):
@@ -142,8 +142,8 @@ def test_the_work_between_splits_is_fused(device):
 def test_strict_finds_a_step_with_no_kernel_whatever_else_the_function_does(host):
     log = []
     assert qa.compile(lambda q: log.append(1) or q * 2, strict=True)(qa.quantize([1]))[0] == 2
-    with pytest.raises(TypeError, match="cumsum"):
-        qa.compile(lambda q: print(end="") or np.cumsum(q), strict=True)(qa.quantize([1]))
+    with pytest.raises(TypeError, match="cumprod"):
+        qa.compile(lambda q: print(end="") or np.cumprod(q), strict=True)(qa.quantize([1]))
     assert log == [1]
 
 
