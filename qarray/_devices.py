@@ -162,7 +162,7 @@ def _before_fork() -> None:
     for backend in _backends.values():
         backend.lock.acquire()
     for backend in _backends.values():
-        backend.finish()
+        backend.before_fork()
     if not _forked and not all(backend.shares_host for backend in _backends.values()):
         # Looking for them now spares every allocation the cost of a register.
         for found in gc.get_objects():
@@ -174,7 +174,7 @@ def _before_fork() -> None:
 def _release() -> None:
     _for_child.clear()
     for backend in _backends.values():
-        backend.lock.release()
+        backend.after_fork()
     moving.release()
     _starting.release()
 

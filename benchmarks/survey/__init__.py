@@ -1,7 +1,7 @@
 """Times everyday lines of NumPy on QArrays, beside the same lines on float32, and lists the slowest first.
 
 The arrays come from `qa.quantize(x, storage)`, and every option has its default. The peer is NumPy, or on a GPU CuPy.
-A line's kind is what a trace shows: a *view* does no work, a *kernel* does, and the *fallback* only dequantizes for NumPy.
+A trace shows each line's kind: a *view* does no work, a *kernel* does, and the *fallback* only dequantizes for NumPy.
 """
 
 from __future__ import annotations
@@ -80,8 +80,9 @@ def _timed(line: str, work: str, sides: dict[str, dict[str, Any]], peer: str, se
     waits = {QARRAY: qa.synchronize, peer: lambda: None}
     if peer == "CuPy":
         waits[peer] = sides[peer]["np"].cuda.runtime.deviceSynchronize
-        if not _runs(calls[peer]):
-            return []
+        with qa.options(fallback="error"):  # which on a GPU would only time the host
+            if not (_runs(_function(line, sides[QARRAY])) and _runs(calls[peer])):
+                return []
     with qa.trace() as trace:
         found = calls[QARRAY]()
     require(QARRAY, work, agrees(line, found, calls["NumPy"](), sides["NumPy"]), "it differs from NumPy's result")
@@ -98,8 +99,8 @@ def _timed(line: str, work: str, sides: dict[str, dict[str, Any]], peer: str, se
 
 
 def _runs(call: Callable[[], Any]) -> bool:
-    """CuPy lacks some of NumPy."""
-    with contextlib.suppress(AttributeError, NotImplementedError, TypeError, ValueError):
+    """CuPy lacks some of NumPy, and qarray may be told to refuse its fallback."""
+    with contextlib.suppress(Exception):
         call()
         return True
     return False

@@ -136,8 +136,8 @@ a + b; a - b; a * b; a / p; a * 2.5; a + 1; -a; abs(a); a**2; a > 0; a == b; a @
 a.all(); a.any(); a.argmax(); a.argmin(1); a.max(); a.min(0); a.mean(); a.sum(); a.sum(1); a.std(); a.var(0); u.prod(1)
 a.cumsum(1); u.cumprod(1); v.argsort(); v.argpartition(5); a.clip(0, 1); a.round(1); a.conj(); a.conjugate(); a.trace()
 a.T; a.mT; a.real; a.imag; a.transpose(); a.swapaxes(0, 1); a.reshape(-1); a.ravel(); a.flatten(); a[None].squeeze()
-a.diagonal(); a.copy(); a.astype(np.float64); a.dot(x); a.nonzero(); a.repeat(2, 0); a.take(rows, 0); a.compress(keep, 0)
-up.searchsorted(0.5); a.item(3); a.tobytes(); x.tolist(); len(a)
+a.diagonal(); a.copy(); a.astype(np.float64); a.dot(x); a.nonzero(); a.repeat(2, 0); a.take(rows, 0)
+a.compress(keep, 0); up.searchsorted(0.5); a.item(3); a.tobytes(); x.tolist(); len(a)
 v[3]; a[2, 3]; v[1:]; a[1]; a[:, 1]; a[1:-1, 1:-1]; a[::2]; a[rows]; v[picks]; a[mask]; a[a > 0]; a[keep]
 """
 

@@ -17,9 +17,9 @@ _WRITE_THEIR_FIRST = set(named("copyto put putmask place put_along_axis fill_dia
 
 
 def dispatch(function: Any, types: Iterable[type], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if function in PLANNED and _written(function, args, kwargs) is None:
-        if (found := calls.shortened(function, args, kwargs, recurring.learn)) is not None:
-            return found
+    is_pure = function in PLANNED and _written(function, args, kwargs) is None
+    if is_pure and (found := calls.shortened(function, args, kwargs, recurring.learn)) is not None:
+        return found
     if not all(issubclass(kind, (QArray, np.ndarray)) for kind in types):
         return function(*args, **kwargs) if dask.register() else NotImplemented
     name = f"np.{function.__name__}"

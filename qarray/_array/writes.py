@@ -160,7 +160,7 @@ def assign(array: QArray, key: Any, value: Any, where: View | None = None) -> No
         return None
     source = value if is_quantized(value) else wrap(source_for("value", value, tensor.format))
     if basic and basic[0] and is_eager and source._held.codes.shape in (basic[0], ()):
-        if source._held.codes == (target := tensor.restrided(*basic)).codes:  # type: ignore[arg-type]
+        if source._held.codes == (target := tensor.restrided(*basic)).codes:
             return None
         return write(wrap(target), _ASSIGN, values_of, source, where=where)
     is_masked = source.size == 1 and tensor.codes.size > _devices.TINY and _as_mask(key, tensor) is not None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from .tensor import Tensor
 
 
 class Counts(NamedTuple):
-    """The codes that occur, with their values and how often each does. They are in the order of the values, NaN last."""
+    """The codes that occur, their values, and how often each occurs. They are in the order of the values, NaN last."""
 
     codes: Array
     values: Array
@@ -37,7 +37,8 @@ def counted(x: Tensor) -> Counts:
     counts, storage = planned(_counted, x).read(), x.format
     codes = np.flatnonzero(counts != 0)
     counts, codes = counts[codes], (codes + _lowest(x)).astype(storage.unpacked)
-    values = storage.values(codes, *[view.read().flat[0] if isinstance(view, View) else view for view in x.parameters])
+    parameters: list[Any] = [view.read().flat[0] if isinstance(view, View) else view for view in x.parameters]
+    values = storage.values(codes, *parameters)
     if not (values[:-1] < values[1:]).all():
         order = np.argsort(values, kind="stable")
         codes, values, counts = codes[order], values[order], counts[order]

@@ -34,7 +34,7 @@ def are_zero(*arrays: Array) -> tuple[bool]:
 
 
 def by_number(
-    ufunc: np.ufunc, storage: Format, number: Array, scale: Array, offset: Any, intercept: Any
+    ufunc: np.ufunc, storage: Format, number: Any, scale: Array, offset: Any, intercept: Any
 ) -> tuple[Array | None, ...]:
     """The scale, offset and intercept after arithmetic with the number, each if it changes.
 

@@ -78,10 +78,10 @@ def _has_passed(owner: Owner, size: int, how: Write, is_whole: bool, replaces: b
     is_small = not counters.is_settled and is_rounded and (replaces or is_first or counters.reach < large(root.format))
     if counters.beyond or counters.not_finite or (is_small and (is_whole or is_first or not _has_witness(owner))):
         return False
-    if not counters.is_settled and 2 * size >= root.codes.size:
-        if faults := list(Note(how.name, how.kind or WRITE, size, root.format).stalls(counters)):
-            owner.stalls = stalls + 1  # a stencil on a smooth field may well change nothing once
-            _tell(faults * (is_whole or owner.stalls >= _STALLS), how)
+    note = Note(how.name, how.kind or WRITE, size, root.format)
+    if not counters.is_settled and 2 * size >= root.codes.size and (faults := list(note.stalls(counters))):
+        owner.stalls = stalls + 1  # a stencil on a smooth field may well change nothing once
+        _tell(faults * (is_whole or owner.stalls >= _STALLS), how)
     return True
 
 

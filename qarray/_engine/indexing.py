@@ -44,7 +44,7 @@ class Index(NamedTuple):
         return (*rest[: self.position], *picked, *rest[self.position :])
 
 
-def strided(codes: View, key: Any) -> tuple[Shape | None, Shape, int] | None:
+def strided(codes: View, key: Any) -> tuple[Any, Shape, int] | None:
     """The shape, strides and start that a basic key gives; a single element has no shape. None is left to `parse`."""
     _, _, extents, steps, start, _ = codes
     items, rank = key if type(key) is tuple else (key,), len(extents)

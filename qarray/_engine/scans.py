@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from .._ir import expr as e
 from .._ir import graph
 from .._ir.elements import on_host
@@ -38,8 +40,8 @@ def running_sums(x: Tensor, axis: int, skips: bool) -> Tensor:
 def _places(mask: View) -> tuple[Formula, Expr]:
     """The terms to sum, and how many chosen elements come before each one that is chosen."""
     dtype: DType = I32 if mask.size < 2**31 else I64
-    chosen = plain(mask, "mask")
-    return chosen.then(chosen.expr.to(dtype)), e.variable("acc", dtype) - 1
+    chosen = plain(mask._replace(dtype=np.dtype(np.uint8)), "mask")
+    return chosen.then(e.at_most(chosen.expr, 1).to(dtype)), e.variable("acc", dtype) - 1
 
 
 def compacted(job: Job, source: View, mask: View, room: int) -> View:

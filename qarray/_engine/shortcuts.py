@@ -59,12 +59,12 @@ def keep(
     has_effect = any(set(_written(part.plan)) & set(range(len(operands.buffers))) for part in parts[:-1])
     if len(operands.buffers) > _MOST_BUFFERS or constants > _MOST_CONSTANT_BYTES or has_effect:
         return give_up(key)
-    if is_movable := _is_movable(parts):
-        if (apart := operands.apart()).aliases != operands.aliases:
-            others = [apart.part(work, outcomes[:i]) for i in range(len(parts))]
-            is_same = [x.call and x.call.function for x in others] == [x.call and x.call.function for x in parts]
-            is_movable = is_same and _is_movable(others) and not _writes_beside_reads(operands, apart, others[-1].plan)
-            operands, parts = (apart, others) if is_movable else (operands, parts)
+    is_movable = _is_movable(parts)
+    if is_movable and (apart := operands.apart()).aliases != operands.aliases:
+        others = [apart.part(work, outcomes[:i]) for i in range(len(parts))]
+        is_same = [x.call and x.call.function for x in others] == [x.call and x.call.function for x in parts]
+        is_movable = is_same and _is_movable(others) and not _writes_beside_reads(operands, apart, others[-1].plan)
+        operands, parts = (apart, others) if is_movable else (operands, parts)
     if len(kept) >= _MOST_KEYS:
         for old in list(kept)[: _MOST_KEYS // 4]:
             kept.pop(old, None)

@@ -44,7 +44,7 @@ def reader(signature: Signature) -> Callable[[Tensor, int], Any]:
 
 @functools.lru_cache(maxsize=1 << 10)
 def coder(signature: Signature) -> Callable[[Tensor, Any], tuple[Any, Any]]:
-    """For integer storage. It takes a tensor and a number, and gives its steps and, if those are few enough, its code."""
+    """For integer storage. It takes a tensor and a number, and gives its steps and, if those are few, its code."""
     return _coder(signature.layout[-1])
 
 

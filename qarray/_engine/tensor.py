@@ -40,7 +40,7 @@ def _signature_under(signature: Signature, shape: Shape, strides: Shape) -> Sign
 
 
 class Tensor:
-    """Never changed. Tensors with the same `signature` differ only in their `buffers` and in where their codes start."""
+    """Never changed. Tensors of one `signature` differ only in their `buffers` and in where their codes start."""
 
     __slots__ = ("buffers", "codes", "format", "grid", "signature")
 

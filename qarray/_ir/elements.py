@@ -148,7 +148,7 @@ def getter(dtype: DType) -> Callable[[Array, int], Any]:
     """It takes bytes and a position, and gives that element as a Python number."""
     if not is_packed(dtype):
         unpack, size = struct.Struct(dtype.char).unpack_from, dtype.itemsize
-        return lambda memory, position: unpack(memory, position * size)[0]
+        return lambda memory, position: unpack(memory, position * size)[0]  # type: ignore[arg-type]
     bits = bits_of(dtype)
     mask, sign = (1 << bits) - 1, (dtype[0].kind == "i") << bits - 1
 

@@ -145,7 +145,7 @@ def lookup(name: str, dtype: DType, position: Expr, count: int | None = None) ->
 
 
 def placed(value: Expr, position: Expr, condition: Expr) -> Expr:
-    """As a stage's only expression: `value`, stored where the condition holds, so many elements after the output's start.
+    """As a stage's only expression: `value`, stored where the condition holds, so far after the output's start.
 
     The output has whole bytes, and strides of 0. Elements that are stored in one place must be equal.
     """

@@ -11,7 +11,7 @@ import numpy as np
 from .._base.checks import Shape
 from . import expr as e
 from .buffer import Buffer
-from .elements import bits_of, on_host
+from .elements import on_host
 from .expr import I32, I64, DType, Expr
 from .losses import Note
 from .view import View
@@ -154,7 +154,7 @@ class Sort(NamedTuple):
 
 
 class Count(NamedTuple):
-    """How many of the `codes`, which have up to 16 bits, equal each integer from `low` up. `out` is dense, and int64."""
+    """How many of the `codes`, of up to 16 bits, equal each integer from `low` up. `out` is dense, and int64."""
 
     codes: View
     out: View
@@ -292,32 +292,6 @@ class Gemm(NamedTuple):
 
     product: Product | FloatProduct
     then: Stage
-
-    def as_reduction(self) -> Reduction:
-        """For matrices of one row or one column, with one summed axis and no border."""
-        product, is_column = self.product, self.product.shape[-1] == 1
-        if isinstance(product, Product):
-            inputs = {"a": product.a, "b": product.b}
-            inputs = inputs if is_column else {name: view.swapped() for name, view in inputs.items()}
-            a, b = (e.variable(name, I32) for name in inputs)
-            a, b = (
-                x if offset is None else x - e.variable(f"{x.name}_offset", I32)
-                for x, offset in zip((a, b), product[2:4])
-            )
-            inputs |= {f"{name}_offset": view for name, view in zip("ab", product[2:4]) if view is not None}
-            is_short = bits_of(product.a.dtype) + bits_of(product.b.dtype) <= 24 and not product.far_offsets
-            term = (a * b).to(product.acc.dtype) if is_short else a.to(I64) * b.to(I64)
-        else:
-            values, left = product.left
-            turned = {name: _swapped(view) for name, view in (product.inputs if is_column else left).items()}
-            inputs, term = {**left, **product.inputs, **turned}, values.to(product.b.dtype) * product.b
-        *batch, rows, columns = product.shape
-        shape = (*batch, rows, product.depth) if is_column else (*batch, product.depth, columns)
-        return Reduction(shape, (len(batch) + is_column,), (Fold("acc", e.add, term),), inputs, self.then)
-
-
-def _swapped(view: View) -> View:
-    return view.broadcast_to((1,) * (2 - view.ndim) + view.shape).swapped()
 
 
 class Term(NamedTuple):

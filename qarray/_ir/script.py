@@ -1,7 +1,7 @@
 """A plan, written out as straight-line Python.
 
-Host work on few elements becomes the NumPy calls that it consists of, and any other step stays a call. A buffer that the
-script allocates is at first only an ndarray or a number, and becomes a `Buffer` if anything needs one.
+Host work on few elements becomes the NumPy calls that it consists of, and any other step stays a call. A buffer that
+the script allocates is at first only an ndarray or a number, and becomes a `Buffer` if anything needs one.
 """
 
 from __future__ import annotations

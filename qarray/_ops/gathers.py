@@ -32,7 +32,7 @@ def along(a: Any, axis: Any, choose: Handler) -> Any:
 
 def _on_codes(a: Any, choose: Handler) -> QArray | None:
     found = codes.gathered(a._tensor, choose) if type(a) is QArray else None
-    return found and wrap(found)
+    return None if found is None else wrap(found)
 
 
 def _at(a: Any, axis: Any, key: Any) -> Any:
@@ -51,9 +51,9 @@ def _take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: Any = "
         )
     if (found := _on_codes(a, lambda held: held.take(indices, axis, mode=mode))) is not None:
         return into(out, found)
-    if mode == "raise" and type(indices) is np.ndarray and indices.dtype.kind == "i" and indices.ndim and a.ndim:
-        if axis is not None or not a._tensor.varying:
-            return into(out, _at(a.reshape(-1) if axis is None else a, axis or 0, indices))
+    is_key = mode == "raise" and type(indices) is np.ndarray and indices.dtype.kind == "i" and indices.ndim
+    if is_key and a.ndim and (axis is not None or not a._tensor.varying):
+        return into(out, _at(a.reshape(-1) if axis is None else a, axis or 0, indices))
     return into(out, along(a, axis, lambda every: every.take(indices, mode=mode)))
 
 

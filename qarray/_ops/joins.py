@@ -108,13 +108,14 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> 
     if mode not in _BY_INDEX or options not in ({}, {"reflect_type": "even"}):
         return NotImplemented
     for axis in np.flatnonzero(widths.any(1)):
-        choose, before = functools.partial(np.pad, pad_width=widths[axis], mode=mode, **options), widths[axis, 0]
-        if array._tensor.varying or array.size <= _FEW or graph.recorder():
-            array = along(array, axis, choose)
-        else:  # a copy is quicker than a gather, which is left only the margins
-            first, last = (
-                along(array, axis, lambda every, at=at: choose(every)[at])
-                for at in (slice(before), slice(before + array.shape[axis], None))
-            )  # noqa: B023
-            array = _concatenate([first, array, last], axis)
+        array = _padded(array, axis, widths[axis], functools.partial(np.pad, mode=mode, **options))
     return array if widths.any() else array.copy()
+
+
+def _padded(array: Any, axis: int, widths: Any, pad: Handler) -> Any:
+    """A copy is quicker than a gather, so a large array gathers only its margins."""
+    if array._tensor.varying or array.size <= _FEW or graph.recorder():
+        return along(array, axis, lambda every: pad(every, widths))
+    first = along(array, axis, lambda every: pad(every, widths)[: widths[0]])
+    last = along(array, axis, lambda every: pad(every, widths)[widths[0] + len(every) :])
+    return _concatenate([first, array, last], axis)

@@ -51,7 +51,8 @@ def _neighbours(a: Any, shares: Array, axis: Any, skips: bool) -> tuple[Array, A
     axis = None if axis is None else checks.axis_of(axis, a.ndim)
     if not sorting.is_quick(a._tensor, axis) or (skips and holds_nan(a)):
         return None
-    rows = np.sort(a, None) if axis is None else np.sort(np.moveaxis(a, axis, -1))
+    rows: Any = a
+    rows = np.sort(rows, None) if axis is None else np.sort(np.moveaxis(rows, axis, -1))
     ranks = shares * (last := rows.shape[-1] - 1)
     wanted = np.concatenate([np.floor(ranks), np.ceil(ranks), [last]]).astype(np.intp)
     picked = np.moveaxis(rows[..., wanted].dequantize(), -1, 0)

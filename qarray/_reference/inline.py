@@ -22,6 +22,7 @@ from .operands import placed
 
 # A variable that the script has already computed, and whether it is a number.
 Known = Mapping[str, tuple[str, bool]]
+_NOTHING: Known = {}
 
 
 def takes(primitive: Primitive) -> bool:
@@ -70,9 +71,9 @@ def write(layout: Any, note: losses.Note | None, script: Script, places: Sequenc
 
 def _finish(script: Script, stage: Stage, known: Known) -> None:
     outputs = stage.outputs
-    if len(outputs) == 1 and stage.exprs[0].op is None and (source := stage.inputs.get(stage.exprs[0].name or "")):
-        if source.dtype == outputs[0].dtype and source.size > 1:
-            return script.store(outputs[0], script.array(source))
+    source = stage.inputs.get(stage.exprs[0].name or "") if len(outputs) == 1 and stage.exprs[0].op is None else None
+    if source and source.dtype == outputs[0].dtype and source.size > 1:  # a copy
+        return script.store(outputs[0], script.array(source))
     for out, (found, number_type) in zip(outputs, _values(script, stage.exprs, stage.inputs, known, outputs)):
         if found:
             script.store(out, found, number_type)
@@ -80,7 +81,11 @@ def _finish(script: Script, stage: Stage, known: Known) -> None:
 
 
 def _values(
-    script: Script, exprs: tuple[Expr, ...], views: Mapping[str, View], known: Known = {}, outputs: Sequence[View] = ()
+    script: Script,
+    exprs: tuple[Expr, ...],
+    views: Mapping[str, View],
+    known: Known = _NOTHING,
+    outputs: Sequence[View] = (),
 ) -> list[tuple[str, DType | None]]:
     """A variable for each expression, with its type if it is a number. One that is already in its output has none."""
     tables, read = e.tables(exprs), [name for name in e.names(exprs) if name not in known]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import itertools
 from collections.abc import Hashable
 
 import numpy as np
@@ -69,9 +70,10 @@ class OpenCL(Runtime):
         ]
         if not variants:
             raise ValueError(f"variant {name!r} cannot do this {family.name}; docs/devices.md says what it takes")
-        variants = variants if variants[0].is_checked else variants[:1]
-        for chosen in registry.ranked(variants, self.tuning, self.tuned, family.class_of(*family.size(primitive))):
-            if not chosen.variant.is_checked or not (fault := self._fault(family, chosen, family.case(primitive))):
+        first = [Choice(variant, NO_TILE) for variant in variants if variant.claims(primitive)]
+        shape_class = family.class_of(*family.size(primitive))
+        for chosen in itertools.chain(first, registry.ranked(variants, self.tuning, self.tuned, shape_class)):
+            if not (fault := self._fault(family, chosen, family.case(primitive))):
                 return chosen
             if not is_forced and chosen.variant is not variants[-1]:
                 self._warn(f"a slower {family.name}. The {chosen.variant.name!r} variant cannot be used: {fault}")

@@ -10,17 +10,15 @@ from .attention.family import ATTENTION
 from .float_gemm.family import FLOAT_GEMM
 from .gemm.family import GEMM
 from .map import elementwise
-from .reduce import folding, vectors
+from .reduce import folding
 from .registry import Family, Variant
 from .scan import summing
 from .sort import counting, selection
 from .streamed import exact, floats
 
-# One kernel serves both kinds of product. Only the depthwise and vector variants go before it.
+# One kernel serves both kinds of product. Only the depthwise variant goes before it.
 GEMM.variants.insert(1, exact.VARIANT)
 FLOAT_GEMM.variants[:0] = [float8.VARIANT, *floats.VARIANTS]
-GEMM.variants.insert(1, vectors.VARIANT)
-FLOAT_GEMM.variants.insert(0, vectors.VARIANT)
 # These have one variant each, made of what the driver's trial has checked.
 MAP = Family("elementwise", [Variant("portable", lambda lowering, _, op, stage: elementwise.run(lowering, op, stage))])
 REDUCE = Family("reduction", [Variant("portable", lambda lowering, _, op, folds: folding.run(lowering, op, folds))])

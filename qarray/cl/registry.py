@@ -22,7 +22,7 @@ class Variant:
 
     `tiles` has the classes of shape that each tile takes by default, or ANY for the rest; `tune` tries them all.
     With none, the variant takes every class, in its `usual_tile`. Work that it `accepts` but that never
-    `suits` it goes to another variant, unless this one is forced.
+    `suits` it goes to another variant, unless this one is forced. Work that it `claims` comes to it before any other.
     """
 
     name: str
@@ -32,7 +32,7 @@ class Variant:
     tiles: Mapping[Tile, tuple[str, ...]] = field(default_factory=dict)
     usual_tile: Callable[[Tuning], Tile] = lambda _: NO_TILE
     suits: Callable[[Any], bool] = lambda _: True
-    is_checked: bool = True  # or else it is made of what the driver's trial has checked
+    claims: Callable[[Any], bool] = lambda _: False
 
     def supports(self, features: frozenset[str]) -> bool:
         return self.needs <= features

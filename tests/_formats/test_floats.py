@@ -178,7 +178,8 @@ def test_a_chain_makes_no_transfer_and_no_wait_until_it_is_read(name, storage, m
             h = nn.layer_norm(a, 256, gain)
             return nn.softmax(a + np.tanh(np.maximum(h @ w, 0) * 0.5) @ v)
 
-        block(a, w, v, gain)
+        for _ in range(4):  # until its shortcuts have their constants on the device too
+            block(block(a, w, v, gain) + a, w, v, gain)
         for method in ("upload", "download", "finish"):
             real = getattr(backend, method)
             monkeypatch.setattr(backend, method, lambda *args, m=method, real=real: calls.append(m) or real(*args))

@@ -15,7 +15,8 @@ KINDS = {
     "nf4": {},
     "float8_e4m3fn": {},
 }
-LINES = """np.nanmedian(a); np.nanpercentile(a, [0, 2.5, 50, 100]); np.nanquantile(a, 0.3, method="nearest", keepdims=True)
+LINES = """np.nanmedian(a); np.nanpercentile(a, [0, 2.5, 50, 100])
+np.nanquantile(a, 0.3, method="nearest", keepdims=True)
 np.nanquantile(a, [[0.1, 0.7]], method="midpoint"); np.nanpercentile(a, 40, method="higher"); np.nanquantile(a, 1)
 np.histogram(a, 7, (-1, 2)); np.histogram(a, [-3, 0, 0.5], density=True); np.unique(a, False, True, True)
 np.isin(a, a[0, :9]); np.digitize(a, [-1, 0, 2])"""
@@ -80,7 +81,7 @@ def test_nan_is_numpys():
     ],
 )
 def test_errors_are_numpys(bad):
-    with pytest.raises(ValueError):  # noqa: PT011
+    with pytest.raises(ValueError):
         eval(bad, {"np": np, "a": drawn("int8", (40, 30))})
 
 

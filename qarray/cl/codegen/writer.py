@@ -197,7 +197,8 @@ def _function(function: Function) -> Iterator[str]:
         if expr.op is PLACED:
             ctype, (value, at, condition) = stored_type(operands[outputs[i]].dtype), map(labels.get, expr.args)
             value = f"CONVERT({'float' if ctype == 'half' else ctype}, {'-' * (expr.dtype == BOOL)}{value})"
-            yield f"    scatter_{ctype}({name}_{outputs[i]}, {name}_at.start{outputs[i]}, {at}, {condition}, count, {value});"
+            address = f"{name}_{outputs[i]}, {name}_at.start{outputs[i]}"
+            yield f"    scatter_{ctype}({address}, {at}, {condition}, count, {value});"
             continue
         if expr.op is SHIFTED:
             yield f"    {name}_{outputs[i]} += {labels[expr.args[1]]}.s0;"

@@ -11,6 +11,7 @@ from ..._formats.table import FORMATS, INT8
 from ..._ir.expr import F32
 from ..._ir.primitives import FloatProduct, Gemm
 from ..._ir.view import View
+from ..reduce import products
 from ..registry import ANY, Choice, Family, Sample, ShapeClass, Variant
 from ..runtime.lowering import Lowering
 from ..tuning import NO_TILE, Tile
@@ -62,7 +63,7 @@ FLOAT_GEMM = Family(
         Variant("nibbles", nibbles.run, _CPU | {"pocl"}, nibbles.accepts, {NO_TILE: ("float vector", "float thin")}),
         Variant("thin", decoding.gemv, _CPU, tiles={NO_TILE: ("float vector", "float column", "float thin")}),
         Variant("panels", decoding.panels, _CPU, tiles={Tile(192, 256, 1, 16): ANY}),
-        Variant("reduction", tiled.as_reduction, tiles={NO_TILE: ("float vector", "float column")}),
+        Variant("reduction", products.run, tiles={NO_TILE: ("float vector", "float column")}, claims=products.claims),
         Variant("portable", tiled.run, usual_tile=lambda tuning: tuning.floating),
     ],
     _CLASSES,

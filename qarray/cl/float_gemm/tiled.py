@@ -8,11 +8,9 @@ from typing import Any
 from ..._base.checks import Shape
 from ..._ir import expr as e
 from ..._ir import work
-from ..._ir.primitives import FloatProduct, Fold, Reduction, Stage
-from ..._ir.view import View
+from ..._ir.primitives import FloatProduct
 from ..codegen import binding, geometry, writer
 from ..map import elementwise
-from ..reduce import folding
 from ..registry import Choice
 from ..runtime.lowering import Lowering, Work
 
@@ -51,20 +49,3 @@ def run(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
     tiles = matrices * -(-rows // tile.rows) * -(-columns // tile.columns)
     launch = Work(program, tiles, tile.group, work.of(then.exprs, product.shape, 2 * depth))
     lowering.run(op, "portable", launch, [sizes, left.buffer, *weights.arguments, *epilogue.arguments], then.outputs)
-
-
-def as_reduction(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
-    """With few rows the time goes on reading the weights, and a reduction reads them in order however they lie."""
-    product, then = gemm.product.with_floats(lowering), gemm.then
-    *batch, rows, depth = product.a.shape
-    shape = (rows, *batch, depth, product.columns)
-    rows_first = [len(batch), *range(len(batch)), len(batch) + 1]
-
-    def kept(view: View) -> View:
-        return view.transposed(rows_first).reshape((*shape[:-2], 1, shape[-1]))
-
-    left = product.a.transposed(rows_first).reshape((*shape[:-1], 1))
-    fold = Fold("acc", e.add, e.variable("left", left.dtype) * product.b)
-    then = Stage(then.exprs, tuple(map(kept, then.outputs)), {name: kept(view) for name, view in then.inputs.items()})
-    inputs = {**product.inputs, "left": left}
-    folding.run(lowering, op, Reduction(shape, (len(shape) - 2,), (fold,), inputs, then), "reduction")

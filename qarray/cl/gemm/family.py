@@ -11,6 +11,7 @@ from ..._ir.expr import I32, DType
 from ..._ir.primitives import Product, Stage
 from ..._ir.view import View
 from ..codegen import hopper
+from ..reduce import products
 from ..registry import ANY, Choice, Family, Sample, ShapeClass, Variant
 from ..runtime.lowering import Lowering
 from ..tuning import Tile
@@ -134,6 +135,7 @@ GEMM = Family(
         _on_a_cpu("avx2", 2),
         _on_a_cpu("neon", 4, "alike"),
         _DOT,
+        Variant("reduction", products.run, accepts=products.accepts, suits=products.claims, claims=products.claims),
         _PORTABLE,
     ],
     _CLASSES,

@@ -1,7 +1,9 @@
-"""Host memory that a GPU can reach directly. It moves at the bus's speed, where other memory moves at a fifth of that."""
+"""Host memory that a GPU reaches directly. It moves at the bus's speed, and other memory at a fifth of that."""
 
 from __future__ import annotations
 
+import ctypes
+import mmap
 import threading
 import weakref
 from typing import Any
@@ -16,10 +18,11 @@ from .pool import Block, Lease, rounded_up
 # The system cannot page it out, so all the arrays that lie in it take no more than this.
 _MOST_BYTES = 1 << 30
 _LEAST_BYTES = 1 << 16
+_MAP_FIXED = 0x10
 
 
 class Pinned:
-    """A block is used again once no array lies in it."""
+    """A block is used again once no array lies in it. Without a queue, there are none."""
 
     def __init__(self, queue: Any, queue_lock: Any) -> None:
         self._queue, self._queue_lock, self._lock = queue, queue_lock, threading.Lock()
@@ -27,7 +30,7 @@ class Pinned:
 
     def array(self, nbytes: int) -> Array:
         """Uninitialised bytes: pinned ones, if they are enough to matter and there is room."""
-        if not _LEAST_BYTES <= nbytes <= _MOST_BYTES // 2:
+        if self._queue is None or not _LEAST_BYTES <= nbytes <= _MOST_BYTES // 2:
             return np.empty(nbytes, np.uint8)
         size = rounded_up(nbytes)
         with self._lock:
@@ -39,6 +42,10 @@ class Pinned:
             lease = Lease(block, nbytes)
             self._blocks[weakref.ref(lease)] = block
         return np.asarray(lease)
+
+    def contents(self) -> list[tuple[Block, bytes]]:
+        """Before a fork: a copy of each block that is in use."""
+        return [(block, block.memory[1].tobytes()) for ref, block in list(self._blocks.items()) if ref() is not None]
 
     def _new(self, size: int, free: list[weakref.ref[Lease]]) -> Block | None:
         while sum(block.size for block in self._blocks.values()) + size > _MOST_BYTES or len(self._blocks) >= 256:
@@ -52,4 +59,16 @@ class Pinned:
                 host, _ = cl.enqueue_map_buffer(self._queue, memory, access, 0, (size,), np.uint8)
         except cl.Error:
             return None
+        if address_of(host) % mmap.PAGESIZE or size % mmap.PAGESIZE:  # a child could not replace it
+            return None
         return Block((memory, host), size, address_of(host).to_bytes(8, "little"))
+
+
+def make_private(contents: list[tuple[Block, bytes]]) -> None:
+    """In a forked child, which would share pinned pages with its parent: ordinary ones take their place."""
+    for block, held in contents:
+        address, flags = ctypes.c_void_p(int.from_bytes(block.address, "little")), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        access, size = mmap.PROT_READ | mmap.PROT_WRITE, ctypes.c_size_t(block.size)
+        if ctypes.CDLL(None).mmap(address, size, access, flags | _MAP_FIXED, -1, ctypes.c_long(0)) == -1:
+            raise MemoryError("there is no room for a forked process's own copy of an array")
+        ctypes.memmove(address, held, block.size)

@@ -20,10 +20,9 @@ from .. import tuning
 from ..codegen.geometry import Struct
 from ..drivers import threads
 from ..drivers.hardware import Hardware
-from . import chain, team
+from . import chain, pinned, team
 from .counters import SaturationCounters
 from .lowering import Kernel, Pointer, Work
-from .pinned import Pinned
 from .pool import Pool
 from .programs import BuildError, Programs
 
@@ -59,7 +58,8 @@ class Runtime:
         # crashes if two threads enqueue at once.
         self.lock = threading.RLock()
         self._pool = Pool(self._queue, self.lock, hardware, self.shares_host, self.finish)
-        self._pinned = Pinned(self._queue, self.lock)
+        self._pinned = pinned.Pinned(self._queue if "nvidia" in self.features else None, self.lock)
+        self._for_child: list[Any] = []
         self.programs = Programs(self._context, hardware)
         # What queued work still uses. Dropping a handle early could free host memory under a running kernel.
         self._in_flight: list[Any] = []
@@ -114,9 +114,18 @@ class Runtime:
                 self._in_flight.clear()
                 self._queued_work = 0
 
+    def before_fork(self) -> None:
+        self.finish()
+        self._for_child = [] if self._abandoned else self._pinned.contents()
+
+    def after_fork(self) -> None:
+        self._for_child = []
+        self.lock.release()
+
     def abandon(self) -> None:
         """In a forked child, where any call into the driver may hang."""
         self._abandoned = True
+        pinned.make_private(self._for_child)
         self.counters.abandon()
 
     def _compiled(self, described: Kernel) -> tuple[Any, list[Any], list[int | None], list[int]]:

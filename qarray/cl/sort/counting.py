@@ -60,7 +60,7 @@ def _order(lowering: Lowering, op: str, sort: Sort) -> None:
     for counting in (1, 0)[is_whole:]:
         program = writer.program(
             "order", ("sort/order.cl",), LANES=16, WIDE=1, WHOLE=_WHOLE * is_whole, COUNTS=counting, **defines
-        )  # type: ignore[arg-type]
+        )
         effort = Work(program, -(-rows // each) * parts, 1, work.of((), codes.shape, 64))
         lowering.run(
             op, "portable", effort, [sizes, codes.buffer, counts.buffer, out.buffer], [counts if counting else out]

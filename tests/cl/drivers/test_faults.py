@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from children import ROOT, finish, python, source, start
+from children import ROOT, finish, python, script, source, start
 from conftest import OPENCL, only_the_wheel
 
 import qarray as qa
@@ -343,3 +343,23 @@ def test_four_processes_share_a_cold_cache(one_driver, tmp_path):
     work = ["print(observe(products))", f"print(observe(multiply, device={BEST!r}))"] * 2
     children = [begin(line, **one_driver, **cold) for line in work]
     assert [result(child) for child in children] == [(BEST, [])] * 4
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+@pytest.mark.parametrize("name", OPENCL)
+def test_a_forked_child_has_its_own_copy_of_a_result(name):
+    """A GPU's results lie in pinned memory, which a fork would share."""
+    script(f"""
+        import os, warnings, numpy as np, qarray as qa
+        warnings.simplefilter("ignore")
+        qa.set_options(device={str(name)!r})
+        q, (reading, writing) = qa.quantize(np.ones(1 << 20, int)), os.pipe()
+        x = q.dequantize()
+        if not (child := os.fork()):
+            os.read(reading, 1)
+            is_as_it_was, x[0] = (x == 1).all(), 5
+            os._exit(not is_as_it_was)
+        x[1] = 7
+        os.write(writing, b"x")
+        assert os.waitpid(child, 0)[1] == 0 and x[:3].tolist() == [1, 7, 1]
+    """)

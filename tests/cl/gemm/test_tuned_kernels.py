@@ -118,7 +118,7 @@ def test_tuning_is_saved_and_used(name, monkeypatch, tmp_path):
     assert saved["thin"] in [chosen.as_json for variant in GEMM.variants for chosen in variant.choices(backend.tuning)]
 
     using = f"""import qarray as qa
-q = qa.quantize([[1, 2]])
+q = qa.quantize([[1, 2], [3, 4]])
 with qa.options(device={str(name)!r}), qa.trace() as ran: q @ q.T
 print(ran.events[-1].variant)"""
     path.write_text(json.dumps({key: {"thin": ["portable", *backend.tuning.portable], "large": "nonsense"}}))

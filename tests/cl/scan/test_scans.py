@@ -80,7 +80,7 @@ def test_vector_products(opencl, storages, shapes):
     rng = np.random.default_rng(0)
     a, b = (qa.quantize(rng.normal(0.3, size=shape), storage) for storage, shape in zip(storages, shapes))
     expected = np.array(a, float) @ np.array(b, float)
-    with qa.options(variant="vector"), qa.trace() as trace:
+    with qa.options(variant="reduction"), qa.trace() as trace:
         found = a @ b
-    assert "vector" in {event.variant for event in trace.events}
+    assert "reduction" in {event.variant for event in trace.events}
     np.testing.assert_allclose(np.array(found), expected, 0, 1e-5 * abs(expected).max())
