@@ -17,6 +17,7 @@ import numpy as np
 from checks import require
 from rows import QARRAY, Row, Setup
 from timing import is_idle, until_idle
+from tqdm import tqdm
 
 import qarray as qa
 
@@ -53,7 +54,7 @@ def measure(suite: str, size: str, setup: Setup, seed: int, chosen: Sequence[str
             import cupy
 
             sides[peer] = {name: cupy.asarray(x) for name, x in values.items()} | {"np": cupy}
-        for line in wanted:
+        for line in tqdm(wanted, storage, leave=False, disable=None):
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 warnings.filterwarnings("error", ".*qarray is (using|computing)")  # a kernel could not be built
@@ -118,7 +119,7 @@ def _best_seconds(rivals: dict[str, tuple[Callable[[], Any], Callable[[], Any]]]
         for side, (call, wait) in rivals.items():
             calls = range(int(turn / best[side]) + 1)
             wait()
-            if turn and side == QARRAY and not is_idle():  # BLAS leaves its threads spinning
+            if turn and side == QARRAY and "NumPy" in rivals and not is_idle():  # BLAS leaves its threads spinning
                 until_idle()
                 call()
                 wait()

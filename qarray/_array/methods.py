@@ -168,8 +168,8 @@ class Methods(NDArrayOperatorsMixin):
     def real(self: Any) -> Any:
         return self
 
-    def conj(self: Any) -> Any:
-        return self
+    def conj(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return np.conjugate(self, *args, **kwargs) if args or kwargs else self
 
     conjugate = conj
 

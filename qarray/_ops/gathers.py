@@ -234,7 +234,13 @@ def _ordered_along(a: QArray, axis: Any) -> tuple[Tensor, int]:
 
 @handles_each(ON_DEVICE, "tril triu")
 def _triangle(function: Handler, m: Any, k: int = 0) -> Any:
-    return np.where(function(np.ones(m.shape[-2:], bool), k), m, m.dtype.type(0)) if m.ndim else NotImplemented
+    if not m.ndim or not m.size:
+        return NotImplemented
+    rows, columns = m.shape[-2:] if m.ndim > 1 else m.shape * 2
+    diagonals = np.arange(1 - rows, columns)  # the mask is the same all along each
+    kept = View.of(diagonals <= k if function is np.tril else diagonals >= k)
+    mask = kept._replace(shape=(rows, columns), strides=(-1, 1), start=rows - 1)
+    return np.where(wrap(Tensor.plain(mask)), m, m.dtype.type(0))
 
 
 @handles(ON_DEVICE, "diag")

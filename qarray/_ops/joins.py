@@ -112,7 +112,7 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> 
     return array if widths.any() else array.copy()
 
 
-def _padded(array: Any, axis: int, widths: Any, pad: Handler) -> Any:
+def _padded(array: Any, axis: Any, widths: Any, pad: Handler) -> Any:
     """A copy is quicker than a gather, so a large array gathers only its margins."""
     if array._tensor.varying or array.size <= _FEW or graph.recorder():
         return along(array, axis, lambda every: pad(every, widths))

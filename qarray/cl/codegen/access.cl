@@ -61,14 +61,16 @@
         write_##T((global T *)(size_t)LANE(volatile long, addresses, i), 0, LANE(volatile U, values, i));
 #else
 #define SCATTER(T, U) \
-    UNROLL for (int i = 0; i < LANES; i++) if (LANE(int, chosen, i)) write_##T(p, at + LANE(long, positions, i), LANE(U, x, i));
+    UNROLL for (int i = 0; i < LANES; i++) \
+        if (LANE(int, chosen, i)) write_##T(p, at + LANE(long, positions, i), LANE(U, x, i));
 #endif
 
 // A table of `count` floats, which AVX-512 permutes 32 at a time.
 INLINE V(float) look_up_among(global const float *p, long at, V(int) positions, const int count) {
     V(float) x;
 #if defined(HAS_AVX2) && defined(__AVX512F__) && LANES == 16
-#define OF_32(i) __builtin_ia32_vpermi2varps512(LOAD_RUN(float, p + at + (i)), positions, LOAD_RUN(float, p + at + (i) + 16))
+#define OF_32(i) \
+    __builtin_ia32_vpermi2varps512(LOAD_RUN(float, p + at + (i)), positions, LOAD_RUN(float, p + at + (i) + 16))
 #define OF_64(i) ((positions & 32) != 0 ? OF_32((i) + 32) : OF_32(i))
 #define OF_128(i) ((positions & 64) != 0 ? OF_64((i) + 64) : OF_64(i))
     if (count == 256) return (positions & 128) != 0 ? OF_128(128) : OF_128(0);

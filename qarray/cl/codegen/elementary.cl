@@ -1,10 +1,12 @@
-// Elementary functions of whole float vectors, for a CPU that has fused multiply-adds. PoCL's own are more accurate than
-// NumPy's, and up to ten times slower. These are within 4 units in the last place, and have NumPy's special values.
+// Elementary functions of whole float vectors, for a CPU that has fused multiply-adds. PoCL's own are several times
+// slower. These are within 4 units in the last place, and have NumPy's special values.
 //
 // Each splits its argument, and sums a truncated series for the small part:
 //
-//     exp(x) = 2^n (1 + expm1(r)),  r = x - n log 2        log(x) = n log 2 + 2 atanh(s),  s = (m - 1) / (m + 1),  x = 2^n m
-//     sin(x) = ±sin(r) or ±cos(r),  r = x - n pi / 2       pow(x, y) = exp2(y log2(x)), with that product in double
+//     exp(x) = 2^n (1 + expm1(r)),  r = x - n log 2
+//     log(x) = n log 2 + 2 atanh(s),  s = (m - 1) / (m + 1),  x = 2^n m
+//     sin(x) = sin(r) or cos(r), with a sign,  r = x - n pi / 2
+//     pow(x, y) = exp2(y log2(x)), with that product in double
 //
 // Anywhere else OWN calls the driver's library, as it does for doubles.
 
@@ -194,7 +196,9 @@ INLINE bool is_any(V(int) truths) {
 INLINE void sine_and_cosine(V(float) x, V(int) *n, V(float) *sine, V(float) *cosine) {
     FUSED
     const V(float) whole = whole_part(x * M_2_PI_F, n);
-    const V(float) r = FMA(whole, FLOATS(0x1.ee59dap-50f), FMA(whole, FLOATS(0x1.777a5cp-25f), FMA(whole, FLOATS(-0x1.921fb6p0f), x)));
+    V(float) r = FMA(whole, FLOATS(-0x1.921fb6p0f), x);
+    r = FMA(whole, FLOATS(0x1.777a5cp-25f), r);
+    r = FMA(whole, FLOATS(0x1.ee59dap-50f), r);
     const V(float) z = r * r;
     *sine = x == 0 ? x : (((z * (1.f / 362880) - 1.f / 5040) * z + 1.f / 120) * z - 1.f / 6) * (z * r) + r;
     *cosine = ((((z * (-1.f / 3628800) + 1.f / 40320) * z - 1.f / 720) * z + 1.f / 24) * z - 0.5f) * z + 1;

@@ -1,4 +1,4 @@
-// A scan whose lines are rows; see scan.cl. A work-group takes a part of `each` rows, a vector for each work-item at a time.
+// A scan whose lines are rows; see scan.cl. A work-group takes a part of `each` rows.
 
 INLINE V(ACC) running(V(ACC) x) {
 #if defined(HAS_POCL) && LANES == 16

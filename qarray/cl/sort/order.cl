@@ -43,7 +43,8 @@ kernel void order(SLICE, const Sizes s, global const CODE *restrict codes, globa
         for (uint at = 0; at < length; at++) to[high[by_low_byte[at] >> 24]++] = by_low_byte[at] & 0xFFFFFF;
     }
 #else
-    const long row = GROUP_ID / s.parts, part = GROUP_ID % s.parts, first = part * s.span, end = min(first + s.span, s.columns);
+    const long row = GROUP_ID / s.parts, part = GROUP_ID % s.parts, first = part * s.span;
+    const long end = min(first + s.span, s.columns);
     global const CODE *from = codes + s.start + row * s.columns;
     counts += row * s.parts * KEYS;
     uint mine[KEYS];

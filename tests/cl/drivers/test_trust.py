@@ -51,13 +51,13 @@ def test_wide_vectors_that_are_miscomputed(wheel):
 
 
 def test_a_wide_function_that_is_miscomputed(wheel):
-    fault = "#define _cl_tanh(x) (_cl_tanh(x) + (sizeof(x) > 16))\n"
-    assert with_fault(wheel, fault, "np.tanh(q) * x", 2e-6) == ("cpu", {}, [])
+    fault = "#define _cl_asinh(x) (_cl_asinh(x) + (sizeof(x) > 16))\n"
+    assert with_fault(wheel, fault, "np.arcsinh(q) * x", 2e-6) == ("cpu", {}, [])
 
 
 def test_a_function_that_is_always_wrong_is_left_to_numpy(wheel):
-    device, _, (warning,) = with_fault(wheel, "#define _cl_tanh(x) (_cl_tanh(x) * 1.001f)\n", "np.tanh(q) * x")
-    assert device == "numpy" and "wrong answer for tanh of float32" in warning
+    device, _, (warning,) = with_fault(wheel, "#define _cl_asinh(x) (_cl_asinh(x) * 1.001f)\n", "np.arcsinh(q) * x")
+    assert device == "numpy" and "wrong answer for asinh of float32" in warning
 
 
 def test_conversions_that_are_miscomputed(wheel):
