@@ -89,10 +89,11 @@ def main() -> None:
     index, names = Index(vectors["qarray"].shape[1]), list(texts)
     for batch in np.array_split(vectors["qarray"], 8):
         index.add(batch)
-    print(f"index: {index.vectors.nbytes:,} bytes, from {vectors['float32'].nbytes:,}")
+    signs = qa.quantize(index.vectors, "binary")  # these find the candidates, which the int8 vectors then rank
+    print(f"index: {index.vectors.nbytes:,} bytes and {signs.nbytes:,} of signs, from {vectors['float32'].nbytes:,}")
     for question, vector in zip(args.questions, encoders["qarray"].embed(args.questions)):
         print(f"\n{question}")
-        for score, i in zip(*qa.matmul_topk(index.vectors, qa.quantize(vector, "int8"), 3)):
+        for score, i in zip(*qa.matmul_topk(vector, signs.T, 3, rescore=index.vectors.T)):
             print(f"  {score:.2f}  {names[i]}: {texts[names[i]][:80]}")
 
 

@@ -53,6 +53,11 @@ def vector_products(rng):
     assert_equal((x @ a.T.copy()).codes, steps(a) @ steps(x))
 
 
+def single_bits(rng):
+    a, bits = random_qarray(rng, "uint4", (3, 64)), rng.integers(0, 2, (21, 64))
+    assert_equal((a @ qa.QArray(bits, 1, storage="uint1").T).codes, steps(a) @ bits.T)
+
+
 def odd_rows(rng):
     q, grid = random_qarray(rng, "uint8", (3, 141))[:, 2:], qa.QType("int8", 0.1)
     assert_equal(qa.add(q, q[0], qtype=grid).codes, truth.quantized(values(q) + values(q)[0], grid, "acl"))
@@ -168,6 +173,7 @@ CASES = {
     for case in (
         maps,
         odd_rows,
+        single_bits,
         scans,
         scatters,
         counts,

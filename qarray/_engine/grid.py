@@ -230,6 +230,8 @@ def resolve(qtype: Wanted, shape: Shape) -> Grid | Fit:
     if isinstance(qtype, QType):
         if (storage := qtype._storage).is_float:
             return Grid.unit(storage)
+        if qtype._scheme and not qtype._scheme.block:
+            blocks = tuple(1 - block for block in blocks) if len(shape) > 1 else ()
         return Fit(storage, bool(qtype.symmetric), blocks, qtype._scales, qtype._scheme)
     layout, given = parameter_shape(blocks, shape), qtype.grid.scale.shape
     if not blocks:

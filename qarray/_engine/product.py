@@ -7,10 +7,12 @@ from typing import NamedTuple, TypeVar
 
 from .._base import settings
 from .._base.checks import Shape
+from .._formats.table import FORMATS, SIGNS
 from .._ir import expr as e
-from .._ir.expr import F32
+from .._ir.elements import PACKED
+from .._ir.expr import F32, I32
 from .._ir.fixedpoint import INT32_MAX
-from .._ir.primitives import FloatProduct, Product
+from .._ir.primitives import INT32_DEPTH, FloatProduct, Product
 from .._ir.view import Key, View
 from . import epilogue, moments, results, rules
 from .epilogue import Epilogue
@@ -31,6 +33,8 @@ def matmul(job: Job, a: Tensor, b: Tensor, shape: Shape, how: Epilogue) -> Tenso
     a, b, how = factors(a, b, how)
     left, right = matrices(a, b)
     last = len(left.shape) - 1
+    if right.format is SIGNS and (found := _by_signs(job, left, right, shape)):
+        return epilogue.rounded(job, found, how)
     if not is_exact(a, b) or last in left.varying or last in right.varying or _suits_floats(left, right, how):
         return epilogue.rounded(job, _float_product(job, left, right, shape, how), how)
 
@@ -57,6 +61,25 @@ def matmul(job: Job, a: Tensor, b: Tensor, shape: Shape, how: Epilogue) -> Tenso
             total = moments.total(job.part("sum"), x.without(intercept=True), (last,))
             terms[i] = terms[i]._replace(total=in_result(_swapped(total) if i else total))
     return epilogue.rounded(job, expanded(acc, terms[0], terms[1], View.of(left.shape[-1], F32)), how)
+
+
+def _by_signs(job: Job, left: Tensor, right: Tensor, shape: Shape) -> Formula | None:
+    """A sign is twice its bit, less one. So integers, or other signs, meet signs on the exact product's kernels."""
+    last, storage = len(left.shape) - 1, left.format
+    is_exact = storage is SIGNS or (storage.is_affine and storage.bits <= 8)
+    if not is_exact or any(last in x.varying or max(x.grid.blocks, default=0) > 1 for x in (left, right)):
+        return None
+    if not 0 < left.shape[-1] <= INT32_DEPTH // 2 or 0 in shape:
+        return None
+    if storage is SIGNS:
+        signs = job.part("unpack").compute(plain(left.codes).then(plain(left.codes).expr * 2 - 1), PACKED["int2"])
+        left = Tensor(signs, left.grid._replace(storage=FORMATS["int2"]))
+    acc, full = sums(left, right, shape), Product(left.codes, right.codes).shape
+    views = {"total": job.part("sum").folded(steps(left), (last,), e.add), "a_scale": left.grid.scale}
+    views["b_scale"] = _swapped(right.grid.scale)
+    whole = (acc.expr * 2 - e.variable("total", I32)).to(F32)
+    real = whole * e.variable("a_scale", F32) * e.variable("b_scale", F32)
+    return acc.then(real, {name: view.broadcast_to(full).reshape(shape) for name, view in views.items()})
 
 
 class Terms(NamedTuple):

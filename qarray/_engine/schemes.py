@@ -43,11 +43,15 @@ def _parameters(scheme: Scheme, value: Expr, strict: bool) -> tuple[tuple[Fold, 
     key = e.bits_of(abs(known)).to(I64) << 32 | (255 - e.variable("index", I64)) << 1 | (known < 0).to(I64)
     low, high, top = Fold("low", e.at_most, known), Fold("high", e.at_least, known), Fold("key", e.at_least, key)
     peak = e.from_bits((top.result >> 32).to(I32) | top.result.to(I32) << 31)
-    step = scheme.step(storage, Block(low.result, high.result, peak))
-    folds = (low, high) if storage.has_intercept else (top,)
+    total, count = Fold("total", e.add, abs(known)), Fold("count", e.add, e.equal(known, known).to(I32))
+    step = scheme.step(storage, Block(low.result, high.result, peak, total.result / count.result.to(F32)))
+    folds = tuple(fold for fold in (low, high, top, total, count) if fold.name in e.names((step,)))
     least = low.result if storage.has_intercept else step
     scale = scales.rounded(step, scheme.scales) if storage.is_uniform else step
-    stored = [e.select(abs(scale) > 0, scale, 1), *[scales.rounded(least, scheme.scales) + 0] * storage.has_intercept]
+    stored = [
+        e.select(abs(scale) > 0, scale, int(not storage.lacks_zero)),
+        *[scales.rounded(least, scheme.scales) + 0] * storage.has_intercept,
+    ]
     if strict:
         stored[0] = e.select(e.at_least(abs(stored[0]), abs(stored[-1])) < math.inf, stored[0], math.inf)
     else:

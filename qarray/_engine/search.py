@@ -51,7 +51,9 @@ def best(job: Job, a: Tensor, b: Tensor, mask: View | None, indices: View, large
             ranked = ranking.keys_of(scores, (last,), largest, first=left)
             if mask is not None:
                 allowed = mask.broadcast_to((*batch, rows, columns)).sliced(last - 1, top, bottom)
-                ranked = _masked(ranked, allowed.sliced(last, left, right))
+                ranked = _masked(ranked, e.variable("allowed", BOOL), {"allowed": allowed.sliced(last, left, right)})
+            if number:  # what the first box's best all beat then costs the selection nothing
+                ranked = _masked(ranked, ranked.expr > e.variable("floor", I64), {"floor": keys.sliced(last, k - 1, k)})
             place = (last, number * k, number * k + min(k, right - left))
             ranking.select(job, ranked, keys.sliced(*place))
             position = ranking.index(e.variable("key", I64)) - e.variable("left", I64)
@@ -79,10 +81,10 @@ def _scored(job: Job, a: Tensor, b: Tensor, shape: Shape, grid: Grid | None, is_
     return codes, sums.then(sums.expr.to(F32) * scale, {"a_scale": a.grid.scale, "b_scale": b.grid.scale})
 
 
-def _masked(ranked: Formula, allowed: View) -> Formula:
+def _masked(ranked: Formula, allowed: Expr, inputs: dict[str, View]) -> Formula:
     """What is not allowed keeps its index, and ranks below any value."""
     lowest = (ranked.expr & 2**32 - 1) + -(2**63)
-    return ranked.then(e.select(e.variable("allowed", BOOL), ranked.expr, lowest), {"allowed": allowed})
+    return ranked.then(e.select(allowed, ranked.expr, lowest), inputs)
 
 
 def _finish(job: Job, keys: View, held: View, indices: View, codes: View) -> None:

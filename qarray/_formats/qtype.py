@@ -14,7 +14,7 @@ from .._ir.elements import POWER
 from .._ir.expr import F32, DType
 from . import scales
 from .format import Format
-from .schemes import BLOCK, SCHEMES, Scheme
+from .schemes import SCHEMES, Scheme
 from .table import format_of
 
 PICKLE_VERSION = 4
@@ -73,14 +73,13 @@ class QType:
         self._scheme: Scheme | None = SCHEMES.get(storage) if isinstance(storage, str) else None
         if (scheme := self._scheme) is not None:
             given = (scale, offset, symmetric, zero_point, intercept, include_zero, missing, table)
-            if any(x is not None for x in (*given, scale_dtype, signed_scale)) or block_size not in (None, BLOCK):
+            if any(x is not None for x in (*given, scale_dtype, signed_scale)) or block_size not in (
+                None,
+                scheme.block,
+            ):
                 raise ValueError(f"the scheme {storage!r} settles all but axis; name a storage to choose the rest")
-            base, self._scales, axis, block_size = (
-                scheme.storage.base,
-                scheme.scales,
-                -1 if axis is None else axis,
-                BLOCK,
-            )
+            base, self._scales = scheme.storage.base, scheme.scales
+            axis, block_size = -1 if axis is None else axis, scheme.block
             include_zero, signed_scale = not scheme.storage.has_intercept, scheme.storage.has_signed_scale
             symmetric = include_zero
         else:
@@ -118,6 +117,8 @@ class QType:
                     "it is symmetric, with no offset, intercept or missing code"
                 )
             intercept = None
+        if base.is_uniform and base.bits == 1 and (symmetric or (missing is not None and missing is not False)):
+            raise ValueError("uint1 has too few codes to be symmetric or to have a missing one; 'binary' keeps signs")
         if signed_scale and self._scales == POWER:
             raise ValueError("float8_e8m0fnu has no sign, so it cannot hold a signed scale")
         if lacks_zero and symmetric:

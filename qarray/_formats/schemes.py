@@ -13,26 +13,31 @@ from .._ir.losses import Check
 from . import scales
 from .format import Format, GridForm, encode
 from .integers import round_steps
-from .table import FORMATS, IQ4_NL
+from .table import FORMATS, IQ4_NL, SIGNS
 
 BLOCK = 32
 
 
 class Block(NamedTuple):
-    """`peak` is the first of its values that are furthest from zero."""
+    """`peak` is the first of its values that are furthest from zero, and `size` their mean distance from it."""
 
     low: Expr
     high: Expr
     peak: Expr
+    size: Expr
 
 
 class Scheme(NamedTuple):
-    """`step` gives a block's scale before it is stored. With none, the scale is searched for."""
+    """`step` gives a block's scale before it is stored. With none, the scale is searched for.
+
+    With no `block`, all the values along the axis are one.
+    """
 
     name: str
     storage: Format
     scales: DType
     step: Callable[[Any, Block], Expr] | None
+    block: int | None = BLOCK
 
     def codes(self, value: Expr, step: Expr, low: Expr, grid: GridForm, check: Check | None) -> Expr:
         """GGML multiplies by the reciprocal of the step as it was before it became a float16."""
@@ -78,5 +83,6 @@ SCHEMES = {
         Scheme("iq4_nl", IQ4_NL.variety(has_signed_scale=True), HALF, None),
         Scheme("mxfp4", FORMATS["float4_e2m1fn"], POWER, _shared_exponent),
         Scheme("mxfp8", FORMATS["float8_e4m3fn"], POWER, _shared_exponent),
+        Scheme("binary", SIGNS, F32, lambda _, block: block.size, None),  # which has the least squared error
     )
 }

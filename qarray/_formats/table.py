@@ -61,7 +61,7 @@ def format_of(value: Any, name: str = "storage", table: Any = None, others: Iter
     if table is None:
         return storage
     if not storage.is_uniform or storage.signed or storage.bits > 8:
-        raise ValueError(f"a table is indexed by codes of uint2 to uint8; got {storage.name}")
+        raise ValueError(f"a table is indexed by codes of uint1 to uint8; got {storage.name}")
     with np.errstate(over="ignore", under="ignore"):
         entries = checks.real_array("table", table).astype(F32)
     if entries.ndim != 1 or not 2 <= len(entries) <= storage.high + 1:
@@ -77,5 +77,6 @@ def _tabled(storage: Format, entries: bytes) -> Format:
     return Codebook(storage.name, storage.dtype, np.frombuffer(entries, F32), INT8, is_named=False)
 
 
+SIGNS = format_of("uint1", table=(-1, 1))
 # GGML's values for its non-linear 4-bit codes.
 IQ4_NL = format_of("uint4", table=(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))

@@ -17,8 +17,8 @@ DType = np.dtype[Any]
 # Codes with no gaps between them: element `i` starts at bit `i * width`, counting from the first byte's lowest.
 PACKED: dict[str, DType] = {
     f"{sign}int{bits}": np.dtype([(f"{sign}int{bits}", "u1" if sign else "i1")])
-    for bits in range(2, 8)
-    for sign in ("u", "")
+    for bits in range(1, 8)
+    for sign in ("u", "")[: 1 + (bits > 1)]
 }
 UINT4, INT4 = PACKED["uint4"], PACKED["int4"]
 _WIDTHS = {dtype: int(name[-1]) for name, dtype in PACKED.items()}
@@ -79,6 +79,8 @@ def widened(stored: Array) -> Array:
 def packed(codes: Array, bits: int) -> Array:
     """In C order, and padded to whole words."""
     group, size = 8 // math.gcd(bits, 8), -(-codes.size * bits // 32) * 4
+    if bits == 1 and codes.size % 32 == 0:
+        return np.packbits(codes.reshape(-1) & 1, bitorder="little")
     if bits == 4 and codes.size % 8 == 0:
         pairs = np.ascontiguousarray(codes).reshape(-1).view("<u2") & 0x0F0F
         return (pairs | pairs >> 4).astype(np.uint8)
@@ -95,7 +97,7 @@ def packed(codes: Array, bits: int) -> Array:
 
 def unpacked(memory: Array, bits: int, signed: bool = False) -> Array:
     """The codes in the bytes of the last axis, lowest bits first."""
-    if bits in (2, 4) and memory.size <= _MOST_LOOKED_UP:
+    if bits in (1, 2, 4) and memory.size <= _MOST_LOOKED_UP:
         return codes_by_byte(bits, signed).take(memory).view(np.int8 if signed else np.uint8)
     return _shifted_out(memory, bits, signed)
 

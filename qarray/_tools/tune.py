@@ -39,7 +39,7 @@ def tune(device: str) -> Iterator[str]:
     ):
         variants = [v for v in family.variants if v.supports(backend.features) and v.name != "depthwise"]
         if family is GEMM:  # beside any other, the portable kernel only takes long to lose
-            variants = [variant for variant in variants if variant.name != "reduction"]
+            variants = [variant for variant in variants if variant.name not in ("reduction", "popcount")]
             variants = [variant for variant in variants if variant.needs] or variants
         every = [chosen for variant in variants for chosen in variant.choices(backend.tuning)]
         for name, limit in family.classes.items():

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._array import QArray, delivered, lifted, operand
+from .._array import QArray, delivered, is_quantized, lifted, operand
 from .._array.writes import mask_of
 from .._base import checks
 from .._base.checks import Array
@@ -18,6 +18,7 @@ from .._ir import graph
 from .._ir.expr import F32, I64
 from .._ir.recording import traceable
 from .._ir.view import View
+from .._ops.creation import quantize
 from .._ops.gathers import ranked
 from .._ops.matmul import result_shape
 from ._normalization import dim_of
@@ -44,11 +45,12 @@ def topk(
 
 
 @traceable
-def matmul_topk(a: Any, b: Any, k: int, *, largest: bool = True, where: Any = None) -> TopK:
-    """``topk(a @ b, k)``, without ever holding the whole product.
-
-    ``where`` holds booleans that broadcast to the product, such as one for each column. Only what it marks is chosen.
-    """
+def matmul_topk(
+    a: Any, b: Any, k: int, *, largest: bool = True, where: Any = None, rescore: Any = None, oversample: int = 10
+) -> TopK:
+    """``topk(a @ b, k)``, without ever holding the whole product."""
+    if rescore is not None:
+        return _rescored(a, b, k, bool(largest), where, rescore, checks.integer("oversample", oversample, 1))
     left, right = operand("a", a), operand("b", b)
     shape = result_shape(left.shape, right.shape)
     if not shape:
@@ -75,6 +77,29 @@ def matmul_topk(a: Any, b: Any, k: int, *, largest: bool = True, where: Any = No
     return TopK(delivered(found), delivered(Tensor.plain(indices.reshape(found.shape))))
 
 
+def _rescored(a: Any, b: Any, k: Any, largest: bool, where: Any, rescore: Any, oversample: int) -> TopK:
+    a, b, rescore = (x if isinstance(x, (QArray, np.ndarray)) else np.asarray(x) for x in map(lifted, (a, b, rescore)))
+    if b.ndim != 2 or rescore.shape != b.shape:
+        raise ValueError(f"rescore must be a finer copy of the matrix b, of shape {b.shape}; got {rescore.shape}")
+    shape = result_shape(a.shape, b.shape)
+    k, room = checks.integer("k", k, 0, shape[-1]), shape[-1]
+    if where is not None:
+        room = _fewest(_mask(where, shape, k).read(), shape[-1])
+    rough = a
+    if (
+        is_quantized(b)
+        and b._tensor.format.bits == 1
+        and a.size
+        and not (is_quantized(a) and a._tensor.format.bits <= 4)
+    ):
+        rough = quantize(a.reshape(-1, a.shape[-1]), "int4", axis=0)  # each of its bits takes a pass over b
+        where = where if where is None else np.broadcast_to(where, shape).reshape(-1, shape[-1])
+    found = matmul_topk(rough, b, min(k * oversample, room), largest=largest, where=where).indices
+    candidates = np.sort(found.reshape(*shape[:-1], found.shape[-1]))  # so that ties go to the lower index
+    values, places = topk((rescore.T[candidates] @ a[..., None])[..., 0], k, largest=largest)
+    return TopK(values, np.take_along_axis(candidates, places, -1))
+
+
 def _best(a: Tensor, b: Tensor, mask: View | None, indices: View, largest: bool, exact: bool, backend: Any) -> Tensor:
     return search.best(Job("topk", backend), a, b, mask, indices, largest, exact)
 
@@ -86,8 +111,11 @@ def _mask(where: Any, shape: tuple[int, ...], k: int) -> View:
     return view
 
 
+def _fewest(mask: Array, columns: int) -> int:
+    return int(np.min(np.count_nonzero(np.broadcast_to(mask, (*mask.shape[:-1], columns)), -1), initial=columns))
+
+
 def _check_enough(mask: Array, columns: int, k: int) -> tuple[()]:
-    fewest = np.min(np.count_nonzero(np.broadcast_to(mask, (*mask.shape[:-1], columns)), -1), initial=k)
-    if fewest < k:
+    if (fewest := _fewest(mask, columns)) < k:
         raise ValueError(f"k is {k}, but where leaves only {fewest} columns in some row")
     return ()

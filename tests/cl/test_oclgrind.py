@@ -12,7 +12,7 @@ pytestmark = pytest.mark.skipif(not shutil.which("oclgrind"), reason="needs Oclg
 
 CASES = ["maps", "odd_rows", "nibbles", "shared_bytes", "reductions", "rounds", "selections", "sorts", "products"]
 CASES += ["float_products", "depthwise", "attention", "compiled", "other_formats"]
-CASES += ["scans", "scatters", "counts", "vector_products"]
+CASES += ["scans", "scatters", "counts", "vector_products", "single_bits"]
 
 
 def simulated(*arguments):

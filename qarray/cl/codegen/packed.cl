@@ -83,6 +83,7 @@ INLINE V(int) load_bits(global const uchar *p, int skip, const int bits, const i
     V(int) x;
 #if defined(HAS_POCL) && LANES == 16
     // Each lane gets the word that holds its four codes, and shifts its own to the top.
+    if (skip == 0 && bits == 1) return (V(int))(p[0] | p[1] << 8) >> LANE_NUMBERS & 1;
     if (skip == 0) {
 #define BYTE_OF(four) (4 * (four) * bits / 8 < 2 * bits - 4 ? 4 * (four) * bits / 8 : 2 * bits - 4)
         const int16 bytes = (int16)((int4)BYTE_OF(0), (int4)BYTE_OF(1), (int4)BYTE_OF(2), (int4)BYTE_OF(3));

@@ -30,7 +30,8 @@ def accepts(gemm: Any) -> bool:
     if form is None or weights is None or not is_packed(weights.codes.dtype) or not weights.is_k_contiguous:
         return False
     group = group_of(weights.codes.dtype)
-    return (form.storage.is_uniform or weights.bits <= 4) and not any(at % group for at in weights.layout)
+    is_known = weights.bits > 1 and (form.storage.is_uniform or weights.bits <= 4)
+    return is_known and not any(at % group for at in weights.layout)
 
 
 def run(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:

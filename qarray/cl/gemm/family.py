@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._ir.elements import PACKED
 from ..._ir.expr import I32, DType
 from ..._ir.primitives import Product, Stage
 from ..._ir.view import View
@@ -15,7 +16,7 @@ from ..reduce import products
 from ..registry import ANY, Choice, Family, Sample, ShapeClass, Variant
 from ..runtime.lowering import Lowering
 from ..tuning import Tile
-from . import depthwise, offsets, tiles
+from . import depthwise, offsets, popcount, tiles
 from .variant import GemmVariant
 
 _CLASSES = {
@@ -117,6 +118,9 @@ def _sample(lowering: Lowering, chosen: Choice, types: tuple[DType, DType]) -> S
         windows = View.of(a).reshape((*a.shape, 1)).transposed((5, 0, 1, 2, 3, 4, 6))
         out = chosen.sums(lowering, Product(windows, View.of(b), depth_axes=3))
         return Sample(out, np.einsum("nyxijc,cabfijd->cnyxf", a.astype(I32), b.astype(I32)))
+    if chosen.variant.name == "popcount":
+        a, b = a[:, :288], b[:, :288] & 1
+        return Sample(chosen.sums(lowering, Product(View.of(a), View.of(b, PACKED["uint1"]))), a.astype(I32) @ b.T)
     if not isinstance(chosen.variant, GemmVariant):
         return Sample(chosen.sums(lowering, Product(View.of(a), View.of(b))), a.astype(I32) @ b.T)
     out, shift = lowering.allocate((len(a), len(b)), I32), chosen.variant.shift_for(*types)
@@ -135,6 +139,7 @@ GEMM = Family(
         _on_a_cpu("avx2", 2),
         _on_a_cpu("neon", 4, "alike"),
         _DOT,
+        Variant("popcount", popcount.lower, accepts=popcount.accepts, claims=popcount.accepts),
         Variant("reduction", products.run, accepts=products.accepts, suits=products.claims, claims=products.claims),
         _PORTABLE,
     ],
