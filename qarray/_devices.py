@@ -38,13 +38,32 @@ _warned = False
 
 
 def devices() -> list[Device]:
-    """Every usable device, best first. The last is always ``"numpy"``."""
+    """Lists every usable device, best first.
+
+    Returns
+    -------
+    list of str
+        Names such as ``"gpu"`` and ``"cpu"``, which also have ``kind``, ``name`` and ``driver``. The last is always
+        ``"numpy"``.
+
+    Examples
+    --------
+    >>> print(qa.devices()[-1])
+    numpy
+    """
     found = () if _forked else discovery.survey().usable
     return [*(hardware.device for hardware in found), NUMPY.device]
 
 
 def synchronize() -> None:
-    """Waits until every device has done the work given to it."""
+    """Waits until every device has done the work given to it. Reading values waits too, so only timing needs this.
+
+    Examples
+    --------
+    >>> q = qa.quantize(np.ones(100))
+    >>> total = q + q
+    >>> qa.synchronize()
+    """
     for backend in list(_backends.values()):
         backend.synchronize()
 

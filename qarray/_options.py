@@ -27,20 +27,44 @@ def _variants() -> dict[str, Any]:
 
 
 def options(**changes: Any) -> contextlib.AbstractContextManager[None]:
-    """A context manager that changes options for this thread or task.
+    """Gives a context manager that changes options for this thread or task.
 
-    - ``device``: ``"auto"``, ``"gpu"``, ``"cpu"``, ``"numpy"`` or an entry of ``devices()``.
-    - ``result``: the storage of fitted results; None for the widest operand's. A float storage stops the fitting.
-    - ``fallback``: ``"allow"``, ``"warn"`` or ``"error"`` when NumPy works on dequantized values.
-    - ``variant``: the kernel for the products that have one of that name; None for the best that the device has.
-    - ``precision``: of products with a float factor. ``"highest"`` is within 1e-5 of the largest result. ``"half"``
-      is within 2e-3: factors may be rounded as float16 would round them, but never overflow.
+    Parameters
+    ----------
+    device
+        ``"auto"``, or one of `devices`. A named device does all the work that has a kernel, or raises.
+    result
+        A storage to which every inexact result is rounded. With None, results grow so as to stay right.
+    fallback
+        ``"allow"``, ``"warn"`` or ``"error"``: what to do when NumPy works on dequantized values.
+    variant
+        The kernel for the products that have one of that name. None takes the best that the device has.
+    precision
+        Of products with a float factor. ``"highest"`` is within 1e-5 of the largest result. ``"half"`` is within 2e-3:
+        factors may be rounded as float16 would round them, but never overflow.
+
+    Examples
+    --------
+    >>> q = qa.quantize([0.5, 1.5])
+    >>> with qa.options(result="int8"):
+    ...     np.exp(q).qtype.storage
+    'int8'
     """
     return _overriding(_checked(changes))
 
 
 def set_options(**changes: Any) -> None:
-    """Sets the process's defaults for the arguments of ``options``."""
+    """Sets the defaults of the whole process.
+
+    Parameters
+    ----------
+    **changes
+        The keywords of `options`.
+
+    Examples
+    --------
+    >>> qa.set_options(fallback="allow")
+    """
     settings.set_defaults(_checked(changes))
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from .. import _devices
 from .._base import checks, foreign
@@ -20,7 +20,16 @@ from .._engine.owners import Owner
 from .._engine.planning import planned
 from .._engine.tensor import Tensor
 from .._formats.format import Format
-from .._formats.qtype import PICKLE_VERSION, QType, additions, as_qtype, describe, either_offset, pickled_fields
+from .._formats.qtype import (
+    PICKLE_VERSION,
+    QType,
+    QTypeLike,
+    additions,
+    as_qtype,
+    describe,
+    either_offset,
+    pickled_fields,
+)
 from .._formats.table import FORMATS, INT32, format_of, name_of
 from .._ir import graph
 from .._ir.expr import F32, DType
@@ -37,11 +46,33 @@ IN_AN_NDARRAY = "a traced array's values in an ndarray that is not traced"
 
 
 class QArray(Methods):
-    """Integer codes, each standing for the float32 value ``scale * (code - offset) + intercept``, or of floats.
+    """An array of codes that stands in for a float32 ndarray. A code means ``scale * (code - offset) + intercept``.
 
-    The constructor wraps a copy of ``codes``; ``qarray.quantize`` makes one from real values. The storage is the
-    codes' own type unless ``storage`` names another; Python integers and int64 become int32. ``missing`` is
-    the code that reads as NaN; masked codes get one. ``copy=False`` shares the codes' memory, or raises.
+    The constructor wraps codes that exist; `quantize` makes them from real values. A QArray has ndarray's operators,
+    indexing and methods, and NumPy's functions take it.
+
+    Parameters
+    ----------
+    codes
+        Integers, or the bit patterns or values of a float storage.
+    scale, offset, zero_point, axis, block_size
+        As for `QType`.
+    storage
+        By default the codes' own type, or int32 for int64 and Python's integers.
+    intercept, include_zero, elastic, table, scale_dtype, signed_scale
+        As for `QType`.
+    missing
+        The code that reads as NaN. If the codes are masked, one is chosen.
+    copy
+        False shares the codes' memory, or raises if it cannot.
+
+    Examples
+    --------
+    >>> q = qa.QArray(np.uint8([0, 3, 7]), scale=0.5, offset=3)
+    >>> q
+    QArray([-1.5,  0. ,  2. ], storage='uint8', scale=0.5, offset=3)
+    >>> q.sum(), q[1:].codes
+    (np.float32(0.5), array([3, 7], dtype=uint8))
     """
 
     __module__ = "qarray"
@@ -67,7 +98,7 @@ class QArray(Methods):
         *,
         axis: int | None = None,
         block_size: int | None = None,
-        storage: Any = None,
+        storage: DTypeLike | None = None,
         zero_point: ArrayLike | None = None,
         intercept: ArrayLike | None = None,
         missing: bool | int | None = None,
@@ -75,7 +106,7 @@ class QArray(Methods):
         elastic: bool = False,
         copy: bool | None = True,
         table: ArrayLike | None = None,
-        scale_dtype: Any = None,
+        scale_dtype: DTypeLike | None = None,
         signed_scale: bool | None = None,
     ) -> None:
         if scale is None:
@@ -124,14 +155,17 @@ class QArray(Methods):
 
     @property
     def shape(self) -> Shape:
+        """The length of each axis."""
         return self._held.codes.shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
@@ -151,6 +185,7 @@ class QArray(Methods):
 
     @property
     def flags(self) -> Flags:
+        """Whether the codes are contiguous, and may be written."""
         codes = self._tensor.codes
         dense = [view.try_reshape((view.size,)) for view in (codes, codes.transposed(range(self.ndim)[::-1]))]
         c_order, f_order = (flat is not None and (flat.size < 2 or flat.strides == (1,)) for flat in dense)
@@ -165,21 +200,24 @@ class QArray(Methods):
 
     @property
     def qtype(self) -> QType:
-        """The parameters of the moment. An array that is made from them is fixed."""
+        """The storage and the present parameters. An array that is made from this type keeps that scale."""
         return consistently(lambda q: q._tensor.grid.qtype(q.shape), (self,), {})
 
     @property
     def scale(self) -> Any:
+        """A float32 number, or a read-only array with one for each channel or block."""
         return self.qtype.scale
 
     @property
     def offset(self) -> Any:
+        """The zero point: an int32 number, or a read-only array shaped like the scale."""
         return self.qtype.offset
 
     zero_point = offset
 
     @property
     def intercept(self) -> Any:
+        """What is added to the values: 0, unless the array was made with one or has been shifted."""
         return self.qtype.intercept
 
     @property
@@ -198,22 +236,67 @@ class QArray(Methods):
         return namespace.device_for(namespace.asker(), _devices.device_of(self._tensor.codes))
 
     def to_device(self, device: str, *, stream: None = None) -> QArray:
-        """A copy on that device. Under ``device="auto"``, operations on it run there."""
+        """Copies the array to a device. Operations on the copy then run there.
+
+        Parameters
+        ----------
+        device
+            One of `devices`.
+        stream
+            Must be None. The Array API asks for it.
+
+        Examples
+        --------
+        >>> print(qa.quantize([1, 2]).to_device("numpy").device)
+        numpy
+        """
         if stream is not None:
             raise ValueError(f"each device has one queue, so stream must be None; got {stream!r}")
         backend = _devices.named(_devices.checked_name(device))
         return consistently(lambda q: wrap(exact.copied(Job("to_device", backend), q._tensor), q.elastic), (self,), {})
 
     def dequantize(self) -> Array:
-        """The values, as a new float32 ndarray."""
+        """Gives the values as a new float32 ndarray.
+
+        Examples
+        --------
+        >>> qa.QArray([1, 2], scale=0.5).dequantize()
+        array([0.5, 1. ], dtype=float32)
+        """
         found = calls.shortened(_floats_of, (self,), {}, QArray._learn) if self._held.codes.shape else None
         return consistently(_values_of, (self,), {}) if found is None else found
 
-    def requantize(self, qtype: Any, *, rounding: str = "half_even") -> QArray:
-        """The values rounded once onto ``qtype``'s grid, or onto a fitted one if it has no scale."""
+    def requantize(self, qtype: QTypeLike, *, rounding: str = "half_even") -> QArray:
+        """Rounds the values once, to another type.
+
+        Parameters
+        ----------
+        qtype
+            The new type. Without a scale, one is fitted to the values.
+        rounding
+            ``"half_even"``, ``"half_away"``, ``"acl"``, ``"gemmlowp"`` or ``"single"``.
+
+        Examples
+        --------
+        >>> qa.QArray([100, 700], scale=0.01).requantize("int4").codes
+        array([1, 7], dtype=int8)
+        """
         return consistently(_requantized, (self, as_qtype(qtype), rounding), {})
 
     def copy(self, order: str = "C") -> QArray:
+        """Gives a QArray with its own copy of the codes, and the same type.
+
+        Parameters
+        ----------
+        order
+            As for ``ndarray.copy``.
+
+        Examples
+        --------
+        >>> q = qa.quantize([1, 2])
+        >>> np.shares_memory(q, q.copy())
+        False
+        """
         order = checks.one_of("order", str(order or "C").upper(), ("C", "F", "A", "K"))
         if order == "F" or (order == "A" and self.flags.fnc):
             return self.T.copy().T
@@ -398,7 +481,8 @@ def _indexed(q: QArray, key: Any) -> Any:
     index = parsed(key, tensor.shape)
     found = indexing.gather(tensor, index) if index.arrays else tensor.indexed(index.basic)
     if not index.is_element:
-        return wrap(found)
+        is_copy = not index.arrays and np.ndarray in map(type, key if type(key) is tuple else (key,))  # a 0-d one
+        return wrap(found).copy() if is_copy else wrap(found)
     single.last_read[0] = id(found.buffers[0]), found.codes.start
     return delivered(Tensor.plain(planned(conversion.dequantized, found)))
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .._base import settings
+from .._base import notices, settings
 from .._engine import shortcuts
 from .._engine.tensor import Tensor
 from .._ir import graph, recording
@@ -36,7 +36,7 @@ Learn = Callable[..., Any]
 
 def shortened(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], learn: Learn | None = None) -> Any:
     """The result, or None if no shortcut takes the call and `learn` does not either."""
-    if graph.active.get() is not None or writes.is_under_way:
+    if graph.active.get() is not None or writes.is_under_way or notices.are_errors_watched():
         return None
     tensors: list[Tensor] = []
     clock, key = writes.clock, [function, settings.current(), *kwargs]

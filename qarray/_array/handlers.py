@@ -5,12 +5,15 @@ from __future__ import annotations
 import functools
 import inspect
 import math
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 
+from .._base import settings
 from .._base.checks import Array
+from .._formats.table import FLOAT32
 from .._ir.recording import StandIn
 from .._ir.writing import writes
 from . import QArray, is_number
@@ -23,6 +26,7 @@ REARRANGING: dict[Any, Handler] = {}
 COUNTING: dict[Any, Handler] = {}  # these take only some formats, and finish on the host
 COMPILED: dict[Any, Handler] = {}  # these make ndarrays, and so need a kernel only inside a compiled function
 PLANNED: set[Any] = set()  # those for which a whole eager call may become one graph
+_TYPES = ("out", "dtype")
 
 
 def named(names: str) -> list[Any]:
@@ -58,7 +62,10 @@ def handles_each(table: dict[Any, Handler], names: str, passes: str = "") -> Cal
 
 
 def guarded(function: Any, handler: Handler, passes: str) -> Handler:
-    """Leaves a call to NumPy if it has an argument that the handler does not name, such as one that NumPy added."""
+    """Leaves a call to NumPy if it has an argument that the handler does not name, such as one that NumPy added.
+
+    Where the call names its result's type, nothing on the way is rounded to less than float32.
+    """
 
     @functools.cache
     def limits() -> tuple[set[str], float]:
@@ -70,9 +77,19 @@ def guarded(function: Any, handler: Handler, passes: str) -> Handler:
         unknown = (i for i, p in theirs if p.kind is p.POSITIONAL_OR_KEYWORD and p.name not in known)
         return known, next(unknown, math.inf)
 
+    @functools.cache
+    def types() -> list[tuple[int, str]]:
+        own = enumerate(inspect.signature(handler).parameters.values())
+        return [(i if p.kind is not p.KEYWORD_ONLY else sys.maxsize, p.name) for i, p in own if p.name in _TYPES]
+
     def call(*args: Any, **kwargs: Any) -> Any:
         known, most = limits()
-        return handler(*args, **kwargs) if len(args) <= most and known.issuperset(kwargs) else NotImplemented
+        if len(args) > most or not known.issuperset(kwargs):
+            return NotImplemented
+        for i, name in types():
+            if (args[i] if i < len(args) else kwargs.get(name)) is not None:
+                return settings.during({"result": FLOAT32}, handler, *args, **kwargs)
+        return handler(*args, **kwargs)
 
     return call
 

@@ -218,6 +218,9 @@ class Methods(NDArrayOperatorsMixin):
         where = index[0] if len(index) == 1 else index
         return float(self[where if isinstance(where, tuple) else _unravelled(where, self.shape)])
 
+    def __dir__(self) -> list[str]:
+        return [name for name in super().__dir__() if name not in REFUSED]
+
     def dumps(self) -> bytes:
         return pickle.dumps(self)
 

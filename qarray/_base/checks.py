@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from . import foreign
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
+Ints = int | Sequence[int]
 
 
 def one_of(name: str, value: object, choices: Collection[str]) -> str:

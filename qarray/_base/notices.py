@@ -23,7 +23,18 @@ _registries: dict[tuple[Any, ...], dict[Any, Any]] = {}
 
 
 class RangeWarning(RuntimeWarning):
-    """Values were lost on their way to codes. ``np.errstate`` governs it: ``over``, ``under`` and ``invalid``."""
+    """Values were lost on their way to codes. ``np.errstate`` governs it, by ``over``, ``under`` and ``invalid``.
+
+    Examples
+    --------
+    >>> import warnings
+    >>> q = qa.zeros(2, "int8", scale=1)
+    >>> with warnings.catch_warnings(record=True) as caught:
+    ...     warnings.simplefilter("always")
+    ...     q += 1000
+    >>> caught[0].category is qa.RangeWarning, q.codes.tolist()
+    (True, [127, 127])
+    """
 
     __module__ = "qarray"
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -30,3 +31,11 @@ def get(name: str) -> Any:
 def current() -> tuple[Any, ...]:
     local = overrides.get()
     return tuple((defaults | local).values()) if local else _default_values[0]
+
+
+def during(changes: dict[str, Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    token = overrides.set((overrides.get() or {}) | changes)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        overrides.reset(token)

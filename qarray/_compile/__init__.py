@@ -16,7 +16,7 @@ import numpy as np
 from .._array import QArray
 from .._base import notices, settings, tracing
 from .._base.trees import rebuilt
-from .._formats.qtype import as_qtype
+from .._formats.qtype import QTypeLike, as_qtype
 from .._ir import recording
 from .._ops.creation import quantize
 from .._options import options
@@ -29,17 +29,51 @@ _SMALL = frozenset({np.ndarray, int, float, bool, str, type(None)})
 
 
 class CompileWarning(UserWarning):
-    """A compiled function's trace raised an error that its eager call does not, so it runs without a plan."""
+    """Tracing a compiled function raised an error that its eager call does not, so its Python runs on each call.
+
+    The results are right all the same. The message names the error, for a bug report.
+
+    Examples
+    --------
+    >>> import warnings
+    >>> with warnings.catch_warnings():
+    ...     warnings.simplefilter("error", qa.CompileWarning)
+    ...     qa.compile(np.negative)(np.ones(2))
+    array([-1., -1.])
+    """
 
     __module__ = "qarray"
 
 
-def compile(function: Callable[..., Any] | None = None, *, qtype: Any = None, strict: bool = False) -> Any:
-    """Decorates any NumPy function so that its steps are fused. It gives the same results, effects and exceptions.
+def compile(function: Callable[..., Any] | None = None, *, qtype: QTypeLike | None = None, strict: bool = False) -> Any:
+    """Decorates any NumPy function so that its steps are fused. It keeps the function's effects and exceptions.
 
     A function that only computes on arrays is traced once for each structure, shape, layout and format of its data, and
     is then replayed without its Python. Any other runs its Python on each call, and is split wherever a value is
-    needed; ``strict`` raises ``TypeError`` at a step that has no kernel. ``qtype`` is a grid for all float results.
+    needed.
+
+    Parameters
+    ----------
+    function
+        A function of QArrays, ndarrays or both.
+    qtype
+        A type to round every float array in the result to.
+    strict
+        Whether to raise ``TypeError`` at a step that has no kernel.
+
+    Returns
+    -------
+    callable
+        It also has ``explain(*args)``, which tells how a call with those arguments runs.
+
+    Examples
+    --------
+    >>> layer = qa.compile(lambda x, w: np.maximum(x @ w, 0))
+    >>> x, w = np.float32([[1, -2]]), qa.quantize([[1, 0], [0, 1]])
+    >>> layer(x, w)
+    array([[1., 0.]], dtype=float32)
+    >>> layer.explain(x, w).runs_python
+    False
     """
     qtype = None if qtype is None else as_qtype(qtype)
     if function is None:

@@ -12,7 +12,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from .._array import QArray
 from .._base import checks
 from .._formats.format import OVERFLOWS, float_rule
-from .._formats.qtype import as_qtype
+from .._formats.qtype import QTypeLike, as_qtype
 from .._ir import recording
 from .._ir.expr import BOOL
 from .._ir.operations import UFUNCS
@@ -25,13 +25,31 @@ from .steps import Elementwise, Step, function_of
 
 
 def fuse(
-    function: Callable[..., Any] | None = None, *, qtype: Any = None, rounding: str = "acl", overflow: str = "saturate"
+    function: Callable[..., Any] | None = None,
+    *,
+    qtype: QTypeLike | None = None,
+    rounding: str = "acl",
+    overflow: str = "saturate",
 ) -> Any:
     """Decorates a function of elementwise NumPy operations so that it runs as one kernel, and rounds at most once.
 
-    The result has the type that the function would give, or with ``qtype``, ``rounding`` and ``overflow`` is as in
-    ``add``. Scales and numbers are arguments of the kernel, and new shapes compile nothing. Called without a QArray,
-    and with no ``qtype``, the function simply runs.
+    Scales and numbers are arguments of the kernel, and new shapes compile nothing. Called without a QArray, and with no
+    ``qtype``, the function simply runs. For other operations, use `compile`.
+
+    Parameters
+    ----------
+    function
+        It may use elementwise ufuncs, ``np.where``, ``np.clip`` and the activations of `qarray.nn`.
+    qtype
+        The type to round the result to. Without one, it has the type that the function would give.
+    rounding, overflow
+        As for `add`.
+
+    Examples
+    --------
+    >>> blend = qa.fuse(lambda a, b: 0.75 * a + 0.25 * b, qtype=qa.QType("int8", 0.5))
+    >>> blend(qa.quantize([2, 4]), qa.quantize([4, 0]))
+    QArray([2.5, 3. ], storage='int8', scale=0.5, offset=0)
     """
     qtype = None if qtype is None else as_qtype(qtype)
     float_rule(rounding)

@@ -69,6 +69,8 @@ def write(
     how = how._replace(line=recorder.line, kind=None if old.format.is_float else how.kind)
     if 0 in old.shape:
         return
+    if owner is None or target.shifts or target.lengths or target.tensor.codes.size != owner.root.codes.size:
+        by_number = None  # `out` may be a whole array that stands for a part
     if owner is not None and owner.argument is not None and _repays_floats(recorder, owner, old):
         recorder.lent.setdefault(owner, (owner.root, how.line))
         owner.is_asked = False
@@ -82,7 +84,7 @@ def write(
         where and plain(where, "mask"),
     )
     if within := access.inside(recorder, old.shape, target.lengths, range(target.ndim)):
-        test, by_number = within.then(within.expr & test.expr.to(BOOL), test.inputs) if test else within, None
+        test = within.then(within.expr & test.expr.to(BOOL), test.inputs) if test else within
     if is_unrounded:
         _unrounded(recorder, job, target, elastic.with_kept(results.unrounded(old), real, test), by_number)
     elif owner is None:

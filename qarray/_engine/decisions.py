@@ -29,6 +29,12 @@ def are_positive(array: Array) -> tuple[bool]:
     return (bool((array > 0).all()),)
 
 
+def are_apart(scale: Array, intercept: Array, steps: int) -> tuple[bool]:
+    """Whether neighbouring codes have different float32 values, up to so many steps from the intercept."""
+    size = abs(scale.astype(np.float64))
+    return (bool((size > (abs(intercept) + 2 * steps * size) * 2.0**-23).all()),)
+
+
 def are_zero(*arrays: Array) -> tuple[bool]:
     return (not any(array.any() for array in arrays),)
 

@@ -23,6 +23,14 @@ def rises(x: Tensor) -> bool:
     )
 
 
+def merges(x: Tensor) -> bool:
+    """Whether different codes may have one float32 value, so that their order is not the values' stable one."""
+    if x.format.holds_sums or x.grid.intercept is None:
+        return x.format.holds_sums
+    given = x.grid.scale, x.grid.intercept
+    return not (all(map(graph.can_read, given)) and graph.on_host(decisions.are_apart, *given, 2**x.format.bits)[0])
+
+
 def takes(x: Tensor) -> bool:
     return is_counted(x) or is_ranked(x)
 

@@ -6,7 +6,7 @@ import functools
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from .._base import checks
 from .._base.checks import Array
@@ -21,19 +21,46 @@ PICKLE_VERSION = 4
 
 
 class QType:
-    """A storage and, optionally, the grid on it: a code stands for ``scale * (code - offset) + intercept``.
+    """How codes stand for values: ``scale * (code - offset) + intercept``. It is immutable and hashable.
 
-    Without a scale, the grid is fitted to the data. ``axis`` alone gives one scale per index of that
-    axis. With ``block_size``, that axis is cut into blocks and the scale has the array's rank.
-    ``symmetric`` chooses how to fit: by default signed storage is symmetric and unsigned is not.
-    ``include_zero=False`` fits the data's own range, with an intercept. ``missing`` is the code that reads as NaN, or
-    True to have one chosen. An ``elastic`` array's parameters follow what is written to it; by default an
-    array is elastic unless its scale is given.
-    float32, float16 and bfloat16 have scale 1, and nothing to fit.
+    A QType without a scale asks for one to be fitted to the data. Wherever a QType is taken, a storage's name will do.
 
-    With a ``table``, and in ``"nf4"`` and the smaller floats, a code stands for ``scale * table[code]``.
-    ``scale_dtype`` is how scales are stored, and with ``signed_scale`` they may be negative. A scheme, such as
-    ``"q4_0"``, may stand in the storage's place.
+    Parameters
+    ----------
+    storage
+        The codes' format: ``"int2"`` to ``"int8"``, ``"uint1"`` to ``"uint8"``, ``"int16"``, ``"uint16"``, ``"int32"``,
+        a small float such as ``"float8_e4m3fn"``, ``"nf4"``, or a scheme such as ``"q4_0"``. ``"float32"``,
+        ``"float16"`` and ``"bfloat16"`` hold values as they are.
+    scale
+        The distance between neighbouring values: a number, or an array with one for each channel or block.
+    offset, zero_point
+        Two names for the code that stands for zero.
+    axis
+        Gives each index of this axis its own scale.
+    block_size
+        Cuts ``axis`` into blocks of this length, each with its own scale. The scale then has the array's rank.
+    symmetric
+        Whether a fitted range is centred on zero. By default it is for signed storages of 4 bits or more.
+    intercept
+        A real number, or one for each scale, that is added to the values.
+    include_zero
+        False fits only the data's own range, with an intercept. That suits data far from zero.
+    missing
+        The code that reads as NaN, or True to have one chosen.
+    elastic
+        Whether the scale follows what is written to the array. By default it does unless it was given.
+    table
+        The value of each code, which then stands for ``scale * table[code]``.
+    scale_dtype
+        How scales are stored: ``"float32"``, ``"float16"``, ``"bfloat16"`` or ``"float8_e8m0fnu"``.
+    signed_scale
+        Whether scales may be negative.
+
+    Examples
+    --------
+    >>> qtype = qa.QType("uint8", scale=0.5, offset=128)
+    >>> qa.quantize([-1, 0, 1000], qtype).codes
+    array([126, 128, 255], dtype=uint8)
     """
 
     __module__ = "qarray"
@@ -54,7 +81,7 @@ class QType:
 
     def __init__(
         self,
-        storage: Any,
+        storage: DTypeLike,
         scale: ArrayLike | None = None,
         offset: ArrayLike | None = None,
         *,
@@ -67,7 +94,7 @@ class QType:
         missing: bool | int | None = None,
         elastic: bool | None = None,
         table: ArrayLike | None = None,
-        scale_dtype: Any = None,
+        scale_dtype: DTypeLike | None = None,
         signed_scale: bool | None = None,
     ) -> None:
         self._scheme: Scheme | None = SCHEMES.get(storage) if isinstance(storage, str) else None
@@ -182,7 +209,7 @@ class QType:
 
     @property
     def elastic(self) -> bool:
-        """Whether an array that is made from it is."""
+        """Whether an array of this type has a scale that follows what is written to it."""
         return self._elastic
 
     @property
@@ -203,10 +230,12 @@ class QType:
 
     @property
     def axis(self) -> int | None:
+        """The axis along which scales vary; None for a single scale."""
         return self._axis
 
     @property
     def block_size(self) -> int | None:
+        """How many elements along ``axis`` share a scale; None without blocks."""
         return self._block_size
 
     @property
@@ -243,6 +272,9 @@ class QType:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         QType.__init__(self, **pickled_fields(state))
+
+
+QTypeLike = QType | DTypeLike
 
 
 def name_of(qtype: QType) -> str:

@@ -4,20 +4,28 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from .._array import Plain, QArray, is_number
 from .._base import checks
-from .._base.checks import Shape
+from .._base.checks import Ints, Shape
 from .._engine.grid import Grid, Wanted, resolve, wanted
 from .._engine.results import Target
 from .._engine.tensor import Tensor
 from .._formats.qtype import as_qtype
+from .._interop.runtimes.multiplier import Multiplier
 from .._ir.expr import F32
 from .._ir.view import View
 from .._ir.writing import writes
+
+# The types of public arguments. With `Any`, callers need not tell a checker that a result is no ndarray.
+Result = QArray | Any
+Activation = str | tuple[float, float]
+Padding = str | Ints | Sequence[Sequence[int]]
+Rounding = str | Multiplier
 
 _ACTIVATIONS = {"relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
 

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from .._array import Plain, QArray, delivered, is_number, is_quantized, source_for, wrap
 from .._base import checks, foreign, trees
-from .._base.checks import Array, Shape
+from .._base.checks import Array, Ints, Shape
 from .._engine import clipping, conversion, fitting, results
 from .._engine.grid import Fit, Grid, resolve
 from .._engine.job import Job
-from .._formats.qtype import QType, as_qtype, either_offset, traits_of
+from .._formats.qtype import QType, QTypeLike, as_qtype, either_offset, traits_of
 from .._ir import graph
 from .._ir.expr import F32
 from .._ir.recording import StandIn, traceable
 from .._ir.view import View
 from .._ir.writing import writes
 from . import filling, ndarrays
+from .arguments import Result
 from .tolerance import smallest
 
 _BY_INPUTS = ("search", "gptq")
@@ -29,7 +31,7 @@ _BY_INPUTS = ("search", "gptq")
 
 def quantize(
     x: Any,
-    qtype: Any = "int8",
+    qtype: QTypeLike = "int8",
     *,
     scale: ArrayLike | None = None,
     offset: ArrayLike | None = None,
@@ -45,29 +47,57 @@ def quantize(
     missing: bool | int | None = None,
     elastic: bool | None = None,
     table: ArrayLike | None = None,
-    scale_dtype: Any = None,
+    scale_dtype: DTypeLike | None = None,
     signed_scale: bool | None = None,
-    inputs: Any = None,
+    inputs: ArrayLike | Iterable[ArrayLike] | None = None,
     input_axis: int | None = None,
     tolerance: float | None = None,
-) -> Any:
-    """Rounds real values to a QArray. Integers and booleans stay exact if the storage has enough codes for them.
+) -> Result:
+    """Rounds real values to a QArray.
 
-    ``x`` may also be nested dicts, tuples, lists and dataclasses. Each float array of two or more
-    axes in it is then quantized, and the rest is kept. With ``tolerance``, the storage and granularity are the
-    smallest in which no row or column has an RMS error over that share of its own standard deviation.
+    Integers and booleans stay exact if the storage has enough codes for them. Without a scale, one is fitted to ``x``,
+    which must then be finite. With one, infinities saturate and NaN becomes the offset.
 
-    ``qtype`` is a QType, a storage or a scheme, and the keywords are those of QType. Without a scale the grid is
-    fitted to ``x``, which must then be finite. With one, infinities saturate and NaN becomes the offset. With
-    ``missing``, NaN and masked elements become that code. An xarray DataArray gives one that holds the QArray.
+    Parameters
+    ----------
+    x
+        An array, or nested dicts, tuples, lists and dataclasses. In those, each float array of two or more axes is
+        quantized and the rest is kept. An xarray DataArray gives one that holds the QArray.
+    qtype
+        A QType, a storage such as ``"int4"``, or a scheme such as ``"q4_0"``.
+    scale, offset, zero_point, axis, block_size, symmetric
+        As for `QType`. ``axis`` gives each channel its own scale.
+    intercept, include_zero, missing, elastic, table, scale_dtype, signed_scale
+        As for `QType`. With ``missing``, NaN and masked elements become that code.
+    method
+        How the range is chosen. ``"minmax"`` clips nothing, ``"percentile"`` clips outliers, and ``"mse"`` seeks the
+        least squared error. ``"search"`` seeks it on the device, over both signs of the scale and every code.
+        ``"gptq"`` also rounds with error feedback, and needs ``inputs``.
+    rounding
+        A rounding rule, such as ``"half_even"`` or ``"half_away"``.
+    percentile
+        For ``method="percentile"``, the percentage of values to keep in range: 99.99 by default.
+    inputs
+        For a matrix of weights, samples of what it will multiply, or an iterator of batches of them. ``"search"`` and
+        ``"gptq"`` then favour the weights that matter.
+    input_axis
+        The axis of the weights that is summed with the inputs' features.
+    tolerance
+        Chooses the storage and the granularity for you: the smallest in which no row or column has an RMS error over
+        this share of its own standard deviation.
 
-    ``method`` chooses the range to fit: ``"minmax"`` clips nothing, ``"percentile"`` clips what lies beyond
-    ``percentile`` (99.99 by default), and ``"mse"`` seeks the least squared error. ``"search"`` seeks it on
-    the device, over both signs of the scale and every code.
+    Returns
+    -------
+    QArray
+        Or the same structure as ``x``, holding QArrays.
 
-    For a matrix of weights, ``inputs`` are samples of what it will multiply, or an iterator of batches of them, and
-    ``input_axis`` is the axis that they meet. ``"search"`` then favours the weights that matter, and ``"gptq"`` also
-    rounds with error feedback.
+    Examples
+    --------
+    >>> q = qa.quantize([0.5, -1.27, 1.0])
+    >>> q.codes, q.scale
+    (array([  50, -127,  100], dtype=int8), np.float32(0.01))
+    >>> qa.quantize([[0.5, 3.5], [100.0, 700.0]], "int4", axis=0).scale
+    array([  0.5, 100. ], dtype=float32)
     """
     given = {"scale": scale, "offset": either_offset(offset, zero_point), "axis": axis, "block_size": block_size}
     given |= {"symmetric": symmetric, "intercept": intercept, "include_zero": include_zero, "missing": missing}
@@ -183,26 +213,84 @@ def _integers(x: Any) -> View | None:
 
 @traceable
 def dequantize(q: QArray) -> Array:
-    """The values of a QArray, as a new float32 ndarray."""
+    """Gives the values of a QArray as a new float32 ndarray.
+
+    Parameters
+    ----------
+    q
+        The array.
+
+    Examples
+    --------
+    >>> qa.dequantize(qa.QArray([1, 2], scale=0.5))
+    array([0.5, 1. ], dtype=float32)
+    """
     return ndarrays.cast(_quantized(q), F32) if graph.recorder() else _quantized(q).dequantize()
 
 
 @traceable
-def requantize(q: QArray, qtype: Any, *, rounding: str = "half_even") -> QArray:
-    """``q.requantize(qtype, rounding=rounding)``."""
+def requantize(q: QArray, qtype: QTypeLike, *, rounding: str = "half_even") -> QArray:
+    """Rounds the values of a QArray once, to another type.
+
+    Parameters
+    ----------
+    q
+        The array.
+    qtype
+        The new type. Without a scale, one is fitted to the values.
+    rounding
+        ``"half_even"``, ``"half_away"``, ``"acl"``, ``"gemmlowp"`` or ``"single"``.
+
+    Examples
+    --------
+    >>> qa.requantize(qa.QArray([100, 260], scale=0.01), qa.QType("int8", 0.5))
+    QArray([1. , 2.5], storage='int8', scale=0.5, offset=0)
+    """
     return _quantized(q).requantize(qtype, rounding=rounding)
 
 
 @traceable
-def empty(shape: Any, qtype: Any, **keywords: Any) -> QArray:
-    """A QArray with unset codes on ``qtype``'s grid. The keywords are those of QType. An elastic one holds zeros."""
+def empty(shape: Ints, qtype: QTypeLike, **keywords: Any) -> QArray:
+    """Makes a QArray whose codes are not set. An elastic one holds zeros.
+
+    Parameters
+    ----------
+    shape
+        The array's shape.
+    qtype
+        A QType or a storage. Without a scale the array is elastic: its scale follows what is written to it.
+    **keywords
+        Those of `QType`.
+
+    Examples
+    --------
+    >>> qa.empty((2, 3), "int8", scale=0.1).shape
+    (2, 3)
+    """
     job, grid, shape = _laid_out("empty", shape, qtype := _completed(qtype, keywords))
     return _zeros(job, grid, shape, qtype) if qtype.elastic else wrap(results.destination(job, grid, shape), False)
 
 
 @traceable
-def zeros(shape: Any, qtype: Any, **keywords: Any) -> QArray:
-    """A QArray of zeros on ``qtype``'s grid. The keywords are those of QType. Without a scale it is elastic."""
+def zeros(shape: Ints, qtype: QTypeLike, **keywords: Any) -> QArray:
+    """Makes a QArray of zeros.
+
+    Parameters
+    ----------
+    shape
+        The array's shape.
+    qtype
+        A QType or a storage. Without a scale the array is elastic: its scale follows what is written to it.
+    **keywords
+        Those of `QType`.
+
+    Examples
+    --------
+    >>> cache = qa.zeros((2, 2), "int8", axis=0)
+    >>> cache[0] = [1, -127]
+    >>> cache.codes.tolist()
+    [[1, -127], [0, 0]]
+    """
     job, grid, shape = _laid_out("zeros", shape, qtype := _completed(qtype, keywords))
     if grid.storage.lacks_zero and qtype.scale is not None:
         raise ValueError(f"zero is not in the table of {qtype}; use empty")
@@ -228,14 +316,16 @@ def _per_scale(qtype: QType) -> QType:
 
 def _completed(qtype: Any, keywords: dict[str, Any]) -> QType:
     """`qtype` with the keywords that it leaves open filled in."""
-    given = {name: value for name, value in keywords.items() if value is not None}
+    given: dict[str, Any] = {name: value for name, value in keywords.items() if value is not None}
     base = as_qtype(qtype)
     if not given:
         return base
     if base._storage.is_float:
         return QType(base.storage, **given)
     if base._scheme is not None:
-        return QType(base._scheme.name, axis=given.pop("axis", base.axis), **{"elastic": base.elastic} | given)
+        return QType(
+            base._scheme.name, axis=given.pop("axis", base.axis), **dict[str, Any](elastic=base.elastic) | given
+        )
     fields = {name: getattr(base, name) for name in ("axis", "block_size") if getattr(base, name) is not None}
     if base.scale is not None:
         fields |= {

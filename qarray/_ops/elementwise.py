@@ -240,6 +240,7 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min:
 
 @handles(ON_DEVICE, "round around")
 def _round(a: Any, decimals: Any = 0, out: Any = None) -> Any:
+    decimals = int(decimals) if isinstance(decimals, np.integer) else decimals
     kind = a.dtype.kind if isinstance(a, QArray) and abs(decimals) < 30 else ""
     if kind in ("i", "u") and decimals >= 0 and out is None:
         return a.copy()

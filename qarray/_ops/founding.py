@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from .._array import QArray
 from .._base import checks
+from .._base.checks import Array
 from .._formats.format import OVERFLOWS
+from .._formats.qtype import QTypeLike
 from .._interop.runtimes.table import runtime_for
 from .._ir.operations import PRELU, SQUARED_DIFFERENCE, UFUNCS, Operation, clamped
-from .arguments import bounds_of
+from .arguments import Activation, Result, bounds_of
 from .elementwise import evaluate
 from .runtimes import by_runtime
 
@@ -18,28 +22,28 @@ from .runtimes import by_runtime
 class Binary(Protocol):
     def __call__(
         self,
-        a: Any,
-        b: Any,
+        a: ArrayLike,
+        b: ArrayLike,
         *,
-        qtype: Any = None,
-        out: Any = None,
-        rounding: Any = "acl",
+        qtype: QTypeLike | None = None,
+        out: QArray | Array | None = None,
+        rounding: str = "acl",
         overflow: str = "saturate",
-        activation: Any = None,
-    ) -> Any: ...
+        activation: Activation | None = None,
+    ) -> Result: ...
 
 
-def _public(operation: Operation, formula: str) -> Binary:
+def _public(operation: Operation, formula: str, example: str) -> Binary:
     def function(
-        a: Any,
-        b: Any,
+        a: ArrayLike,
+        b: ArrayLike,
         *,
-        qtype: Any = None,
-        out: Any = None,
-        rounding: Any = "acl",
+        qtype: QTypeLike | None = None,
+        out: QArray | Array | None = None,
+        rounding: str = "acl",
         overflow: str = "saturate",
-        activation: Any = None,
-    ) -> Any:
+        activation: Activation | None = None,
+    ) -> Result:
         if runtime_for(rounding) is not None:
             if checks.one_of("overflow", overflow, OVERFLOWS) != "saturate":
                 raise ValueError(f"rounding={rounding!r} saturates, so it cannot have overflow={overflow!r}")
@@ -55,20 +59,38 @@ def _public(operation: Operation, formula: str) -> Binary:
 
     function.__name__ = function.__qualname__ = operation.name
     function.__module__ = "qarray"
-    function.__doc__ = f"""``{formula}`` in float32, broadcasting.
+    function.__doc__ = f"""Computes ``{formula}`` in float32, broadcasting, and rounds at most once.
 
-    The result is rounded once by ``rounding`` onto the grid of ``qtype`` or ``out``, where ``overflow`` is
-    ``"saturate"`` or ``"wrap"``. With neither it has the type that NumPy's own function gives for QArrays.
-    ``activation`` is ``"relu"``, ``"relu6"`` or a ``(low, high)`` pair. ``rounding`` may name a runtime.
+    Parameters
+    ----------
+    a, b
+        QArrays, ndarrays or numbers.
+    qtype
+        The type to round the result to. Without it or ``out``, the result has the type that NumPy's own function gives
+        for QArrays.
+    out
+        An array to write the result to.
+    rounding
+        A rounding rule, or the name of a runtime whose very codes are wanted.
+    overflow
+        ``"saturate"`` or ``"wrap"``.
+    activation
+        ``"relu"``, ``"relu6"`` or a ``(low, high)`` pair to clip to.
+
+    Examples
+    --------
+    >>> a, b = qa.quantize([-2, 6]), qa.quantize([4, 3])
+    >>> qa.{operation.name}(a, b, qtype=qa.QType("int8", 0.5)).tolist()
+    {example}
     """
     return function
 
 
-add = _public(UFUNCS[np.add], "a + b")
-subtract = _public(UFUNCS[np.subtract], "a - b")
-multiply = _public(UFUNCS[np.multiply], "a * b")
-divide = _public(UFUNCS[np.divide], "a / b")
-maximum = _public(UFUNCS[np.maximum], "max(a, b)")
-minimum = _public(UFUNCS[np.minimum], "min(a, b)")
-squared_difference = _public(SQUARED_DIFFERENCE, "(a - b) * (a - b)")
-prelu = _public(PRELU, "a if a > 0 else b * a")
+add = _public(UFUNCS[np.add], "a + b", "[2.0, 9.0]")
+subtract = _public(UFUNCS[np.subtract], "a - b", "[-6.0, 3.0]")
+multiply = _public(UFUNCS[np.multiply], "a * b", "[-8.0, 18.0]")
+divide = _public(UFUNCS[np.divide], "a / b", "[-0.5, 2.0]")
+maximum = _public(UFUNCS[np.maximum], "max(a, b)", "[4.0, 6.0]")
+minimum = _public(UFUNCS[np.minimum], "min(a, b)", "[-2.0, 3.0]")
+squared_difference = _public(SQUARED_DIFFERENCE, "(a - b) * (a - b)", "[36.0, 9.0]")
+prelu = _public(PRELU, "a if a > 0 else b * a", "[-8.0, 6.0]")

@@ -204,7 +204,7 @@ def _on_the_host(function: Handler, indirectly: Handler, tensor: Tensor, axis: i
 def _argsort(a: Any, axis: Any = -1, *args: Any, **kwargs: Any) -> Any:
     if not a.ndim or a.dtype in _UNRANKED:
         return NotImplemented
-    tensor, axis = _ordered_along(a, axis)
+    tensor, axis = _ordered_along(a, axis, shows_ties=True)
     np.argsort(np.empty(0), -1, *args, **kwargs)  # checks the arguments; the stable order serves for every kind
     if sorting.is_ranked(tensor):
         return ranked("argsort", tensor, axis, tensor.shape[axis], False)
@@ -222,12 +222,12 @@ def ranked(op: str, x: Tensor, axis: int, k: int, largest: bool) -> Any:
     )
 
 
-def _ordered_along(a: QArray, axis: Any) -> tuple[Tensor, int]:
+def _ordered_along(a: QArray, axis: Any, shows_ties: bool = False) -> tuple[Tensor, int]:
     a, axis = (a.ravel(), 0) if axis is None else (a, checks.axis_of(axis, a.ndim))
     tensor = a._tensor
     return (
         results.as_floats(Job.on("sort", [tensor]), tensor)
-        if axis in tensor.varying or not sorting.rises(tensor)
+        if axis in tensor.varying or not sorting.rises(tensor) or (shows_ties and sorting.merges(tensor))
         else tensor
     ), axis
 

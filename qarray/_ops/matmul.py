@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from .._array import delivered, is_quantized, operand
+from numpy.typing import ArrayLike
+
+from .._array import QArray, delivered, is_quantized, operand
 from .._array.writes import filled
 from .._base import checks
-from .._base.checks import Shape
+from .._base.checks import Array, Shape
 from .._engine import product, results, runtimes
 from .._engine.epilogue import Clamp, Epilogue
 from .._engine.grid import Grid, Wanted
@@ -16,12 +18,23 @@ from .._engine.planning import planned
 from .._engine.tensor import Tensor
 from .._formats import floats
 from .._formats.format import RULES, float_rule, rule_among
+from .._formats.qtype import QTypeLike
 from .._interop.runtimes.table import runtime_for
 from .._ir.expr import F32
 from .._ir.losses import WRITE, Check
 from .._ir.recording import traceable
 from .._ir.view import View
-from .arguments import check_plain_out, clamp_of, copied_into, is_fixed_by, named, target_of
+from .arguments import (
+    Activation,
+    Result,
+    Rounding,
+    check_plain_out,
+    clamp_of,
+    copied_into,
+    is_fixed_by,
+    named,
+    target_of,
+)
 
 
 class Layer(NamedTuple):
@@ -35,22 +48,46 @@ class Layer(NamedTuple):
 
 @traceable
 def matmul(
-    a: Any,
-    b: Any,
+    a: ArrayLike,
+    b: ArrayLike,
     *,
-    bias: Any = None,
-    activation: Any = None,
-    qtype: Any = None,
-    out: Any = None,
-    rounding: Any = "half_even",
-) -> Any:
-    """``activation(a @ b + bias)`` in one pass, for the shapes that ``np.matmul`` takes.
+    bias: ArrayLike | None = None,
+    activation: Activation | None = None,
+    qtype: QTypeLike | None = None,
+    out: QArray | Array | None = None,
+    rounding: Rounding = "half_even",
+) -> Result:
+    """Computes ``activation(a @ b + bias)`` in one pass.
 
-    ``bias`` holds real values. ``activation`` is ``"relu"``, ``"relu6"`` or a ``(low, high)`` pair. The result is
-    rounded onto the grid of ``qtype`` or ``out``. With neither, two QArrays give the exact int32 accumulators
-    wherever those can hold the result, and otherwise floats. An ndarray factor gives an ndarray.
-    To a runtime named as ``rounding``, a ``b`` of up to two axes makes this a
-    fully connected layer, and one of more a batched product.
+    Parameters
+    ----------
+    a, b
+        The factors, with the shapes that ``np.matmul`` takes.
+    bias
+        Real values to add, which broadcast to the result.
+    activation
+        ``"relu"``, ``"relu6"`` or a ``(low, high)`` pair to clip to.
+    qtype
+        The type to round the result to. Without a scale, one is fitted to the result.
+    out
+        An array to write the result to.
+    rounding
+        A rounding rule, a `lowp.Multiplier`, or the name of a runtime whose very codes are wanted. To a runtime, a
+        ``b`` of up to two axes is a fully connected layer, and one of more is a batched product.
+
+    Returns
+    -------
+    QArray or ndarray
+        Without ``qtype`` or ``out``, two integer QArrays give the exact int32 accumulators wherever those can hold the
+        result, and otherwise floats. An ndarray factor gives an ndarray.
+
+    Examples
+    --------
+    >>> a, b = qa.QArray(np.int8([[1, 2]]), 0.5), qa.QArray(np.int8([[3], [4]]), 0.5)
+    >>> qa.matmul(a, b).codes
+    array([[11]], dtype=int32)
+    >>> qa.matmul(a, b, bias=[0.25], qtype=qa.QType("int8", 1))
+    QArray([[3.]], storage='int8', scale=1.0, offset=0)
     """
     return product_of(a, b, bias, activation, qtype, out, rounding)
 
@@ -62,7 +99,7 @@ def product_of(
     activation: Any = None,
     qtype: Any = None,
     out: Any = None,
-    rounding: str = "half_even",
+    rounding: Rounding = "half_even",
     warns: bool = False,
 ) -> Any:
     """If it `warns`, the call is NumPy's, and what a write to `out` loses was not asked for."""

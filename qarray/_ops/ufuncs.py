@@ -8,6 +8,7 @@ import numpy as np
 
 from .._array import QArray, Scalar, calls, dask, fallback, is_quantized, lifted, recurring, scatters, tables
 from .._array.handlers import ON_DEVICE, is_real, named
+from .._base import notices
 from .._ir import graph, operations
 from .._ir.operations import UFUNCS
 from .._ir.recording import StandIn
@@ -78,6 +79,8 @@ def _call(ufunc: np.ufunc, inputs: tuple[Any, ...], out: Any, where: Any = True,
         return ndarrays.into(out, ndarrays.of_ufunc(ufunc, inputs), where)
     if ufunc not in UFUNCS:
         return NotImplemented
+    if out is None and notices.are_errors_watched() and not graph.active.get():  # kernels report no faults
+        ufunc(*[x.dequantize() if isinstance(x, QArray) else x for x in inputs])
     operation, inputs = operations.for_ufunc(ufunc, inputs)
     return evaluate(operation, dict(zip("ab", inputs)), out=out, where=where, warns=True)
 

@@ -39,9 +39,19 @@ def validated(checker: Callable[P, Call]) -> Callable[P, Any]:
 
 
 def validate(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Shape, DType]:
-    """The ``(shape, dtype)`` that a call of a ``lowp`` function would return, or the error it would raise.
+    """Gives the ``(shape, dtype)`` that a call would return, or raises what the call would. Nothing runs.
 
-    Nothing runs and no array is read, so any object with ``shape`` and ``dtype`` may stand for one.
+    Parameters
+    ----------
+    function
+        A function of `qarray.lowp`.
+    *args, **kwargs
+        Its arguments. No array is read, so any object with ``shape`` and ``dtype`` may stand for one.
+
+    Examples
+    --------
+    >>> qa.lowp.validate(qa.lowp.im2col, np.empty((8, 3, 32, 32), np.float32), 3, padding=1)
+    ((8, 1024, 27), dtype('float32'))
     """
     if not callable(function) or function not in _CHECKERS:
         names = ", ".join(sorted(known.__name__ for known in _CHECKERS))

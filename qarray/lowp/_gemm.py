@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .._base import checks
 from .._base.checks import Array, Shape
@@ -26,8 +26,8 @@ _FARTHEST_OFFSET = 2**16
 
 @validated
 def gemm(
-    a: Any,
-    b: Any,
+    a: ArrayLike,
+    b: ArrayLike,
     a_offset: int,
     b_offset: int,
     output_offset: int,
@@ -36,9 +36,26 @@ def gemm(
     *,
     rounding: str = "nearest",
 ) -> Call:
-    """``((a + a_offset) @ (b + b_offset) + output_offset) * output_mult_int >> shift``, saturated to uint8.
+    """Computes gemmlowp's product of 2017, saturated to uint8.
 
-    The offsets are added. ``rounding`` is gemmlowp's ``"nearest"``, or ``"floor"`` as in Arm's 2017 kernel.
+    That is ``((a + a_offset) @ (b + b_offset) + output_offset) * output_mult_int >> shift``.
+
+    Parameters
+    ----------
+    a, b
+        uint8 matrices.
+    a_offset, b_offset
+        Added to the codes, so each is minus a zero point. They may be up to 65,536 either way.
+    output_offset, output_mult_int, shift
+        The integers of the formula.
+    rounding
+        gemmlowp's ``"nearest"``, or ``"floor"`` as in Arm's 2017 kernel.
+
+    Examples
+    --------
+    >>> a, b = np.uint8([[12, 14, 10]]), np.uint8([[23], [25], [9]])
+    >>> qa.lowp.gemm(a, b, -10, -20, 1, 1, 1)
+    array([[14]], dtype=uint8)
     """
     left, right = argument("a", a, ["uint8"], [2]), argument("b", b, ["uint8"], [2])
     if left.shape[1] != right.shape[0]:
@@ -55,8 +72,8 @@ def gemm(
 
 @validated
 def gemm_packed(
-    packed_a: Any,
-    packed_b: Any,
+    packed_a: ArrayLike,
+    packed_b: ArrayLike,
     shape: tuple[int, int],
     a_offset: int,
     b_offset: int,
@@ -66,7 +83,23 @@ def gemm_packed(
     *,
     rounding: str = "nearest",
 ) -> Call:
-    """``gemm`` from ``interleave4x4(a)`` and ``transpose1xw(b)``, for a result of ``shape``, ``(M, N)``."""
+    """Computes `gemm` from Arm's packed layouts.
+
+    Parameters
+    ----------
+    packed_a, packed_b
+        ``interleave4x4(a)`` and ``transpose1xw(b)``.
+    shape
+        The result's, ``(M, N)``.
+    a_offset, b_offset, output_offset, output_mult_int, shift, rounding
+        As for `gemm`.
+
+    Examples
+    --------
+    >>> a, b = np.uint8([[12, 14, 10]]), np.uint8([[23], [25], [9]])
+    >>> qa.lowp.gemm_packed(qa.lowp.interleave4x4(a), qa.lowp.transpose1xw(b), (1, 1), -10, -20, 1, 1, 1)
+    array([[14]], dtype=uint8)
+    """
     left, right = argument("packed_a", packed_a, ["uint8"], [2]), argument("packed_b", packed_b, ["uint8"], [2])
     size, depth = checks.shape_of(shape), left.shape[1] // 4
     if len(size) != 2 or (left.shape, right.shape) != tuple(map(_packed_shape, size, (depth, depth), (4, 16))):
@@ -88,14 +121,36 @@ def gemm_packed(
 
 
 @validated
-def interleave4x4(a: Any) -> Call:
-    """``(M, K)`` to ``(ceil(M / 4), 4K)``: ``out[i // 4, 4 * k + i % 4] = a[i, k]``, padded with zeros."""
+def interleave4x4(a: ArrayLike) -> Call:
+    """Packs a left factor: ``out[i // 4, 4 * k + i % 4] = a[i, k]``, padded with zeros.
+
+    Parameters
+    ----------
+    a
+        ``(M, K)``, which gives ``(ceil(M / 4), 4 * K)``.
+
+    Examples
+    --------
+    >>> qa.lowp.interleave4x4(np.uint8([[1, 2], [3, 4]]))
+    array([[1, 3, 0, 0, 2, 4, 0, 0]], dtype=uint8)
+    """
     return _packing("interleave4x4", argument("a", a, _PACKABLE, [2]), (0, 1), 4)
 
 
 @validated
-def transpose1xw(b: Any) -> Call:
-    """``(K, N)`` to ``(ceil(N / W), WK)``, ``W = 16 / itemsize``: ``out[j // W, W * k + j % W] = b[k, j]``."""
+def transpose1xw(b: ArrayLike) -> Call:
+    """Packs a right factor: ``out[j // W, W * k + j % W] = b[k, j]``, where ``W = 16 / itemsize``.
+
+    Parameters
+    ----------
+    b
+        ``(K, N)``, which gives ``(ceil(N / W), W * K)``, padded with zeros.
+
+    Examples
+    --------
+    >>> qa.lowp.transpose1xw(np.float32([[1, 2], [3, 4]]))
+    array([[1., 2., 0., 0., 3., 4., 0., 0.]], dtype=float32)
+    """
     matrix = argument("b", b, _PACKABLE, [2])
     return _packing("transpose1xw", matrix, (1, 0), 16 // matrix.dtype.itemsize)
 

@@ -6,13 +6,16 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from .._array import delivered
+from .._array import QArray, delivered
+from .._base.checks import Ints
 from .._engine import local, product, results, shaping
 from .._engine.epilogue import Epilogue
 from .._engine.job import Job, plain
 from .._engine.tensor import Tensor
 from .._ir.expr import F32
+from .._ops.arguments import Padding
 from .._ops.geometry import image_axes, pair, window_on
 from ._calls import Call, argument, validated
 
@@ -21,18 +24,29 @@ _MOVABLE = (*_REAL, "int32", "uint8", "int8", "uint16", "int16")
 
 
 @validated
-def reshape_weights(w: Any, bias: Any = None) -> Call:
-    """Shared ``(O, C, kh, kw)`` weights to ``(K, O)``, or unshared ``(P, O, C, kh, kw)`` ones to ``(P, K, O)``.
+def reshape_weights(w: ArrayLike, bias: ArrayLike | None = None) -> Call:
+    """Lays filters out as columns of ``K = C * kh * kw`` weights.
 
-    ``K = C * kh * kw``. A bias, ``(O,)`` or ``(P, O)``, becomes one more row, the last. With a QArray it is rounded
-    onto the weights' grid, which must be signed and symmetric.
+    Parameters
+    ----------
+    w
+        Shared ``(O, C, kh, kw)`` weights, which give ``(K, O)``, or unshared ``(P, O, C, kh, kw)`` ones, which give
+        ``(P, K, O)``.
+    bias
+        ``(O,)`` or ``(P, O)``. It becomes one more row, the last. Beside a QArray it is rounded to the weights' type,
+        which must be signed and symmetric.
+
+    Examples
+    --------
+    >>> qa.lowp.reshape_weights(np.float32([[[[1, 2]]]]), np.float32([9])).tolist()
+    [[1.0], [2.0], [9.0]]
     """
     weights = argument("w", w, _REAL, [4, 5])
     outer, depth = weights.shape[:-3], math.prod(weights.shape[-3:])
     addend = None if bias is None else argument("bias", bias, _REAL if weights.quantized else [weights.dtype.name])
     if addend is not None and addend.shape != outer:
         raise ValueError(f"bias must have shape {outer} for {weights}; got {addend}")
-    if addend is not None and weights.quantized:
+    if addend is not None and isinstance(w, QArray):
         if not (w._tensor.format.signed and w.qtype.include_zero) or np.any(w.offset):
             raise ValueError(f"{weights} is asymmetric and cannot carry a bias row; add the bias in output_stage")
         if max(w._tensor.varying, default=0) >= len(outer):
@@ -60,11 +74,25 @@ def reshape_weights(w: Any, bias: Any = None) -> Call:
 
 @validated
 def im2col(
-    x: Any, kernel_size: Any, stride: Any = 1, padding: Any = 0, *, dilation: Any = 1, bias: bool = False
+    x: ArrayLike, kernel_size: Ints, stride: Ints = 1, padding: Padding = 0, *, dilation: Ints = 1, bias: bool = False
 ) -> Call:
-    """``(N, C, H, W)`` images to ``(N, P, K)``: each output position's window, in the order of ``reshape_weights``.
+    """Gathers the window of each of ``P`` output positions, in the order of `reshape_weights`.
 
-    Padding is real zero, which for a QArray is its offset. ``bias=True`` adds a last column of ones.
+    Parameters
+    ----------
+    x
+        ``(N, C, H, W)`` images, which give ``(N, P, K)``.
+    kernel_size, stride, dilation
+        Each a number or a pair.
+    padding
+        As for ``nn.conv2d``. It is real zero, which for a QArray is its offset.
+    bias
+        Whether to add a last column of ones.
+
+    Examples
+    --------
+    >>> qa.lowp.im2col(np.float32([[[[1, 2, 3]]]]), (1, 2)).tolist()
+    [[[1.0, 2.0], [2.0, 3.0]]]
     """
     images = argument("x", x, _MOVABLE)
     window = window_on(images.shape, image_axes(images.shape), kernel_size, stride, padding, dilation)
@@ -81,8 +109,21 @@ def im2col(
 
 
 @validated
-def col2im(columns: Any, output_size: Any) -> Call:
-    """``(N, P, O)`` to ``(N, O, rows, columns)``, for ``output_size=(rows, columns)``. Nothing is summed."""
+def col2im(columns: ArrayLike, output_size: Ints) -> Call:
+    """Turns the outputs of each position back into images. Nothing is summed.
+
+    Parameters
+    ----------
+    columns
+        ``(N, P, O)``, which gives ``(N, O, rows, columns)``.
+    output_size
+        ``(rows, columns)``, whose product is ``P``.
+
+    Examples
+    --------
+    >>> qa.lowp.col2im(np.zeros((1, 6, 4), np.float32), (2, 3)).shape
+    (1, 4, 2, 3)
+    """
     given, sides = argument("columns", columns, _MOVABLE, [3]), pair("output_size", output_size, 1)
     if math.prod(sides) != given.shape[1]:
         raise ValueError(f"output_size {sides} must have as many positions as axis 1 of {given}")
@@ -96,10 +137,18 @@ def col2im(columns: Any, output_size: Any) -> Call:
 
 
 @validated
-def locally_connected_matmul(a: Any, b: Any) -> Call:
-    """``out[..., p, :] = a[..., p, :] @ b[p]``, for ``a`` of ``(..., P, K)`` and ``b`` of ``(P, K, O)``.
+def locally_connected_matmul(a: ArrayLike, b: ArrayLike) -> Call:
+    """Computes ``out[..., p, :] = a[..., p, :] @ b[p]``.
 
-    Both are float32, or both are QArrays, which give their accumulators as ``a @ b`` does.
+    Parameters
+    ----------
+    a, b
+        ``(..., P, K)`` and ``(P, K, O)``. Both are float32, or both are QArrays, which give their accumulators.
+
+    Examples
+    --------
+    >>> qa.lowp.locally_connected_matmul(np.float32([[1], [2]]), np.float32([[[10]], [[100]]])).tolist()
+    [[10.0], [200.0]]
     """
     left, right = argument("a", a, ["float32", "QArray"]), argument("b", b, ["float32", "QArray"], [3])
     if left.quantized != right.quantized:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from .._base import checks
 from .._base.checks import Array
@@ -25,27 +26,48 @@ _QUANTIZED = ("uint8", "int8", "int16")
 
 @validated
 def output_stage(
-    acc: Any,
-    bias: Any = None,
+    acc: ArrayLike,
+    bias: ArrayLike | None = None,
     *,
-    multiplier: Any = None,
-    shift: Any = 0,
-    offset: Any = 0,
-    dtype: Any = None,
+    multiplier: ArrayLike | None = None,
+    shift: ArrayLike = 0,
+    offset: ArrayLike = 0,
+    dtype: DTypeLike | None = None,
     axis: int = -1,
-    out: Any = None,
-    zero_point: Any = None,
+    out: Array | None = None,
+    zero_point: ArrayLike | None = None,
     rounding: str = "gemmlowp",
-    clamp: Any = None,
+    clamp: tuple[int, int] | None = None,
 ) -> Call:
-    """Adds a bias, one value per index of ``axis``, and narrows the sums.
+    """Adds a bias to sums, and narrows them.
 
-    With a ``multiplier``, int32 or int64 sums are scaled by ``multiplier / 2**31 / 2**shift``, rounding twice as
-    gemmlowp does or with ``rounding="single"`` once, and moved by ``offset``. Those three may be per channel.
-    They saturate to ``dtype``, which is uint8 (the default), int8 or int16, and to any ``clamp``, a pair of codes.
+    Parameters
+    ----------
+    acc
+        The sums. Without a ``multiplier``, float16 and float32 keep their type, and fixed-point int32 and int16
+        saturate to int16 and int8, the types of their biases.
+    bias
+        One value for each index of ``axis``.
+    multiplier, shift
+        Scale int32 or int64 sums by ``multiplier / 2**31 / 2**shift``. Each may be per channel.
+    offset, zero_point
+        Two names for what is added after scaling. It may be per channel.
+    dtype
+        What scaled sums saturate to: uint8 by default, int8 or int16.
+    axis
+        The axis of the channels.
+    out
+        An array for the result. ``out=acc`` works in place, and keeps the type.
+    rounding
+        ``"gemmlowp"``, which rounds twice, or ``"single"``.
+    clamp
+        The lowest and highest codes to allow.
 
-    Without one, float16 and float32 keep their type, and the fixed-point int32 and
-    int16 saturate to int16 and int8, the types of their biases. ``out=acc`` works in place and keeps the type.
+    Examples
+    --------
+    >>> multiplier, shift = qa.lowp.quantize_multiplier(0.25)
+    >>> qa.lowp.output_stage(np.int32([5, -6, 10]), multiplier=multiplier, shift=shift, offset=128)
+    array([130, 126, 131], dtype=uint8)
     """
     if zero_point is not None:
         offset = either_offset(offset if np.any(offset) else None, zero_point)
@@ -134,10 +156,18 @@ def _result_types(sums: Argument, allowed: tuple[str, ...], dtype: Any, out: Any
     return target.dtype, target.dtype if wanted is None and target.dtype.name in allowed else usual
 
 
-def quantize_multiplier(r: Any) -> tuple[Any, Any]:
-    """The ``(multiplier, shift)`` with ``multiplier / 2**31 / 2**shift`` nearest to ``r``, a number or an array.
+def quantize_multiplier(r: ArrayLike) -> tuple[Any, Any]:
+    """Finds the ``(multiplier, shift)`` for which ``multiplier / 2**31 / 2**shift`` is nearest to a ratio.
 
-    A positive shift goes right. What is too small to move any int32 gives ``(0, 0)``.
+    Parameters
+    ----------
+    r
+        A number or an array. A ratio too small to move any int32 gives ``(0, 0)``.
+
+    Examples
+    --------
+    >>> [int(part) for part in qa.lowp.quantize_multiplier(0.25)]
+    [1073741824, 1]
     """
     real: Array = checks.real_array("r", r).astype(np.float64)
     if not ((real >= 0) & (real < 2.0**31 - 0.5)).all():

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .._array import QArray, delivered, is_number, operand
 from .._base import checks
@@ -14,31 +15,57 @@ from .._engine.grid import Wanted, resolve
 from .._engine.job import Job
 from .._engine.planning import planned
 from .._engine.tensor import Tensor
+from .._formats.qtype import QTypeLike
 from .._ir import graph
 from .._ir.expr import BOOL, F32
 from .._ir.recording import StandIn, traceable
 from .._ir.view import View
-from .._ops.arguments import named
+from .._ops.arguments import Result, named
 
 
 @traceable
 def scaled_dot_product_attention(
-    query: Any,
-    key: Any,
-    value: Any,
-    attn_mask: Any = None,
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    attn_mask: Result | None = None,
     dropout_p: float = 0.0,
     is_causal: bool | str = False,
     scale: float | None = None,
     enable_gqa: bool = False,
     *,
-    qtype: Any = None,
-) -> Any:
-    """``softmax(query @ key.mT * scale + attn_mask) @ value`` in float32, without ever holding all the scores.
+    qtype: QTypeLike | None = None,
+) -> Result:
+    """Computes ``softmax(query @ key.mT * scale + attn_mask) @ value`` in float32, without holding all the scores.
 
-    The last axes are heads, positions and features. ``attn_mask`` is added, or holds booleans that mark the keys that
-    count. With ``is_causal=True`` query ``i`` sees keys ``0..i``; with ``"lower_right"`` the last query lines up with
-    the last key, as new positions do with a cache. With ``enable_gqa`` neighbouring heads share each head of keys.
+    Parameters
+    ----------
+    query, key, value
+        Arrays of any storage, whose last axes are heads, positions and features. The others broadcast.
+    attn_mask
+        Values to add to the scores, or booleans that mark the keys that count.
+    dropout_p
+        Must be 0. It is there to keep PyTorch's order of arguments.
+    is_causal
+        With True, query ``i`` sees keys ``0..i``. With ``"lower_right"``, the last query lines up with the last key, as
+        new positions do with a cache.
+    scale
+        By default one over the square root of the number of features.
+    enable_gqa
+        Whether neighbouring heads of the query share each head of keys and values.
+    qtype
+        The type to round the result to. Without a scale, one is fitted to the result.
+
+    Returns
+    -------
+    QArray or ndarray
+        An ndarray if any of the three inputs is one, and there is no ``qtype``.
+
+    Examples
+    --------
+    >>> keys, values = qa.quantize([[[1], [1]]]), qa.quantize([[[2], [4]]])
+    >>> qa.nn.scaled_dot_product_attention(np.float32([[[5]]]), keys, values)
+    array([[[3.]]], dtype=float32)
     """
     operands = operand("query", query), operand("key", key), operand("value", value)
     mask = attn_mask

@@ -6,28 +6,62 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .._array import QArray, delivered, operand
 from .._base import checks
-from .._base.checks import Shape
+from .._base.checks import Ints, Shape
 from .._engine import convolution, local, product
 from .._engine.job import Job
 from .._engine.planning import planned, typed
 from .._engine.tensor import Tensor
+from .._formats.qtype import QTypeLike
 from .._interop.runtimes.table import runtime_for
 from .._ir.expr import F32
 from .._ir.recording import traceable
 from .._ir.view import inverse
-from .._ops.arguments import clamp_of, named
+from .._ops.arguments import Activation, Padding, Result, Rounding, clamp_of, named
 from .._ops.geometry import image_axes, spreading_window, window_on
 from .._ops.matmul import Layer, epilogue_of, job_of, matmul
 
 
 @traceable
 def linear(
-    x: Any, w: Any, bias: Any = None, *, activation: Any = None, qtype: Any = None, rounding: Any = "half_even"
-) -> Any:
-    """``matmul(x, w.T, ...)``, for ``w`` of shape ``(outputs, inputs)``."""
+    x: ArrayLike,
+    w: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    activation: Activation | None = None,
+    qtype: QTypeLike | None = None,
+    rounding: Rounding = "half_even",
+) -> Result:
+    """Computes a fully connected layer: ``matmul(x, w.T)``.
+
+    Parameters
+    ----------
+    x
+        Inputs, with the features last.
+    w
+        Weights of shape ``(outputs, inputs)``.
+    bias
+        Real values, one for each output.
+    activation
+        ``"relu"``, ``"relu6"`` or a ``(low, high)`` pair to clip to.
+    qtype
+        The type to round the result to. Without a scale, one is fitted to the result.
+    rounding
+        A rounding rule, or the name of a runtime whose very codes are wanted.
+
+    Returns
+    -------
+    QArray or ndarray
+        As for `qarray.matmul`.
+
+    Examples
+    --------
+    >>> qa.nn.linear(np.float32([1, 2]), qa.quantize([[3, 4]]), np.float32([0.5]))
+    array([11.5], dtype=float32)
+    """
     w = w if isinstance(w, QArray) else checks.real_array("w", w)
     if w.ndim != 2 or np.shape(x)[-1:] != w.shape[1:]:
         raise ValueError(f"w must be (outputs, inputs), with the inputs of x of shape {np.shape(x)}; got {w.shape}")
@@ -36,23 +70,54 @@ def linear(
 
 @traceable
 def conv2d(
-    x: Any,
-    w: Any,
-    bias: Any = None,
+    x: ArrayLike,
+    w: ArrayLike,
+    bias: ArrayLike | None = None,
     *,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    dilation: Ints = 1,
     groups: int = 1,
-    activation: Any = None,
-    qtype: Any = None,
-    rounding: Any = "half_even",
+    activation: Activation | None = None,
+    qtype: QTypeLike | None = None,
+    rounding: Rounding = "half_even",
     layout: str = "NCHW",
-) -> Any:
-    """Cross-correlates images with ``w`` of shape ``(O, C / groups, kh, kw)``, in either layout.
+) -> Result:
+    """Cross-correlates images with filters.
 
-    ``padding`` adds real zeros: a number, a pair, ``((top, bottom), (left, right))``, ``"same"`` or ``"valid"``.
-    ``bias``, of shape ``(O,)``, and the result follow ``qarray.matmul``.
+    Parameters
+    ----------
+    x
+        Images, with four axes.
+    w
+        Filters of shape ``(O, C / groups, kh, kw)``, in either layout.
+    bias
+        Real values of shape ``(O,)``.
+    stride, dilation
+        The step between windows, and between the elements of one: a number or a pair.
+    padding
+        Real zeros to add: a number, a pair, ``((top, bottom), (left, right))``, ``"same"`` or ``"valid"``.
+    groups
+        How many separate groups the channels form.
+    activation
+        ``"relu"``, ``"relu6"`` or a ``(low, high)`` pair to clip to.
+    qtype
+        The type to round the result to. Without a scale, one is fitted to the result.
+    rounding
+        A rounding rule, or the name of a runtime whose very codes are wanted.
+    layout
+        ``"NCHW"`` or ``"NHWC"``: the order of the axes of the images and of the result.
+
+    Returns
+    -------
+    QArray or ndarray
+        As for `qarray.matmul`.
+
+    Examples
+    --------
+    >>> x = qa.quantize([[[[1, 2], [3, 4]]]])
+    >>> qa.nn.conv2d(x, qa.quantize([[[[1, 10]]]])).codes.tolist()
+    [[[[21], [43]]]]
     """
     operands, geometry = _operands(x, w, bias, rounding), typed(stride, padding, dilation, groups, layout)
     how = (*clamp_of(activation), named(qtype), rounding)
@@ -88,24 +153,57 @@ def _convolved(op: str, images: Tensor, filters: Tensor, bias: Tensor | None, ge
 
 @traceable
 def conv_transpose2d(
-    x: Any,
-    w: Any,
-    bias: Any = None,
+    x: ArrayLike,
+    w: ArrayLike,
+    bias: ArrayLike | None = None,
     *,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    output_padding: Ints = 0,
     groups: int = 1,
-    dilation: Any = 1,
-    activation: Any = None,
-    qtype: Any = None,
-    rounding: Any = "half_even",
+    dilation: Ints = 1,
+    activation: Activation | None = None,
+    qtype: QTypeLike | None = None,
+    rounding: Rounding = "half_even",
     layout: str = "NCHW",
-) -> Any:
-    """The transpose of ``conv2d``, for ``w`` of shape ``(C, O / groups, kh, kw)``. The rest follows that function.
+) -> Result:
+    """Computes the transpose of `conv2d`. It costs what a convolution of the result's size does.
 
-    ``padding`` is cut from the result's edges, and ``output_padding`` added at their ends. With ``"same"`` the result
-    is ``stride`` times the size of the images.
+    Parameters
+    ----------
+    x
+        Images, with four axes.
+    w
+        Filters of shape ``(C, O / groups, kh, kw)``.
+    bias
+        Real values of shape ``(O,)``.
+    stride, dilation
+        Those of the convolution that is transposed.
+    padding
+        What is cut from the result's edges. With ``"same"`` the result is ``stride`` times the images' size.
+    output_padding
+        What is added at the end of the result's rows and columns.
+    groups
+        How many separate groups the channels form.
+    activation
+        ``"relu"``, ``"relu6"`` or a ``(low, high)`` pair to clip to.
+    qtype
+        The type to round the result to. Without a scale, one is fitted to the result.
+    rounding
+        A rounding rule, or the name of a runtime whose very codes are wanted.
+    layout
+        ``"NCHW"`` or ``"NHWC"``: the order of the axes of the images and of the result.
+
+    Returns
+    -------
+    QArray or ndarray
+        As for `qarray.matmul`.
+
+    Examples
+    --------
+    >>> x = qa.quantize([[[[1, 2], [3, 4]]]])
+    >>> qa.nn.conv_transpose2d(x, qa.quantize([[[[1, 1], [1, 1]]]]), stride=2).shape
+    (1, 1, 4, 4)
     """
     geometry = typed(stride, padding, output_padding, dilation, groups, layout)
     how = (*clamp_of(activation), named(qtype), rounding)
@@ -132,19 +230,46 @@ def _transposed(images: Tensor, filters: Tensor, bias: Tensor | None, geometry: 
 
 
 def locally_connected2d(
-    x: Any,
-    w: Any,
-    bias: Any = None,
+    x: ArrayLike,
+    w: ArrayLike,
+    bias: ArrayLike | None = None,
     *,
-    stride: Any = 1,
-    padding: Any = 0,
-    activation: Any = None,
-    qtype: Any = None,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    activation: Activation | None = None,
+    qtype: QTypeLike | None = None,
     rounding: str = "half_even",
-) -> Any:
-    """Like ``conv2d`` on NCHW images, but with other weights at each of the ``P`` output positions.
+) -> Result:
+    """Convolves as `conv2d` does, with other weights at each of the ``P`` output positions, counted along rows.
 
-    ``w`` is ``(P, O, C, kh, kw)`` and ``bias`` is ``(P, O)``; positions count along rows.
+    Parameters
+    ----------
+    x
+        Images in NCHW layout.
+    w
+        Weights of shape ``(P, O, C, kh, kw)``.
+    bias
+        Real values of shape ``(P, O)``.
+    stride, padding
+        As for `conv2d`.
+    activation
+        ``"relu"``, ``"relu6"`` or a ``(low, high)`` pair to clip to.
+    qtype
+        The type to round the result to. Without a scale, one is fitted to the result.
+    rounding
+        A rounding rule.
+
+    Returns
+    -------
+    QArray or ndarray
+        As for `qarray.matmul`.
+
+    Examples
+    --------
+    >>> x = qa.quantize([[[[1, 2], [3, 4]]]])
+    >>> w = qa.quantize(np.reshape([1, 1, 1, 10], (4, 1, 1, 1, 1)))
+    >>> qa.nn.locally_connected2d(x, w).codes.tolist()
+    [[[[1, 2], [3, 40]]]]
     """
     images, filters = operand("x", x, F32), operand("w", w, F32)
     axes = image_axes(images.shape)

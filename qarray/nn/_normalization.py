@@ -6,38 +6,59 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .._array import delivered, is_number, operand
 from .._base import checks
-from .._base.checks import Shape
+from .._base.checks import Ints, Shape
 from .._engine import results, rows, rules, runtimes
 from .._engine.grid import resolve
 from .._engine.job import Job, float_type, values
 from .._engine.planning import planned
 from .._engine.tensor import Tensor
 from .._formats.format import float_rule
+from .._formats.qtype import QTypeLike
 from .._interop.runtimes.table import runtime_for
 from .._ir import expr as e
 from .._ir.expr import F32
 from .._ir.primitives import Fold
 from .._ir.recording import traceable
 from .._ir.view import View
-from .._ops.arguments import named
+from .._ops.arguments import Result, named
 
 _AFFINE = ("weight", "bias")
 
 
 @traceable
 def softmax(
-    x: Any,
+    x: ArrayLike,
     dim: int | None = None,
     *,
     axis: int | None = None,
     beta: float = 1,
-    qtype: Any = None,
-    rounding: Any = "half_even",
-) -> Any:
-    """``exp(beta * x) / sum(exp(beta * x))`` along ``dim`` (or ``axis``), by default the last."""
+    qtype: QTypeLike | None = None,
+    rounding: str = "half_even",
+) -> Result:
+    """Computes ``exp(beta * x) / sum(exp(beta * x))`` in float32.
+
+    Parameters
+    ----------
+    x
+        The input. A QArray gives a QArray, and a float ndarray gives an ndarray.
+    dim, axis
+        Two names for the axis to sum along, by default the last.
+    beta
+        The inverse of the temperature.
+    qtype
+        The type to round the result to. Without a scale, one is fitted to the result.
+    rounding
+        A rounding rule, or the name of a runtime whose very codes are wanted.
+
+    Examples
+    --------
+    >>> qa.nn.softmax(qa.quantize([3, 3]))
+    QArray([0.5, 0.5], storage='float32')
+    """
     source = operand("x", x)
     if not is_number(beta) or not 0 < beta < math.inf:
         raise ValueError(f"beta must be a positive number; got {beta!r}")
@@ -62,17 +83,65 @@ def _softmax(source: Tensor, axes: Shape, beta: View | None, qtype: Any, roundin
 
 @traceable
 def layer_norm(
-    x: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *, qtype: Any = None
-) -> Any:
-    """``(x - mean) / sqrt(variance + eps) * weight + bias``, over the last axes, which have ``normalized_shape``."""
+    x: ArrayLike,
+    normalized_shape: Ints,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    eps: float = 1e-5,
+    *,
+    qtype: QTypeLike | None = None,
+) -> Result:
+    """Computes ``(x - mean) / sqrt(variance + eps) * weight + bias`` in float32.
+
+    Parameters
+    ----------
+    x
+        The input. A QArray gives a QArray, and a float ndarray gives an ndarray.
+    normalized_shape
+        The shape of the last axes, over which the statistics are taken.
+    weight, bias
+        Arrays of that shape.
+    eps
+        What keeps the divisor from zero.
+    qtype
+        The type to round the result to. Without a scale, one is fitted to the result.
+
+    Examples
+    --------
+    >>> qa.nn.layer_norm(qa.quantize([1, 3]), 2).dequantize().round(3)
+    array([-1.,  1.], dtype=float32)
+    """
     return _normalized("layer_norm", operand("x", x), normalized_shape, weight, bias, eps, qtype)
 
 
 @traceable
-def rms_norm(x: Any, normalized_shape: Any, weight: Any = None, eps: float | None = None, *, qtype: Any = None) -> Any:
-    """``x / sqrt(mean(x * x) + eps) * weight``, over the last axes, which have ``normalized_shape``.
+def rms_norm(
+    x: ArrayLike,
+    normalized_shape: Ints,
+    weight: ArrayLike | None = None,
+    eps: float | None = None,
+    *,
+    qtype: QTypeLike | None = None,
+) -> Result:
+    """Computes ``x / sqrt(mean(x * x) + eps) * weight`` in float32.
 
-    By default ``eps`` is float32's epsilon, or float64's for a float64 ndarray.
+    Parameters
+    ----------
+    x
+        The input. A QArray gives a QArray, and a float ndarray gives an ndarray.
+    normalized_shape
+        The shape of the last axes, over which the statistics are taken.
+    weight
+        An array of that shape.
+    eps
+        By default float32's epsilon, or float64's for a float64 ndarray.
+    qtype
+        The type to round the result to. Without a scale, one is fitted to the result.
+
+    Examples
+    --------
+    >>> qa.nn.rms_norm(qa.quantize([4, -4]), 2).dequantize().round(3)
+    array([ 1., -1.], dtype=float32)
     """
     source = operand("x", x)
     eps = float(np.finfo(float_type(source)).eps) if eps is None else eps

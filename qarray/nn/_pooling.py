@@ -6,10 +6,11 @@ import functools
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .._array import delivered, operand
 from .._base import checks
-from .._base.checks import Shape
+from .._base.checks import Ints, Shape
 from .._engine import reductions, results, rules, runtimes
 from .._engine.grid import Grid
 from .._engine.job import Formula, Job, kept, plain, values
@@ -17,13 +18,14 @@ from .._engine.planning import planned, typed
 from .._engine.tensor import Tensor
 from .._engine.windows import Window, patches
 from .._formats.format import RULES, float_rule, rule_among
+from .._formats.qtype import QTypeLike
 from .._interop.runtimes.method import Pool
 from .._interop.runtimes.table import runtime_for
 from .._ir import expr as e
 from .._ir.expr import F32, I32, I64
 from .._ir.recording import traceable
 from .._ir.view import View, inverse
-from .._ops.arguments import named, target_of
+from .._ops.arguments import Padding, Result, named, target_of
 from .._ops.geometry import image_axes, window_on
 
 _WINDOW_AXES, _SMALL_WINDOW = (3, 4), 9
@@ -31,18 +33,44 @@ _WINDOW_AXES, _SMALL_WINDOW = (3, 4), 9
 
 @traceable
 def max_pool2d(
-    x: Any,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
+    x: ArrayLike,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Padding = 0,
+    dilation: Ints = 1,
     ceil_mode: bool = False,
     *,
-    qtype: Any = None,
-    rounding: Any = "half_even",
+    qtype: QTypeLike | None = None,
+    rounding: str = "half_even",
     layout: str = "NCHW",
-) -> Any:
-    """The greatest value in each window: on the grid of ``x``, or rounded onto ``qtype``. Padding never wins."""
+) -> Result:
+    """Takes the greatest value in each window. Without ``qtype`` it is exact, and has the type of ``x``.
+
+    Parameters
+    ----------
+    x
+        Images, with four axes.
+    kernel_size, stride
+        The window's size, and the step between windows, which by default is that size. Each is a number or a pair.
+    padding
+        As for `conv2d`. Padding is never the greatest.
+    dilation
+        The step between a window's elements.
+    ceil_mode
+        Whether a last window may hang over the edge.
+    qtype
+        The type to round the result to. Without a scale, one is fitted to the result.
+    rounding
+        A rounding rule, or the name of a runtime whose very codes are wanted.
+    layout
+        ``"NCHW"`` or ``"NHWC"``: the order of the axes of the images and of the result.
+
+    Examples
+    --------
+    >>> x = qa.quantize([[[[1, 2], [3, 4]]]])
+    >>> qa.nn.max_pool2d(x, 2).item()
+    4.0
+    """
     geometry = typed(kernel_size, stride, padding, dilation, ceil_mode, layout)
     return delivered(planned(_max_rounded, operand("x", x), geometry, named(qtype), rounding), qtype)
 
@@ -105,19 +133,47 @@ def _greatest(job: Job, windows: View) -> View:
 
 @traceable
 def avg_pool2d(
-    x: Any,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
+    x: ArrayLike,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Padding = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
     *,
-    qtype: Any = None,
-    rounding: Any = "half_even",
+    qtype: QTypeLike | None = None,
+    rounding: str = "half_even",
     layout: str = "NCHW",
-) -> Any:
-    """The mean of each window, from an exact sum of codes, as floats or rounded onto ``qtype``."""
+) -> Result:
+    """Takes the mean of each window, from an exact sum of codes. Without ``qtype`` the result holds floats.
+
+    Parameters
+    ----------
+    x
+        Images, with four axes.
+    kernel_size, stride
+        The window's size, and the step between windows, which by default is that size. Each is a number or a pair.
+    padding
+        Real zeros to add: a number, a pair, ``((top, bottom), (left, right))``, ``"same"`` or ``"valid"``.
+    ceil_mode
+        Whether a last window may hang over the edge.
+    count_include_pad
+        Whether padding counts in the divisor.
+    divisor_override
+        A number to divide every sum by.
+    qtype
+        The type to round the result to. Without a scale, one is fitted to the result.
+    rounding
+        A rounding rule, or the name of a runtime whose very codes are wanted.
+    layout
+        ``"NCHW"`` or ``"NHWC"``: the order of the axes of the images and of the result.
+
+    Examples
+    --------
+    >>> x = qa.quantize([[[[1, 2], [3, 4]]]])
+    >>> qa.nn.avg_pool2d(x, 2).item()
+    2.5
+    """
     geometry = typed(kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, layout)
     return delivered(planned(_averaged, operand("x", x), geometry, named(qtype), rounding), qtype)
 
@@ -169,16 +225,35 @@ def _averaged(source: Tensor, geometry: Any, qtype: Any, rounding: Any) -> Tenso
 
 @traceable
 def mean(
-    x: Any,
-    dim: Any = None,
+    x: ArrayLike,
+    dim: Ints | None = None,
     keepdim: bool = False,
     *,
-    axis: Any = None,
+    axis: Ints | None = None,
     keepdims: bool = False,
-    qtype: Any = None,
-    rounding: Any = "half_even",
-) -> Any:
-    """The mean over ``dim`` (or ``axis``), one axis or several, as floats or rounded onto ``qtype``."""
+    qtype: QTypeLike | None = None,
+    rounding: str = "half_even",
+) -> Result:
+    """Takes the mean as a layer does: a QArray gives a QArray, where ``np.mean`` gives an ndarray.
+
+    Parameters
+    ----------
+    x
+        The input.
+    dim, axis
+        Two names for the axis or axes to average over. By default all are.
+    keepdim, keepdims
+        Two names for whether those axes stay, with a length of 1.
+    qtype
+        The type to round the result to. Without a scale, one is fitted to the result.
+    rounding
+        A rounding rule, or the name of a runtime whose very codes are wanted.
+
+    Examples
+    --------
+    >>> qa.nn.mean(qa.quantize([[1, 2], [3, 4]]), 1)
+    QArray([1.5, 3.5], storage='float32')
+    """
     source = operand("x", x)
     if dim is not None and axis is not None:
         raise TypeError("dim and axis are the same thing; give one of them")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .._array import QArray, delivered, is_quantized, lifted, operand
 from .._array.writes import mask_of
@@ -31,11 +32,32 @@ class TopK(NamedTuple):
 
 @traceable
 def topk(
-    x: Any, k: int, dim: int | None = None, largest: bool = True, sorted: bool = True, *, axis: int | None = None
+    x: ArrayLike, k: int, dim: int | None = None, largest: bool = True, sorted: bool = True, *, axis: int | None = None
 ) -> TopK:
-    """The ``k`` largest values along ``dim`` (or ``axis``; by default the last), exactly, and their int64 indices.
+    """Finds the ``k`` largest values along an axis, exactly.
 
-    They always come in order, and equal values in the order of their indices. An ndarray is ranked as float32.
+    Parameters
+    ----------
+    x
+        The input. An ndarray is ranked as float32.
+    k
+        How many to find.
+    dim, axis
+        Two names for the axis, by default the last.
+    largest
+        False finds the smallest.
+    sorted
+        Has no effect, since results always come in order.
+
+    Returns
+    -------
+    TopK
+        A named pair of ``values`` and their int64 ``indices``, in order. Ties go to the lower index.
+
+    Examples
+    --------
+    >>> qa.topk(qa.quantize([3, 9, 1, 7]), 2).indices
+    array([1, 3])
     """
     source = operand("x", x, F32)
     dim = dim_of(dim, axis, len(source.shape))
@@ -46,9 +68,46 @@ def topk(
 
 @traceable
 def matmul_topk(
-    a: Any, b: Any, k: int, *, largest: bool = True, where: Any = None, rescore: Any = None, oversample: int = 10
+    a: ArrayLike,
+    b: ArrayLike,
+    k: int,
+    *,
+    largest: bool = True,
+    where: ArrayLike | None = None,
+    rescore: ArrayLike | None = None,
+    oversample: int = 10,
 ) -> TopK:
-    """``topk(a @ b, k)``, without ever holding the whole product."""
+    """Computes ``topk(a @ b, k)`` without holding the whole product, as a vector search needs.
+
+    Parameters
+    ----------
+    a
+        The queries, as rows.
+    b
+        The stored vectors, as columns.
+    k
+        How many to find for each query.
+    largest
+        False finds the smallest.
+    where
+        Booleans that broadcast to the product, such as one for each column. Only what they mark is chosen.
+    rescore
+        A more precise copy of the matrix ``b``, by which the candidates that ``b`` finds are ranked. Only their columns
+        are read, so it may be memory-mapped.
+    oversample
+        With ``rescore``, ``k * oversample`` candidates are found.
+
+    Returns
+    -------
+    TopK
+        A named pair of ``values`` and their int64 ``indices``, in order. Ties go to the lower index.
+
+    Examples
+    --------
+    >>> index = qa.quantize([[1, 0], [0, 1], [1, 1]])
+    >>> qa.matmul_topk(np.float32([1, 2]), index.T, 2).indices
+    array([2, 1])
+    """
     if rescore is not None:
         return _rescored(a, b, k, bool(largest), where, rescore, checks.integer("oversample", oversample, 1))
     left, right = operand("a", a), operand("b", b)

@@ -110,3 +110,58 @@ def test_dlpack():
 def test_compile_takes_an_einsum_view():
     q = qa.quantize(X)
     assert_equal(values(qa.compile(lambda q: np.einsum("ii->i", q), strict=True)(q)), values(q).diagonal())
+
+
+@pytest.mark.parametrize("layout", [{}, {"axis": 0}, {"axis": 1, "block_size": 4}])
+@pytest.mark.parametrize("key", [np.array(1), (slice(None), np.array(1)), (np.array(1), np.array(2), ...)], ids=str)
+def test_an_index_array_of_no_axes_gives_a_copy(layout, key):
+    q = qa.quantize(X, **layout)
+    x, picked = values(q), q[key]
+    assert_equal(values(picked), x[key])
+    picked[...] = 0
+    assert_equal(values(q), x)
+
+
+@pytest.mark.parametrize("storage", ["float16", "bfloat16"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        "np.cumsum(a, 0, np.float32)",
+        "np.cumsum(a, dtype=np.float32)",
+        "np.cumsum(a, out=np.zeros(40, 'f'))",
+        "np.vecdot(a, a, out=np.zeros((), 'f'))",
+        "np.dot(a[None], a, np.zeros(1, 'f'))",
+        "np.outer(a, a, out=np.zeros((40, 40), 'f'))",
+        "np.einsum('i,i', a, a, out=np.zeros((), 'f'))",
+    ],
+)
+def test_a_named_float32_result_is_not_first_rounded_to_16_bits(device, storage, call):
+    q = qa.quantize(np.linspace(3000, 4000, 40), storage)
+    for _ in range(4):
+        found, expected = (eval(call, {"np": np, "a": a}) for a in (q, values(q)))
+        np.testing.assert_allclose(np.asarray(found), expected, rtol=1e-5)
+
+
+def test_round_takes_numpys_integers():
+    q = qa.quantize(X)
+    assert_equal(values(np.round(q, np.int64(1))), np.round(values(q), 1))
+
+
+@pytest.mark.parametrize(
+    "make", [lambda x: qa.quantize(x, "int16") + 1e5, lambda x: qa.QArray(np.int32(x * 50) + 2**28, 1)]
+)
+def test_argsort_is_stable_where_codes_share_a_value(device, make):
+    q = make(np.random.default_rng(0).normal(size=2000))
+    assert len(np.unique(values(q))) < len(np.unique(q.codes))
+    assert_equal(np.argsort(q, kind="stable"), np.argsort(values(q), kind="stable"))
+
+
+@pytest.mark.parametrize("call", [np.log, np.sqrt, lambda a: 1 / a, lambda a: np.exp(a * 99)])
+@pytest.mark.parametrize("wrapper", [lambda call: call, qa.compile])
+def test_errstate_raises_as_in_numpy(call, wrapper):
+    q, call = qa.quantize([-1.0, 0, 2]), wrapper(call)
+    with np.errstate(all="ignore"):
+        for _ in range(4):
+            call(q)
+    with np.errstate(all="raise"), pytest.raises(FloatingPointError):
+        call(q)

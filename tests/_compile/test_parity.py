@@ -105,3 +105,16 @@ def test_a_variable_has_one_value(host, step, pick):
     a, b = (operands("tensor")[name] for name in "ab")
     given = a, b, qa.quantize(b, "float16")
     assert (strictly(function)(*given) == function(*given)).all()
+
+
+@pytest.mark.parametrize("options", [{}, {"axis": 0}, {"missing": True}])
+@pytest.mark.parametrize("update", ["*= 0.5", "+= 3", "/= -4"])
+@pytest.mark.parametrize("part", ["i", ":, i", "i:", ":i", "i : i + 4"])
+def test_an_update_at_a_run_time_position_changes_only_that_part(device, part, update, options):
+    names = {}
+    exec(f"def step(a, i):\n    a[{part}] {update}", names)
+    q, step = qa.quantize(np.random.default_rng(0).normal(size=(8, 8)), "int16", **options), qa.compile(names["step"])
+    x = values(q)
+    for i in np.int64([1, 3, 2]):
+        step(q, i), names["step"](x, i)
+        np.testing.assert_allclose(values(q), x, atol=2e-3)

@@ -35,10 +35,28 @@ def save(
     array_or_dict: QArray | Array | Mapping[str, QArray | Array],
     metadata: Mapping[str, Any] | None = None,
 ) -> None:
-    """Writes a QArray, an ndarray or a dict of them at exactly that path: as GGUF or ONNX by suffix, else safetensors.
+    """Writes arrays to a file.
 
-    Every value is kept, or ValueError says what the format lacks. The file appears all at once: whatever goes wrong,
-    an earlier one stays whole. ``metadata`` maps strings to strings, or in GGUF also to numbers and lists.
+    Every value is kept, or ValueError says what the format lacks. The file appears all at once: whatever goes wrong, an
+    earlier one stays whole.
+
+    Parameters
+    ----------
+    path
+        Where to write. ``.gguf`` and ``.onnx`` choose those formats, and other names get safetensors.
+    array_or_dict
+        A QArray, an ndarray, or a dict of them by name.
+    metadata
+        Maps strings to strings, or in GGUF also to numbers and lists.
+
+    Examples
+    --------
+    >>> import os, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = os.path.join(folder, "w.safetensors")
+    ...     qa.save(path, qa.quantize([1, 2]))
+    ...     qa.load(path).codes
+    array([1, 2], dtype=int8)
     """
     from . import gguf_export, native, onnx_export
 
@@ -65,13 +83,32 @@ def save(
 
 
 def load(path: FilePath, *, mmap: bool = False) -> Any:
-    """What ``save`` wrote, or a dict by name of the tensors in a safetensors, ONNX, GGUF or TFLite file or a folder.
+    """Reads what `save` wrote, or the tensors of a safetensors, ONNX, GGUF or TFLite file.
 
-    All that a QArray can hold stays quantized, a quantized layer's tensors become one array, and any shard gives its
-    whole checkpoint. With ``mmap``, the arrays of a safetensors file are read from the disk as they are used. They
-    can be written to, which never changes the file. The other formats are always read into memory.
+    All that a QArray can hold stays quantized, and a quantized layer's tensors become one array. Nothing is unpickled
+    or run. A file that cannot be read raises ValueError, which names the file and the cause.
 
-    Nothing is unpickled or run. A file that cannot be read raises ValueError, naming the file and the cause.
+    Parameters
+    ----------
+    path
+        A file, or a checkpoint's folder. Any shard gives its whole checkpoint.
+    mmap
+        Whether the arrays of a safetensors file are read from the disk only as they are used. Writing to them never
+        changes the file. The other formats are always read into memory.
+
+    Returns
+    -------
+    dict, QArray or ndarray
+        The tensors by name, or the one array that was saved without a dict.
+
+    Examples
+    --------
+    >>> import os, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = os.path.join(folder, "w.safetensors")
+    ...     qa.save(path, {"w": qa.quantize([1, 2], "int4")})
+    ...     qa.load(path)["w"]
+    QArray([1., 2.], storage='int4', scale=1.0, offset=0)
     """
     arrays, name = {}, _name(path)
     with opened(path, mmap, joins=True) as contents:
@@ -90,7 +127,22 @@ def load(path: FilePath, *, mmap: bool = False) -> Any:
 
 
 def load_metadata(path: FilePath) -> dict[str, Any]:
-    """The metadata of what ``load`` takes. GGUF's numbers keep their NumPy types, so ``save`` writes them back."""
+    """Reads a file's metadata. GGUF's numbers keep their NumPy types, so `save` writes them back unchanged.
+
+    Parameters
+    ----------
+    path
+        Anything that `load` takes.
+
+    Examples
+    --------
+    >>> import os, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = os.path.join(folder, "w.safetensors")
+    ...     qa.save(path, qa.quantize([1, 2]), {"unit": "K"})
+    ...     qa.load_metadata(path)
+    {'unit': 'K'}
+    """
     with opened(path) as contents:
         return dict(contents.metadata)
 

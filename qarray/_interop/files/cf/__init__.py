@@ -7,12 +7,26 @@ import sys
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
+from numpy.typing import DTypeLike
+
 
 def from_cf(obj: Any) -> Any:
-    """An xarray Dataset, DataArray or DataTree, decoded as xarray does, but with a QArray in each packed variable.
+    """Decodes an xarray object as xarray does, but with a QArray in each packed variable.
 
     Codes that are in memory are shared, and the others stay lazy. A variable that xarray has already decoded gets its
     codes back. To read files, use ``xarray.open_dataset(path, engine="qarray")``.
+
+    Parameters
+    ----------
+    obj
+        A Dataset, DataArray or DataTree.
+
+    Examples
+    --------
+    >>> import xarray as xr
+    >>> packed = xr.DataArray(np.int16([0, 40]), attrs={"scale_factor": 0.5, "add_offset": 270.0})
+    >>> qa.from_cf(packed).values
+    array([270., 290.], dtype=float32)
     """
     _check(obj)
     from . import reading
@@ -20,11 +34,23 @@ def from_cf(obj: Any) -> Any:
     return _each(obj, reading.changes)
 
 
-def to_cf(obj: Any, storage: Any = None) -> Any:
-    """The same, ready for ``to_netcdf`` or ``to_zarr``: codes, with the attributes that say what they stand for.
+def to_cf(obj: Any, storage: DTypeLike | Mapping[str, DTypeLike] | None = None) -> Any:
+    """Prepares an xarray object for ``to_netcdf`` or ``to_zarr``: it gives codes, with attributes that describe them.
 
-    No value is rounded, so what no one packing holds becomes floats. With a ``storage``, such as ``"int16"``, every
-    data variable of floats is instead packed to its own range. A dict gives storages to variables by name.
+    Parameters
+    ----------
+    obj
+        A Dataset, DataArray or DataTree.
+    storage
+        With None no value is rounded, so what no one packing holds becomes floats. With a storage such as ``"int16"``,
+        every data variable of floats is packed to its own range. A dict gives storages to variables by name.
+
+    Examples
+    --------
+    >>> import xarray as xr
+    >>> packed = qa.to_cf(xr.DataArray([270.0, 290.0]), "int16")
+    >>> packed.dtype, "scale_factor" in packed.attrs
+    (dtype('int16'), True)
     """
     _check(obj)
     from . import writing
