@@ -27,6 +27,7 @@ TASKS = {
     "benchmark": ("benchmarks", ["benchmarks/run.py"]),
     # One process more than cores, since tests often wait for a child.
     "test": ("test", ["-m", "pytest", "-n", str((os.cpu_count() or 1) + 1), "--dist", "worksteal"]),
+    "docs": ("docs", ["-m", "sphinx", "--quiet", "--fail-on-warning", "docs", "build/docs"]),
     "ruff": ("lint", ["-m", "ruff"]),
     "mypy": ("lint", ["-m", "mypy"]),
 }

@@ -60,7 +60,7 @@ def page() -> str:
     )
     head = (
         "# NumPy's functions\n\n"
-        "Written by `docs/make_support.py` from the dispatch tables. [QArray and ndarray](numpy.md) says when a\n"
+        "Written by `docs/make_support.py` from the dispatch tables. [The guide to NumPy code](numpy.md) says when a\n"
         "function of the first two kinds is left to NumPy.\n"
     )
     return head + "".join(f"\n## {title}\n\n{text}\n" for title, text in sections.items())

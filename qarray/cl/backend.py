@@ -69,7 +69,7 @@ class OpenCL(Runtime):
             variant for variant in variants if variant.accepts(primitive) and (is_forced or variant.suits(primitive))
         ]
         if not variants:
-            raise ValueError(f"variant {name!r} cannot do this {family.name}; docs/devices.md says what it takes")
+            raise ValueError(f"variant {name!r} cannot do this {family.name}; docs/kernels.md says what it takes")
         first = [Choice(variant, NO_TILE) for variant in variants if variant.claims(primitive)]
         shape_class = family.class_of(*family.size(primitive))
         for chosen in itertools.chain(first, registry.ranked(variants, self.tuning, self.tuned, shape_class)):

@@ -1,4 +1,4 @@
-"""qarray's own format: safetensors, with metadata that says which tensors make up each array. See docs/files.md."""
+"""qarray's own format: safetensors, with metadata that says which tensors make up an array. See docs/file-format.md."""
 
 from __future__ import annotations
 

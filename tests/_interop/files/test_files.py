@@ -186,7 +186,7 @@ def test_version_1(host, path):
 
 
 def test_the_documented_layout(host, path):
-    """Decodes a file as docs/files.md says to, with nothing of qarray's."""
+    """Decodes a file as docs/file-format.md says to, with nothing of qarray's."""
     package = pytest.importorskip("safetensors")
     arrays = {f"{storage} {kind}": sample(storage, **kind) for storage in STORAGES for kind in GRANULARITIES}
     qa.save(path, arrays)
