@@ -37,6 +37,7 @@ SUITES = {
         "conversions",
         "vectors",
         "packed",
+        "search",
         "resnet18",
         "golden",
         "encoder",
@@ -50,6 +51,7 @@ SUITES = {
 }
 PEERS = ("numpy", "onnxruntime", "torch", "triton", "cupy")
 OPTIONAL = {
+    "faiss",
     "llama_cpp",
     "ai_edge_litert",
     "gguf",
