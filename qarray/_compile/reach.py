@@ -65,7 +65,8 @@ def parts(x: Any, names: Collection[str]) -> dict[Any, Any] | None:
         return {name: value for name, value in vars(x).items() if name in ("__wrapped__", "_qtype")}
     if issubclass(kind, (dict, list, tuple)) and getattr(x, "__dict__", None):
         raise Unproved(f"a {kind.__name__} that has both items and attributes")
-    if kind in _FIXED or (str(kind.__module__).partition(".")[0] in ("numpy", "qarray") and not isinstance(x, tuple)):
+    is_ours = str(kind.__module__).partition(".")[0] in ("numpy", "qarray")
+    if kind in _FIXED or (is_ours and not isinstance(x, (tuple, dict))):
         return None
     if (found := trees.parts(x)) is not None:
         return found

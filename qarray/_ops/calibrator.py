@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from .._base import checks
 from .._engine import clipping, fitting
@@ -16,21 +16,44 @@ from .._formats.qtype import PICKLE_VERSION, QType, as_qtype, pickled_fields, tr
 from .._ir.expr import F32
 from .._ir.view import View, boxes
 from .._reference import HOST
+from .._tools.display.reading import Part
+from .._tools.display.tabular import Table, Tabular
+from .._tools.display.text import extent
 
 # Values taken at once, and rows: each of those has thousands of bins.
 _PIECE, _ROWS = 1 << 18, 256
+_MOST_SHOWN = 64
 
 
-class Calibrator:
-    """Fits ``qtype``, per tensor or per axis, to all the batches given to ``update``, in fixed memory.
+class Calibrator(Tabular):
+    """Fits one scale and offset, or one for each channel, to many batches of values, in fixed memory.
 
-    ``method`` and ``percentile`` are those of ``quantize``. ``"minmax"`` gives exactly what ``quantize`` would for
-    all the batches at once; the others work from a histogram whose bins are under 2% wide.
+    It shows as a table of the ranges that it has seen, and of the parameters that they give.
+
+    Parameters
+    ----------
+    qtype : str or QType
+        The type to fit: a storage, or a QType with no scale and no blocks. Its ``axis`` is that of the channels.
+    method : {"minmax", "percentile", "mse"}
+        As in ``quantize``. ``"minmax"`` gives exactly what ``quantize`` would for all the batches at once. The others
+        work from a histogram whose bins are under 2% wide.
+    percentile : float, optional
+        The percentile for ``method="percentile"``, by default 99.99.
+
+    Examples
+    --------
+    >>> calibrator = qa.Calibrator("uint8")
+    >>> for batch in ([0, 1.5], [-1, 4.1]):
+    ...     _ = calibrator.update(batch)
+    >>> calibrator.qtype
+    QType('uint8', scale=0.02, offset=50)
     """
 
     __module__ = "qarray"
 
-    def __init__(self, qtype: Any = "uint8", method: str = "minmax", *, percentile: float | None = None) -> None:
+    def __init__(
+        self, qtype: QType | DTypeLike = "uint8", method: str = "minmax", *, percentile: float | None = None
+    ) -> None:
         self._wanted = as_qtype(qtype)
         self._method = clipping.checked_method(method, percentile)
         self._seen: Histogram | None = None
@@ -46,7 +69,23 @@ class Calibrator:
             raise ValueError(f"with include_zero=False a calibrator takes only method='minmax'; got {method!r}")
 
     def update(self, batch: ArrayLike) -> Calibrator:
-        """Takes in a batch of real values, and returns the calibrator."""
+        """Takes in a batch of real values.
+
+        Parameters
+        ----------
+        batch : array_like
+            Of any shape, but with as many channels as the earlier batches had.
+
+        Returns
+        -------
+        Calibrator
+            This one, so that calls can be chained.
+
+        Examples
+        --------
+        >>> qa.Calibrator("int8").update([1, -127]).update([3]).qtype
+        QType('int8', scale=1.0, offset=0)
+        """
         keeps_nan = self._wanted._storage.keeps_nan
         data = checks.real_array("batch", checks.filled(batch) if keeps_nan else batch)
         with np.errstate(over="ignore"):
@@ -72,16 +111,46 @@ class Calibrator:
 
     @property
     def qtype(self) -> QType:
-        """The grid for the batches so far."""
+        """The QType, with its scale and offset, that fits the batches so far."""
         if self._seen is None:
             raise ValueError("the calibrator has seen no values yet; call update first")
+        return self._fitted(self._seen)
+
+    def _fitted(self, seen: Histogram) -> QType:
         wanted = Fit(self._wanted._storage, bool(self._wanted.symmetric), (1,), self._wanted._scales)
-        low, high = (View.of(np.nan_to_num(end), F32) for end in clipping.clipped(self._seen, wanted, self._method))
+        low, high = (View.of(np.nan_to_num(end), F32) for end in clipping.clipped(seen, wanted, self._method))
         grid = fitting.from_range(Job("range", HOST), low, high, wanted)
         parameters: dict[str, Any] = {name: view.read() for name, view in grid.parameters.items()}
         return QType(
             wanted.storage.name, **parameters, axis=self._wanted.axis, **traits_of(wanted.storage, wanted.scales)
         )
+
+    def _table(self) -> Table:
+        names = [
+            "scale",
+            *["offset"] * self._wanted._storage.is_uniform,
+            *["intercept"] * (not self._wanted.include_zero),
+        ]
+        header, rows = ["channel", "range seen", "limits", *names], []
+        if self._seen is not None:
+            seen = Histogram.of(*(array[:_MOST_SHOWN] for array in self._seen.arrays()))
+            qtype = self._fitted(seen)
+            numbers = {name: np.atleast_1d(getattr(qtype, name)) for name in ("scale", "offset", "intercept")}
+            low, high = Part(np.zeros(()), **numbers, storage=qtype._storage).limits()
+            for i in range(len(low)):
+                ranges = extent(seen.low[i], seen.high[i]), extent(low[i], high[i])
+                channel = "all" if qtype.axis is None else str(i)
+                rows.append([channel, *ranges, *(extent(numbers[name][i], numbers[name][i]) for name in names)])
+        return header, rows, ">" * len(header)
+
+    def _notes(self) -> list[str]:
+        name, percentile = self._method
+        notes = [f"Calibrating {self._wanted!r} by {name}" + f" {percentile:g}" * (name == "percentile")]
+        if self._seen is None:
+            return [*notes, "It has seen no values yet"]
+        notes[0] += ". Ranges are widened to include 0" * self._wanted.include_zero
+        count = len(self._seen.low)
+        return notes + [f"Showing the first {_MOST_SHOWN} of {count:,} channels"] * (count > _MOST_SHOWN)
 
     def __getstate__(self) -> dict[str, Any]:
         seen = self._seen and self._seen.arrays()

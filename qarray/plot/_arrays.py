@@ -13,13 +13,14 @@ from .._base import checks
 from .._base.checks import Array, Shape
 from .._tools.compare.measuring import beyond
 from .._tools.compare.pieces import Source, pair, pieces, read, source
+from .._tools.display.histograms import spread
 from .._tools.display.reading import Part, box_of, points_of, sample_index
 from ._axes import not_empty, prepared, sampled
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MOST_VALUES, _RUNS = 1 << 20, 1 << 11
+_MOST_VALUES, _RUNS, _BINS = 1 << 20, 1 << 11, 128
 _MOST_ERRORS, _MOST_CELLS, _SHORT = 1 << 24, 128, 8
 _MOST_CHANNELS, _MOST_LINES = 1024, 64
 
@@ -32,10 +33,33 @@ def values(
     title: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """A histogram of ``reference`` over the grid of ``q``, with the share of the values that each code took.
+    """Draws a histogram of real values, and of what quantizing made of them.
 
-    ``values(q)`` draws only the codes. With several scales, each value is placed by its own, and the axis is in codes.
-    ``log=True`` shows rare values. Over a million values are sampled.
+    Integer codes are drawn with the share that each took. If they have several scales, each value is placed by its own,
+    and the axis is in codes. Floats and tables are drawn by value. Over a million values are sampled.
+
+    Parameters
+    ----------
+    reference : array_like
+        The real values. Given alone, it is the QArray to draw.
+    q : QArray, optional
+        The quantized values, in the same shape.
+    log : bool
+        Whether the vertical axis is logarithmic, which shows rare values.
+    title : str, optional
+        It is drawn as it is, never as mathematics.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default a new figure is made.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> x = np.random.default_rng(0).normal(size=1000)
+    >>> qa.plot.values(x, qa.quantize(x, "int4")).get_xlabel()
+    'value'
     """
     real, quantized = pair(reference, reference if q is None else q)
     if not isinstance(quantized, QArray):
@@ -44,35 +68,31 @@ def values(
     true, part = _sample(real, quantized)
     grid = quantized._tensor.grid
     clipped = beyond(true, part, grid.storage).mean()
-    if grid.storage.is_float:
-        ax = prepared(ax, title, sampled("value", true.size, quantized.size), "values")
-        drawn = {"reference": true, grid.storage.name: part.values()} if q is not None else {grid.storage.name: true}
-        finite = [x[np.isfinite(x)].astype(float) for x in drawn.values()]
-        ax.hist(finite, 128, histtype="step", log=log, label=list(drawn))
-        ax.legend(fontsize="small")
-        return ax
+    if not np.isfinite(part.values()).any():
+        raise ValueError("every value of q is missing or infinite, so there is nothing to plot")
+    if grid.storage.is_float or not grid.storage.is_uniform:
+        ax = prepared(ax, title, sampled("value", true.size, quantized.size), "density")
+        _by_value(ax, None if q is None else true, part, clipped)
+        return _with_legend(ax, log)
     placed = part.places(true)[np.isfinite(true)]
     codes = grid.storage.place_of(part.codes[np.isfinite(part.values())]).astype(np.int64)
-    if not codes.size:
-        raise ValueError("every code of q is missing, so there is nothing to plot")
     (first, last), low, high = grid.storage.place_of(np.array(grid.storage.ends)).astype(int), codes.min(), codes.max()
     # Data that uses little of its grid, as it does far from zero, is shown over its own range.
     is_narrow = grid.storage.holds_sums or (last - first > _MOST_LINES and 4 * (high - low) < last - first)
     low, high = (low, high) if is_narrow else (first, last)
-    in_codes = bool(grid.blocks) or not grid.storage.is_uniform
+    in_codes = bool(grid.blocks)
     step, zero, intercept = (1.0, 0.0, 0.0) if in_codes else map(float, (part.scale, part.offset, part.intercept))
 
     def at(code: Any) -> Any:
         return (code - zero) * step + intercept
 
     xlabel = "code, each value on its own grid" if grid.blocks else "value"
-    xlabel = xlabel if grid.storage.is_uniform else "level of the table, from the lowest"
     ax = prepared(ax, title, sampled(xlabel, part.codes.size, quantized.size), "share of the values, per step")
     if q is not None and placed.size:
         # A far outlier must not squeeze the grid out of sight.
         reach = 2 * (high - low + 1)
         ends = max(min(placed.min(), low - 0.5), low - reach), min(max(placed.max(), high + 0.5), high + reach)
-        counts, edges = np.histogram(placed, 128, ends)
+        counts, edges = np.histogram(placed, _BINS, ends)
         density = counts / codes.size / (edges[1] - edges[0])
         ax.stairs(density, at(edges), fill=True, color="C0", alpha=0.45, label="reference")
     each = -(-(high - low + 1) // 256)
@@ -84,13 +104,41 @@ def values(
         ax.plot(levels[shares > 0], shares[shares > 0], "o", color="C1", markersize=4, label="codes")
     else:
         ax.stairs(shares, at(low - 0.5 + each * np.arange(len(shares) + 1)), color="C1", label="codes")
-    label = f"grid's ends: {100 * clipped:.3g}% clipped" if clipped else "grid's ends"
-    for i, end in enumerate([end for end in (first, last) if low <= end <= high and not grid.storage.holds_sums]):
-        ax.axvline(at(end), color="C3", linestyle="--", linewidth=1, label=None if i else label)
+    if not grid.storage.holds_sums:
+        _mark_limits(ax, [at(end) for end in (first, last) if low <= end <= high], clipped)
     if is_narrow and not grid.storage.holds_sums:
         ax.set_xlabel(f"{ax.get_xlabel()} ({(high - low + 1) / (last - first + 1):.1%} of the grid)")
     if in_codes:
         ax.locator_params("x", integer=True)
+    return _with_legend(ax, log)
+
+
+def _by_value(ax: Axes, true: Array | None, part: Part, clipped: float) -> None:
+    """For codes that are not evenly spaced, whose own histogram would have another shape than the values have."""
+    real = part.values().astype(np.float64)
+    real = real[np.isfinite(real)]
+    low, high = real.min(), real.max()
+    width = (high - low) or abs(high) or 1
+    known = real[:0] if true is None else true[np.isfinite(true)]
+    # A far outlier must not squeeze the rest out of sight.
+    low, high = max(known.min(initial=low), low - 2 * width), min(known.max(initial=high), high + 2 * width)
+    edges = np.linspace(low - width / 100, high + width / 100, _BINS + 1)
+    step = edges[1] - edges[0]
+    if known.size:
+        density = np.histogram(known, edges)[0] / known.size / step
+        ax.stairs(density, edges, fill=True, color="C0", alpha=0.45, label="reference")
+    ax.stairs(spread(part, edges) / real.size / step, edges, color="C1", label=part.storage.name)
+    if not part.storage.is_float and part.scale.size == 1:
+        _mark_limits(ax, [x.item() for x in part.limits() if edges[0] <= x <= edges[-1]], clipped)
+
+
+def _mark_limits(ax: Axes, limits: list[float], clipped: float) -> None:
+    label = f"limits: {100 * clipped:.3g}% clipped" if clipped else "limits"
+    for i, limit in enumerate(limits):
+        ax.axvline(limit, color="C3", linestyle="--", linewidth=1, label=None if i else label)
+
+
+def _with_legend(ax: Axes, log: bool) -> Axes:
     if log:
         ax.set_yscale("log")
     ax.margins(y=0.22)
@@ -107,11 +155,34 @@ def error_map(
     title: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """An image of ``abs(q - reference)``, with one of the ``axes`` down and the other across.
+    """Draws ``abs(q - reference)`` as an image of up to 128 by 128 cells.
 
-    By default those are the last two that are not short, such as a field's latitude and longitude. A cell shows the
-    worst of the values that it covers, along any other axes too. Of over 16 million values, spaced rows are read.
-    ``vmax`` fixes the top of the colour scale, so that two maps can be compared.
+    A cell shows the worst of the values that it covers, along any other axes too. Of over 16 million values, evenly
+    spaced rows are read.
+
+    Parameters
+    ----------
+    reference, q : array_like
+        Two arrays of one shape. Each may be a QArray or plain.
+    axes : (int, int), optional
+        The axes that go down and across. By default they are the last two that are not short, such as a field's
+        latitude and longitude.
+    vmax : float, optional
+        The top of the colour scale. Give two maps the same one to compare them.
+    title : str, optional
+        It is drawn as it is, never as mathematics.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default a new figure is made.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> x = np.random.default_rng(0).normal(size=(20, 30))
+    >>> qa.plot.error_map(x, qa.quantize(x, "int4", axis=0)).images[0].get_array().shape
+    (20, 30)
     """
     real, quantized = pair(reference, q)
     not_empty("q", quantized.size)
@@ -156,9 +227,29 @@ def _image_axes(shape: Shape) -> Shape:
 
 
 def ranges(x: ArrayLike, axis: int = 0, *, title: str | None = None, ax: Axes | None = None) -> Axes:
-    """The least and the greatest value at each index of ``axis``, beside the range of the whole array.
+    """Draws the least and the greatest value of each channel, beside the range of the whole array.
 
     The narrower most channels are than the whole, the more a scale per channel gains. Every finite value counts.
+
+    Parameters
+    ----------
+    x : array_like
+        A QArray or a plain array.
+    axis : int
+        The axis of the channels.
+    title : str, optional
+        It is drawn as it is, never as mathematics.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default a new figure is made.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> qa.plot.ranges([[1, -2], [30, 4]], axis=1).get_xlabel()
+    'index of axis 1'
     """
     array = source("x", x)
     axis = checks.axis_of(axis, array.ndim)

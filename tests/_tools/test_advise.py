@@ -1,3 +1,4 @@
+import dataclasses
 import sys
 
 import numpy as np
@@ -83,3 +84,52 @@ def test_an_input_that_must_be_an_ndarray_stays_one(host):
 def test_errors(function, options, words):
     with pytest.raises(ValueError, match=words):
         qa.advise(function, NOISE, **options)
+
+
+def test_weights_in_a_list_are_advised_on(host):
+    def forward(x, layers):
+        for w, bias in layers:
+            x = np.tanh(x @ w + bias)
+        return x
+
+    layers = [(RNG.normal(size=(64, 64)) / 8, RNG.normal(size=64)) for _ in range(3)]
+    advice = qa.advise(forward, NOISE, layers, tolerance=0.02)
+    assert list(advice.trials) == ["x", *(f"layers[{i}][{j}]" for i in range(3) for j in range(2))]
+    x, small = advice.quantize(NOISE, layers)
+    assert [[q.qtype.storage for q in pair] for pair in small] == [[t.storage for t in x] for x in advice.qtypes[1]]
+    assert advice.nbytes == x.nbytes + sum(q.nbytes for pair in small for q in pair)
+    truth = forward(NOISE, layers)
+    error = np.sqrt(np.mean((np.asarray(forward(x, small)) - truth) ** 2)) / truth.std()
+    assert error == pytest.approx(advice.error, rel=1e-4) and error <= 0.02 and type(layers[0][0]) is np.ndarray
+    assert "layers[2][1]" in repr(advice) and "Every storage that was tried" in Page(advice).text
+    with pytest.raises(ValueError, match="input 1 is not nested as"):
+        advice.quantize(NOISE, NOISE.copy())
+    with pytest.raises(TypeError, match="for 2 inputs; got 1"):
+        advice.quantize(NOISE)
+
+
+def test_arrays_are_found_in_objects_and_followed_into_results(host):
+    @dataclasses.dataclass
+    class Result:
+        y: np.ndarray
+
+    class Network:
+        def __init__(self):
+            self.parts, self.tied, self.me, self.name = {"w": NOISE, "state": qa.quantize(FIELD)}, NOISE, self, "net"
+
+    def step(model):
+        assert model.tied is model.parts["w"]
+        model.parts["state"] = model.parts["state"] * 2
+        return Result(model.tied * 3)
+
+    advice = qa.advise(step, Network(), storages=["int4", "int8", "int16"], tolerance=0.02)
+    assert list(advice.trials) == ["model.parts['w']", "model.parts['state']"]
+    assert all(row[0].error > 0.1 for row in advice.trials.values())
+    assert advice.qtypes[0]["tied"] == advice.qtypes[0]["parts"]["w"] == qa.QType("int8")
+
+
+def test_the_variables_of_a_dataset_are_advised_on(host):
+    data = pytest.importorskip("xarray").Dataset({"t": (("y", "x"), FIELD), "u": (("y", "x"), NOISE)})
+    advice = qa.advise(lambda d: d.t * d.u, data, storages=["int4", "int16"])
+    assert advice.qtypes == (dict.fromkeys("tu", qa.QType("int16")),) and advice.error > 0
+    assert isinstance(advice.quantize(data)[0].t.data, qa.QArray) and type(data.t.data) is np.ndarray

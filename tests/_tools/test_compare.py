@@ -105,10 +105,10 @@ def test_dicts():
         found, *(np.concatenate([np.asarray(side[name]).ravel() for name in floats]) for side in (floats, model))
     )
     page = Page(found)
-    assert [row[0] for row in page.rows] == ["tensor", "w", HOSTILE, r"two\nlines\x1b[2J", "(all)"]
+    assert [row[0] for row in page.rows] == ["tensor", "w", HOSTILE, r"two\nlines\x1b[2J", "(matched)"]
     assert not page.tags & {"img", "b", "i"} and "gone, <i>extra</i>" in page.text
     assert "mathjax_ignore" in page.elements[0][1]["class"]
-    assert len(repr(found).splitlines()) == 6 and HOSTILE in repr(found)
+    assert len(repr(found).splitlines()) == 7 + (found["two\nlines\x1b[2J"].rmse == 0) and HOSTILE in repr(found)
 
 
 def test_a_table_of_many_tensors_is_cut():
@@ -145,3 +145,65 @@ def test_memory_is_bounded_and_nothing_moves():
 def test_bad_input(reference, q, error, message):
     with pytest.raises(error, match=message):
         qa.compare(reference, q)
+
+
+@pytest.mark.parametrize("shape", [(300, 700), (9, 40, 30)])
+@pytest.mark.parametrize("shift", [0, 1e9])
+def test_the_worst_channel(shape, shift):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=shape) * rng.uniform(0.01, 1, shape[1:2] + (1,) * (len(shape) - 2)) + shift
+    y = x + rng.normal(size=shape) / 100
+    x[0, :5], x[1] = np.nan, shift  # a constant reference has no deviation to measure against
+    y[0, :5] = 1e6
+    others = (0, *range(2, len(shape)))
+    errors = np.sqrt(np.nanmean((y - x) ** 2, others)) / np.nanstd(x - shift, others)
+    found = qa.compare(x, y)
+    assert found.worst_channel == (1, errors.argmax(), pytest.approx(errors.max())) and not found.constant_channels
+    assert f"Worst channel: [:, {errors.argmax()}]" in repr(found)
+    assert qa.compare(x, x).worst_channel is None
+
+
+def test_channels_that_became_constant():
+    table = np.random.default_rng(0).uniform(0, 1, (100, 4)) * [1e5, 1, 0, 1e4]
+    found = qa.compare({"t": table, "u": table.T}, qa.quantize({"t": table, "u": table.T}))
+    assert [x[:2] for x in found.constant_channels] == [(1, 1), (0, 1)] and found.sqnr_db > 45
+    assert "2 channels became constant: t[:, 1], u[1]" in Page(found).text
+    assert not qa.compare(table, qa.quantize(table, axis=1)).constant_channels
+
+
+@pytest.mark.parametrize("suffix", ["_quantized", "_Q4", ".int8", "_QuantizeLinear_Output"])
+def test_a_quantizers_names_are_matched(suffix):
+    rng = np.random.default_rng(0)
+    floats = {name: rng.normal(size=shape) for name, shape in {"w1": (8, 9), "w1_1": (8, 9), "w11": (8, 8)}.items()}
+    for turn in (lambda x: x, np.transpose):
+        model = {name + suffix: qa.quantize(turn(x)) for name, x in floats.items()}
+        for found in (qa.compare(floats, model), qa.compare(floats, floats | model)):
+            assert list(found) == list(floats) and not found.unmatched and "longer name: 3 tensors" in repr(found)
+            for name, x in floats.items():
+                assert_figures(found[name], x, qa.quantize(x))
+        assert 40 < qa.compare(model, floats).sqnr_db < 60
+
+
+def test_what_was_not_compared_is_not_lossless():
+    bias, w = np.ones(3), np.eye(3)
+    for other in ({"w2": qa.quantize(w)}, {"w_a": qa.quantize(w), "w_b": qa.quantize(w)}, {"w_a": qa.quantize(bias)}):
+        found = qa.compare({"bias": bias, "w": w}, {"bias": bias} | other)
+        assert found.unmatched == ("w", *other) and found["bias"].sqnr_db == math.inf
+        assert np.isnan([found.sqnr_db, found.rmse, found.max_error, found.relative_rmse, found.bias]).all()
+    assert math.isnan(qa.compare([np.nan], [1]).sqnr_db)
+
+
+@pytest.mark.model
+def test_a_real_pair_of_onnx_files():
+    pytest.importorskip("onnx")
+    download = pytest.importorskip("huggingface_hub").hf_hub_download
+    try:
+        paths = [download("Xenova/all-MiniLM-L6-v2", f"onnx/model{x}.onnx") for x in ("", "_quantized")]
+    except OSError as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")
+    floats, model = map(qa.load, paths)
+    found = qa.compare(floats, model)
+    pairs = [(x, model[f"{name}_quantized"]) for name, x in floats.items() if name not in model]
+    signal, noise = np.sum([[np.sum(x**2), np.sum((q.dequantize() - x) ** 2)] for x, q in pairs], 0)
+    assert not found.unmatched and f"differ: 39, with {10 * np.log10(signal / noise):.1f} dB" in repr(found)
+    assert_figures(found["onnx::MatMul_787"], floats["onnx::MatMul_787"], model["onnx::MatMul_787_quantized"])

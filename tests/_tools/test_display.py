@@ -1,5 +1,8 @@
 """The HTML of arrays and traces."""
 
+import copy
+import math
+import pickle
 import re
 
 import numpy as np
@@ -23,7 +26,7 @@ def bars(page):
     """The first code, the last code, the count and the height of each bar."""
     found = []
     for _, attributes in page.elements:
-        if "title" in attributes:
+        if attributes.get("title", "").startswith("code"):
             *codes, count = map(int, re.findall(r"-?\d+", attributes["title"].replace(",", "")))
             found.append((codes[0], codes[-1], count, int(re.search(r"height:(\d+)", attributes["style"])[1])))
     return found
@@ -34,11 +37,11 @@ def test_facts(host):
     lines = Page(qa.QArray(codes, np.linspace(0.5, 2, 100), np.arange(100), axis=0)).text.splitlines()
     assert lines[:8] == [
         "QArray uint8, shape (100, 64)",
-        "grid per index of axis 0, 100 scales",
+        "grid per index of axis 0, 100 scales, fixed",
         "scale 0.5 to 2",
         "offset 0 to 99",
         "values -198 to 0",
-        "limits -198 to 312; 6,400 of 6,400 codes saturated",
+        "limits -198 to 312; 6,336 of 6,400 codes at a limit other than 0, so values may have been clipped",
         "bytes 6.9 kB, saving 18.7 kB (73%) on float32",
         "device numpy",
     ]
@@ -58,7 +61,7 @@ def test_histogram_and_values(host, storage, grid):
         for first, last, count, height in found:
             assert count == ((codes >= first) & (codes <= last)).sum() and (height > 0) == (count > 0)
         assert max(found, key=lambda bar: bar[2])[3] == max(bar[3] for bar in found)
-        assert page.pre == np.array2string(view.dequantize(), max_line_width=100, threshold=100)
+        assert page.pre == np.array2string(view.dequantize(), max_line_width=110, threshold=100)
 
 
 def test_extreme_and_constant_accumulators(host):
@@ -77,8 +80,8 @@ def test_empty(host, shape, grid):
 def test_many_axes_show_their_first_matrix(host):
     q = qa.quantize(np.random.default_rng(0).normal(size=(3, 2, 9, 9)), axis=1)
     page = Page(q)
-    assert "values at [0, 0]" in page.text
-    assert page.pre == np.array2string(q[0, 0].dequantize(), max_line_width=100, threshold=0)
+    assert "Values at [0, 0]" in page.text
+    assert page.pre == np.array2string(q[0, 0].dequantize(), max_line_width=110, threshold=0)
 
 
 @pytest.mark.parametrize("storage", ["uint8", "uint4"])
@@ -158,6 +161,107 @@ def test_a_long_trace_stays_short_and_its_text_stays_text():
 
 def test_the_card_gives_real_ranges_and_saturation():
     html = qa.quantize([[-1, 2, 900], [1, 0, 900]], "uint8", scale=[0.5, 2], offset=[4, 1], axis=0)._repr_html_()
-    assert "-1 to 508" in html and "-2 to 508; 2 of 6 codes saturated" in html
+    assert "-1 to 508" in html and "-2 to 508; 2 of 6 codes at a limit<" in html
     assert "1 to 2<" in qa.quantize([1, 2, np.inf], "float16")._repr_html_()
     assert "none finite" in qa.quantize([np.nan], "float16")._repr_html_()
+
+
+BELL = np.random.default_rng(0).normal(size=(200, 512)).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("x", "storage", "options"),
+    [
+        (np.maximum(BELL, 0), "uint8", {}),
+        (np.maximum(BELL, 0), "int8", {"symmetric": False, "axis": 0}),
+        (np.maximum(BELL, 0), "uint4", {"include_zero": False}),
+        (np.minimum(BELL, 0), "uint8", {}),
+        (BELL, "q4_0", {}),
+        (BELL, "nf4", {"axis": 1, "block_size": 32}),
+        (BELL, "int2", {"axis": 1, "block_size": 32}),
+    ],
+)
+def test_what_was_not_clipped_is_not_said_to_be(host, x, storage, options):
+    text = Page(qa.quantize(x, storage, **options, elastic=False)).text
+    assert "limits" in text and "clipped" not in text and "saturated" not in text
+
+
+def test_zeros_are_not_at_a_limit_and_clipped_values_are(host):
+    relu = np.maximum(BELL, 0)
+    assert "; 1 of 102,400 codes at a limit other than 0\n" in Page(qa.quantize(relu, "uint8")).text
+    count = (relu / np.float32(0.01) > 254.5).sum()
+    expected = f"{count} of 102,400 codes at a limit other than 0, so values may have been clipped"
+    assert expected in Page(qa.quantize(relu, "uint8", scale=0.01)).text
+
+
+@pytest.mark.parametrize("storage", ["float8_e4m3fn", "float8_e5m2", "nf4", "mxfp4", "iq4_nl", "q4_0", "float16"])
+def test_the_histogram_has_the_shape_of_the_values(host, storage):
+    titles = [x["title"] for _, x in Page(qa.quantize(BELL, storage)).elements if x.get("title", "")[:6] == "values"]
+    lows, highs, counts = np.array([re.findall(r"-?\d[\d.e-]*", x.replace(",", "")) for x in titles], float).T
+    true = np.histogram(BELL, [*lows, highs[-1]])[0]
+    assert counts.sum() == pytest.approx(BELL.size, abs=16) and abs(counts - true).sum() < 0.1 * BELL.size
+
+
+def test_channels_of_zeros_stay_zeros_in_the_histogram(host):
+    q = qa.quantize(BELL * (np.arange(200) % 2)[:, None] / 100, axis=0)
+    counts = re.findall(r"about ([\d,]+)", q._repr_html_())
+    assert max(int(x.replace(",", "")) for x in counts) > q.size / 2
+
+
+def test_sections_unfold_to_codes_slices_and_scales(host):
+    q = qa.quantize(np.random.default_rng(0).normal(size=(40, 30, 20)), "uint8", axis=0)
+    text = " ".join(Page(q).text.split())
+    for k, i, j in ((0, 0, 0), (0, 29, 19), (1, 7, 3), (39, 28, 18)):
+        assert f"{q.dequantize()[k, i, j]!s} ({q.codes[k, i, j]})" in text
+    assert "Other slices: 8 of 39" in text and "[39]" in text
+    header, *rows = Page(q).rows
+    assert header == ["channel", "scale", "offset"] and Page(q.qtype).rows[-10:] == rows
+    assert [int(row[0]) for row in rows] == np.argsort(-q.scale)[np.r_[:5, -5:0]].tolist()
+    for i, scale, offset in rows:
+        assert float(scale) == pytest.approx(q.scale[int(i)], rel=1e-4) and int(offset) == q.offset[int(i)]
+
+
+def test_the_scales_of_blocks_are_listed_by_channel(host):
+    q = qa.quantize(BELL[:64, :3], "int4", axis=0, block_size=16)
+    expected = [[str(i), f"{x.min():.5g} to {x.max():.5g}"] for i, x in enumerate(q.scale.T)]
+    assert Page(q).rows[1:] == expected and "by channel, along axis 1" in Page(q).text
+    assert [row[:2] for row in Page(q.qtype).rows[-3:]] == expected
+
+
+def test_a_qtype_is_a_table():
+    rows = dict(Page(qa.QType("uint8", 0.5, 3)).rows)
+    assert (rows["scale"], rows["offset"], rows["one scale for"]) == ("0.5", "3", "the whole array")
+    rows = dict(Page(qa.QType("q4_1")).rows)
+    assert rows["QType"] == "q4_1" and rows["value"].endswith("intercept") and "fitted" in rows["scale"]
+    assert "scale" not in dict(Page(qa.QType("float16")).rows)
+
+
+@pytest.mark.parametrize("method", ["minmax", "percentile"])
+def test_a_calibrator_is_a_table(host, method):
+    calibrator = qa.Calibrator(qa.QType("uint8", axis=0), method)
+    assert "no values yet" in Page(calibrator).text
+    page, qtype = Page(calibrator.update(BELL)), calibrator.qtype
+    assert len(page.rows) == 65 and "first 64 of 200" in repr(calibrator)
+    scale, offset = qtype.scale[5], qtype.offset[5]
+    limits = f"{-offset * scale:.5g} to {(255 - offset) * scale:.5g}"
+    assert page.rows[6] == ["5", f"{BELL[5].min():.5g} to {BELL[5].max():.5g}", limits, f"{scale:.5g}", str(offset)]
+
+
+def test_a_loaded_checkpoint_is_a_table_and_a_dict(host, tmp_path):
+    qa.save(tmp_path / "model", {HOSTILE: qa.quantize(BELL, "q4_0"), "bias": np.zeros(3)})
+    loaded = qa.load(tmp_path / "model", mmap=True)
+    loaded["step"] = math.pi
+    assert sorted(Page(loaded).rows[1:]) == [
+        [HOSTILE, "uint4", "(200, 512)", "blocks of 32 along axis 1, 3,200 scales", "4.50", "57.6 kB"],
+        ["bias", "float64", "(3,)", "", "64.00", "24 B"],
+        ["step", "float", "", "", "", ""],
+    ]
+    assert "2 tensors, 1 of them quantized" in Page(qa.quantize(copy.copy(loaded))).text
+    assert repr(loaded) == repr(dict(loaded)) and type(pickle.loads(pickle.dumps(loaded))) is dict
+
+
+def test_a_loaded_checkpoint_compiles_as_a_dict_does(host, tmp_path):
+    qa.save(tmp_path / "model", {"w": qa.quantize(BELL[:8, :8])})
+    loaded, x = qa.load(tmp_path / "model"), BELL[0, :8]
+    assert not qa.compile(lambda x, model: x @ model["w"]).explain(x, loaded).runs_python
+    assert not qa.compile(lambda x: x @ loaded["w"] + sum(w[0] for w in loaded.values())).explain(x).runs_python

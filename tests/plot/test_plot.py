@@ -68,7 +68,7 @@ def test_values():
     assert drawn(ax, "codes").get_xydata().tolist() == [[-0.5, 1 / 8], [0, 5 / 8], [1, 1 / 8], [6, 1 / 8]]
     density, edges, _ = drawn(ax, "reference").get_data()
     assert (density * np.diff(edges) / 0.5).sum() == pytest.approx(7 / 8) and edges[-1] == pytest.approx(9)
-    assert drawn(ax, "grid's ends: 12.5% clipped").get_xdata()[0] == -1.5
+    assert drawn(ax, "limits: 12.5% clipped").get_xdata()[0] == -1.5
 
     q = qa.quantize(X, "int8", axis=1, block_size=32)
     shares, edges, _ = drawn(plot.values(X, q, ax=axes()), "codes").get_data()
@@ -112,9 +112,9 @@ def test_ranges(axis, each):
 
 
 def test_the_curves_are_what_quantize_gives():
-    ax = plot.error_by_bits(X, [4, 8, 16], ax=axes())
+    ax = plot.error_by_bits(X, [2, 3, 4, 8, 16], ax=axes())
     for label, grid in {"per tensor": {}, "per channel": {"axis": 0}, "blocks": {"axis": 1, "block_size": 32}}.items():
-        expected = [sqnr(X, storage, **grid) for storage in ("int4", "int8", "int16")]
+        expected = [sqnr(X, storage, **grid) for storage in ("int2", "int3", "int4", "int8", "int16")]
         assert drawn(ax, label).get_ydata() == pytest.approx(expected, abs=0.01)
     ax = plot.error_by_block_size(X, [16, 5], axis=0, ax=axes())
     arrays = [qa.quantize(X, "int4", axis=0, block_size=n) for n in (5, 16)]
@@ -175,3 +175,46 @@ def test_matplotlib_is_optional():
             print(error)
     """)
     assert "needs matplotlib" in shown and 'pip install ".[plot]"' in shown
+
+
+@pytest.mark.parametrize(
+    ("order", "options", "channel"),
+    [
+        ((0, 1, 2, 3), {}, 0),
+        ((0, 1, 2, 3), {"axis": 1}, 0),
+        ((0, 2, 3, 1), {}, 0),
+        ((2, 3, 1, 0), {}, 3),
+        ((2, 3, 1, 0), {"axis": 2}, 3),
+        ((1, 0, 2, 3), {"axis": 0, "channel_axis": 1}, 1),
+    ],
+)
+def test_a_filters_channel_is_a_whole_output(order, options, channel):
+    w = np.random.default_rng(0).standard_t(3, (64, 64, 3, 3)).astype(np.float32).transpose(order)
+    axis = options.get("axis", -1)
+    lines = w.reshape(64, -1) if w.shape[axis] == 3 else w
+    for ax in (
+        f(w, bits=4, block_sizes=32, ax=axes(), **options) for f in (plot.error_by_bits, plot.error_by_block_size)
+    ):
+        found = drawn(ax, f"per channel (axis {channel})").get_ydata()[0]
+        assert found == pytest.approx(sqnr(w, "int4", axis=channel), abs=0.01)
+        assert ax.lines[0].get_ydata()[0] == pytest.approx(sqnr(lines, "int4", axis=axis, block_size=32), abs=0.01)
+
+
+def test_blocks_are_labelled_as_what_they_are():
+    assert drawn(plot.error_by_bits(X, axis=0, ax=axes()), "blocks of 24 along axis 0")
+    q = qa.quantize(X, "int3", axis=1, block_size=20)
+    assert plot.error_by_block_size(X, 20, bits=3, ax=axes()).texts[0].get_text() == f"{8 * q.nbytes / q.size:.3g}"
+
+
+@pytest.mark.parametrize("storage", ["float8_e4m3fn", "float8_e5m2", "nf4", "mxfp4", "bfloat16"])
+def test_floats_and_tables_are_drawn_in_their_real_shape(storage):
+    x = np.random.default_rng(0).normal(0, 0.02, (400, 512))
+    q = qa.quantize(x, storage)
+    density, edges, _ = drawn(plot.values(x, q, ax=axes()), q.qtype.storage).get_data()
+    assert abs(density * np.diff(edges) - np.histogram(x, edges)[0] / x.size).sum() < 0.12
+
+
+def test_broken_and_unmatched_tensors_are_not_hidden():
+    found = qa.compare({"a": [1], "b": [1], "c": [1]}, {"a": [1.1], "b": [np.nan]})
+    ax = plot.error_by_tensor(found, ax=axes())
+    assert [text.get_text() for text in ax.texts] == ["nan", "20.0"] and "1 name unmatched" in ax.get_xlabel()

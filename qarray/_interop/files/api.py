@@ -73,7 +73,9 @@ def load(path: FilePath, *, mmap: bool = False) -> Any:
 
     Nothing is unpickled or run. A file that cannot be read raises ValueError, naming the file and the cause.
     """
-    arrays, name = {}, _name(path)
+    from .loaded import Loaded
+
+    arrays, name = Loaded(), _name(path)
     with opened(path, mmap, joins=True) as contents:
         for key, entry in contents.entries.items():
             if entry.read is None:

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 import math
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from ..._formats.qtype import QType, describe
+from ..._formats.qtype import QType, describe, name_of
+from ..._ops.creation import quantize
 from ..display import markup
-from ..display.text import aligned, printable
+from ..display.text import aligned, counted, printable
+from .inputs import float_arrays, replaced
 from .lines import Loss
+
+# With more arrays than this, the table has only what is advised.
+_FEW = 3
 
 Table = tuple[str, Sequence[str], list[Sequence[str]], str]
 
@@ -25,50 +30,91 @@ class Trial(NamedTuple):
 
 
 class Advice:
-    """``qtypes`` has a QType for each input, or None where it is best left as it is. Together they give ``error``.
+    """What ``advise`` found. It shows as tables.
 
-    ``nbytes`` is their size. ``trials`` has, by input name, what each storage gave alone. ``lines`` are where the next
-    smaller storages lose accuracy, the worst first. It shows as tables.
+    Attributes
+    ----------
+    qtypes : tuple
+        For each input a QType, or None where it is best left as it is. An input that holds arrays has its QTypes nested
+        in the same way, with an object's attributes as a dict.
+    error : float
+        What those types give together.
+    nbytes : int
+        The size of the arrays in those types.
+    trials : dict
+        By each array's name, the ``qtype``, ``nbytes`` and ``error`` of each storage while the other arrays are plain.
+    lines : list
+        Where the next smaller storages lose accuracy, the worst first. Each has the ``line`` number, the ``source``,
+        the error ``before`` and ``after``, and any ``warning``.
     """
 
     def __init__(
         self,
-        names: Sequence[str],
-        qtypes: tuple[QType | None, ...],
+        qtypes: tuple[Any, ...],
         error: float,
         tolerance: float,
-        trials: Mapping[int, list[Trial]],
-        smaller: tuple[QType | None, ...],
+        trials: dict[str, list[Trial]],
+        steps: Sequence[int],
         smaller_error: float,
         lines: list[Loss],
     ) -> None:
-        self.qtypes, self.error, self.tolerance, self.lines = qtypes, error, tolerance, lines
-        self.trials = {names[i]: row for i, row in trials.items()}
-        self._chosen = {names[i]: next(x for x in row if x.qtype == qtypes[i]) for i, row in trials.items()}
+        self.qtypes, self.error, self.tolerance, self.trials, self.lines = qtypes, error, tolerance, trials, lines
+        self._chosen = {name: trials[name][n] for name, n in zip(trials, steps)}
         self.nbytes = sum(trial.nbytes for trial in self._chosen.values())
-        self._smaller = (
-            ", ".join(f"{names[i]} as {_label(smaller[i])}" for i in trials) + f", the error is {smaller_error:.2g}"
-        )
+        each = [f"{printable(name)} as {_label(trials[name][max(n - 1, 0)].qtype)}" for name, n in zip(trials, steps)]
+        smaller = ", ".join(each) if len(each) <= _FEW else "the next smaller storage for each array"
+        self._smaller = f"{smaller}, the error is {smaller_error:.2g}"
+
+    def quantize(self, *inputs: Any) -> tuple[Any, ...]:
+        """Quantizes a function's inputs as advised.
+
+        Parameters
+        ----------
+        *inputs
+            Those that ``advise`` was given, or others that are nested in the same way.
+
+        Returns
+        -------
+        tuple
+            Copies of the inputs, with QArrays where those were advised.
+
+        Examples
+        --------
+        >>> x = np.sin(np.arange(64.0))
+        >>> (q,) = qa.advise(np.exp, x, storages=["int4", "int8"]).quantize(x)
+        >>> q.qtype.storage
+        'int8'
+        """
+        if len(inputs) != len(self.qtypes):
+            raise TypeError(f"the advice is for {counted(len(self.qtypes), 'input')}; got {len(inputs)}")
+        new = {}
+        for path, x in float_arrays(inputs).items():
+            try:
+                qtype = functools.reduce(lambda part, key: part and part[key], path, self.qtypes)
+            except (LookupError, TypeError):
+                qtype = ()
+            if isinstance(qtype, QType):
+                new[id(x)] = quantize(x, qtype)
+            elif qtype is not None:
+                raise ValueError(f"input {path[0]} is not nested as the one that advise was given")
+        return tuple(replaced(inputs, new))
+
+    def _trials(self, title: str, is_whole: bool) -> Table:
+        rows: list[Sequence[str]] = []
+        for name, row in self.trials.items():
+            chosen = self._chosen[name]
+            for i, x in enumerate(x for x in row if x is chosen or (is_whole and x.qtype is not None)):
+                remark = "advised" * (x is chosen and is_whole) or printable(x.fault[:80])
+                rows.append((printable(name) * (not i), _label(x.qtype), f"{x.nbytes:,}", f"{x.error:.2g}", remark))
+        return title, ("input", "storage", "bytes", "error alone", ""), rows, "<<>><"
 
     def _tables(self) -> list[Table]:
         before = sum(row[-1].nbytes for row in self.trials.values())
         title = f"{self.nbytes:,} bytes in place of {before:,}, "
         title += f"with an error of {self.error:.2g} (tolerance {self.tolerance:g})"
-        rows: list[Sequence[str]] = [
-            (
-                name * (not i),
-                _label(x.qtype),
-                f"{x.nbytes:,}",
-                f"{x.error:.2g}",
-                "advised" * (x is self._chosen[name]) or printable(x.fault[:80]),
-            )
-            for name, row in self.trials.items()
-            for i, x in enumerate(row)
-            if x.qtype is not None or x is self._chosen[name]
-        ]
-        tables: list[Table] = [(title, ("input", "storage", "bytes", "error alone", ""), rows, "<<>><")]
+        tables = [self._trials(title, len(self.trials) <= _FEW)]
         if self.lines:
-            rows = [
+            rows: list[Sequence[str]] = [
                 (
                     str(x.line),
                     printable(x.source),
@@ -89,11 +135,14 @@ class Advice:
 
     def _repr_html_(self) -> str:
         parts = [
-            (markup.tag("div", title), markup.table(header, rows, align))
+            markup.tag("div", title, markup.table(header, rows, align), style="margin-bottom:8px")
             for title, header, rows, align in self._tables()
         ]
-        return markup.output(*itertools.chain(*parts))
+        if len(self.trials) > _FEW:
+            title, header, rows, align = self._trials("Every storage that was tried", True)
+            parts.append(markup.section(title, markup.table(header, rows, align)))
+        return markup.output(*parts)
 
 
 def _label(qtype: QType | None) -> str:
-    return "plain" if qtype is None else qtype.storage + f" ({', '.join(describe(qtype))})" * bool(describe(qtype))
+    return "plain" if qtype is None else name_of(qtype) + f" ({', '.join(describe(qtype))})" * bool(describe(qtype))

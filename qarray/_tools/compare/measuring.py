@@ -12,6 +12,8 @@ from ..._array import QArray
 from ..._base.checks import Array
 from ..._formats.format import Format
 from ..display.reading import Part, box_of
+from .channels import Channels, channel_axes, worst_of
+from .matching import matched
 from .pieces import Source, pair, pieces, read
 from .report import Comparison, Comparisons, Sums
 
@@ -24,21 +26,60 @@ def compare(reference: Mapping[str, Any], q: Mapping[str, Any]) -> Comparisons: 
 @overload
 def compare(reference: ArrayLike, q: ArrayLike) -> Comparison: ...
 def compare(reference: Any, q: Any) -> Comparison:
-    """How far the values of ``q`` lie from ``reference``: ``max_error``, ``rmse``, ``sqnr_db`` and ``clipped``.
+    """Measures how far the values of ``q`` lie from those of ``reference``.
 
-    The two have one shape, and each may be a QArray or plain. Given two dicts, it compares the tensors that both name,
-    and the result is also a mapping from those names. It works on the host, a piece at a time, and moves no array.
+    It reads every value, on the host and a piece at a time, and moves no array.
+
+    Parameters
+    ----------
+    reference : array_like or dict
+        The true values. Those that are NaN or infinite are left out.
+    q : array_like or dict
+        What stands for them, in the same shape. Each of the two may be a QArray or a plain array. The tensors of two
+        dicts are matched by name, and a QArray also matches a name that its own extends, as ``w_quantized`` does ``w``.
+
+    Returns
+    -------
+    Comparison
+        It shows as a table, and has ``max_error``, ``bias``, ``rmse``, ``relative_rmse``, ``sqnr_db``, ``clipped``,
+        ``worst_channel`` and ``constant_channels``. For two dicts it is also a mapping from the reference's names to
+        each tensor's own comparison, and ``unmatched`` holds the names that had no partner.
+
+    Examples
+    --------
+    >>> x = np.array([[100, 0.1], [-50, 0.2], [127, 0.3]])
+    >>> found = qa.compare(x, qa.quantize(x, "int8"))
+    >>> round(found.max_error, 2), [str(channel) for channel in found.constant_channels]
+    (0.3, ['[:, 1]'])
     """
     if isinstance(reference, Mapping) != isinstance(q, Mapping):
         kinds = f"{type(reference).__name__} and {type(q).__name__}"
         raise TypeError(f"reference and q must be two arrays or two dicts of arrays; got {kinds}")
     if not isinstance(q, Mapping):
         return _measured(*pair(reference, q))
-    pairs = {name: pair(reference[name], q[name], f"[{name!r}]") for name in reference if name in q}
-    if not pairs:
+    names = matched(reference, q)
+    if not names:
         raise ValueError(f"reference and q share no name; they begin {list(reference)[:3]} and {list(q)[:3]}")
-    unmatched = tuple(name for name in (*reference, *q) if name not in pairs)
-    return Comparisons({name: _measured(*both) for name, both in pairs.items()}, unmatched)
+    pairs = {name: _orientations(reference[name], q[other], name, other) for name, other in names.items()}
+    taken = set(names.values())
+    unmatched = tuple(dict.fromkeys(name for name in (*reference, *q) if name not in names and name not in taken))
+    renamed = {name: other for name, other in names.items() if name != other}
+    return Comparisons({name: _nearest(both) for name, both in pairs.items()}, unmatched, renamed)
+
+
+def _orientations(reference: Any, q: Any, name: Any, other: Any) -> list[tuple[Source, Source]]:
+    """A quantizer that renames a matrix may also transpose it, as ONNX Runtime's does for Gemm."""
+    if name == other or q.ndim != 2:
+        return [pair(reference, q, f"[{name!r}]")]
+    return [pair(reference, x, f"[{name!r}]") for x in (q, q.T) if x.shape == reference.shape]
+
+
+def _nearest(pairs: list[tuple[Source, Source]]) -> Comparison:
+    """The wrong way round, a square matrix is off by more than its own deviation."""
+    found = _measured(*pairs[0])
+    if len(pairs) > 1 and found.relative_rmse > 1 and (turned := _measured(*pairs[1])).rmse < found.rmse / 2:
+        return turned
+    return found
 
 
 def beyond(reference: Array, part: Part, storage: Format) -> Array:
@@ -56,6 +97,8 @@ def beyond(reference: Array, part: Part, storage: Format) -> Array:
 
 def _measured(reference: Source, q: Source) -> Comparison:
     sums = Sums(nbytes=q.nbytes, drift=0, mean=0, spread=0)
+    blocks = q._tensor.grid.blocks if isinstance(q, QArray) else ()
+    channels = [Channels(axis, q.shape[axis]) for axis in channel_axes(q.shape, blocks)]
     for box in pieces(q):
         true, clipped = read(reference, box).astype(np.float64), 0
         if isinstance(q, QArray):
@@ -64,11 +107,19 @@ def _measured(reference: Source, q: Source) -> Comparison:
         else:
             values = read(q, box)
         size, finite = true.size, np.isfinite(true)
-        if not finite.all():
+        is_whole = bool(finite.all())
+        with np.errstate(over="ignore", invalid="ignore"):
+            for each in channels:
+                each.add(box, true, values if values.dtype.kind == "f" else values.astype(float), is_whole or finite)
+        if not is_whole:
             true, values = true[finite], values[finite]
         with np.errstate(over="ignore", invalid="ignore"):
             error, mean = values - true, true.sum() / max(true.size, 1)
             signal, noise, spread = (float(np.square(x).sum()) for x in (true, error, true - mean))
             largest, moments = float(np.abs(error).max(initial=0)), (float(error.sum()), float(mean), spread)
         sums = sums.plus(Sums(largest, signal, noise, size, size - true.size, clipped, 0, *moments))
-    return Comparison(sums, q._tensor.grid.storage.name if isinstance(q, QArray) else q.dtype.name)
+    storage = q._tensor.grid.storage.name if isinstance(q, QArray) else q.dtype.name
+    found = [each.found() for each in channels]
+    return Comparison(
+        sums, storage, worst_of(x for some, _ in found for x in some), [x for _, some in found for x in some]
+    )

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ..display.tabular import Table, Tabular
-from ..display.text import printable
+from ..display.text import counted, printable
+from .channels import Channel, worst_of
 
 _COLUMNS = ("storage", "values", "bits/value", "max error", "bias", "RMSE", "RMSE/std", "SQNR (dB)", "clipped")
-_MOST_ROWS, _MOST_UNMATCHED = 500, 5
+_MOST_ROWS, _MOST_NAMES, _SCREENFUL = 500, 5, 12
 
 
 class Sums(NamedTuple):
@@ -42,36 +43,57 @@ class Sums(NamedTuple):
 
 
 class Comparison(Tabular):
-    """The error of an array against its reference. It shows as a table."""
+    """The error of an array against its reference. It shows as a table.
 
-    def __init__(self, sums: Sums, storage: str) -> None:
-        self._sums, self._storage = sums, storage
+    Where nothing could be measured, the errors are NaN.
+
+    Attributes
+    ----------
+    worst_channel : Channel or None
+        The row, column or other slice whose RMSE is the largest share of its own standard deviation, with its ``axis``,
+        ``index`` and ``relative_rmse``. Every axis is searched. It is None for a vector, and where nothing differs.
+    constant_channels : tuple of Channel
+        Those that vary in the reference, and have a single value in ``q``.
+    """
+
+    worst_channel: Channel | None = None
+    constant_channels: tuple[Channel, ...] = ()
+    _is_unknown = False
+
+    def __init__(self, sums: Sums, storage: str, worst: Channel | None, constant: Sequence[Channel]) -> None:
+        self._sums, self._storage, self.worst_channel, self.constant_channels = sums, storage, worst, tuple(constant)
+        self._is_unknown = sums.size > 0 and not sums.counted
+
+    @property
+    def _errors(self) -> Sums:
+        unknown = dict.fromkeys(("largest", "signal", "noise", "drift", "spread"), math.nan)
+        return self._sums._replace(**unknown) if self._is_unknown else self._sums  # type: ignore[arg-type]
 
     @property
     def max_error(self) -> float:
         """The largest absolute difference."""
-        return self._sums.largest
+        return self._errors.largest
 
     @property
     def rmse(self) -> float:
         """The root of the mean squared difference."""
-        return math.sqrt(self._sums.noise / max(self._sums.counted, 1))
+        return math.sqrt(self._errors.noise / max(self._sums.counted, 1))
 
     @property
     def bias(self) -> float:
         """The mean of ``q - reference``."""
-        return self._sums.drift / max(self._sums.counted, 1)
+        return self._errors.drift / max(self._sums.counted, 1)
 
     @property
     def relative_rmse(self) -> float:
         """``rmse`` over the reference's standard deviation. Unlike ``sqnr_db``, it ignores the distance from zero."""
-        noise, spread = self._sums.noise, self._sums.spread
+        noise, spread = self._errors.noise, self._errors.spread
         return math.sqrt(noise / spread) if spread else math.inf if noise else 0.0
 
     @property
     def sqnr_db(self) -> float:
         """``10 * log10(sum(reference**2) / sum(difference**2))``; infinite where there is no difference."""
-        signal, noise = self._sums.signal, self._sums.noise
+        signal, noise = self._errors.signal, self._errors.noise
         if noise == 0 or signal == 0:
             return -math.inf if noise else math.inf
         return 10 * (math.log10(signal) - math.log10(noise))
@@ -105,19 +127,41 @@ class Comparison(Tabular):
     def _table(self) -> Table:
         return _COLUMNS, [self._cells()], "<>>>>>>>>"
 
+    def _parts(self) -> Mapping[str, Comparison]:
+        return {"": self}
+
     def _notes(self) -> list[str]:
-        return [f"NaN or infinite in the reference, and left out: {self.skipped:,}"] if self.skipped else []
+        notes, parts = [], self._parts().items()
+        if worst := self.worst_channel:
+            name = next(printable(name) for name, part in parts if part.worst_channel is worst)
+            notes.append(f"Worst channel: {name}{worst}, with RMSE/std {worst.relative_rmse:.3g}")
+        if constant := [f"{printable(name)}{x}" for name, part in parts for x in part.constant_channels]:
+            notes.append(f"{counted(len(constant), 'channel')} became constant: {_listed(constant)}")
+        if self.skipped:
+            notes.append(f"NaN or infinite in the reference, and left out: {self.skipped:,}")
+        return notes
 
 
 class Comparisons(Comparison, Mapping[str, Comparison]):
-    """A Comparison for each name. Its own figures are those of all the tensors together.
+    """A Comparison for each name. Its own figures are those of all the matched tensors together.
 
-    ``unmatched`` holds the names that only one of the two dicts had.
+    If some tensors had no partner and the others are all equal, the loss is unknown, and its own errors are NaN.
+
+    Attributes
+    ----------
+    unmatched : tuple of str
+        The names, from either dict, that had no partner.
     """
 
-    def __init__(self, tensors: dict[str, Comparison], unmatched: tuple[str, ...]) -> None:
-        super().__init__(functools.reduce(Sums.plus, (each._sums for each in tensors.values())), "")
-        self._tensors, self.unmatched = tensors, unmatched
+    _renamed: Mapping[str, str] = {}
+
+    def __init__(self, tensors: dict[str, Comparison], unmatched: tuple[str, ...], renamed: dict[str, str]) -> None:
+        parts = tensors.values()
+        sums = functools.reduce(Sums.plus, (each._sums for each in parts))
+        worst = worst_of(each.worst_channel for each in parts if each.worst_channel)
+        super().__init__(sums, "", worst, [x for each in parts for x in each.constant_channels])
+        self._tensors, self.unmatched, self._renamed = tensors, unmatched, renamed
+        self._is_unknown |= bool(unmatched) and sums.noise == 0
 
     def __getitem__(self, name: str) -> Comparison:
         return self._tensors[name]
@@ -130,13 +174,31 @@ class Comparisons(Comparison, Mapping[str, Comparison]):
 
     def _table(self) -> Table:
         rows = [(printable(name), *self[name]._cells()) for name in list(self)[:_MOST_ROWS]]
-        return ("tensor", *_COLUMNS), [*rows, ("(all)", *self._cells())], "<<>>>>>>>>"
+        total = "(matched)" if self.unmatched else "(all)"
+        return ("tensor", *_COLUMNS), [*rows, (total, *self._cells())], "<<>>>>>>>>"
+
+    def _parts(self) -> Mapping[str, Comparison]:
+        return self._tensors
 
     def _notes(self) -> list[str]:
-        notes = super()._notes()
+        notes = []
+        if self.unmatched:
+            notes.append(f"Not compared, as only one of the two has them: {_listed(self.unmatched)}")
         if len(self) > _MOST_ROWS:
             notes.append(f"Showing the first {_MOST_ROWS} of {len(self):,} tensors")
-        if self.unmatched:
-            names, more = map(printable, self.unmatched[:_MOST_UNMATCHED]), len(self.unmatched) - _MOST_UNMATCHED
-            notes.append(f"In only one of the two: {', '.join(names)}{f' and {more:,} more' * (more > 0)}")
-        return notes
+        # Exact tensors, such as large indices, flatter the last row. In a long table it is also out of sight.
+        differing = {name: each for name, each in self.items() if each._sums.noise != 0}
+        if differing and (len(differing) < len(self) or len(self) > _SCREENFUL):
+            together = Comparisons(differing, (), {}).sqnr_db
+            name = min(differing, key=lambda name: np.nan_to_num(self[name].sqnr_db, nan=-math.inf))
+            worst = f"The worst is {printable(name)}, with {self[name].sqnr_db:.1f} dB"
+            notes.append(f"Tensors that differ: {len(differing):,}, with {together:.1f} dB together. {worst}")
+        if self._renamed:
+            first = " with ".join(map(printable, next(iter(self._renamed.items()))))
+            notes.append(f"Matched under a longer name: {counted(len(self._renamed), 'tensor')}, such as {first}")
+        return notes + super()._notes()
+
+
+def _listed(names: Sequence[object]) -> str:
+    more = len(names) - _MOST_NAMES
+    return ", ".join(map(printable, names[:_MOST_NAMES])) + f" and {more:,} more" * (more > 0)

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Sequence
 from html import escape
 
 ACCENT = "#3d8fd6"  # stands out from white and from black
+RULE = "1px solid rgba(128,128,128,0.45)"
+_WIDTH, _HEIGHT = 256, 56
 
 
 class Html(str):
@@ -35,6 +37,27 @@ def note(text: str) -> Html:
 def bar(width: float, height: float, **attributes: str) -> Html:
     style = f"display:inline-block;width:{width:.0f}px;height:{height:.0f}px;background-color:{ACCENT}"
     return tag("span", style=style, **attributes)
+
+
+def chart(heights: Sequence[float], titles: Iterable[str], ends: tuple[str, str], caption: str) -> Html:
+    """Bars side by side, each with a title that shows under the pointer. The `ends` label the axis."""
+    width, top = _WIDTH // len(heights), max(heights)
+    bars = (bar(width, max(_HEIGHT * h / top, 1) if h else 0, title=title) for h, title in zip(heights, titles))
+    labels = tag("span", ends[0]), tag("span", ends[1] * (ends[1] != ends[0]), style="float:right")
+    return tag(
+        "div",
+        tag("div", *bars, style=f"font-size:0;line-height:0;white-space:nowrap;border-bottom:{RULE}"),
+        tag("div", *labels, style="font-size:11px;opacity:0.75"),
+        note(caption),
+        style=f"display:inline-block;vertical-align:top;margin:4px 20px 4px 0;width:{width * len(heights)}px",
+    )
+
+
+def section(summary: str, *children: object, is_open: bool = False) -> Html:
+    """It unfolds when its summary is clicked, with no script."""
+    heading = tag("summary", summary, style="display:list-item;cursor:pointer;padding:2px 0")
+    body = tag("div", *children, style="padding:0 0 4px 16px;overflow:auto")
+    return tag("details", heading, body, style=f"border-top:{RULE}", **({"open": ""} if is_open else {}))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], align: str) -> Html:

@@ -53,13 +53,13 @@ def box_of(tensor: Tensor, box: Sequence[range]) -> Part:
     def parameter(view: View) -> Array:
         blocks = tensor.grid.blocks
         spans = [range(r[0] // block, r[-1] // block + 1) if block else range(1) for r, block in zip(box, blocks)]
-        array = _read(view.indexed([r if block == 1 else span for r, block, span in zip(box, blocks, spans)]))
+        array = read_sparingly(view.indexed([r if block == 1 else span for r, block, span in zip(box, blocks, spans)]))
         for axis, (r, block) in enumerate(zip(box, blocks)):
             if block > 1:
                 array = array.take(np.arange(r.start, r.stop, r.step) // block - r.start // block, axis)
         return array
 
-    return _part(tensor, _read(tensor.codes.indexed(box)), parameter)
+    return _part(tensor, read_sparingly(tensor.codes.indexed(box)), parameter)
 
 
 def points_of(tensor: Tensor, index: Sequence[Array]) -> Part:
@@ -101,13 +101,15 @@ def _span(view: View) -> int:
     return high - 1 - low
 
 
-def _read(view: View) -> Array:
+def read_sparingly(view: View) -> Array:
     """`view.read()`, which fetches all that lies between its ends, in parts that leave out the wide gaps."""
     if _span(view) <= max(4 * view.size, _NARROW):
         return view.read()
     axis = max(range(view.ndim), key=lambda axis: (view.shape[axis] > 1, abs(view.strides[axis])))
     n = view.shape[axis]
-    return np.concatenate([_read(view.sliced(axis, 0, n // 2)), _read(view.sliced(axis, n // 2, n))], axis)
+    return np.concatenate(
+        [read_sparingly(view.sliced(axis, 0, n // 2)), read_sparingly(view.sliced(axis, n // 2, n))], axis
+    )
 
 
 def _part(tensor: Tensor, codes: Array, parameter: Callable[[View], Array]) -> Part:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Sequence
 
 
@@ -14,3 +15,27 @@ def aligned(rows: Sequence[Sequence[str]], align: str) -> list[str]:
 def printable(name: object) -> str:
     """Names come from files, and may hold line breaks or a terminal's escape codes. Those are spelled out."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in str(name))
+
+
+def in_bytes(nbytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if nbytes < 999.5:
+            return f"{nbytes:.3g} {unit}"
+        nbytes /= 1000
+    return f"{nbytes:,.1f} TB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def extent(low: float, high: float) -> str:
+    """Integers are written in full, and floats with enough digits to tell the two apart."""
+    if isinstance(low, numbers.Integral):
+        return str(low) if low == high else f"{low} to {high}"
+    return " to ".join(dict.fromkeys(ends(low, high)))
+
+
+def ends(low: float, high: float) -> tuple[str, str]:
+    digits = 5 if float(high) - float(low) > abs(float(high)) / 1000 or low == high else 8
+    return f"{low + 0:.{digits}g}", f"{high + 0:.{digits}g}"  # adding 0 turns -0.0 into 0.0

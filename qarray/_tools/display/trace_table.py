@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from .markup import bar, note, output, table, tag
+from .markup import bar, note, output, section, table
 
 if TYPE_CHECKING:
     from ..._base.tracing import Event
@@ -27,5 +27,5 @@ def trace_table(events: Sequence[Event], kernels: Mapping[tuple[str, str, str], 
         summary += f"; the first {_MOST_EVENTS}"
     return output(
         table(("op", "device", "variant", "calls", "ms", "share"), totals, "<<<>><"),
-        tag("details", tag("summary", summary), table(("op", "device", "variant", "ms"), first, "<<<>")),
+        section(summary, table(("op", "device", "variant", "ms"), first, "<<<>")),
     )
