@@ -159,10 +159,11 @@ def error_by_tensor(comparisons: Mapping[str, Comparison], *, title: str | None 
 
     Examples
     --------
-    >>> model = {"plain": np.sin(np.eye(8) + 1), "spiky": np.eye(8) * 999 + np.arange(8)}
-    >>> ax = qa.plot.error_by_tensor(qa.compare(model, qa.quantize(model, "int4")))
-    >>> len(ax.patches)
-    2
+    >>> x = np.random.default_rng(0).normal(size=(32, 32))
+    >>> model = {"even": x, "spiky": x**3}
+    >>> ax = qa.plot.error_by_tensor(qa.compare(model, qa.quantize(model, "int8")))
+    >>> [label.get_text() for label in ax.get_yticklabels()]
+    ['spiky', 'even']
     """
     if not isinstance(comparisons, Mapping) or not all(isinstance(each, Comparison) for each in comparisons.values()):
         raise TypeError("comparisons must map names to results of compare, as compare(dict, dict) does")

@@ -101,6 +101,7 @@ def test_weights_in_a_list_are_advised_on(host):
     truth = forward(NOISE, layers)
     error = np.sqrt(np.mean((np.asarray(forward(x, small)) - truth) ** 2)) / truth.std()
     assert error == pytest.approx(advice.error, rel=1e-4) and error <= 0.02 and type(layers[0][0]) is np.ndarray
+    assert [loss.source for loss in advice.lines] == ["x = np.tanh(x @ w + bias)"]
     assert "layers[2][1]" in repr(advice) and "Every storage that was tried" in Page(advice).text
     with pytest.raises(ValueError, match="input 1 is not nested as"):
         advice.quantize(NOISE, NOISE.copy())

@@ -35,13 +35,14 @@ def bars(page):
 def test_facts(host):
     codes = np.zeros((100, 64), np.uint8)
     lines = Page(qa.QArray(codes, np.linspace(0.5, 2, 100), np.arange(100), axis=0)).text.splitlines()
-    assert lines[:8] == [
+    assert lines[:9] == [
         "QArray uint8, shape (100, 64)",
         "grid per index of axis 0, 100 scales, fixed",
         "scale 0.5 to 2",
         "offset 0 to 99",
         "values -198 to 0",
-        "limits -198 to 312; 6,336 of 6,400 codes at a limit other than 0, so values may have been clipped",
+        "limits -198 to 312",
+        "at limits 6,336 of 6,400 codes, not counting zeros; values may have been clipped",
         "bytes 6.9 kB, saving 18.7 kB (73%) on float32",
         "device numpy",
     ]
@@ -161,7 +162,7 @@ def test_a_long_trace_stays_short_and_its_text_stays_text():
 
 def test_the_card_gives_real_ranges_and_saturation():
     html = qa.quantize([[-1, 2, 900], [1, 0, 900]], "uint8", scale=[0.5, 2], offset=[4, 1], axis=0)._repr_html_()
-    assert "-1 to 508" in html and "-2 to 508; 2 of 6 codes at a limit<" in html
+    assert "-1 to 508" in html and "-2 to 508<" in html and ">2 of 6 codes<" in html
     assert "1 to 2<" in qa.quantize([1, 2, np.inf], "float16")._repr_html_()
     assert "none finite" in qa.quantize([np.nan], "float16")._repr_html_()
 
@@ -188,9 +189,9 @@ def test_what_was_not_clipped_is_not_said_to_be(host, x, storage, options):
 
 def test_zeros_are_not_at_a_limit_and_clipped_values_are(host):
     relu = np.maximum(BELL, 0)
-    assert "; 1 of 102,400 codes at a limit other than 0\n" in Page(qa.quantize(relu, "uint8")).text
+    assert "at limits 1 of 102,400 codes, not counting zeros\n" in Page(qa.quantize(relu, "uint8")).text
     count = (relu / np.float32(0.01) > 254.5).sum()
-    expected = f"{count} of 102,400 codes at a limit other than 0, so values may have been clipped"
+    expected = f"{count} of 102,400 codes, not counting zeros; values may have been clipped"
     assert expected in Page(qa.quantize(relu, "uint8", scale=0.01)).text
 
 
@@ -211,7 +212,7 @@ def test_channels_of_zeros_stay_zeros_in_the_histogram(host):
 def test_sections_unfold_to_codes_slices_and_scales(host):
     q = qa.quantize(np.random.default_rng(0).normal(size=(40, 30, 20)), "uint8", axis=0)
     text = " ".join(Page(q).text.split())
-    for k, i, j in ((0, 0, 0), (0, 29, 19), (1, 7, 3), (39, 28, 18)):
+    for k, i, j in ((0, 0, 0), (0, 29, 19), (1, 7, 2), (39, 28, 18)):
         assert f"{q.dequantize()[k, i, j]!s} ({q.codes[k, i, j]})" in text
     assert "Other slices: 8 of 39" in text and "[39]" in text
     header, *rows = Page(q).rows

@@ -24,6 +24,8 @@ from ..display.reading import points_of
 _SAMPLE, _MOST_LINES = 1024, 8
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _UPDATE = re.compile(r"\s*(\w+)(\[.*\])?\s*([-+*/]=|=.*\b\1\b)")
+# A line that only gives a name to an array, which had its error already.
+_NAMING = re.compile(r"\s*(for\b|[\w\s,()]+=\s*[\w.]+(\[[^]]*\])*\s*(#.*)?$)")
 
 Place = tuple[str, int]
 
@@ -98,7 +100,7 @@ class Watch:
                 before, after = (max(errors.values(), default=0) for errors in (had, has))
                 old = self._rises.get(place, (0, 0))
                 self._rises[place] = (before, after) if after - before > old[1] - old[0] else old
-            if event == "line":
+            if event == "line" and not _NAMING.match(linecache.getline(file, frame.f_lineno)):
                 self._visits[place := (file, frame.f_lineno)] += 1
                 if (visit := self._visits[place]) & (visit - 1) == 0:
                     pending.append((place, visit, self._errors(frame, place, (visit, "before"))))

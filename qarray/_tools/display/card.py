@@ -38,7 +38,7 @@ def card(tensor: Tensor, is_elastic: bool) -> str:
     facts |= _ranges(tensor, part, is_elastic) if part else {}
     facts["bytes"] = _bytes(codes.nbytes + grid.nbytes, codes.size * 4)
     facts["device"] = str(device) if device.kind == "numpy" else f"{device} ({device.name})"
-    label, text = "float:left;opacity:0.75", "display:block;margin-left:64px"
+    label, text = "float:left;opacity:0.75", "display:block;margin-left:72px"
     lines = (tag("div", tag("span", f"{k} ", style=label), tag("span", v, style=text)) for k, v in facts.items())
     parts = [
         tag("div", tag("b", f"QArray {grid.storage.name}"), f", shape {codes.shape}", style="margin-bottom:4px"),
@@ -81,12 +81,12 @@ def _ranges(tensor: Tensor, part: Part, is_elastic: bool) -> dict[str, str]:
     counts = [np.count_nonzero((places == end) & (values != 0)) for end in (first, last)]
     fitted = math.ceil(tensor.grid.scale.size * seen / tensor.codes.size)
     beside = (np.count_nonzero(places == place) for place in (first + 1, last - 1))
-    is_piled = last - first > 3 and any(n - fitted > 2 * m for n, m in zip(counts, beside))
+    is_piled = int(last - first) > 3 and any(n - fitted > 2 * m for n, m in zip(counts, beside))
     facts["limits"] = extent(low.min(), high.max()) + where
     if count := sum(counts):
-        which = "a limit" if low.all() and high.all() else "a limit other than 0"
-        facts["limits"] += f"; {count:,} of {seen:,} codes at {which}"
-        facts["limits"] += ", so values may have been clipped" * (is_piled and not is_elastic)
+        facts["at limits"] = f"{count:,} of {counted(seen, 'code')}{where}"
+        facts["at limits"] += ", not counting zeros" * (not (low.all() and high.all()))
+        facts["at limits"] += "; values may have been clipped" * (is_piled and not is_elastic)
     return facts
 
 

@@ -63,9 +63,14 @@ def section(summary: str, *children: object, is_open: bool = False) -> Html:
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], align: str) -> Html:
     """`align` has "<" or ">" for each column."""
 
+    def style(cell: object, side: str) -> str:
+        if side == ">":
+            return "text-align:right;white-space:nowrap"
+        # A long name breaks, or it would push the figures out of sight.
+        return "text-align:left" + ";overflow-wrap:anywhere;min-width:160px" * (len(str(cell)) > 24)
+
     def row(kind: str, cells: Sequence[object]) -> Html:
-        styles = ("text-align:left" if side == "<" else "text-align:right;white-space:nowrap" for side in align)
-        return tag("tr", *(tag(kind, cell, style=style) for cell, style in zip(cells, styles, strict=True)))
+        return tag("tr", *(tag(kind, x, style=style(x, side)) for x, side in zip(cells, align, strict=True)))
 
     body = tag("tbody", *(row("td", cells) for cells in rows))
     return tag("table", tag("thead", row("th", header)), body, style="margin:4px 0;width:auto")

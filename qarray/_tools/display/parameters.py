@@ -44,7 +44,7 @@ def _by_channel(
     titles = (f"{noun} {span}: {top:.5g}" for span, top in zip(spans, tops))
     is_single = each == 1 and rows["scale"].shape[1] == 1
     caption = f"{'the' if is_single else 'the largest'} scale of each {noun if each == 1 else counted(each, noun)}"
-    parts.append(chart(tops.tolist(), titles, ("0", str(count - 1)), caption))
+    parts.append(chart(tops.tolist(), titles, ("0", str(count - 1)), f"{caption}, from 0 up to {tops.max():.3g}"))
     chosen = np.arange(count)
     if count > _MOST_ROWS:
         chosen = np.argsort(-peaks, kind="stable")[np.r_[:_EXTREMES, -_EXTREMES:0]]
@@ -72,7 +72,7 @@ def qtype_table(qtype: QType) -> str:
             names = ["scale", *["offset"] * storage.is_uniform, *["intercept"] * storage.has_intercept]
             arrays = {name: np.asarray(getattr(qtype, name)) for name in names}
             rows |= {name: extent(x.min(), x.max()) if x.size else "none" for name, x in arrays.items()}
-        rows |= shown_traits(storage, qtype._scales)
+        rows |= {name: text.strip("'") for name, text in shown_traits(storage, qtype._scales).items()}
         rows["writes"] = "elastic: the scale follows them" if qtype.elastic else "fixed: they saturate"
     parts = [table(["QType", name_of(qtype)], rows.items(), "<<")]
     if axis is not None and arrays and arrays["scale"].size > 1:

@@ -14,7 +14,7 @@ from .reading import points_of
 from .text import aligned
 
 _MOST_VALUES, _EDGE = 100, 3
-_ROWS, _COLUMNS, _SLICES = 10, 6, 8
+_ROWS, _COLUMNS, _SLICES = 10, 5, 8
 _MONOSPACE = "margin:0;padding:0;font-family:monospace;font-size:12px;white-space:pre"
 
 

@@ -37,5 +37,6 @@ def extent(low: float, high: float) -> str:
 
 
 def ends(low: float, high: float) -> tuple[str, str]:
-    digits = 5 if float(high) - float(low) > abs(float(high)) / 1000 or low == high else 8
+    size = max(abs(float(low)), abs(float(high)))
+    digits = 8 if 0 < float(high) - float(low) < size / 1000 or 1e5 <= size < 1e8 else 5
     return f"{low + 0:.{digits}g}", f"{high + 0:.{digits}g}"  # adding 0 turns -0.0 into 0.0
