@@ -45,6 +45,8 @@ def _has_scales(x: Any) -> bool:
 def _cells(x: Any) -> tuple[str, ...]:
     if not isinstance(x, (QArray, np.ndarray)):
         return type(x).__name__, "", "", "", ""
-    storage = x._tensor.format.name if isinstance(x, QArray) else x.dtype.name
+    storage = x.dtype.name
+    if isinstance(x, QArray):
+        storage = x._tensor.format.name + " with a table" * bool(x._tensor.format.table)
     scales = granularity(x._tensor) if isinstance(x, QArray) and _has_scales(x) else ""
     return storage, str(x.shape), scales, f"{8 * x.nbytes / x.size:.2f}" if x.size else "", in_bytes(x.nbytes)

@@ -63,14 +63,15 @@ def section(summary: str, *children: object, is_open: bool = False) -> Html:
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], align: str) -> Html:
     """`align` has "<" or ">" for each column."""
 
-    def style(cell: object, side: str) -> str:
+    def style(kind: str, cell: object, side: str) -> str:
         if side == ">":
-            return "text-align:right;white-space:nowrap"
+            return "text-align:right" + ";white-space:nowrap" * (kind == "td")
         # A long name breaks, or it would push the figures out of sight.
-        return "text-align:left" + ";overflow-wrap:anywhere;min-width:160px" * (len(str(cell)) > 24)
+        is_long = not isinstance(cell, Html) and len(str(cell)) > 24
+        return "text-align:left" + ";overflow-wrap:anywhere;min-width:160px" * is_long
 
     def row(kind: str, cells: Sequence[object]) -> Html:
-        return tag("tr", *(tag(kind, x, style=style(x, side)) for x, side in zip(cells, align, strict=True)))
+        return tag("tr", *(tag(kind, x, style=style(kind, x, side)) for x, side in zip(cells, align, strict=True)))
 
     body = tag("tbody", *(row("td", cells) for cells in rows))
     return tag("table", tag("thead", row("th", header)), body, style="margin:4px 0;width:auto")

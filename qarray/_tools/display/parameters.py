@@ -44,7 +44,7 @@ def _by_channel(
     titles = (f"{noun} {span}: {top:.5g}" for span, top in zip(spans, tops))
     is_single = each == 1 and rows["scale"].shape[1] == 1
     caption = f"{'the' if is_single else 'the largest'} scale of each {noun if each == 1 else counted(each, noun)}"
-    parts.append(chart(tops.tolist(), titles, ("0", str(count - 1)), f"{caption}, from 0 up to {tops.max():.3g}"))
+    parts.append(chart(tops.tolist(), titles, ("0", str(count - 1)), f"{caption}, at most {tops.max():.3g}"))
     chosen = np.arange(count)
     if count > _MOST_ROWS:
         chosen = np.argsort(-peaks, kind="stable")[np.r_[:_EXTREMES, -_EXTREMES:0]]
