@@ -87,7 +87,7 @@ class Advice:
         """
         if len(inputs) != len(self.qtypes):
             raise TypeError(f"the advice is for {counted(len(self.qtypes), 'input')}; got {len(inputs)}")
-        new = {}
+        new: dict[int, Any] = {}
         for path, x in float_arrays(inputs).items():
             try:
                 qtype = functools.reduce(lambda part, key: part and part[key], path, self.qtypes)

@@ -51,7 +51,8 @@ class Comparison(Tabular):
     ----------
     worst_channel : Channel or None
         The row, column or other slice whose RMSE is the largest share of its own standard deviation, with its ``axis``,
-        ``index`` and ``relative_rmse``. Every axis is searched. It is None for a vector, and where nothing differs.
+        ``index`` and ``relative_rmse``. It is None for a vector, and where nothing differs. Every axis of up to 262,144
+        indices is searched, unless its slices have under 16 values and another axis has longer ones.
     constant_channels : tuple of Channel
         Those that vary in the reference, and have a single value in ``q``.
     """

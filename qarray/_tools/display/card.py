@@ -83,8 +83,8 @@ def _ranges(tensor: Tensor, part: Part, is_elastic: bool) -> dict[str, str]:
     beside = (np.count_nonzero(places == place) for place in (first + 1, last - 1))
     is_piled = int(last - first) > 3 and any(n - fitted > 2 * m for n, m in zip(counts, beside))
     facts["limits"] = extent(low.min(), high.max()) + where
-    if count := sum(counts):
-        facts["at limits"] = f"{count:,} of {counted(seen, 'code')}{where}"
+    if total := sum(map(int, counts)):
+        facts["at limits"] = f"{total:,} of {counted(seen, 'code')}{where}"
         facts["at limits"] += ", not counting zeros" * (not (low.all() and high.all()))
         facts["at limits"] += "; values may have been clipped" * (is_piled and not is_elastic)
     return facts
