@@ -110,7 +110,9 @@ def load(path: FilePath, *, mmap: bool = False) -> Any:
     ...     qa.load(path)["w"]
     QArray([1., 2.], storage='int4', scale=1.0, offset=0)
     """
-    arrays, name = {}, _name(path)
+    from .loaded import Loaded
+
+    arrays, name = Loaded(), _name(path)
     with opened(path, mmap, joins=True) as contents:
         for key, entry in contents.entries.items():
             if entry.read is None:
