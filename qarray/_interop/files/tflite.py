@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from typing import Any
 
@@ -14,6 +15,7 @@ from .entries import Contents, Entry, Source, blaming, optional, truncated, unus
 from .foreign import Parameters, from_numbers
 
 _VERSION = 3
+_MOST_INLINED = 1 << 20  # tensors and operators
 _PACKED = {"int4": 4, "uint4": 4, "int2": 2}
 _NOT_NUMBERS = ("string", "resource", "variant")
 
@@ -36,6 +38,35 @@ def parsed(source: Source) -> tuple[Any, Any, list[Array]]:
         if any(step.opcodeIndex >= len(model.operatorCodes or ()) for step in steps):  # as when its end is zeros
             raise ValueError("it uses an operator that it does not list")
     return schema, model, [_bytes(buffer, memory) for buffer in model.buffers or ()]
+
+
+def inlined(schema: Any, model: Any, graph: Any) -> Any:
+    """The graph, with each composite operator replaced by the operators of the subgraph that defines it."""
+    found = copy.copy(graph)
+    found.tensors, found.operators, budget = list(graph.tensors or ()), [], _MOST_INLINED
+    waiting = list(graph.operators or ())[::-1]
+    while waiting:
+        step = waiting.pop()
+        if not isinstance(step.builtinOptions2, schema.StableHLOCompositeOptionsT):
+            found.operators.append(step)
+            continue
+        body = model.subgraphs[step.builtinOptions2.decompositionSubgraphIndex]
+        ends = listed(body.inputs) + listed(body.outputs)
+        places = {-1: -1} | dict(zip(ends, listed(step.inputs) + listed(step.outputs), strict=True))
+        made = {i for inner in body.operators or () for i in listed(inner.outputs)}
+        if len(set(ends)) < len(ends) or not made.issuperset(listed(body.outputs)):  # it passes a tensor on
+            found.operators.append(step)
+            continue
+        if (budget := budget - len(body.tensors) - len(body.operators)) < 0:
+            raise ValueError("its composite operators nest without end")
+        for index, tensor in enumerate(body.tensors):
+            if index not in places:
+                places[index] = len(found.tensors)
+                found.tensors.append(tensor)
+        for inner in map(copy.copy, body.operators[::-1]):
+            inner.inputs, inner.outputs = ([places[i] for i in listed(x)] for x in (inner.inputs, inner.outputs))
+            waiting.append(inner)
+    return found
 
 
 def contents(source: Source) -> Contents:

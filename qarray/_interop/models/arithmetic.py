@@ -1,26 +1,33 @@
-"""TFLite's operators that round. Each gives a call of one of qarray's operations."""
+"""TFLite's operators that round. Each gives a call of one of qarray's operations.
+
+A layer whose result has no scale is passed to `unquantized`.
+"""
 
 from __future__ import annotations
 
-import math
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ... import nn
-from ..._array import QArray
+from ..._array import QArray, delivered, operand
 from ..._base.checks import Shape
+from ..._engine import runtimes
+from ..._engine.job import Job
+from ..._engine.planning import planned
+from ..._engine.tensor import Tensor
+from ..._ir.recording import traceable
 from ..._ops import creation, founding
+from ..._ops.arguments import named, target_of
 from ..._ops.matmul import matmul
 from ..._ops.runtimes import by_runtime
 from ...testing._call import Call
 from ..runtimes import litert
 from ..runtimes.table import runtime_for
-from .operands import Operands, merged, on_grid
-
-_ACTIVATIONS = {0: None, 1: "relu", 2: (-1, 1), 3: "relu6"}
-_PADDINGS = {0: "same", 1: "valid"}
+from . import unquantized
+from .operands import Operands, has_scale, merged, of_one_rank, on_grid
 
 
 class Step(NamedTuple):
@@ -35,27 +42,23 @@ class Step(NamedTuple):
 
 
 def _result(given: Operands) -> dict[str, Any]:
-    if given.out.qtype is None or given.out.qtype.storage == "float32":
-        raise ValueError(f"its result is {given.out.storage} with no scale, and only quantized layers are run")
     return {"qtype": given.out.qtype, "rounding": given.rounding}
 
 
 def _activated(given: Operands) -> dict[str, Any]:
-    if (number := given.option("fusedActivationFunction")) not in _ACTIVATIONS:
-        raise ValueError(f"its fused activation, number {number}, is not known")
-    return {**_result(given), "activation": _ACTIVATIONS[number]}
-
-
-def _geometry(given: Operands) -> dict[str, Any]:
-    stride = given.option("strideH", 1), given.option("strideW", 1)
-    return {"stride": stride, "padding": _PADDINGS.get(given.option("padding"), "unknown"), "layout": "NHWC"}
+    return {**_result(given), "activation": given.activation()}
 
 
 def _weighted(given: Operands, x: int, w: int, bias: int, order: Shape) -> dict[str, Any]:
-    """The weights with their axes in that order, outputs first; and the bias, on the grid of the sums."""
+    """The weights with their axes in that order, outputs first; and the bias, on the grid of the sums.
+
+    For a dense layer's weights that come at run time, zeros stand in.
+    """
 
     def make() -> dict[str, Any]:
-        codes, grid, inputs = given.constant(w), given.tensor(w).qtype, given.tensor(x).qtype
+        weights, inputs = given.tensor(w), given.tensor(x).qtype
+        is_late, grid = weights.codes is None and len(order) == 2, weights.qtype
+        codes = np.zeros(weights.shape, weights.storage) if is_late else given.constant(w)
         if grid is None or inputs is None or "float32" in (grid.storage, inputs.storage):
             raise ValueError("its input and weights are not both quantized")
         if codes.ndim != len(order) or grid.axis not in (None, order[0]):
@@ -84,10 +87,9 @@ def _weighted(given: Operands, x: int, w: int, bias: int, order: Shape) -> dict[
 def _convolution(order: Shape) -> Callable[[Operands], Step]:
     def step(given: Operands) -> Step:
         options, x = _weighted(given, 0, 1, 2, order), given[0]
-        dilation = given.option("dilationHFactor", 1), given.option("dilationWFactor", 1)
-        given.check_size("window", [(n - 1) * step + 1 for n, step in zip(options["w"].shape[2:], dilation)])
+        dilation = given.dilation(options["w"].shape[2:])
         groups = max(x.shape[-1] // max(options["w"].shape[1], 1), 1)
-        call = Call(nn.conv2d, merged(x, 4), **options, **_geometry(given), dilation=dilation, groups=groups)
+        call = Call(nn.conv2d, merged(x, 4), **options, **given.geometry(), dilation=dilation, groups=groups)
         return Step(call, x.shape[1:2])
 
     return step
@@ -95,13 +97,8 @@ def _convolution(order: Shape) -> Callable[[Operands], Step]:
 
 def _transposed(given: Operands) -> Step:
     """The padding is that of the convolution which would take the result back to the input."""
-    options, x, geometry, cuts = _weighted(given, 2, 1, 3, (0, 3, 1, 2)), given[2], _geometry(given), []
-    given.check_size("result", given.result_shape(0))
-    for n, wanted, size, step in zip(
-        x.shape[2:4], given.result_shape(0)[1:3], options["w"].shape[2:], geometry["stride"]
-    ):
-        excess = (n - 1) * step + size - wanted
-        cuts.append((max(excess, 0) // 2, excess - max(excess, 0) // 2))
+    options, x, geometry = _weighted(given, 2, 1, 3, (0, 3, 1, 2)), given[2], given.geometry()
+    cuts = given.cuts(x, options["w"].shape[2:])
     geometry["padding"] = [(before, max(after, 0)) for before, after in cuts]
     geometry["output_padding"] = [max(-after, 0) for _, after in cuts]
     options["w"] = options["w"].swapaxes(0, 1)
@@ -109,21 +106,21 @@ def _transposed(given: Operands) -> Step:
 
 
 def _fully_connected(given: Operands) -> Step:
-    options, x = _weighted(given, 0, 1, 2, (0, 1)), given[0]
-    rows, spare = divmod(math.prod(x.shape[1:]), max(depth := options["w"].shape[1], 1))
-    if given.option("weightsFormat") or spare:
-        raise ValueError("its weights are shuffled" if not spare else f"its input is not rows of {depth}")
-    first = x.shape[1:-1] if given.option("keepNumDims") else (rows,)
-    return Step(Call(nn.linear, x.reshape(len(x) * rows, depth), **options), first)
+    options, (rows, first) = _weighted(given, 0, 1, 2, (0, 1)), given.rows(given.whole(0))
+    if given.tensor(1).codes is not None or not given.count:
+        return Step(Call(nn.linear, merged(rows, 2), **options), first)
 
+    def linear(x: QArray, w: QArray, qtype: Any, rounding: Any, activation: Any, bias: Any = None) -> Any:
+        """Each sample has weights of its own."""
+        rest = {"qtype": qtype, "rounding": rounding, "activation": activation}
+        return np.concatenate([nn.linear(a, b, bias, **rest) for a, b in zip(x, w)])
 
-def _aligned(given: Operands) -> list[Any]:
-    rank = max(given[0].ndim, given[1].ndim)
-    return [x.reshape(len(x), *[1] * (rank - x.ndim), *x.shape[1:]) for x in (given[0], given[1])]
+    return Step(Call(linear, rows, **options | {"w": given.whole(1)}), first)
 
 
 def _batch_matmul(given: Operands) -> Step:
-    a, b = (x.swapaxes(-1, -2) if given.option(name) else x for x, name in zip(_aligned(given), ("adjX", "adjY")))
+    factors = zip(of_one_rank(given[0], given[1]), ("adjX", "adjY"))
+    a, b = (x.swapaxes(-1, -2) if given.option(name) else x for x, name in factors)
     return Step(Call(matmul, a, b, **_result(given)))
 
 
@@ -135,8 +132,15 @@ def _binary(function: Callable[..., Any]) -> Callable[[Operands], Step]:
             options["rounding"] = (
                 litert.WITH_POWERS_OF_TWO if (abs(powers - np.rint(powers)) < 1e-3).all() else "litert"
             )
-        return Step(Call(function, *_aligned(given), **options))
+        return Step(Call(function, *given.aligned(given[0], given[1]), **options))
 
+    return step
+
+
+def _divide(given: Operands) -> Step:
+    step = _binary(founding.divide)(given)
+    if (given.codes(1) == getattr(given[1], "offset", 0)).any():
+        raise ValueError("it divides by zero")
     return step
 
 
@@ -144,7 +148,7 @@ def _pool(function: Callable[..., Any], **more: Any) -> Callable[[Operands], Ste
     """It takes the input's codes for the result's, whatever their grids."""
 
     def step(given: Operands) -> Step:
-        options, x = _activated(given) | _geometry(given) | more, merged(on_grid(given.out, given[0]), 4)
+        options, x = _activated(given) | given.geometry() | more, merged(on_grid(given.out, given[0]), 4)
         options["kernel_size"] = given.option("filterHeight"), given.option("filterWidth")
         given.check_size("window", options["kernel_size"])
         if (activation := options.pop("activation")) is None:
@@ -160,8 +164,7 @@ def _pool(function: Callable[..., Any], **more: Any) -> Callable[[Operands], Ste
 
 
 def _mean(given: Operands) -> Step:
-    axes = [given.axis(axis, given[0].ndim - 1) for axis in given.numbers(1)]
-    return Step(Call(nn.mean, given[0], axes, bool(given.option("keepDims")), **_result(given)))
+    return Step(Call(nn.mean, given[0], given.reduced_axes(), bool(given.option("keepDims")), **_result(given)))
 
 
 def _unary(function: Callable[..., Any], **names: str) -> Callable[[Operands], Step]:
@@ -177,14 +180,61 @@ def in_a_model(op: str, arrays: dict[str, Any], *numbers: Any, rounding: Any, **
     return by_runtime(op, arrays, *numbers, rounding=rounding if runtime_for(rounding) else "litert", **options)
 
 
-def _relu(activation: Any) -> Callable[[Operands], Step]:
-    def relu(x: QArray, qtype: Any, rounding: Any) -> Any:
-        return in_a_model("relu", {"x": x}, rounding=rounding, qtype=qtype, activation=activation)
+def _elementwise(op: str, *names: str, activation: Any = None) -> Callable[[Operands], Step]:
+    """The options that are named go to the method, as numbers."""
 
-    return _unary(relu)
+    def step(given: Operands) -> Step:
+        def function(x: QArray, qtype: Any, rounding: Any) -> Any:
+            numbers = (float(given.option(name)) for name in names)
+            return in_a_model(op, {"x": x}, *numbers, rounding=rounding, qtype=qtype, activation=activation)
+
+        return Step(Call(function, given[0], **_result(given)))
+
+    return step
 
 
-OPERATORS: dict[str, Callable[[Operands], Step]] = {
+def _root(op: str, given: Operands) -> Step:
+    if (given.codes(0) < getattr(given[0], "offset", 0)).any():
+        raise ValueError("its input has a negative value, which LiteRT refuses too")
+    return _elementwise(op)(given)
+
+
+def _folded(x: Tensor, op: str, axes: Shape, qtype: Any, runtime: Any) -> Tensor:
+    call = runtimes.checked(runtime, op, [x], target_of(qtype, None, x.shape))
+    return runtimes.reduced(call, Job.on(op, [x]), x, axes, None)
+
+
+@traceable
+def _over_axes(x: QArray, op: str, axes: Shape, qtype: Any, rounding: Any) -> Any:
+    """`in_a_model` for an operator that reduces. The axes are kept."""
+    runtime = runtime_for(rounding) or litert.LITERT
+    return delivered(planned(_folded, operand("x", x), op, axes, named(qtype), runtime), qtype)
+
+
+def _over_rows(op: str, given: Operands) -> Step:
+    return Step(Call(_over_axes, given[0], op, (given.axis(-1, given[0].ndim - 1),), **_result(given)))
+
+
+def _sum(given: Operands) -> Step:
+    x, axes, keeps = given[0], given.reduced_axes(), given.option("keepDims")
+    shape = tuple(1 if axis in axes else n for axis, n in enumerate(x.shape) if keeps or axis not in axes)
+    return Step(Call(_over_axes, x, "sum", axes, **_result(given)), shape[1:], x.ndim)
+
+
+def _or_unquantized(quantized: Callable[[Operands], Step], given: Operands) -> Step:
+    if has_scale(given.out):
+        return quantized(given)
+
+    def function(qtype: Any, rounding: Any, activation: Any) -> Any:
+        """It takes what the quantized calls do, but has nothing to round."""
+        return on_grid(given.out, unquantized.result(given, activation))
+
+    if given.node.operator not in unquantized.OPERATORS:
+        raise ValueError(f"its result is {given.out.storage} with no scale")
+    return Step(Call(function, **_activated(given)))
+
+
+_QUANTIZED: dict[str, Callable[[Operands], Step]] = {
     "CONV_2D": _convolution((0, 3, 1, 2)),
     "DEPTHWISE_CONV_2D": _convolution((3, 0, 1, 2)),
     "TRANSPOSE_CONV": _transposed,
@@ -193,18 +243,29 @@ OPERATORS: dict[str, Callable[[Operands], Step]] = {
     "ADD": _binary(founding.add),
     "SUB": _binary(founding.subtract),
     "MUL": _binary(founding.multiply),
+    "DIV": _divide,
+    "SQUARED_DIFFERENCE": _binary(founding.squared_difference),
     "PRELU": _binary(founding.prelu),
     "AVERAGE_POOL_2D": _pool(nn.avg_pool2d, count_include_pad=False),
     "MAX_POOL_2D": _pool(nn.max_pool2d),
     "MEAN": _mean,
+    "SUM": _sum,
+    "LOG_SOFTMAX": functools.partial(_over_rows, "log_softmax"),
+    "L2_NORMALIZATION": functools.partial(_over_rows, "l2_normalize"),
     "QUANTIZE": _unary(creation.quantize),
     "SOFTMAX": _unary(nn.softmax, beta="beta"),
     "LOGISTIC": _unary(nn.sigmoid),
     "TANH": _unary(nn.tanh),
     "LEAKY_RELU": _unary(nn.leaky_relu, negative_slope="alpha"),
     "HARD_SWISH": _unary(nn.hardswish),
-    "RELU": _relu("relu"),
-    "RELU6": _relu("relu6"),
-    "RELU_N1_TO_1": _relu((-1, 1)),
-    "RELU_0_TO_1": _relu((0, 1)),
+    "RELU": _elementwise("relu", activation="relu"),
+    "RELU6": _elementwise("relu", activation="relu6"),
+    "RELU_N1_TO_1": _elementwise("relu", activation=(-1, 1)),
+    "RELU_0_TO_1": _elementwise("relu", activation=(0, 1)),
+    "GELU": _elementwise("gelu", "approximate"),
+    **{op.upper(): _elementwise(op) for op in ("abs", "exp", "log", "elu")},
+    **{op.upper(): functools.partial(_root, op) for op in ("sqrt", "rsqrt")},
+}
+OPERATORS: dict[str, Callable[[Operands], Step]] = {
+    name: functools.partial(_or_unquantized, step) for name, step in _QUANTIZED.items()
 }

@@ -59,7 +59,7 @@ def read(source: Source, signature: str | None) -> Graph:
         raise ValueError(f"it has no signature {signature!r}; it has {', '.join(map(repr, places)) or 'none'}")
     operators = {number: name for name, number in vars(schema.BuiltinOperator).items() if name.isupper()}
     with blaming("it is not valid TFLite"):
-        graph = model.subgraphs[0 if signature is None else places[signature]]
+        graph = tflite.inlined(schema, model, model.subgraphs[0 if signature is None else places[signature]])
     constants, tensors = tflite.Constants(schema, graph.tensors or [], buffers), dict[str, Tensor]()
     for index, tensor in enumerate(constants.tensors):
         name = unused(_text(tensor.name) or f"tensor {index}", tensors)

@@ -1,4 +1,7 @@
-"""TFLite's operators that rearrange codes. Each gives its results, which then take their tensors' grids."""
+"""TFLite's operators that rearrange codes. Each gives its results, which then take their tensors' grids.
+
+Their table also holds the other operators that make no call: `choices`, and what only `unquantized` has.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +18,7 @@ from ..._base.checks import Array
 from ..._ir.expr import F32
 from ..._ops.creation import empty, quantize
 from ..runtimes.method import half_away
+from . import arithmetic, choices, unquantized
 from .arithmetic import in_a_model
 from .operands import Operands, on_grid
 
@@ -49,11 +53,11 @@ def _pad(given: Operands) -> Any:
 
 
 def _padded(given: Operands, x: Any, margins: list[Any], fill: Any) -> Any:
-    if not isinstance(x, QArray) or len(margins) != x.ndim or np.min(margins) < 0:
-        raise ValueError("it must pad each axis of a quantized or float tensor by 0 or more")
+    if len(margins) != x.ndim or np.min(margins) < 0:
+        raise ValueError("it must pad each axis by 0 or more")
     shape = [n + sum(pad) for n, pad in zip(x.shape, margins)]
     given.check_size("result", shape[1:])
-    out = empty(shape, x.qtype)
+    out = empty(shape, x.qtype) if isinstance(x, QArray) else np.empty(shape, x.dtype)
     with np.errstate(all="ignore"):
         out[...] = fill
         out[tuple(slice(before, before + n) for n, (before, _) in zip(x.shape, margins))] = x
@@ -141,10 +145,10 @@ def _nearest(given: Operands) -> Any:
 
 
 def _bilinear(given: Operands) -> Any:
-    """uint8 is interpolated in float32, and the others in 1,024ths."""
+    """uint8 and floats are interpolated in float32, and the others in 1,024ths."""
     x, half, ends, shares = on_grid(given.out, given[0]), int(given.option("halfPixelCenters")), [], []
     for n, m, span, count in _sides(given):
-        if given.out.storage == "uint8":
+        if given.out.storage in ("uint8", "float32"):
             places = (np.arange(m, dtype=F32) + F32.type(half / 2)) * (F32.type(span) / F32.type(count)) - F32.type(
                 half / 2
             )
@@ -156,6 +160,11 @@ def _bilinear(given: Operands) -> Any:
         shares.append(places - low)
     corners = {f"x{i}{j}": _taken(x, ends[0][i], ends[1][j]) for j in (0, 1) for i in (0, 1)}
     numbers = shares[0][:, None, None], shares[1][:, None]
+    if given.out.storage == "float32":
+        down, across = (share.astype(F32) for share in numbers)
+        weights = [(y, x) for x in (1 - across, across) for y in (1 - down, down)]
+        with np.errstate(all="ignore"):
+            return sum(np.asarray(corner) * y * x for corner, (y, x) in zip(corners.values(), weights))
     return in_a_model("resize", corners, *numbers, rounding=given.rounding, qtype=given.out.qtype)
 
 
@@ -165,17 +174,13 @@ def _tile(given: Operands) -> Any:
     return np.tile(given[0], (1, *counts))
 
 
-def _gather(given: Operands) -> Any:
-    if given.option("batchDims"):
-        raise ValueError("it has batch axes")
-    return _cut(given[0], given.axis(given.option("axis"), given[0].ndim - 1), given.constant(1))
+def _reverse(given: Operands) -> Any:
+    axes = given.reduced_axes()
+    return given[0][tuple(slice(None, None, -1 if axis in axes else 1) for axis in range(given[0].ndim))]
 
 
 def _reduced(function: Callable[..., Any], given: Operands) -> Any:
-    if function is np.prod and isinstance(given[0], QArray):
-        raise ValueError("it multiplies codes, and only shapes may be")
-    axes = tuple({given.axis(axis, given[0].ndim - 1) for axis in given.numbers(1)})
-    found = function(given[0], axes, keepdims=bool(given.option("keepDims")))
+    found = function(given[0], given.reduced_axes(), keepdims=bool(given.option("keepDims")))
     return quantize(found, given[0].qtype) if type(found) is np.ndarray and isinstance(given[0], QArray) else found
 
 
@@ -207,12 +212,22 @@ def _shuffled(to_depth: bool, given: Operands) -> Any:
 
 
 def _dequantize(given: Operands) -> Any:
-    if not isinstance(given[0], QArray):
-        raise ValueError(f"its input is {given.tensor(0).storage} with no scale")
-    return quantize(given[0], "float32")
+    """A constant may also be half floats, or have several scales."""
+    tensor = given.tensor(0)
+    if tensor.storage in ("float16", "bfloat16"):
+        return given.codes(0).astype(F32)
+    if tensor.qtype is None:
+        raise ValueError(f"its input is {tensor.storage} with no scale")
+    if tensor.qtype.axis is None and not np.any(tensor._void):
+        return quantize(given[0], "float32")
+    shape = [-1 if axis == tensor.qtype.axis else 1 for axis in range(len(tensor.shape))]
+    steps = given.codes(0).astype(np.int64) - np.reshape(tensor.qtype.offset, shape)
+    return steps.astype(F32) * given.scales(0).reshape(shape)
 
 
 OPERATORS: dict[str, Callable[[Operands], Any]] = {
+    **{name: unquantized.result for name in unquantized.OPERATORS if name not in arithmetic.OPERATORS},
+    **choices.OPERATORS,
     "RESHAPE": _reshape,
     "SQUEEZE": _squeeze,
     "EXPAND_DIMS": lambda given: np.expand_dims(given[0], given.axis(given.numbers(1)[0], given[0].ndim)),
@@ -229,13 +244,15 @@ OPERATORS: dict[str, Callable[[Operands], Any]] = {
     "RESIZE_NEAREST_NEIGHBOR": _nearest,
     "RESIZE_BILINEAR": _bilinear,
     "TILE": _tile,
-    "GATHER": _gather,
+    "REVERSE_V2": _reverse,
     "REDUCE_MAX": functools.partial(_reduced, np.max),
-    "REDUCE_PROD": functools.partial(_reduced, np.prod),
+    "REDUCE_MIN": functools.partial(_reduced, np.min),
     "SPACE_TO_BATCH_ND": _space_to_batch,
     "BATCH_TO_SPACE_ND": _batch_to_space,
     "SPACE_TO_DEPTH": functools.partial(_shuffled, True),
     "DEPTH_TO_SPACE": functools.partial(_shuffled, False),
     "DEQUANTIZE": _dequantize,
     "SHAPE": lambda given: np.array([given.tensor(0).shape], given.out.storage),
+    "RANK": lambda given: np.array([len(given.tensor(0).shape)]),
+    "BROADCAST_ARGS": lambda given: np.array([np.broadcast_shapes(given.numbers(0), given.numbers(1))]),
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from ..._ir import expr as e
 from ..._ir import fixedpoint
 from ..._ir.expr import F32, F64, I32, I64, Expr
 from ..._ir.fixedpoint import split_multiplier
-from . import litert_functions
+from . import litert_elementary, litert_functions
 from .method import (
     Folder,
     Method,
@@ -77,10 +78,20 @@ def _of_sum(a: Side, b: Side, out: Side) -> tuple[Any, ...]:
     return (widening, *(x for ratio in ratios for x in split_multiplier(ratio)))
 
 
-def _summed(op: e.Op, a: Expr, b: Expr, widening: int, *parameters: Expr) -> Expr:
+def _summed(op: Callable[[Expr, Expr], Expr], a: Expr, b: Expr, widening: int, *parameters: Expr) -> Expr:
     return _scaled(
         op(_scaled(a << widening, *parameters[:2]), _scaled(b << widening, *parameters[2:4])), *parameters[4:]
     )
+
+
+def _of_squared_difference(a: Side, b: Side, out: Side) -> tuple[Any, ...]:
+    common = 2 * np.maximum(a.scale, b.scale).astype(F64)
+    ratios = (a.scale / common, b.scale / common, common * common / (out.scale * 2**14))
+    return (7, *(x for ratio in ratios for x in split_multiplier(ratio)))
+
+
+def _squared_difference(a: Expr, b: Expr) -> Expr:
+    return (a - b) * (a - b)
 
 
 def _of_powers(a: Side, b: Side, out: Side) -> tuple[Array, Array]:
@@ -100,7 +111,7 @@ def _of_product(a: Side, b: Side, out: Side) -> tuple[Array, Array]:
 
 
 def _of_prelu(x: Side, slope: Side, out: Side) -> tuple[Array, ...]:
-    return (*split_multiplier(x.scale.astype(F64) / out.scale), *_of_product(x, slope, out))
+    return (*_of_ratio(x, out), *_of_product(x, slope, out))
 
 
 def _prelu(x: Expr, slope: Expr, *parameters: Expr) -> Expr:
@@ -121,10 +132,18 @@ def _pooled(x: Expr, fold: Folder, count: Expr, offset: Expr) -> Expr:
     return e.select(codes < 0, -size, size) - offset
 
 
+def _of_ratio(x: Side, out: Side) -> tuple[Array, Array]:
+    return split_multiplier(x.scale.astype(F64) / out.scale)
+
+
+def _totalled(x: Expr, fold: Folder, *parameters: Expr) -> Expr:
+    return _scaled(total(x, fold), *parameters)
+
+
 def _of_mean(x: Side, out: Side, count: int) -> tuple[Array, Array]:
     """The multiplier is divided by the count, rounding down."""
     _no_wide_offsets(x, out)
-    multiplier, shift = map(int, split_multiplier(x.scale.astype(F64) / out.scale))
+    multiplier, shift = map(int, _of_ratio(x, out))
     more = min(count.bit_length() - 1, 32, 31 - shift)
     return np.array((multiplier << more) // count, I32), np.array(shift + more, I32)
 
@@ -153,9 +172,9 @@ def _between_floats(*terms: Expr) -> Expr:
     return (found + 0.5).to(I32) - offset
 
 
-def _sums(op: e.Op) -> list[Method]:
+def _sums(op: Callable[..., Expr], storages: str = _ALL, prepare: Callable[..., Any] = _of_sum) -> list[Method]:
     names = "widening a_multiplier a_shift b_multiplier b_shift multiplier shift"
-    return [Method(alike(_ALL, 2), "Three multipliers", _of_sum, functools.partial(_summed, op), names)]
+    return [Method(alike(storages, 2), "Three multipliers", prepare, functools.partial(_summed, op), names)]
 
 
 _SHORT = "16-bit multiplier, rounding once"
@@ -177,14 +196,7 @@ LITERT = Runtime(
                 lambda x, scale: nearest_away(x / scale),
             )
         ],
-        "requantize": [
-            _multiplying(
-                _REQUANTIZED + "int32 int8, int32 int16",
-                _TWICE,
-                lambda x, out: split_multiplier(x.scale.astype(F64) / out.scale),
-                _scaled,
-            )
-        ],
+        "requantize": [_multiplying(_REQUANTIZED + "int32 int8, int32 int16", _TWICE, _of_ratio, _scaled)],
         "conv2d": _CONVOLUTIONS,
         "conv_transpose2d": _CONVOLUTIONS,
         "linear": [
@@ -203,6 +215,7 @@ LITERT = Runtime(
         ],
         "add": _sums(e.add),
         "subtract": _sums(e.subtract),
+        "squared_difference": _sums(_squared_difference, "int8", _of_squared_difference),
         "multiply": [_multiplying(alike(_ALL, 2), _TWICE, _of_product, lambda a, b, *rest: _scaled(a * b, *rest))],
         "prelu": [
             _multiplying(
@@ -215,13 +228,15 @@ LITERT = Runtime(
         ],
         "max_pool2d": [greatest(alike(_ALL, 1))],
         "avg_pool2d": [Method(alike(_ALL, 1), "Of codes, ties away", _of_pool, _pooled)],
-        "mean": [_multiplying(alike(_ALL, 1), _TWICE, _of_mean, lambda x, fold, *rest: _scaled(total(x, fold), *rest))],
+        "mean": [_multiplying(alike(_ALL, 1), _TWICE, _of_mean, _totalled)],
+        "sum": [_multiplying(alike(_ALL, 1), _TWICE, _of_ratio, _totalled)],
         "concatenate": [by_table(alike("uint8", 1), "float32, ties away", _rescaled)],
         "resize": [
             Method(alike("int8 int16", 4), "In 1,024ths, ties away", _of_corners, _between),
             Method(alike("uint8", 4), "float32, ties up", _of_corners, _between_floats),
         ],
         **litert_functions.METHODS,
+        **litert_elementary.METHODS,
     },
     lambda limit, out: half_away(limit.astype(F32) / out.scale),
 )

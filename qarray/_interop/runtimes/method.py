@@ -179,13 +179,17 @@ def total(x: Expr, fold: Folder) -> Expr:
     return fold(e.add, x.to(I64))
 
 
-def from_c(name: str, x: Array) -> Array:
+def from_c(name: str, *arrays: Array) -> Array:
     """A float32 function of this machine's C library, whose last bit a runtime's table may depend on."""
-    return np.array([*map(_c_function(name), x.tolist())], F32)
+    arrays = np.broadcast_arrays(*(np.asarray(x, F32) for x in arrays))
+    keys = np.stack(arrays, -1).view(f"i{4 * len(arrays)}").ravel()  # each distinct argument is computed once
+    _, firsts, places = np.unique(keys, return_index=True, return_inverse=True)
+    found = map(_c_function(name, len(arrays)), *(x.ravel()[firsts].tolist() for x in arrays))
+    return np.fromiter(found, F32)[places].reshape(arrays[0].shape)
 
 
 @functools.cache
-def _c_function(name: str) -> Any:
+def _c_function(name: str, count: int) -> Any:
     function = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)[name]
-    function.argtypes, function.restype = [ctypes.c_float], ctypes.c_float
+    function.argtypes, function.restype = [ctypes.c_float] * count, ctypes.c_float
     return function
