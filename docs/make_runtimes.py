@@ -11,6 +11,7 @@ from qarray._interop.runtimes.table import RUNTIMES
 
 PAGE = Path(__file__).with_name("runtimes.md")
 LABELS = {"relu": "ReLU, in models", "concatenate": "Joining, in models", "resize": "Bilinear resizing, in models"}
+LABELS |= {op: f"`{op}`, in models" for op in ["sum", "abs", "sqrt", "rsqrt", "exp", "log", "elu", "gelu", "l2_normalize", "log_softmax"]}
 
 
 def cell(methods: Sequence[Method]) -> str:

@@ -55,6 +55,8 @@ class Builder:
 
     def constant(self, x, wide=False):
         """A `wide` bias is int64."""
+        if isinstance(x, (np.ndarray, np.generic)) and x.dtype.kind in "fb":
+            return self.tensor(x.dtype.name, x.shape, x)
         if not isinstance(x, qa.QArray):
             return self.tensor("int32", np.shape(x), np.asarray(x, np.int32))
         if wide:
@@ -69,7 +71,7 @@ class Builder:
         )
         inputs = [-1 if x is None else x if type(x) is int else self.constant(x) for x in inputs]
         outputs = [self.tensor(kind, shape) for kind in (result if type(result) is list else [result])]
-        node = filled("Operator", opcodeIndex=len(self.graph.operators), inputs=inputs, outputs=outputs)
+        node = filled("Operator", opcodeIndex=len(self.model.operatorCodes) - 1, inputs=inputs, outputs=outputs)
         if table:
             node.builtinOptionsType = getattr(schema.BuiltinOptions, f"{table}Options")
             node.builtinOptions = filled(f"{table}Options", **options)

@@ -15,7 +15,7 @@ from .entries import Contents, Entry, Source, blaming, optional, truncated, unus
 from .foreign import Parameters, from_numbers
 
 _VERSION = 3
-_MOST_INLINED = 1 << 20  # tensors and operators
+_DEEPEST, _MOST_INLINED = 16, 1 << 20  # composite operators within one another; their tensors and operators
 _PACKED = {"int4": 4, "uint4": 4, "int2": 2}
 _NOT_NUMBERS = ("string", "resource", "variant")
 
@@ -44,9 +44,9 @@ def inlined(schema: Any, model: Any, graph: Any) -> Any:
     """The graph, with each composite operator replaced by the operators of the subgraph that defines it."""
     found = copy.copy(graph)
     found.tensors, found.operators, budget = list(graph.tensors or ()), [], _MOST_INLINED
-    waiting = list(graph.operators or ())[::-1]
+    waiting = [(step, 0) for step in graph.operators or ()][::-1]
     while waiting:
-        step = waiting.pop()
+        step, depth = waiting.pop()
         if not isinstance(step.builtinOptions2, schema.StableHLOCompositeOptionsT):
             found.operators.append(step)
             continue
@@ -57,15 +57,15 @@ def inlined(schema: Any, model: Any, graph: Any) -> Any:
         if len(set(ends)) < len(ends) or not made.issuperset(listed(body.outputs)):  # it passes a tensor on
             found.operators.append(step)
             continue
-        if (budget := budget - len(body.tensors) - len(body.operators)) < 0:
-            raise ValueError("its composite operators nest without end")
+        if (budget := budget - len(body.tensors) - len(body.operators)) < 0 or depth > _DEEPEST:
+            raise ValueError("its composite operators nest too deeply")
         for index, tensor in enumerate(body.tensors):
             if index not in places:
                 places[index] = len(found.tensors)
                 found.tensors.append(tensor)
         for inner in map(copy.copy, body.operators[::-1]):
             inner.inputs, inner.outputs = ([places[i] for i in listed(x)] for x in (inner.inputs, inner.outputs))
-            waiting.append(inner)
+            waiting.append((inner, depth + 1))
     return found
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,19 +9,32 @@ import numpy as np
 
 from ..._array import QArray
 from ..._base import checks
+from ..._base.checks import Array
 from ..._tools.display.tabular import Table, Tabular
 from ..._tools.display.text import printable
 from ...testing import _suspects
 from . import arithmetic
 from .graph import Tensor
 from .layer import Layer, Values, batch_of
-from .operands import count_of
+from .operands import count_of, has_scale
 
 _MOST_ELEMENTS = 1 << 20  # of the samples in which a cause is sought
+_FLOAT_SHARE = 1e-4  # by which another order of float32 arithmetic may change a result
 
 
 class Difference(NamedTuple):
-    """Of the `size` codes in a layer's outputs, `differing` do, by at most `worst`."""
+    """One layer's row in a comparison.
+
+    Attributes
+    ----------
+    layer : Layer
+    differing, size : int
+        How many of the codes in the layer's outputs differ, and how many there are.
+    worst : float
+        The largest difference.
+    cause : str
+        The likely cause, or an empty string if nothing differs.
+    """
 
     layer: Layer
     differing: int
@@ -32,12 +44,26 @@ class Difference(NamedTuple):
 
 
 class Differences(Tabular, Sequence[Difference]):
-    """A row for each layer compared. ``first`` is the first layer that differs, or None; ``cause`` is its cause."""
+    """What ``Model.compare`` found: a row for each layer that was compared.
 
-    def __init__(self, rows: list[Difference], notes: list[str]) -> None:
-        self._rows, self._omissions = rows, notes
-        row = next((row for row in rows if row.differing), None)
-        self.first, self.cause = row.layer if row else None, row.cause if row else ""
+    Attributes
+    ----------
+    first : Layer or None
+        The first layer that differs. If none does, it is the first whose given codes could not be checked. So it is
+        None only if all that was given agrees.
+    cause : str
+        The likely cause of that difference, or why that layer was not compared.
+    skipped : dict
+        For each layer that was not compared, the reason.
+    """
+
+    def __init__(
+        self, rows: list[Difference], skipped: dict[Layer, str], unchecked: list[Layer], notes: list[str]
+    ) -> None:
+        self._rows, self.skipped, self._unchecked, self._omissions = rows, skipped, unchecked, notes
+        found: list[tuple[Layer | None, str]] = [(row.layer, row.cause) for row in rows if row.differing]
+        found += [(layer, f"not compared: {skipped[layer]}") for layer in unchecked]
+        self.first, self.cause = found[0] if found else (None, "")
 
     def __getitem__(self, index: Any) -> Any:
         return self._rows[index]
@@ -60,45 +86,65 @@ class Differences(Tabular, Sequence[Difference]):
         return ("layer", "operator", "differ", "of", "worst", "likely cause"), rows, "><>>><"
 
     def _notes(self) -> list[str]:
-        first = self.first and f"The first to differ is {self.first._label}: {printable(self.first.name)}"
-        return [first or "No compared layer differs.", *self._omissions]
+        first = next((row.layer for row in self if row.differing), None)
+        notes = [f"The first to differ is {first._label}: {printable(first.name)}"] if first else []
+        notes += [f"Could not check {x._label}: {printable(self.skipped[x])}" for x in self._unchecked[:8]]
+        notes = notes or ["No compared layer differs."]
+        notes += [f"Not compared: layers {', '.join(str(x.index) for x in self.skipped)}"] * bool(self.skipped)
+        return notes + self._omissions
 
 
 def compared(layers: Sequence[Layer], values: Values, theirs: Mapping[str, Any], roundings: list[Any]) -> Differences:
     if not isinstance(theirs, Mapping):
         raise TypeError(f"theirs must be a dict of codes by tensor name; got {type(theirs).__name__}")
-    count = count_of(values)
-    made = [x for layer in layers for x in layer.outputs if x.codes is None]
+    if not (count := count_of(values)):
+        raise ValueError("the inputs have no samples to compare")
+    # Shapes that were worked out on loading are left out, since they are those of one sample.
+    made = {x: layer for layer in layers for x in layer.outputs if x.codes is None or x.qtype}
+    if not any(x.name in theirs for x in made):
+        example = f", such as {next(iter(made)).name!r}" if made else ""
+        raise ValueError(f"theirs has none of the names of the layers' outputs{example}")
     # Past a layer that cannot be run, shapes are the file's, which may be placeholders.
-    doubtful, given = set[Tensor](), {}
+    doubtful, given, faults = set[Tensor](), {}, dict[Layer, str]()
     for layer in layers:
         doubtful.update(layer.outputs if layer.unsupported or doubtful.intersection(layer.inputs) else ())
     for x in (x for x in made if x.name in theirs):
-        with contextlib.suppress(*[ValueError] * (x in doubtful)):
+        try:
             given[x] = _theirs(x, theirs[x.name], count)
-    if not any(x.name in theirs for x in made):
-        example = f", such as {made[0].name!r}" if made else ""
-        raise ValueError(f"theirs has none of the names of the layers' outputs{example}")
-    known = {x.name for layer in layers for x in (*layer.inputs, *layer.constants, *layer.outputs)}
-    rows, skipped, unseen = [], [], dict[Tensor, set[int]]()
+        except ValueError as error:
+            if x not in doubtful:
+                raise
+            faults[made[x]] = str(error)
+    rows, skipped, unseen = list[Difference](), dict[Layer, str](), dict[Tensor, set[int]]()
     for layer, rounding in zip(layers, roundings):
-        wanted = [x for x in layer.outputs if x in given]
-        can_run = not layer.unsupported and all(x in values for x in layer.inputs)
-        ours: Values = {}
-        with contextlib.suppress(*[ValueError] * bool(doubtful.intersection(layer.inputs))):
-            ours = layer._run({x: values[x] for x in layer.inputs}, rounding) if can_run else {}
+        wanted, ours = [x for x in layer.outputs if x in given], dict[Tensor, Any]()
+        lacking = [f"its input {x.name!r} was neither given nor computed" for x in layer.inputs if x not in values]
+        if layer.unsupported or lacking:
+            faults[layer] = layer.unsupported or lacking[0]
+        else:
+            try:
+                ours = layer._run({x: values[x] for x in layer.inputs}, rounding)
+            except ValueError as error:  # wrong codes may be ones that a later layer refuses, as a root does
+                if not doubtful.intersection(layer.inputs) and not any(row.differing for row in rows):
+                    raise
+                faults[layer] = str(error)
         earlier = set[int]().union(*(unseen.get(x, ()) for x in layer.inputs))
         if wanted and ours:
             rows.append(_row(layer, values, [(ours[x], given[x]) for x in wanted], rounding, earlier))
-        elif any(x.codes is None for x in layer.outputs):
-            skipped.append(str(layer.index))
+        if layer in faults or (not wanted and any(x in made for x in layer.outputs)):
+            skipped[layer] = faults.get(layer, "theirs has nothing by its name")
         values |= ours | {x: given[x] for x in wanted}
         unseen |= {x: earlier | {layer.index} for x in layer.outputs if x not in given}
+    unchecked = [layer for layer in skipped if any(x.name in theirs for x in layer.outputs)]
     if not rows:
-        raise ValueError("none of the layers whose outputs are given can be run")
-    notes = [f"Not compared: layers {', '.join(skipped)}"] * bool(skipped)
-    strangers = [printable(name) for name in theirs if name not in known]
-    return Differences(rows, notes + [f"Not in the model: {', '.join(strangers[:8])}"] * bool(strangers))
+        raise ValueError(f"none of the layers whose outputs are given can be compared: {skipped[unchecked[0]]}")
+    known = {x.name for layer in layers for x in (*layer.inputs, *layer.constants, *layer.outputs)}
+    if strangers := [printable(str(name)) for name in theirs if name not in known]:
+        # One of them may be a misspelling, unless a later layer has vouched for each that was not given.
+        vouched = {i for row in rows for x in row.layer.inputs for i in unseen.get(x, ())}
+        suspects = {x for x in skipped if x.index not in vouched and any(y.codes is None for y in x.outputs)}
+        unchecked = [layer for layer in skipped if layer in unchecked or layer in suspects]
+    return Differences(rows, skipped, unchecked, [f"Not in the model: {', '.join(strangers[:8])}"] * bool(strangers))
 
 
 def _theirs(tensor: Tensor, given: Any, count: int) -> Any:
@@ -108,25 +154,39 @@ def _theirs(tensor: Tensor, given: Any, count: int) -> Any:
     if (x.dtype.kind == "f") != tensor.storage.startswith("float") or (is_other and x.dtype.kind != "f"):
         raise TypeError(f"theirs[{tensor.name!r}] must hold {tensor.storage} codes; got {x.dtype}")
     found = batch_of(tensor, x.reshape(count, *tensor.shape) if x.shape == (count * tensor.size,) else x, "litert")
-    if len(found) != count:
+    if len(found) != count and (len(found) != 1 or (tensor.qtype and tensor.codes is None)):
         raise ValueError(f"theirs[{tensor.name!r}] has {len(found)} samples, and the inputs have {count}")
     return found
 
 
+def _wrong(ours: Array, theirs: Array, is_rounded: bool) -> Array:
+    """Float arithmetic may differ by a share of the value or, near zero, of the smaller values around it."""
+    found = (ours != theirs) & ((ours == ours) | (theirs == theirs))
+    if not is_rounded or ours.dtype.kind != "f" or not found.any():
+        return found
+    sizes = abs(ours[np.isfinite(ours) & (ours != 0)])
+    floor = np.quantile(sizes, 0.25) if sizes.size else 0
+    return found & ~np.isclose(theirs, ours, _FLOAT_SHARE, _FLOAT_SHARE * floor)
+
+
 def _row(layer: Layer, values: Values, pairs: list[tuple[Any, Any]], rounding: Any, earlier: set[int]) -> Difference:
-    codes = [[getattr(x, "codes", x) for x in pair] for pair in pairs]
-    wrong = [(ours != theirs) & ((ours == ours) | (theirs == theirs)) for ours, theirs in codes]
+    codes = [np.broadcast_arrays(*(getattr(x, "codes", x) for x in pair)) for pair in pairs]
+    wrong = [_wrong(ours, theirs, any(x.storage == "float32" for x in layer.inputs)) for ours, theirs in codes]
     gaps = np.concatenate([abs(a[where].astype(np.float64) - b[where]) for (a, b), where in zip(codes, wrong)])
     causes = list(_causes(layer, values, pairs[0], wrong[0], rounding)) if wrong[0].any() else []
     if gaps.size and not causes:
-        causes = ["perhaps rounding: none is off by more than 1" if gaps.max() <= 1 else "unknown"]
+        causes = [
+            "perhaps rounding: none is off by more than 1"
+            if gaps.max() <= 1 and has_scale(layer.outputs[0])
+            else "unknown"
+        ]
         causes += [f"a fault in layer {', '.join(map(str, sorted(earlier)))}, not given"] * bool(earlier)
     return Difference(layer, gaps.size, sum(x.size for x in wrong), float(gaps.max(initial=0)), "; or ".join(causes))
 
 
 def _causes(layer: Layer, values: Values, pair: tuple[Any, Any], wrong: Any, rounding: Any) -> Iterator[str]:
     """Sought in the samples that differ most."""
-    if layer.operator not in arithmetic.OPERATORS:
+    if layer.operator not in arithmetic.OPERATORS or not layer.inputs or not has_scale(layer.outputs[0]):
         return
     size = max(x.size for x in (*layer.inputs, *layer.outputs))
     chosen = np.argsort(-wrong.reshape(len(wrong), -1).sum(1), kind="stable")[: max(_MOST_ELEMENTS // size, 1)]

@@ -93,7 +93,7 @@ def _tensor(name: str, tensor: Any, constants: tflite.Constants) -> Tensor:
         found._fault = entry.note
     elif given is not None and given.detailsType:
         found._fault = "it is quantized in blocks"
-    elif entry is not None:
+    elif entry is not None or (kind, shape) == ("int32", (0,)):  # the shape of a scalar has no bytes
         found.codes = constants.array(tensor)
         found.codes.flags.writeable = False
     if kind in _CODED and given is not None and tflite.listed(given.scale) and not found._fault:

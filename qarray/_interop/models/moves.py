@@ -1,6 +1,6 @@
 """TFLite's operators that rearrange codes. Each gives its results, which then take their tensors' grids.
 
-Their table also holds the other operators that make no call: `choices`, and what only `unquantized` has.
+Their table also holds the other operators that make no call: `selections`, and what only `unquantized` has.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from ..._base.checks import Array
 from ..._ir.expr import F32
 from ..._ops.creation import empty, quantize
 from ..runtimes.method import half_away
-from . import arithmetic, choices, unquantized
+from . import arithmetic, selections, unquantized
 from .arithmetic import in_a_model
 from .operands import Operands, on_grid
 
@@ -104,6 +104,8 @@ def _split(given: Operands) -> list[Any]:
 
 
 def _slice(given: Operands) -> Any:
+    if given.tensor(1).codes is None:
+        return selections.moving_slice(given)
     runs = zip(given.numbers(1), given.numbers(2), strict=True)
     return given[0][(slice(None), *(slice(first, None if n == -1 else first + n) for first, n in runs))]
 
@@ -227,7 +229,7 @@ def _dequantize(given: Operands) -> Any:
 
 OPERATORS: dict[str, Callable[[Operands], Any]] = {
     **{name: unquantized.result for name in unquantized.OPERATORS if name not in arithmetic.OPERATORS},
-    **choices.OPERATORS,
+    **selections.OPERATORS,
     "RESHAPE": _reshape,
     "SQUEEZE": _squeeze,
     "EXPAND_DIMS": lambda given: np.expand_dims(given[0], given.axis(given.numbers(1)[0], given[0].ndim)),

@@ -68,6 +68,8 @@ def _random(rng: np.random.Generator, tensor: Tensor, count: int, layers: list[L
             return np.array(layer.outputs[0].shape, tensor.storage)
     if tensor.storage.startswith("float"):
         return rng.uniform(-1, 1, (count, *tensor.shape)).astype(tensor.storage)
+    if tensor.qtype is None:  # any table has those rows, and any mask those values
+        return rng.integers(0, 2, (count, *tensor.shape)).astype(tensor.storage)
     ends = np.iinfo(tensor.storage)
     return rng.integers(ends.min, ends.max, (count, *tensor.shape), ends.dtype, endpoint=True)
 
@@ -78,7 +80,7 @@ def _arrays(layer: Layer, values: Values, rounding: str) -> Iterator[tuple[str, 
             yield word + str(i) * (len(tensors) > 1), flattened(x, values[x]) if x.codes is None else x.codes, x
 
     yield from numbered("input", layer.inputs)
-    if layer.operator in PRODUCTS[:-1]:
+    if layer.operator in PRODUCTS[:-1] and layer._node.inputs[1] in layer.constants:
         constants = layer.constants[layer.operator == "TRANSPOSE_CONV" :]
         yield from ((name, x.codes, x) for name, x in zip(("weights", "bias"), constants))
     else:

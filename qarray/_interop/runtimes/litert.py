@@ -211,7 +211,9 @@ LITERT = Runtime(
         ],
         "matmul": [
             _multiplying("int8 int8 int8", _TWICE, _of_tensors, _scaled),
-            _multiplying("int16 int16 int16", _SHORT, functools.partial(_in_16_bits, _of_tensors), _scaled_once),
+            _multiplying(
+                "int16 int16 int16, int16 int8 int16", _SHORT, functools.partial(_in_16_bits, _of_tensors), _scaled_once
+            ),
         ],
         "add": _sums(e.add),
         "subtract": _sums(e.subtract),

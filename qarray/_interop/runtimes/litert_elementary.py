@@ -13,7 +13,7 @@ from ..._ir import expr as e
 from ..._ir import fixedpoint
 from ..._ir.expr import F32, F64, I32, I64, Expr
 from ..._ir.fixedpoint import INT32_MAX, INT32_MIN, split_multiplier
-from .litert_functions import distances, fraction, interpolated, looked_up, reciprocal, scaled, times, top_bit
+from .litert_functions import _distances, _fraction, _interpolated, _looked_up, _reciprocal, _scaled, _times, _top_bit
 from .method import (
     Folder,
     Method,
@@ -28,7 +28,7 @@ from .method import (
 )
 
 _multiplied = functools.partial(fixedpoint.multiply, rule="gemmlowp")
-_ROOT_HALF = fraction(math.sqrt(1 / 2))
+_ROOT_HALF = _fraction(math.sqrt(1 / 2))
 
 
 def gelu(x: Array, is_approximate: Array | bool) -> Array:
@@ -44,7 +44,7 @@ def elu(x: Array) -> Array:
 
 def comparable(steps: Array, scale: Array) -> Array:
     """A comparison sees values in 256ths, so nearer ones may be equal."""
-    return scaled(steps.astype(I64) << 8, scale)
+    return _scaled(steps.astype(I64) << 8, scale)
 
 
 def _log(x: Array, out: Side) -> Array:
@@ -66,16 +66,16 @@ def _tabulated(storages: str, function: Callable[..., Array]) -> list[Method]:
         require_symmetric(x, out)
         (low, high), gain = x.values[[0, -1]], F32.type(65536) / np.ptp(out.values)
         with np.errstate(all="ignore"):
-            return (interpolated(lambda t: function(t, out, *numbers), low, high, gain),)
+            return (_interpolated(lambda t: function(t, out, *numbers), low, high, gain),)
 
     bytes_ = storages.replace("int16", "").strip()
     return [by_table(alike(bytes_, 1), "float32, ties away", narrow)] * bool(bytes_) + [
-        Method("int16 int16", "An interpolated table", wide, lambda x, knots: looked_up(knots, x), "knots", tables=1)
+        Method("int16 int16", "An interpolated table", wide, lambda x, knots: _looked_up(knots, x), "knots", tables=1)
     ] * ("int16" in storages)
 
 
 def _abs(x: Side, out: Side) -> Array:
-    return scaled(abs(x.steps), x.scale / out.scale)
+    return _scaled(abs(x.steps), x.scale / out.scale)
 
 
 def _sqrt(x: Side, out: Side) -> Array:
@@ -84,13 +84,13 @@ def _sqrt(x: Side, out: Side) -> Array:
 
 def _inverse_root(n: Expr) -> tuple[Expr, Expr]:
     """As a multiplier and a right shift. The int64 is brought into 1/4..1, in Q3.28, for five of Newton's steps."""
-    pairs = ((30 - top_bit(e.at_least(n, 1))) >> 1) - 1
+    pairs = ((30 - _top_bit(e.at_least(n, 1))) >> 1) - 1
     within = (e.at_least(n, 1) << e.at_least(pairs * 2, 0)) >> e.at_least(pairs * -2, 0)
     half, x = ((within >> 1) + 1) >> 1, e.constant(1 << 28, I64)
     for _ in range(5):
-        cube = e.at_most(times(times(x, x), x) << 6, INT32_MAX)
-        x = (times(x, 3 << 27) - times(half, cube)) << 3
-    multiplier = times(x, _ROOT_HALF) << e.at_least(pairs - 11, 0)
+        cube = e.at_most(_times(_times(x, x), x) << 6, INT32_MAX)
+        x = (_times(x, 3 << 27) - _times(half, cube)) << 3
+    multiplier = _times(x, _ROOT_HALF) << e.at_least(pairs - 11, 0)
     return e.select(n > 1, multiplier, INT32_MAX), e.at_least(11 - pairs, 0)
 
 
@@ -120,28 +120,28 @@ def _of_quotient(a: Side, b: Side, out: Side) -> tuple[Array, Array]:
 def _quotient(a: Expr, b: Expr, multiplier: Expr, shift: Expr) -> Expr:
     """The dividend is shifted to fill 32 bits, and multiplied by the reciprocal of the divisor's size."""
     a, b = e.select(b < 0, -a, a).to(I64), e.at_least(abs(b), 1).to(I64)
-    top, room = top_bit(b), 31 - top_bit(e.at_least(abs(a) * 2 - (a < 0).to(I64), 1))
-    found = times(a * (e.constant(1, I64) << room), reciprocal(b << 30 - top))
+    top, room = _top_bit(b), 31 - _top_bit(e.at_least(abs(a) * 2 - (a < 0).to(I64), 1))
+    found = _times(a * (e.constant(1, I64) << room), _reciprocal(b << 30 - top))
     return _multiplied(found, multiplier, e.at_most(shift.to(I64) + top + room, 62))
 
 
 def _logarithm(total: Expr) -> Expr:
     """From Q12.19, at least 1, to Q5.26: a multiple of half of log 2, and a rational function about 2**-0.25."""
-    top, lower, fourth = top_bit(total), top_bit(times(total, _ROOT_HALF)), 2**0.25
-    rest = e.at_most(e.at_most(times(total << 30 - top, _ROOT_HALF) << 1, total << 30 - lower), INT32_MAX)
+    top, lower, fourth = _top_bit(total), _top_bit(_times(total, _ROOT_HALF)), 2**0.25
+    rest = e.at_most(e.at_most(_times(total << 30 - top, _ROOT_HALF) << 1, total << 30 - lower), INT32_MAX)
     power = e.at_least(top * 4 - 75, lower * 4 - 73) * (1 << 23)
-    middle, gap = (rest + (fraction(1 / fourth) + 1)) >> 1, (rest - fraction(1 / fourth)) * 2
-    square = times(gap, gap)
-    above = times(gap, rest) + times(times(gap, square), fraction(11 / 240 * fourth))
-    factor = gap + fraction(2 / fourth - fourth) + times(square, fraction(fourth / 20))
-    below = times(middle, factor) + times(gap, fraction(fourth / 4))
-    ratio = times(fixedpoint.shift_half_away(above, e.constant(6, I64)), reciprocal((below + (1 << 31)) >> 1))
-    return (times(power, fraction(math.log(2))) + ratio) * 2
+    middle, gap = (rest + (_fraction(1 / fourth) + 1)) >> 1, (rest - _fraction(1 / fourth)) * 2
+    square = _times(gap, gap)
+    above = _times(gap, rest) + _times(_times(gap, square), _fraction(11 / 240 * fourth))
+    factor = gap + _fraction(2 / fourth - fourth) + _times(square, _fraction(fourth / 20))
+    below = _times(middle, factor) + _times(gap, _fraction(fourth / 4))
+    ratio = _times(fixedpoint.shift_half_away(above, e.constant(6, I64)), _reciprocal((below + (1 << 31)) >> 1))
+    return (_times(power, _fraction(math.log(2))) + ratio) * 2
 
 
 def _of_log_softmax(x: Side, out: Side) -> tuple[Array, Array]:
     require_grid(out, 1 / 16, out.storage.high)
-    exponents, powers = distances(x, 1)
+    exponents, powers = _distances(x, 1)
     return powers, np.where(exponents > 0, INT32_MIN, exponents).astype(I32)
 
 

@@ -24,35 +24,35 @@ def shortened(multiplier: Array) -> Array:
     return np.minimum((multiplier.astype(I64) + (1 << 15)) >> 16, _HIGH)
 
 
-def times(a: Any, b: Any, bits: int = 31) -> Any:
+def _times(a: Any, b: Any, bits: int = 31) -> Any:
     """The product of int64 arrays or expressions, one of them with so many bits of fraction. Ties go up."""
     return (a * b + (1 << bits - 1)) >> bits
 
 
-def _halved(x: Array, count: int) -> Array:
+def _halved(x: Array, times: int) -> Array:
     """Ties go away from zero."""
-    return (x + (1 << count - 1) - (x < 0)) >> count if count else x
+    return (x + (1 << times - 1) - (x < 0)) >> times if times else x
 
 
-def scaled(x: Array, ratio: Array) -> Array:
+def _scaled(x: Array, ratio: Array) -> Array:
     multiplier, shift = map(int, split_multiplier(ratio))
     require(shift > -16, "a finer input, or a coarser result")
-    return _halved(times(x << max(-shift, 0), multiplier), max(shift, 0))
+    return _halved(_times(x << max(-shift, 0), multiplier), max(shift, 0))
 
 
-def fraction(value: float, bits: int = 31) -> int:
+def _fraction(value: float, bits: int = 31) -> int:
     return round(value * 2**bits)
 
 
 def _leaky_relu(x: Side, out: Side, slope: Array) -> Array:
     require_symmetric(*[x, out] * (x.storage.bits == 16))
-    below = scaled(x.steps, abs(x.scale.astype(F64) * slope / out.scale)) * (-1 if slope < 0 else 1)
-    return np.where(x.steps < 0, below, scaled(x.steps, x.scale.astype(F64) / out.scale))
+    below = _scaled(x.steps, abs(x.scale.astype(F64) * slope / out.scale)) * (-1 if slope < 0 else 1)
+    return np.where(x.steps < 0, below, _scaled(x.steps, x.scale.astype(F64) / out.scale))
 
 
 def _relu(x: Side, out: Side) -> Array:
     """The activation does the rest."""
-    return scaled(x.steps, x.scale.astype(F64) / out.scale)
+    return _scaled(x.steps, x.scale.astype(F64) / out.scale)
 
 
 def _hardswish(x: Side, out: Side) -> Array:
@@ -62,10 +62,10 @@ def _hardswish(x: Side, out: Side) -> Array:
     require(shift >= 0, "a result whose scale is above 1/128 of the input's")
     gate_multiplier, gate_shift = split_multiplier(fine_scale / F32.type(3 / 32768))
     gate = np.clip(fine << max(-int(gate_shift) - 1, 0), _LOW, _HIGH)
-    gate = times(gate, shortened(gate_multiplier), 15)
+    gate = _times(gate, shortened(gate_multiplier), 15)
     gate = np.clip(gate << 1, _LOW, _HIGH) if gate_shift < 0 else _halved(gate, int(gate_shift))
     require(max(shift, gate_shift) < 16, "scales nearer to each other, and to 1")
-    product = ((gate - _LOW) >> 1) * times(fine, shortened(multiplier), 15)
+    product = ((gate - _LOW) >> 1) * _times(fine, shortened(multiplier), 15)
     return _halved(np.sign(product) * (abs(product) >> 15), int(shift))
 
 
@@ -98,34 +98,34 @@ def _wide_sigmoid(x: Side, out: Side, is_tanh: bool) -> Array:
         shift = next((n for n in range(31) if real * 2**n > _HIGH / 2), 31)
         multiplier = int(real * 2**shift)
     require(0 < multiplier < 1 << 16 and shift < 31, "an input whose scale lies in 1.3e-9..5")
-    fine, bits = (x.steps * multiplier + (1 << shift >> 1)) >> shift, 9 - is_tanh
-    index, rest, table = abs(fine) >> bits, abs(fine) & (1 << bits) - 1, _sigmoids()
+    scaled, bits = (x.steps * multiplier + (1 << shift >> 1)) >> shift, 9 - is_tanh
+    index, rest, table = abs(scaled) >> bits, abs(scaled) & (1 << bits) - 1, _sigmoids()
     first, second = (table[np.minimum(index + i, 255)] for i in (0, 1))
     found = np.where(index < 255, (first << bits) + rest * (second - first), 0xFFFF << 8 if is_tanh else _HIGH << 10)
     if is_tanh:
-        return (np.where(fine < 0, (1 << 23) - found - 1, found - (1 << 23)) + (1 << 7)) >> 8
-    return (np.where(fine < 0, (1 << 25) - found - 1, found) + (1 << 9)) >> 10
+        return (np.where(scaled < 0, (1 << 23) - found - 1, found - (1 << 23)) + (1 << 7)) >> 8
+    return (np.where(scaled < 0, (1 << 25) - found - 1, found) + (1 << 9)) >> 10
 
 
 def _exp(x: Array) -> Array:
     """From Q5.26 at most 0 to Q0.31: a series about -1/8 for the last quarter, and a factor for each higher bit."""
     within = (x & (1 << 24) - 1) - (1 << 24)
-    t, centre = (within << 5) + (1 << 28), fraction(math.exp(-1 / 8))
-    square = times(t, t)
-    higher = times(_halved(times(square, square), 2) + times(square, t), fraction(1 / 3))
-    found = np.minimum(centre + times(centre, t + _halved(higher + square, 1)), INT32_MAX)
+    t, centre = (within << 5) + (1 << 28), _fraction(math.exp(-1 / 8))
+    square = _times(t, t)
+    higher = _times(_halved(_times(square, square), 2) + _times(square, t), _fraction(1 / 3))
+    found = np.minimum(centre + _times(centre, t + _halved(higher + square, 1)), INT32_MAX)
     for power in range(-2, 5):
-        found = np.where((within - x) >> 26 + power & 1, times(found, fraction(math.exp(-(2.0**power)))), found)
+        found = np.where((within - x) >> 26 + power & 1, _times(found, _fraction(math.exp(-(2.0**power)))), found)
     return np.where(x == 0, INT32_MAX, found)
 
 
-def distances(x: Side, beta: Array | float) -> tuple[Array, Array]:
+def _distances(x: Side, beta: Array | float) -> tuple[Array, Array]:
     """For each distance below a row's greatest code: its exponent in Q5.26, and its power. Far ones give 1 and 0."""
     real = min(float(beta) * float(x.scale) * 2**26, INT32_MAX)
     require(real > 1, "a scale times beta above 2**-26")
     (multiplier, shift), below = map(int, split_multiplier(np.array(real))), np.arange(256)
     is_near = below <= (31 << 26) >> -shift
-    exponents = times(-below * is_near << -shift, multiplier)
+    exponents = _times(-below * is_near << -shift, multiplier)
     return np.where(is_near, exponents, 1), (_exp(exponents) * is_near).astype(I32)
 
 
@@ -134,20 +134,20 @@ def _of_softmax(x: Side, out: Side, beta: Array) -> tuple[Array]:
     require(
         abs(out.scale / usual - 1) <= 1e-3 and out.offset == lowest, f"a result of scale {usual} and offset {lowest}"
     )
-    return distances(x, beta)[1:]
+    return _distances(x, beta)[1:]
 
 
-def top_bit(x: Expr) -> Expr:
+def _top_bit(x: Expr) -> Expr:
     """Of a positive int64."""
     guess = ((e.bits_of(x.to(F32)) >> 23) - 127).to(I64)
     return guess - (x < e.constant(1, I64) << guess).to(I64)
 
 
-def reciprocal(half: Expr) -> Expr:
+def _reciprocal(half: Expr) -> Expr:
     """Of a number in 1..2, from its half, by three of Newton's steps. Both are in Q0.31."""
-    inverse = times(half, -fraction(32 / 17, 29)) + fraction(48 / 17, 29)
+    inverse = _times(half, -_fraction(32 / 17, 29)) + _fraction(48 / 17, 29)
     for _ in range(3):
-        inverse += times(inverse, (1 << 29) - times(half, inverse)) << 2
+        inverse += _times(inverse, (1 << 29) - _times(half, inverse)) << 2
     return e.at_most(inverse << 1, INT32_MAX)
 
 
@@ -155,12 +155,12 @@ def _softmax(bits: int, x: Expr, fold: Folder, powers: Table) -> Expr:
     """The sum, in Q12.19, is brought into 1..2."""
     power = powers(fold(e.at_least, x) - x).to(I64)
     total = fold(e.add, (power + (1 << 11)) >> 12)
-    top = top_bit(total)
+    top = _top_bit(total)
     half = (total << 30 - e.at_most(top, 30)) >> e.at_least(top - 30, 0)
-    return fixedpoint.shift_half_up(times(reciprocal(half), power), top + 12 - bits)
+    return fixedpoint.shift_half_up(_times(_reciprocal(half), power), top + 12 - bits)
 
 
-def interpolated(function: Callable[[Array], Array], low: Any, high: Any, gain: Any = 32768) -> Array:
+def _interpolated(function: Callable[[Array], Array], low: Any, high: Any, gain: Any = 32768) -> Array:
     """513 values times `gain`, each moved by half of the error that interpolation would make beside it.
 
     They are computed in the type of `low` and `high`.
@@ -173,7 +173,7 @@ def interpolated(function: Callable[[Array], Array], low: Any, high: Any, gain: 
     return np.clip(np.append(half_away(exact[:-1]) - half_away(error / 2), last), _LOW, _HIGH).astype(I32)
 
 
-def looked_up(table: Table, x: Expr) -> Expr:
+def _looked_up(table: Table, x: Expr) -> Expr:
     x = e.clamp(x, _LOW, _HIGH).to(I32)
     first, second = (table((x >> 7) + i) for i in (256, 257))
     return (first + (((second - first) * (x & 127) + 64) >> 7)).to(I64)
@@ -182,15 +182,15 @@ def looked_up(table: Table, x: Expr) -> Expr:
 def _of_wide_softmax(x: Side, out: Side, beta: Array) -> tuple[Array, ...]:
     require_symmetric(x, out)
     require(abs(out.scale * 32768 - 1) <= 1e-3, "a result of scale 1/32768")
-    tables = interpolated(np.exp, -10, 0), interpolated(lambda x: 1 / (1 + x), 0, 1)
+    tables = _interpolated(np.exp, -10, 0), _interpolated(lambda x: 1 / (1 + x), 0, 1)
     return (*tables, *split_multiplier(x.scale.astype(F64) * beta / (10 / 65535)))
 
 
 def _wide_softmax(x: Expr, fold: Folder, powers: Table, inverses: Table, multiplier: Expr, shift: Expr) -> Expr:
-    power = looked_up(powers, fixedpoint.multiply(x - fold(e.at_least, x), multiplier, shift, "gemmlowp") + _HIGH)
+    power = _looked_up(powers, fixedpoint.multiply(x - fold(e.at_least, x), multiplier, shift, "gemmlowp") + _HIGH)
     total = fold(e.add, power)
-    top = e.at_most(top_bit(total), 30)
-    inverse = looked_up(inverses, (((total << 30 - top) + (1 << 13)) >> 14) - (3 << 15))
+    top = e.at_most(_top_bit(total), 30)
+    inverse = _looked_up(inverses, (((total << 30 - top) + (1 << 13)) >> 14) - (3 << 15))
     return fixedpoint.shift_half_up(power * inverse, top)
 
 

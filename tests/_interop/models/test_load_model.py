@@ -147,6 +147,8 @@ def samples(model, count):
     rng = np.random.default_rng(0)
 
     def drawn(x):
+        if x.qtype is None and len(x.shape) > 1:  # tokens, of which negative ones count from the end
+            return rng.integers(-100, 100, (count, *x.shape), x.storage)
         if x.qtype is None:  # the shape of a result
             return np.tile(np.int32(model.layers[0].outputs[0].shape), (count, 1))
         if x.storage == "float32":
@@ -165,9 +167,10 @@ def check(model, content, count):
     batches = samples(model, count)
     ours = model.tensors(*joined(batches))
     theirs = models.every_tensor(content, list(ours), *batches)
+    folded = {x.name for layer in model.layers for x in layer.outputs if x.codes is not None}
     for name, found in ours.items():
-        if isinstance(found, qa.QArray):
-            np.testing.assert_array_equal(found.codes, theirs[name], name, strict=True)
+        if name not in folded:
+            np.testing.assert_array_equal(getattr(found, "codes", found), theirs[name], name, strict=True)
     return ours, theirs
 
 
@@ -189,7 +192,7 @@ def test_on_a_device(opencl, tmp_path):
     check(loaded(tmp_path, content := mobile(Network("int8"))), content, 19)
 
 
-@pytest.mark.parametrize("path", sorted(SHARED.glob("*.tflite")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(SHARED.rglob("*.tflite")), ids=lambda path: path.stem)
 def test_published_models(host, path):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -197,7 +200,7 @@ def test_published_models(host, path):
     if "lstm" in path.name:
         assert "layer 0, UNIDIRECTIONAL_SEQUENCE_LSTM" in str(caught[0].message)
     else:
-        check(model, path.read_bytes(), 5)
+        check(model, path.read_bytes(), 1 if "deeplab" in path.name else 5)
 
 
 @pytest.fixture
@@ -245,16 +248,72 @@ def test_compare_with_some_tensors_as_flat_dumps(host, model):
 
 def test_an_operator_that_is_lacking_is_named(host, tmp_path):
     net = Network("int8")
-    x = net.add("ELU", [net.add("RELU", [net.input(net.grid(), (1, 5))], net.grid())], net.grid(), shape=(1, 5))
-    with pytest.warns(UserWarning, match="layer 1, ELU"):
+    x = net.add(
+        "LOCAL_RESPONSE_NORMALIZATION",
+        [net.add("RELU", [net.input(net.grid(), (1, 5))], net.grid())],
+        net.grid(),
+        shape=(1, 5),
+    )
+    with pytest.warns(UserWarning, match="layer 1, LOCAL"):
         model = loaded(tmp_path, net.finished(net.squashed("TANH", x)))
     theirs = {layer.name: np.zeros((4, 5), np.int8) for layer in model.layers[1:]}
     theirs[model.layers[0].name] = model.layers[0](np.ones((1, 5))).codes
     assert "Not compared: layers 1, 2" in repr(model.compare(np.ones((1, 5)), theirs))
     assert "lacks" in repr(model) and model.layers[2](np.zeros((3, 5))).shape == (3, 5)
     for run in (model, model.tensors, model.layers[1]):
-        with pytest.raises(ValueError, match="layer 1, ELU"):
+        with pytest.raises(ValueError, match="layer 1, LOCAL"):
             run(np.zeros((1, 5)))
+
+
+def test_codes_that_were_not_checked_never_read_as_agreement(host, tmp_path):
+    net = Network("int8")
+    x = net.add("RELU", [net.input(net.grid(), (1, 5))], net.grid())
+    x = net.add("LOCAL_RESPONSE_NORMALIZATION", [x], net.grid(), shape=(1, 5))
+    with pytest.warns(UserWarning, match="layer 1"):
+        model = loaded(tmp_path, net.finished(net.squashed("TANH", x)))
+    x, (relu, lacking, tanh) = np.ones((1, 5), np.int8), model.layers
+    right = {relu.name: relu(x).codes}
+    for more, first, words in (
+        ({lacking.name: x, tanh.name: tanh(x).codes}, lacking, "lacks this operator"),
+        ({tanh.name: x}, tanh, "neither given nor computed"),
+        ({lacking.name: x[:, 1:]}, lacking, "lacks this operator"),
+    ):
+        found = model.compare(x, right | more)
+        assert found.first is first and words in found.cause and words in found.skipped[first]
+        assert "No compared layer differs" not in repr(found) and f"Could not check layer {first.index}" in repr(found)
+    assert model.compare(x, right).first is None
+    assert model.compare(x, right | {lacking.name: x, tanh.name: ~tanh(x).codes}).first is tanh
+
+
+def test_a_misspelt_name_and_an_empty_batch_do_not_read_as_agreement(host, model):
+    (x,) = joined(samples(model, 2))
+    theirs, last = model.tensors(x), model.layers[-1]
+    del theirs[model.layers[3].name]
+    assert model.compare(x, theirs | {"scratch": 0}).first is None
+    theirs["misspelt"] = theirs.pop(last.name)
+    assert model.compare(x, theirs).first is last
+    with pytest.raises(ValueError, match="no samples"):
+        model.compare(x[:0], model.tensors(x[:0]))
+
+
+def test_compare_blames_each_kind_of_layer(host, tmp_path):
+    """A wrong code before the root is one that the root refuses."""
+    net, positive = Network("int8"), qa.QType("int8", 0.02, -100)
+    folded = net.add("QUANTIZE", [qa.quantize(net.rng.uniform(0, 1, (9, 4)), "float32")], positive)
+    x = net.add("GATHER", [folded, net.add("ABS", [net.input("int32", (1, 6))], "int32")], positive, "Gather")
+    x = net.add("RSQRT", [x], positive)
+    net.add("LESS", [x, qa.quantize(1.5, positive)], "bool")
+    x = net.add("SIN", [net.add("DEQUANTIZE", [x], "float32")], "float32")
+    model = loaded(tmp_path, content := net.finished(net.add("ARG_MAX", [x, [-1]], "int32", "ArgMax", outputType=2)))
+    tokens = net.rng.integers(-8, 9, (3, 1, 6), np.int32)
+    theirs = models.every_tensor(content, [layer.name for layer in model.layers], tokens)
+    assert model.compare(tokens, theirs).first is None
+    for layer in model.layers:
+        wrong = theirs[layer.name].copy()
+        wrong.flat[1] = not wrong.flat[1] if wrong.dtype == bool else -128
+        assert model.compare(tokens, theirs | {layer.name: wrong}).first is layer
+    name = model.layers[-2].name
+    assert model.compare(tokens, theirs | {name: np.nextafter(theirs[name], np.float32(9))}).first is None
 
 
 def test_weights_of_scale_zero(host, tmp_path):

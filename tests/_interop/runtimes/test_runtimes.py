@@ -18,11 +18,12 @@ from peers import theirs
 from truth import untraced
 
 import qarray as qa
+from qarray._interop.runtimes import litert_elementary
 from qarray._interop.runtimes.method import UnknownError
 from qarray._interop.runtimes.table import RUNTIMES
 
 F32 = np.float32
-IN_MODELS = ("relu", "concatenate", "resize")
+IN_MODELS = ("relu", "concatenate", "resize", "sum", "squared_difference", *litert_elementary.METHODS)
 CELLS = [
     (name, op, types)
     for name, runtime in RUNTIMES.items()

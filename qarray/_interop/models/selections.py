@@ -94,6 +94,17 @@ def _gather_nd(given: Operands) -> Array:
     return _taken(x, 1, *np.moveaxis(places, -1, 0))
 
 
+def moving_slice(given: Operands) -> Array:
+    """A slice whose beginning comes at run time."""
+    (x,), starts, sizes = _alike(given, 0), given.codes(1), given.numbers(2)
+    if not starts.shape[1:] == (len(sizes),) == (x.ndim - 1,) or not all(
+        0 <= n <= m for n, m in zip(sizes, x.shape[1:])
+    ):
+        raise ValueError(f"with a beginning that is not a constant, sizes of {sizes} do not fit shape {x.shape[1:]}")
+    firsts = starts.T.reshape(len(sizes), len(starts), *[1] * len(sizes))
+    return _taken(x, 1, *(first + run for first, run in zip(firsts, np.ix_(*map(range, sizes)))))
+
+
 def _embedding(given: Operands) -> Array:
     """A quantized table may give floats, with a scale for each row."""
     places, table = given.codes(0), given.tensor(1)
