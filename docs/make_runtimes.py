@@ -11,7 +11,8 @@ from qarray._interop.runtimes.table import RUNTIMES
 
 PAGE = Path(__file__).with_name("runtimes.md")
 LABELS = {"relu": "ReLU, in models", "concatenate": "Joining, in models", "resize": "Bilinear resizing, in models"}
-LABELS |= {op: f"`{op}`, in models" for op in ["sum", "abs", "sqrt", "rsqrt", "exp", "log", "elu", "gelu", "l2_normalize", "log_softmax"]}
+IN_MODELS = "sum abs sqrt rsqrt exp log elu gelu l2_normalize log_softmax"
+LABELS |= {op: f"`{op}`, in models" for op in IN_MODELS.split()}
 
 
 def cell(methods: Sequence[Method]) -> str:

@@ -65,9 +65,9 @@ class Builder:
 
     def add(self, operator, inputs, result, table=None, shape=(), **options):
         """Inputs that are not indices are constants. A list of results gives a list."""
-        number = getattr(schema.BuiltinOperator, operator)
+        number, version = getattr(schema.BuiltinOperator, operator), 2 if operator == "BROADCAST_TO" else 1
         self.model.operatorCodes.append(
-            filled("OperatorCode", builtinCode=number, deprecatedBuiltinCode=min(number, 127))
+            filled("OperatorCode", builtinCode=number, deprecatedBuiltinCode=min(number, 127), version=version)
         )
         inputs = [-1 if x is None else x if type(x) is int else self.constant(x) for x in inputs]
         outputs = [self.tensor(kind, shape) for kind in (result if type(result) is list else [result])]

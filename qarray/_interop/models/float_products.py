@@ -38,9 +38,10 @@ def _dynamic(x: Array, axes: Shape, is_asymmetric: bool) -> tuple[Array, Array]:
     if not is_asymmetric:
         reach = np.where(high > low, np.maximum(high, -low), F32.type(127))
         return half_away(x * (127 / reach)).astype(F64), reach / 127
-    exact = np.where(high > low, (high.astype(F64) - low) / 255, 1)
-    offset, scale = half_away(-128 - low / exact).astype(F32), exact.astype(F32)
-    return (np.clip(half_away(offset + x * (1 / scale)), -128, 127) - offset).astype(F64), scale
+    scale = np.where(high > low, (high - low) / 255, 1)
+    below, above = low * (1 / scale), high * (1 / scale)
+    offset = half_away(np.where(128 - below < 127 + above, -128 - below, 127 - above))
+    return (np.clip(offset + half_away(x * (1 / scale)), -128, 127) - offset).astype(F64), scale
 
 
 def _factors(
@@ -106,7 +107,8 @@ def _convolution(is_depthwise: bool, given: Operands) -> Array:
     terms = ((tap[..., k::depth, None], w[:, :, i, k]) for i, tap in enumerate(taps) for k in range(depth))
     sums = _added(np.zeros((*taps[0].shape[:3], *w.shape[:2]), x.dtype), terms)
     sums = sums.reshape(*sums.shape[:3], filters).astype(F32)
-    return _biased(given, _split(sums * (w_scale * scale) if is_depthwise else sums * w_scale * scale, images), 2)
+    scaled = sums * w_scale * scale if is_asymmetric and not is_depthwise else sums * (w_scale * scale)
+    return _biased(given, _split(scaled, images), 2)
 
 
 def _transposed(given: Operands) -> Array:

@@ -53,8 +53,18 @@ def _floor_quotient(a: Array, b: Array) -> Array:
     return np.floor(a.astype(F64) / b).astype(F32) if a.dtype.kind == "f" else a // b
 
 
-def _power(a: Array, b: Array) -> Array:
-    return from_c("powf", a, b) if a.dtype.kind == "f" else a**b
+def _power(given: Operands) -> Array:
+    """One whole exponent for all is taken by squaring."""
+    a, b = given.aligned(given.plain(0, "fi"), given.plain(1, "fi"))
+    if a.dtype.kind != "f":
+        return a**b
+    is_one = given.tensor(1).codes is not None and b.size == 1 and given.tensor(0).shape != given.tensor(1).shape
+    if not is_one or b.item() < 1 or not b.item().is_integer():
+        return from_c("powf", a, b)
+    found = a
+    for bit in f"{int(b.item()):b}"[1:]:
+        found = found * found * a if bit == "1" else found * found
+    return found
 
 
 def _sigmoid(x: Array) -> Array:
@@ -120,7 +130,7 @@ OPERATORS: dict[str, Callable[[Operands], Array]] = {
     "DIV": _dividing(_quotient),
     "FLOOR_DIV": _dividing(_floor_quotient),
     "FLOOR_MOD": _dividing(np.mod),
-    "POW": _each(_power, "fi", 2),
+    "POW": _power,
     "SQUARED_DIFFERENCE": _each(lambda a, b: np.square(a - b), "fi", 2),
     "PRELU": _each(lambda x, slope: np.where(x >= 0, x, x * slope), "f", 2),
     "ADD_N": _add_n,

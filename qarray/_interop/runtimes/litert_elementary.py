@@ -75,7 +75,7 @@ def _tabulated(storages: str, function: Callable[..., Array]) -> list[Method]:
 
 
 def _abs(x: Side, out: Side) -> Array:
-    return _scaled(abs(x.steps), x.scale / out.scale)
+    return _scaled(abs(x.steps), x.scale.astype(F64) / out.scale)
 
 
 def _sqrt(x: Side, out: Side) -> Array:
@@ -95,7 +95,7 @@ def _inverse_root(n: Expr) -> tuple[Expr, Expr]:
 
 
 def _of_rsqrt(x: Side, out: Side) -> tuple[Array, Array]:
-    return split_multiplier(1 / (np.sqrt(x.scale) * out.scale).astype(F64))
+    return split_multiplier(1 / (np.sqrt(x.scale.astype(F64)) * out.scale))
 
 
 def _narrow_rsqrt(x: Expr, multiplier: Expr, shift: Expr) -> Expr:
@@ -109,12 +109,14 @@ def _of_unit_rows(x: Side, out: Side) -> tuple[()]:
     return ()
 
 
-def _unit_rows(x: Expr, fold: Folder) -> Expr:
-    return _multiplied(x * 128, *_inverse_root(fold(e.add, (x * x).to(I64))))
+def _unit_rows(early: int, x: Expr, fold: Folder) -> Expr:
+    """Of the 7 bits of the result's fraction, so many are gained before the product, and the rest after it."""
+    multiplier, shift = _inverse_root(fold(e.add, (x * x).to(I64)))
+    return _multiplied(x * (1 << early), multiplier, shift - (7 - early))
 
 
 def _of_quotient(a: Side, b: Side, out: Side) -> tuple[Array, Array]:
-    return split_multiplier(a.scale / (b.scale * out.scale))
+    return split_multiplier(a.scale / (b.scale.astype(F64) * out.scale))
 
 
 def _quotient(a: Expr, b: Expr, multiplier: Expr, shift: Expr) -> Expr:
@@ -163,7 +165,10 @@ METHODS = {
     "elu": _tabulated("int8", lambda x, out: elu(x)),
     "gelu": _tabulated("int8 uint8 int16", lambda x, out, is_approximate: gelu(x, is_approximate)),
     "divide": [Method(alike("int8 uint8 int16", 2), "Fixed point", _of_quotient, _quotient, "multiplier shift")],
-    "l2_normalize": [Method(alike("int8 uint8", 1), "Fixed point", _of_unit_rows, _unit_rows)],
+    "l2_normalize": [
+        Method(types, "Fixed point", _of_unit_rows, functools.partial(_unit_rows, early))
+        for types, early in (("int8 int8", 0), ("uint8 uint8", 7))
+    ],
     "log_softmax": [
         Method(alike("int8 uint8", 1), "Fixed point", _of_log_softmax, _log_softmax, "powers exponents", tables=2)
     ],

@@ -159,8 +159,14 @@ def quotient(net, name):
     kind = net.kind()
     b, zero = net.codes(kind, (COUNT, *net.pick(net.shape, net.shape[1:]))), getattr(kind, "offset", 0)
     b[b == zero] = zero + 1
+    x, result = net.given(), net.kind(net.pick(1, 8, 60))
+    if net.storage in CODED:  # LiteRT's shift overflows where a quotient is under two steps
+        a, grid = net.batches[0], net.graph.tensors[x].quantization
+        steps = abs(a - grid.zeroPoint[0]).min(1 if a.ndim > b.ndim else ())
+        a[a == grid.zeroPoint[0]] += 1
+        b[steps * grid.scale[0] < 2 * abs(b.astype(int) - zero) * kind.scale * result.scale] = zero + 1
     options = {"table": "Div", **net.fused()} if name == "DIV" else {}
-    return net.add(name, [net.given(), net.fed(kind, b)], net.kind(net.pick(1, 8, 60)), **options)
+    return net.add(name, [x, net.fed(kind, b)], result, **options)
 
 
 @cases("POW", "float32 int32")
@@ -338,7 +344,7 @@ def matmul(net, name):
     left, right = (2, 3, *(5, 19)[:: 1 - 2 * options["adjX"]]), (19, 4)[:: 1 - 2 * options["adjY"]]
     if net.storage == "dynamic":
         return net.add(
-            name, [net.given("float32", left), net.weights(right, None)], "float32", "BatchMatMul", **options
+            name, [net.given("float32", left[1:]), net.weights(right, None)], "float32", "BatchMatMul", **options
         )
     b = net.either("float32" if net.storage == "float32" else qa.QType("int8", 0.03), (*net.pick((), (3,)), *right))
     return net.add(name, [net.given(shape=left), b], net.kind(60), "BatchMatMul", **options)
@@ -438,6 +444,13 @@ def test_types_that_have_no_kernel_are_named_on_loading(host, tmp_path, operator
     net = Drawn("int8", 0)
     with pytest.warns(UserWarning, match=f"{operator} .*int8"):
         loaded(tmp_path, net.finished(net.add(operator, [net.given()] * 2, net.kind(storage=result))))
+
+
+def test_small_quotients_are_right(host, tmp_path):
+    net, grid, result = Drawn("int8", 0), qa.QType("int8", 0.05), qa.QType("int8", 0.3)
+    a, b = np.int8(np.meshgrid(range(-128, 128), range(1, 128)))
+    model = loaded(tmp_path, net.finished(net.add("DIV", [net.input(grid, a.shape) for _ in "ab"], result, "Div")))
+    assert abs(model(a, b).codes - np.clip(a / b / 0.3, -128, 127)).max() < 0.76
 
 
 def composite(is_endless):
