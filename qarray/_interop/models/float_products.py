@@ -84,7 +84,7 @@ def _taps(given: Operands, x: Array, size: Shape, fill: float = 0) -> list[Array
     geometry, dilation = given.geometry(), given.dilation(size)
     window = window_on(x.shape, image_axes(x.shape, "NHWC"), size, geometry["stride"], geometry["padding"], dilation)
     padded = np.pad(x, [(0, 0), *window.padding, (0, 0)], constant_values=fill)
-    views = np.lib.stride_tricks.sliding_window_view(padded, window.reach, (1, 2))  # type: ignore[call-overload]
+    views = np.lib.stride_tricks.sliding_window_view(padded, window.reach, (1, 2))
     views = views[:, :: window.stride[0], :: window.stride[1], :, :: dilation[0], :: dilation[1]]
     return [views[..., i, j] for i, j in np.ndindex(size if len(x) else (1, 1))]
 
@@ -112,17 +112,18 @@ def _convolution(is_depthwise: bool, given: Operands) -> Array:
 
 
 def _transposed(given: Operands) -> Array:
-    """Each result takes the input's pixels in order, and so the window's places backwards."""
-    images, w, shape = given.plain(2, "f"), given.plain(1, "f")[0], given.result_shape(0)
-    x, (down, across), cuts = merged(images, 4), given.geometry()["stride"], given.cuts(images, w.shape[1:3])
-    if given.constant(1).shape[3] != x.shape[3]:
+    """Each result takes the input's pixels in order, and so the window's places backwards. Each term is scaled."""
+    images, w, shape = given.plain(2, "f"), given.constant(1), given.result_shape(0)
+    x, _, scale, w_scale = _factors(given, merged(images, 4), (1, 2, 3), 0, True)
+    (down, across), cuts = given.geometry()["stride"], given.cuts(images, w.shape[1:3])
+    if w.shape[3] != x.shape[3]:
         raise ValueError(f"weights of shape {w.shape} do not fit {x.shape[3]} channels")
     sides = [n + before + max(after, 0) for n, (before, after) in zip(shape[1:3], cuts)]
     given.check_size("result", [*sides, len(w)])
     sums = np.zeros((len(x), *sides, len(w)), F32)
     for i, j in reversed(list(np.ndindex(w.shape[1:3]))):
         reached = sums[:, i::down, j::across][:, : x.shape[1], : x.shape[2]]
-        _added(reached, ((x[..., k, None], w[:, i, j, k]) for k in range(x.shape[3])))
+        _added(reached, ((x[..., k, None].astype(F32) * w[:, i, j, k] * w_scale, scale) for k in range(x.shape[3])))
     return _biased(given, _split(sums[:, cuts[0][0] :, cuts[1][0] :][:, : shape[1], : shape[2]], images), 3)
 
 

@@ -131,7 +131,7 @@ def _update(given: Operands) -> Array:
         raise ValueError(f"an update of shape {update.shape[1:]} does not fit shape {x.shape[1:]}")
     found = x.copy()
     for i, firsts in enumerate(np.clip(starts, 0, np.subtract(x.shape, update.shape)[1:])):
-        found[(i, *(slice(first, first + n) for first, n in zip(firsts, update.shape[1:])))] = update[i]
+        found[i][tuple(slice(first, first + n) for first, n in zip(firsts, update.shape[1:]))] = update[i]
     return found
 
 

@@ -77,7 +77,7 @@ def _in_order(ufunc: np.ufunc, x: Array) -> Array:
     return ufunc.accumulate(x, -1)[..., -1:] if x.shape[-1] else ufunc.reduce(x, -1, keepdims=True)
 
 
-def _reducing(function: Callable[[Array], Array], kinds: str = "fi") -> Callable[[Operands], Array]:
+def _reducing(function: Callable[[Array], Any], kinds: str = "fi") -> Callable[[Operands], Array]:
     def operator(given: Operands) -> Array:
         x, axes = given.plain(0, kinds), given.reduced_axes()
         rest = [n for axis, n in enumerate(x.shape) if axis not in axes]

@@ -120,11 +120,17 @@ def _of_quotient(a: Side, b: Side, out: Side) -> tuple[Array, Array]:
 
 
 def _quotient(a: Expr, b: Expr, multiplier: Expr, shift: Expr) -> Expr:
-    """The dividend is shifted to fill 32 bits, and multiplied by the reciprocal of the divisor's size."""
+    """The dividend is shifted to fill 32 bits, and multiplied by the reciprocal of the divisor's size.
+
+    For a quotient of under two steps, the last shift may pass 31. LiteRT does not guard against that, and the processor
+    then drops the shift's upper bits.
+    """
     a, b = e.select(b < 0, -a, a).to(I64), e.at_least(abs(b), 1).to(I64)
     top, room = _top_bit(b), 31 - _top_bit(e.at_least(abs(a) * 2 - (a < 0).to(I64), 1))
     found = _times(a * (e.constant(1, I64) << room), _reciprocal(b << 30 - top))
-    return _multiplied(found, multiplier, e.at_most(shift.to(I64) + top + room, 62))
+    found, shift = _times(found, multiplier.to(I64)), shift.to(I64) + top + room
+    wrapped = (found >> (shift & 31)) + (found > -1).to(I64)
+    return e.select((shift & 32) > 0, wrapped, fixedpoint.shift_half_away(found, shift & 31))
 
 
 def _logarithm(total: Expr) -> Expr:

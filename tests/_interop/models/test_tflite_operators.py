@@ -80,10 +80,10 @@ class Drawn(models.Builder):
     def fused(self):
         return {"fusedActivationFunction": self.pick(0, 0, 1, 2, 3)}
 
-    def weights(self, shape, axis):
+    def weights(self, shape, axis, other=None):
         """Floats, or for "dynamic" the codes that a converter gives beside float inputs."""
         w = F32(self.rng.normal(size=shape))
-        return w if self.storage == "float32" else qa.quantize(w, axis=self.pick(axis, axis, None))
+        return w if self.storage == "float32" else qa.quantize(w, axis=self.pick(axis, axis, other))
 
     def window(self):
         return {"strideH": self.pick(1, 2), "strideW": self.pick(1, 2, 3), "padding": self.pick(0, 1)}
@@ -159,14 +159,8 @@ def quotient(net, name):
     kind = net.kind()
     b, zero = net.codes(kind, (COUNT, *net.pick(net.shape, net.shape[1:]))), getattr(kind, "offset", 0)
     b[b == zero] = zero + 1
-    x, result = net.given(), net.kind(net.pick(1, 8, 60))
-    if net.storage in CODED:  # LiteRT's shift overflows where a quotient is under two steps
-        a, grid = net.batches[0], net.graph.tensors[x].quantization
-        steps = abs(a - grid.zeroPoint[0]).min(1 if a.ndim > b.ndim else ())
-        a[a == grid.zeroPoint[0]] += 1
-        b[steps * grid.scale[0] < 2 * abs(b.astype(int) - zero) * kind.scale * result.scale] = zero + 1
     options = {"table": "Div", **net.fused()} if name == "DIV" else {}
-    return net.add(name, [x, net.fed(kind, b)], result, **options)
+    return net.add(name, [net.given(), net.fed(kind, b)], net.kind(net.pick(1, 8, 60)), **options)
 
 
 @cases("POW", "float32 int32")
@@ -356,17 +350,21 @@ def convolution(net, name):
     if name == "CONV_2D":
         w, table = net.weights((8, *size, net.pick(4, 2) if net.storage == "float32" else 4), 0), "Conv2D"
     else:
-        w = F32(net.rng.normal(size=(1, *size, 8)))
-        w, table = w if net.storage == "float32" else qa.quantize(w, axis=3), "DepthwiseConv2D"
+        w, table = net.weights((1, *size, 8), 3, 3), "DepthwiseConv2D"
     return net.add(name, [net.given("float32", (2, 7, 8, 4)), w, net.codes("float32", 8)], "float32", table, **options)
 
 
-@cases("TRANSPOSE_CONV", "float32")
+@cases("TRANSPOSE_CONV", "float32 dynamic")
 def transposed(net, name):
     size, options = net.pick((1, 1), (3, 3), (2, 4)), net.window()
     strides = options["strideH"], options["strideW"]
     sides = [(n - 1) * step + k if options["padding"] else n * step for n, step, k in zip((4, 5), strides, size)]
-    inputs = [[2, *sides, 6], net.weights((6, *size, 3), 0), net.given(shape=(2, 4, 5, 3)), net.codes("float32", 6)]
+    inputs = [
+        [2, *sides, 6],
+        net.weights((6, *size, 3), 0, 0),
+        net.given("float32", (2, 4, 5, 3)),
+        net.codes("float32", 6),
+    ]
     return net.add(name, inputs, "float32", "TransposeConv", **options, **net.fused())
 
 
@@ -446,11 +444,14 @@ def test_types_that_have_no_kernel_are_named_on_loading(host, tmp_path, operator
         loaded(tmp_path, net.finished(net.add(operator, [net.given()] * 2, net.kind(storage=result))))
 
 
-def test_small_quotients_are_right(host, tmp_path):
+def test_a_rule_gives_the_quotients_that_litert_gets_wrong(host, tmp_path):
     net, grid, result = Drawn("int8", 0), qa.QType("int8", 0.05), qa.QType("int8", 0.3)
     a, b = np.int8(np.meshgrid(range(-128, 128), range(1, 128)))
     model = loaded(tmp_path, net.finished(net.add("DIV", [net.input(grid, a.shape) for _ in "ab"], result, "Div")))
-    assert abs(model(a, b).codes - np.clip(a / b / 0.3, -128, 127)).max() < 0.76
+    exact = np.clip(a / b / 0.3, -128, 127)
+    assert (
+        abs(model(a, b, rounding="half_even").codes - exact).max() < 0.501 and abs(model(a, b).codes - exact).max() > 99
+    )
 
 
 def composite(is_endless):
