@@ -54,7 +54,7 @@ def _of_filters(x: Side, w: Side, out: Side) -> tuple[Array, Array]:
 
 def _of_tensors(x: Side, w: Side, out: Side) -> tuple[Array, Array]:
     require(w.scale.size == 1, f"{w.storage.name} with one scale there")
-    _no_wide_offsets(x, w, out)
+    require_symmetric(*[x, w, out] * (x.storage.bits == 16))
     return split_multiplier(_exact_ratio(x, w, out))
 
 

@@ -117,7 +117,7 @@ LITERT = {"qtype": GRID, "rounding": "litert"}
 @pytest.mark.parametrize(
     ("words", "call"),
     [
-        ("not known for divide", lambda: qa.divide(Q, Q, **LITERT)),
+        ("not known for maximum", lambda: qa.maximum(Q, Q, **LITERT)),
         ("not known for hardswish; 'litert', 'pytorch'", lambda: nn.hardswish(Q, qtype=GRID, rounding="xnnpack")),
         ("of int8 and float32.*it takes int8 and int8 to int8", lambda: qa.add(Q, 1.5, **LITERT)),
         ("intercept", lambda: qa.add(Q, qa.QArray(Q.codes, 1, intercept=2), **LITERT)),

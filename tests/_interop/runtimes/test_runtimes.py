@@ -114,7 +114,7 @@ def drawn(runtime, op, types, seed):
         )
         options |= {} if op == "conv_transpose2d" and runtime != "litert" else draw.activation()
     elif op == "matmul":
-        is_symmetric = runtime == "xnnpack"
+        is_symmetric = runtime == "xnnpack" or (runtime, kind) == ("litert", "int16")
         b = draw.array(kinds[0], (3, sides[0], 19), None, is_symmetric)
         arrays = [
             draw.array(kind, (3, 67, sides[0])),
