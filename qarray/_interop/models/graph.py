@@ -59,7 +59,7 @@ def read(source: Source, signature: str | None) -> Graph:
         raise ValueError(f"it has no signature {signature!r}; it has {', '.join(map(repr, places)) or 'none'}")
     operators = {number: name for name, number in vars(schema.BuiltinOperator).items() if name.isupper()}
     with blaming("it is not valid TFLite"):
-        graph = model.subgraphs[0 if signature is None else places[signature]]
+        graph = tflite.inlined(schema, model, model.subgraphs[0 if signature is None else places[signature]])
     constants, tensors = tflite.Constants(schema, graph.tensors or [], buffers), dict[str, Tensor]()
     for index, tensor in enumerate(constants.tensors):
         name = unused(_text(tensor.name) or f"tensor {index}", tensors)
@@ -93,7 +93,7 @@ def _tensor(name: str, tensor: Any, constants: tflite.Constants) -> Tensor:
         found._fault = entry.note
     elif given is not None and given.detailsType:
         found._fault = "it is quantized in blocks"
-    elif entry is not None:
+    elif entry is not None or (kind, shape) == ("int32", (0,)):  # the shape of a scalar has no bytes
         found.codes = constants.array(tensor)
         found.codes.flags.writeable = False
     if kind in _CODED and given is not None and tflite.listed(given.scale) and not found._fault:

@@ -119,17 +119,22 @@ def _exp(x: Array) -> Array:
     return np.where(x == 0, INT32_MAX, found)
 
 
-def _of_softmax(x: Side, out: Side, beta: Array) -> tuple[Array]:
-    """The power for each distance below the row's greatest code."""
-    usual, lowest = 2.0**-out.storage.bits, out.storage.low
-    require(
-        abs(out.scale / usual - 1) <= 1e-3 and out.offset == lowest, f"a result of scale {usual} and offset {lowest}"
-    )
+def _distances(x: Side, beta: Array | float) -> tuple[Array, Array]:
+    """For each distance below a row's greatest code: its exponent in Q5.26, and its power. Far ones give 1 and 0."""
     real = min(float(beta) * float(x.scale) * 2**26, INT32_MAX)
     require(real > 1, "a scale times beta above 2**-26")
     (multiplier, shift), below = map(int, split_multiplier(np.array(real))), np.arange(256)
     is_near = below <= (31 << 26) >> -shift
-    return ((_exp(_times(-below * is_near << -shift, multiplier)) * is_near).astype(I32),)
+    exponents = _times(-below * is_near << -shift, multiplier)
+    return np.where(is_near, exponents, 1), (_exp(exponents) * is_near).astype(I32)
+
+
+def _of_softmax(x: Side, out: Side, beta: Array) -> tuple[Array]:
+    usual, lowest = 2.0**-out.storage.bits, out.storage.low
+    require(
+        abs(out.scale / usual - 1) <= 1e-3 and out.offset == lowest, f"a result of scale {usual} and offset {lowest}"
+    )
+    return _distances(x, beta)[1:]
 
 
 def _top_bit(x: Expr) -> Expr:
@@ -138,25 +143,34 @@ def _top_bit(x: Expr) -> Expr:
     return guess - (x < e.constant(1, I64) << guess).to(I64)
 
 
+def _reciprocal(half: Expr) -> Expr:
+    """Of a number in 1..2, from its half, by three of Newton's steps. Both are in Q0.31."""
+    inverse = _times(half, -_fraction(32 / 17, 29)) + _fraction(48 / 17, 29)
+    for _ in range(3):
+        inverse += _times(inverse, (1 << 29) - _times(half, inverse)) << 2
+    return e.at_most(inverse << 1, INT32_MAX)
+
+
 def _softmax(bits: int, x: Expr, fold: Folder, powers: Table) -> Expr:
-    """The sum, in Q12.19, is brought into 1..2, and three of Newton's steps find its reciprocal."""
+    """The sum, in Q12.19, is brought into 1..2."""
     power = powers(fold(e.at_least, x) - x).to(I64)
     total = fold(e.add, (power + (1 << 11)) >> 12)
     top = _top_bit(total)
     half = (total << 30 - e.at_most(top, 30)) >> e.at_least(top - 30, 0)
-    inverse = _times(half, -_fraction(32 / 17, 29)) + _fraction(48 / 17, 29)
-    for _ in range(3):
-        inverse += _times(inverse, (1 << 29) - _times(half, inverse)) << 2
-    return fixedpoint.shift_half_up(_times(e.at_most(inverse << 1, INT32_MAX), power), top + 12 - bits)
+    return fixedpoint.shift_half_up(_times(_reciprocal(half), power), top + 12 - bits)
 
 
-def _interpolated(function: Callable[[Array], Array], low: float, high: float) -> Array:
-    """513 values in Q0.15, each moved by half of the error that interpolation would make beside it."""
+def _interpolated(function: Callable[[Array], Array], low: Any, high: Any, gain: Any = 32768) -> Array:
+    """513 values times `gain`, each moved by half of the error that interpolation would make beside it.
+
+    They are computed in the type of `low` and `high`.
+    """
     step = (high - low) / 512
-    knots = low + np.arange(513) * step
-    exact, middle = function(knots) * 32768, half_away(function(knots[:-1] + step / 2) * 32768)
+    knots = low + np.arange(513, dtype=type(step)) * step
+    exact, middle = function(knots) * gain, half_away(function(knots[:-1] + step / 2) * gain)
     error = half_away((exact[1:] + half_away(exact[:-1])) / 2) - middle
-    return np.clip(half_away(exact) - np.append(half_away(error / 2), 0), _LOW, _HIGH).astype(I32)
+    last = half_away(function(np.array([high])) * gain)
+    return np.clip(np.append(half_away(exact[:-1]) - half_away(error / 2), last), _LOW, _HIGH).astype(I32)
 
 
 def _looked_up(table: Table, x: Expr) -> Expr:

@@ -18,11 +18,12 @@ from peers import theirs
 from truth import untraced
 
 import qarray as qa
+from qarray._interop.runtimes import litert_elementary
 from qarray._interop.runtimes.method import UnknownError
 from qarray._interop.runtimes.table import RUNTIMES
 
 F32 = np.float32
-IN_MODELS = ("relu", "concatenate", "resize")
+IN_MODELS = ("relu", "concatenate", "resize", "sum", "squared_difference", *litert_elementary.METHODS)
 CELLS = [
     (name, op, types)
     for name, runtime in RUNTIMES.items()
@@ -113,7 +114,7 @@ def drawn(runtime, op, types, seed):
         )
         options |= {} if op == "conv_transpose2d" and runtime != "litert" else draw.activation()
     elif op == "matmul":
-        is_symmetric = runtime == "xnnpack"
+        is_symmetric = runtime == "xnnpack" or (runtime, kind) == ("litert", "int16")
         b = draw.array(kinds[0], (3, sides[0], 19), None, is_symmetric)
         arrays = [
             draw.array(kind, (3, 67, sides[0])),
