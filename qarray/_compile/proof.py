@@ -38,7 +38,8 @@ _KNOWN = {id(x) for x in (*map(vars(builtins).get, _BUILTINS.split()), functools
 _KNOWN |= {id(x) for x in (np.mgrid, np.ogrid, np.r_, np.c_, np.s_, np.index_exp)}
 # The parts of those libraries that have state, or that reach outside the process. A name counts by its start.
 _IMPURE_MODULES = re.compile(
-    r"numpy\.(random|testing|ctypeslib|lib\._?format|lib\._?npyio)|qarray\.(_interop|_tools|_devices|plot|testing)"
+    r"numpy\.(random|testing|ctypeslib|lib\._?format|lib\._?npyio)"
+    r"|qarray\.(_interop(?!\.models\.program$)|_tools|_devices|plot|testing)"
 )
 _IMPURE = re.compile(
     "save|load|from(file|buffer|regex)|genfromtxt|memmap|datetime|errstate|[gs]et(err|_|buf)|printoptions|show_|info"

@@ -40,7 +40,12 @@ def second_moments(inputs: Any, full: bool) -> Array:
             total += part.T @ part if full else np.square(part).sum(0)
     if total is None or (total.size and not total.any()):
         raise ValueError("inputs must hold some value other than zero")
-    diagonal = np.einsum("ii->i", total) if full else total
+    return damped(total)
+
+
+def damped(total: Array) -> Array:
+    """Changes those sums in place."""
+    diagonal = np.einsum("ii->i", total) if total.ndim == 2 else total
     total /= diagonal.mean() if total.size else 1
     diagonal += _DAMPING
     return total

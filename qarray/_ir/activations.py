@@ -53,6 +53,7 @@ def _gelu_by_tanh(x: Expr) -> Expr:
 SIGMOID = Operation("sigmoid", _sigmoid, basic=False)
 LEAKY_RELU = Operation("leaky_relu", lambda x, slope: e.select(x < 0, x * slope, x))
 HARDSWISH = Operation("hardswish", lambda x: _gated(x, e.clamp(x + 3, 0, 6)) / 6)
+ERF = Operation("erf", lambda x: _normal_cdf(x * math.sqrt(2)) * 2 - 1, basic=False)
 SILU = Operation("silu", lambda x: _gated(x, _sigmoid(x)), basic=False)
 GELU = {
     "none": Operation("gelu", lambda x: _gated(x, _normal_cdf(x)), basic=False),

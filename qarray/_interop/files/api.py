@@ -142,16 +142,16 @@ def opened(path: FilePath, mmap: bool = False, joins: bool = False) -> Iterator[
 
 
 @contextlib.contextmanager
-def tflite_source(path: FilePath) -> Iterator[Source]:
-    """Any ValueError is given the file's name."""
-    from . import tflite
+def model_source(path: FilePath) -> Iterator[tuple[Source, bool]]:
+    """The file, and whether it is ONNX rather than TFLite. Any ValueError is given the file's name."""
+    from . import onnx, tflite
 
     name = _name(path)
     try:
         with _source(name, False) as source:
-            if _reader(source.file.read(32), _suffix(name)) is not tflite.contents:
-                raise ValueError("it is not a TFLite file; qarray.load reads its tensors")
-            yield source
+            if (reader := _reader(source.file.read(32), _suffix(name))) not in (tflite.contents, onnx.contents):
+                raise ValueError("it is not a TFLite or ONNX file; qarray.load reads its tensors")
+            yield source, reader is onnx.contents
     except ValueError as error:
         raise ValueError(f"cannot read {name}: {error}") from error.__cause__
 

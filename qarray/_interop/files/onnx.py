@@ -18,7 +18,8 @@ from .onnx_tensors import Constant
 _DOMAINS = ("", "ai.onnx", "com.microsoft")
 
 
-def contents(source: Source) -> Contents:
+def parsed(source: Source) -> tuple[Any, Any]:
+    """The `onnx` package, and the file's model."""
     onnx = optional("onnx", "onnx", source.path)
     with blaming("it is truncated, or not valid ONNX"):
         if source.size >= 1 << 31:
@@ -29,6 +30,11 @@ def contents(source: Source) -> Contents:
             raise ValueError("its graph or its list of operator sets is missing")
     if model.ir_version > onnx.IR_VERSION:
         raise ValueError(f"it has ONNX IR version {model.ir_version}; upgrade onnx, which reads {onnx.IR_VERSION}")
+    return onnx, model
+
+
+def contents(source: Source) -> Contents:
+    onnx, model = parsed(source)
     found = _Model(onnx, model, source)
     entries, metadata = found.entries(), {_text(x.key): _text(x.value) for x in model.metadata_props}
     return Contents(

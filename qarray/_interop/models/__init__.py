@@ -1,5 +1,5 @@
-"""Whole TFLite networks, run layer by layer with another runtime's integers."""
+"""Whole networks, from TFLite and ONNX files and from the quantizer, run with another runtime's integers."""
 
-from .model import load_model
+from .loading import load_model
 
 __all__ = ["load_model"]

@@ -20,7 +20,8 @@ _CODED = ("int4", "int8", "uint8", "int16", "int32")
 class Tensor:
     """One of a model's arrays. `storage` is the type of its elements, and a constant has those as `codes`.
 
-    `qtype` is its grid, if it is quantized or float32.
+    `qtype` is its grid, if it is quantized or float32. In an ONNX graph, a length in its `shape` that is not fixed is
+    None, and the shape is `(...,)` if not even its rank is known.
     """
 
     name: str
@@ -33,7 +34,19 @@ class Tensor:
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape)
+        """The number of its elements, or 0 if its shape is not fixed."""
+        return math.prod(self.shape) if self._is_fixed else 0
+
+    @property
+    def _is_fixed(self) -> bool:
+        return not {None, ...}.intersection(self.shape)
+
+    def _fits(self, shape: Shape, first: int = 0) -> bool:
+        """Whether an array of that shape could be this tensor, from that axis on."""
+        own: Any = self.shape
+        return own == (...,) or (
+            len(shape) == len(own) and all(n in (None, m) for n, m in zip(own[first:], shape[first:]))
+        )
 
 
 class Node(NamedTuple):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from ..._options import options
 from ..._tools.display.text import printable
 from ..runtimes.table import RUNTIMES
 from . import arithmetic, moves
+from .codes import gridded
 from .graph import Node, Tensor
 from .operands import DamageError, Operands, count_of, on_grid
 
@@ -23,15 +25,26 @@ PRODUCTS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED",
 
 
 class Layer:
-    """Has its ``index``, ``operator``, the ``name`` of its result, and its ``inputs``, ``constants`` and ``outputs``.
+    """One operator of a `Model`. This class runs TFLite's.
 
-    ``unsupported`` says why it cannot be run, or is empty.
+    Attributes
+    ----------
+    index : int
+    operator : str
+    name : str
+        That of its result in a TFLite file, and that of its node in an ONNX graph.
+    inputs, constants, outputs : list of Tensor
+    unsupported : str
+        Why it cannot be run. It is empty if it can.
     """
 
-    def __init__(self, index: int, node: Node, made: set[Tensor]) -> None:
+    _rounding = "litert"
+
+    def __init__(self, index: int, node: Node, made: set[Tensor], operators: Mapping[str, Callable[..., Any]]) -> None:
         """An empty batch shows whether it runs, and gives its results' shapes. Work on constants is done at once."""
         self.index, self.operator, self.outputs, self.unsupported = index, node.operator, node.outputs, ""
         self.name, self._node, self._kept = node.outputs[0].name if node.outputs else "", node, dict[Any, Any]()
+        self._custom = operators.get(node.operator)
         given = [x for x in node.inputs if x is not None]
         self.inputs, self.constants = ([x for x in given if (x.codes is None) == wanted] for wanted in (True, False))
         try:
@@ -53,8 +66,11 @@ class Layer:
                 tensor.codes = np.asarray(getattr(value, "codes", value)[0])
 
     def _check(self, made: set[Tensor]) -> None:
-        if self.operator not in arithmetic.OPERATORS and self.operator not in moves.OPERATORS:
+        if not self._custom and self.operator not in arithmetic.OPERATORS and self.operator not in moves.OPERATORS:
             raise ValueError("qarray lacks this operator")
+        self._check_tensors(made)
+
+    def _check_tensors(self, made: set[Tensor]) -> None:
         if not self.outputs:
             raise ValueError("it has no result")
         for tensor in (*self.inputs, *self.constants, *self.outputs):
@@ -63,19 +79,53 @@ class Layer:
                     f"tensor {tensor.name!r} cannot be used: {tensor._fault or 'no earlier layer makes it'}"
                 )
 
-    def __call__(self, *inputs: Any, rounding: Any = "litert") -> Any:
-        """Its result, or a tuple of them, for a batch of each of its ``inputs``."""
+    def __call__(self, *inputs: Any, rounding: Any = None) -> Any:
+        """Runs the layer alone.
+
+        Parameters
+        ----------
+        *inputs : array_like
+            A batch of each of its ``inputs``.
+        rounding : str or Multiplier, optional
+            By default that of its model.
+
+        Returns
+        -------
+        QArray, ndarray or tuple
+        """
+        rounding = self._rounding if rounding is None else rounding
         found = self._run(batches(self.inputs, inputs, rounding), rounding)
         return single([flattened(x, found[x]) for x in self.outputs])
 
     def accumulators(self, *inputs: Any) -> Any:
-        """A product's sums with its bias: an int32 QArray, or an int64 ndarray of steps where they may pass int32."""
-        if self.operator not in PRODUCTS:
-            raise ValueError(f"{self._label} has no accumulators; only {', '.join(PRODUCTS)} do")
+        """A product's sums with its bias, before they are rounded onto the result's grid.
+
+        Parameters
+        ----------
+        *inputs : array_like
+            A batch of each of its ``inputs``.
+
+        Returns
+        -------
+        QArray or ndarray
+            An int32 QArray, or an int64 ndarray of steps where the sums may pass int32.
+        """
+        if not self._has_sums:
+            raise ValueError(f"{self._label} has no accumulators; only a convolution or a product of integers does")
         with self._named():
-            given = self._operands(batches(self.inputs, inputs, "litert"), "litert")
-            step = arithmetic.OPERATORS[self.operator](given)
-            sums = step.call(qtype=None, activation=None)
+            return self._sums(batches(self.inputs, inputs, self._rounding))
+
+    @property
+    def _has_sums(self) -> bool:
+        return self.operator in PRODUCTS and not self._custom
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return vars(self._node.options) if self._node.options else {}
+
+    def _sums(self, values: Values) -> Any:
+        given = self._operands(values, "litert")
+        sums = arithmetic.OPERATORS[self.operator](given).call(qtype=None, activation=None)
         return sums.reshape(given.count * self.outputs[0].shape[0], *self.outputs[0].shape[1:])
 
     def __repr__(self) -> str:
@@ -105,12 +155,41 @@ class Layer:
             return dict(zip(self.outputs, self._results(values, rounding)))
 
     def _results(self, values: Values, rounding: Any) -> list[Any]:
+        if self._custom:
+            return self._by_custom(self._custom, values, rounding)
         given = self._operands(values, rounding)
         if self.operator in arithmetic.OPERATORS:
             step = arithmetic.OPERATORS[self.operator](given)
             return [step.shaped(step.call(), given.count)]
         found = moves.OPERATORS[self.operator](given)
         return [on_grid(x, y) for x, y in zip(self.outputs, found if isinstance(found, list) else [found], strict=True)]
+
+    def _by_custom(self, function: Callable[..., Any], values: Values, rounding: Any) -> list[Any]:
+        """The user's function gets one sample at a time, and those of the layer's options that it names."""
+        options: dict[str, Any] = {}
+        with contextlib.suppress(ValueError):  # it has no signature
+            named = inspect.signature(function).parameters
+            takes_all = not isinstance(function, np.ufunc) and any(x.kind is x.VAR_KEYWORD for x in named.values())
+            options = {name: x for name, x in self._options.items() if takes_all or name in named}
+        parts = [[np.zeros((0, *x.shape), x.storage)] for x in self.outputs]
+        for i in range(count_of(values)):
+            found = function(*[x and _sample(x, values, i) for x in self._node.inputs], **options)
+            found = found if isinstance(found, (tuple, list)) else [found]
+            if len(found) != len(self.outputs):
+                raise ValueError(f"its function must give {len(self.outputs)} results; got {len(found)}")
+            for x, y, listed in zip(self.outputs, found, parts):
+                if np.shape(y) != x.shape:
+                    raise ValueError(f"its function must give shape {x.shape}; got {np.shape(y)}")
+                listed.append(getattr(batch := batch_of(x, y, rounding), "codes", batch))
+        return [on_grid(x, np.concatenate(listed)) for x, listed in zip(self.outputs, parts)]
+
+
+def _sample(tensor: Tensor, values: Values, index: int) -> Any:
+    """A QArray if the tensor is quantized, and else an ndarray."""
+    batch = tensor.codes[None] if tensor.codes is not None else values[tensor]
+    sample, qtype = batch[index % len(batch), ...], tensor.qtype
+    codes = getattr(sample, "codes", sample)
+    return codes if qtype is None or qtype.storage == "float32" else gridded(codes, qtype)
 
 
 def single(results: Sequence[Any]) -> Any:
@@ -138,8 +217,12 @@ def batch_of(tensor: Tensor, given: Any, rounding: Any) -> Any:
     """Integers are codes, and anything else is values."""
     name, qtype = f"tensor {tensor.name!r}", tensor.qtype
     x: Any = given if isinstance(given, QArray) else checks.real_array(name, given)
-    first, *rest = tensor.shape or (1,)
-    if x.shape[1:] == tensor.shape or not (x.shape or tensor.shape):
+    shape, (first, *rest) = tensor.shape, tensor.shape or (1,)
+    if not tensor._is_fixed and tensor._fits(x.shape):
+        count, shape = 1, x.shape
+    elif not tensor._is_fixed and first and tensor._fits(x.shape, 1) and not len(x) % first:
+        count, shape = len(x) // first, (first, *x.shape[1:])
+    elif x.shape[1:] == tensor.shape or not (x.shape or tensor.shape):
         count = len(x) if x.shape else 1
     elif x.ndim and list(x.shape[1:]) == rest and first and not len(x) % first:
         count = len(x) // first
@@ -160,4 +243,4 @@ def batch_of(tensor: Tensor, given: Any, rounding: Any) -> Any:
         x = quantize(
             checks.finite(name, np.asarray(x)), qtype, rounding=rule if qtype.storage != "int32" else "half_away"
         )
-    return x.reshape(count, *tensor.shape)
+    return x.reshape(count, *shape)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -21,16 +22,17 @@ from ..runtimes.table import RUNTIMES, runtime_for
 from . import arithmetic
 from .graph import Tensor
 from .layer import PRODUCTS, Layer, Values, flattened
-from .model import load_model
+from .loading import load_model
+from .onnx_model import OnnxLayer
 
 _CHUNK = 1 << 18
 _DIGITS = np.frombuffer(b"0123456789abcdef", np.uint8)
 
 
-def write(path: str, out: Path, files: Sequence[str], count: int, seed: int, rounding: str) -> Iterator[str]:
+def write(path: str, out: Path, files: Sequence[str], count: int, seed: int, rounding: str | None) -> Iterator[str]:
     """Gives a line for each layer. Nothing changes unless the whole model runs; then any earlier vectors go."""
-    checks.one_of("--rounding", rounding, RUNTIMES)
     model, rng = load_model(path), np.random.default_rng(checks.integer("--seed", seed, 0))
+    rounding = checks.one_of("--rounding", model._rounding if rounding is None else rounding, RUNTIMES)
     if out.exists() and (not out.is_dir() or (any(out.iterdir()) and not (out / "manifest.json").is_file())):
         raise ValueError(f"--out must be a new or empty folder, or one with earlier vectors; got {out}")
     count = checks.integer("--count", count, 1)
@@ -45,8 +47,7 @@ def write(path: str, out: Path, files: Sequence[str], count: int, seed: int, rou
         folder = out / f"{layer.index:03}_{re.sub('[^a-z0-9]+', '_', layer.operator.lower())}"
         folder.mkdir(parents=True, exist_ok=True)
         arrays = {name: _saved(folder / name, *found) for name, *found in _arrays(layer, values, rounding)}
-        fields = vars(layer._node.options) if layer._node.options else {}
-        options = {key: np.asarray(x).tolist() for key, x in fields.items() if not isinstance(x, bytes)}
+        options = {key: np.asarray(x).tolist() for key, x in layer._options.items() if not isinstance(x, bytes)}
         records.append({"folder": folder.name, "operator": layer.operator, "options": options, "arrays": arrays})
         yield f"{folder}: {', '.join(arrays)}"
     out.mkdir(parents=True, exist_ok=True)
@@ -66,10 +67,17 @@ def _random(rng: np.random.Generator, tensor: Tensor, count: int, layers: list[L
     for layer in layers:
         if tensor in layer.inputs and tensor.qtype is None and layer.operator in ("TRANSPOSE_CONV", "RESHAPE"):
             return np.array(layer.outputs[0].shape, tensor.storage)
+    lengths: Any = tensor.shape
+    if ... in lengths:
+        raise ValueError(f"the shape of {tensor.name!r} is not known; give it in --inputs")
+    first, *rest = [n or 1 for n in lengths] or [1]
+    shape = (count, *lengths) if tensor._is_fixed else (count * first, *rest)
     if tensor.storage.startswith("float"):
-        return rng.uniform(-1, 1, (count, *tensor.shape)).astype(tensor.storage)
+        return rng.uniform(-1, 1, shape).astype(tensor.storage)
+    if tensor.qtype is None and tensor.storage not in ("int8", "uint8"):  # indices or a mask
+        return rng.integers(2, size=shape).astype(tensor.storage)
     ends = np.iinfo(tensor.storage)
-    return rng.integers(ends.min, ends.max, (count, *tensor.shape), ends.dtype, endpoint=True)
+    return rng.integers(ends.min, ends.max, shape, ends.dtype, endpoint=True)
 
 
 def _arrays(layer: Layer, values: Values, rounding: str) -> Iterator[tuple[str, Any, Tensor | None]]:
@@ -78,25 +86,29 @@ def _arrays(layer: Layer, values: Values, rounding: str) -> Iterator[tuple[str, 
             yield word + str(i) * (len(tensors) > 1), flattened(x, values[x]) if x.codes is None else x.codes, x
 
     yield from numbered("input", layer.inputs)
-    if layer.operator in PRODUCTS[:-1]:
+    if layer.operator in PRODUCTS[:-1] or (isinstance(layer, OnnxLayer) and layer._has_sums):
         constants = layer.constants[layer.operator == "TRANSPOSE_CONV" :]
         yield from ((name, x.codes, x) for name, x in zip(("weights", "bias"), constants))
     else:
         yield from numbered("constant", layer.constants)
-    if layer.operator in PRODUCTS:
-        yield "accumulators", layer.accumulators(*(values[x] for x in layer.inputs)), None
+    if layer._has_sums:
+        yield "accumulators", layer._sums(values), None
     yield from ((name, x, None) for name, x in _parameters(layer, values, rounding).items())
     yield from numbered("output", layer.outputs)
 
 
 def _parameters(layer: Layer, values: Values, rounding: str) -> dict[str, Array]:
-    """Those of the runtime's method, seen as it prepares them for an empty batch. A ratio also gives a multiplier."""
-    if layer.operator not in arithmetic.OPERATORS:
+    """Those of the runtime's method, seen as it prepares them for a short batch. A ratio also gives a multiplier."""
+    call: Any
+    if isinstance(layer, OnnxLayer):
+        call = functools.partial(layer._run, {x: values[x][:1] for x in layer.inputs})
+    elif layer.operator in arithmetic.OPERATORS:
+        call = arithmetic.OPERATORS[layer.operator](
+            layer._operands({x: values[x][:0] for x in layer.inputs}, rounding)
+        ).call
+    else:
         return {}
-    call = arithmetic.OPERATORS[layer.operator](
-        layer._operands({x: values[x][:0] for x in layer.inputs}, rounding)
-    ).call
-    runtime, found = runtime_for(call.rounding), dict[str, Array]()
+    runtime, found = runtime_for(getattr(call, "rounding", rounding)), dict[str, Array]()
     assert isinstance(runtime, Runtime)
 
     def watched(method: Method) -> Method:
