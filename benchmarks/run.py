@@ -38,6 +38,7 @@ SUITES = {
         "vectors",
         "packed",
         "resnet18",
+        "graphs",
         "golden",
         "encoder",
         "language",

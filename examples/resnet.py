@@ -9,8 +9,6 @@ from __future__ import annotations
 
 import argparse
 import time
-from collections import defaultdict
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -41,60 +39,23 @@ def load(model: str) -> Layers:
     return layers
 
 
-def forward(x: Any, layers: Layers, step: Callable[..., Any]) -> Any:
-    """`step(name, function, ...)` runs one layer: as it is for floats, or onto the grid of that name.
+def forward(x: Any, layers: Layers) -> Any:
+    """The float network, in NumPy and `qarray.nn`."""
 
-    The logits are the last 8-bit product's int32 sums: rounding them to 8 bits would tie close classes.
-    """
-
-    def conv(name: str, x: Any, stride: int = 1, activation: str | None = None) -> Any:
+    def conv(name: str, x: Any, stride: int = 1) -> Any:
         weights, bias = layers[name]
-        geometry = {"stride": stride, "padding": weights.shape[-1] // 2}
-        return step(name, qa.nn.conv2d, x, weights, bias, activation=activation, **geometry)
+        return qa.nn.conv2d(x, weights, bias, stride=stride, padding=weights.shape[-1] // 2)
 
-    x = qa.nn.max_pool2d(conv("conv1", x, 2, "relu"), 3, 2, 1)
+    x = qa.nn.max_pool2d(np.maximum(conv("conv1", x, 2), 0), 3, 2, 1)
     for block in (f"layer{stage}.{i}" for stage in range(1, 5) for i in range(2)):
         shrinks = f"{block}.downsample.0" in layers
-        y = conv(f"{block}.conv2", conv(f"{block}.conv1", x, 2 if shrinks else 1, "relu"))
-        x = step(block, add_relu, y, conv(f"{block}.downsample.0", x, 2) if shrinks else x)
-    x = step("pool", qa.nn.avg_pool2d, x, x.shape[2:])
-    return qa.nn.linear(x[:, :, 0, 0], *layers["fc"])
+        y = conv(f"{block}.conv2", np.maximum(conv(f"{block}.conv1", x, 2 if shrinks else 1), 0))
+        x = np.maximum(y + (conv(f"{block}.downsample.0", x, 2) if shrinks else x), 0)
+    return qa.nn.linear(x.mean(axis=(2, 3)), *layers["fc"])
 
 
-def add_relu(a: Any, b: Any, qtype: qa.QType | None = None) -> Any:
-    return np.maximum(qa.add(a, b, qtype=qtype), 0)
-
-
-def quantized(layers: Layers, images: np.ndarray) -> tuple[Layers, dict[str, qa.QType]]:
-    """int8 layers, and a uint8 grid for the input and for each layer's output, calibrated on `images`."""
-    outputs: dict[str, qa.Calibrator] = defaultdict(lambda: qa.Calibrator("uint8", "mse"))
-    mean_inputs: dict[str, list[np.ndarray]] = defaultdict(list)
-
-    def watch(name: str, function: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
-        result = function(x, *args, **kwargs)
-        outputs[name].update(result)
-        mean_inputs[name].append(x.mean(axis=(0, 2, 3)))
-        return result
-
-    for batch in np.array_split(images, len(images) // 4):
-        outputs["input"].update(batch)
-        forward(batch, layers, watch)
-    narrow = {}
-    for name, (weights, bias) in layers.items():
-        codes = qa.quantize(weights, "int8", axis=0)
-        if name in mean_inputs:
-            # Inputs are mostly positive, so rounding a filter shifts its mean output. The bias takes that back.
-            bias = bias + (weights - codes).sum(axis=(2, 3)) @ np.mean(mean_inputs[name], axis=0)
-        narrow[name] = (codes, bias)
-    return narrow, {name: calibrator.qtype for name, calibrator in outputs.items()}
-
-
-@qa.compile
-def classify(images: np.ndarray, layers: Layers, grids: dict[str, qa.QType]) -> np.ndarray:
-    def on_grid(name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs, qtype=grids[name])
-
-    return forward(qa.quantize(images, grids["input"]), layers, on_grid).dequantize()
+def quantized(layers: Layers, images: np.ndarray) -> Any:
+    return qa.quantize_model(lambda x: forward(x, layers), np.array_split(images, len(images) // 4), method="mse")
 
 
 def photographs(share: float) -> np.ndarray:
@@ -114,15 +75,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=MODEL, help="a name on huggingface.co, or a folder")
     floats, images = load(parser.parse_args().model), photographs(0.95)
-    expected = forward(images, floats, lambda name, function, *args, **kwargs: function(*args, **kwargs))
+    expected = forward(images, floats)
 
     # Calibration sees other crops of the photographs, mirrored.
-    layers, grids = quantized(floats, photographs(0.7)[..., ::-1])
-    classify(images, layers, grids)  # traces it, compiles the kernels and packs the weights
+    model = quantized(floats, photographs(0.7)[..., ::-1])
+    model(images)  # compiles the kernels and packs the weights
     with qa.trace() as ran:
-        classify(images, layers, grids)
+        model(images)
     began = time.perf_counter()
-    logits = classify(images, layers, grids)
+    logits = model(images).dequantize()
     seconds = time.perf_counter() - began
 
     cosines = (logits * expected).sum(1) / np.linalg.norm(logits, axis=1) / np.linalg.norm(expected, axis=1)
@@ -131,8 +92,8 @@ def main() -> None:
         print(f"{name:<20}{wanted:>8}{found:>7}{cosine:>8.4f}")
     agreed = np.count_nonzero(logits.argmax(1) == expected.argmax(1))
     print(f"\ntop-1 agrees on {agreed} of {len(images)}; least cosine {cosines.min():.4f}; {seconds * 1e3:.0f} ms")
-    sizes = [sum(weights.nbytes + bias.nbytes for weights, bias in model.values()) for model in (layers, floats)]
-    print(f"model: {sizes[0]:,} bytes, from {sizes[1]:,}\n\n{ran}")
+    size = sum(x.codes.nbytes for layer in model.layers for x in layer.constants)
+    print(f"model: {size:,} bytes, from {sum(w.nbytes + bias.nbytes for w, bias in floats.values()):,}\n\n{ran}")
 
 
 if __name__ == "__main__":

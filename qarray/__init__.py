@@ -25,7 +25,7 @@ if _typing.TYPE_CHECKING:
     from ._compile.fuse import fuse
     from ._interop.files.api import load, load_metadata, save
     from ._interop.files.cf import from_cf, to_cf
-    from ._interop.models import load_model
+    from ._interop.models import load_model, quantize_model
     from ._tools.advice import advise
     from ._tools.compare import compare
 
@@ -61,6 +61,7 @@ __all__ = [
     "plot",
     "prelu",
     "quantize",
+    "quantize_model",
     "requantize",
     "save",
     "set_options",
@@ -82,7 +83,7 @@ _LATER = {
     **dict.fromkeys(("load", "load_metadata", "save"), "_interop.files.api"),
     **dict.fromkeys(("from_cf", "to_cf"), "_interop.files.cf"),
     "fuse": "_compile.fuse",
-    "load_model": "_interop.models",
+    **dict.fromkeys(("load_model", "quantize_model"), "_interop.models"),
     "advise": "_tools.advice",
     "compare": "_tools.compare",
 }

@@ -114,5 +114,10 @@ def run(path, feeds, also=()):
     return dict(zip([x.name for x in session.get_outputs()], session.run(None, feeds)))
 
 
+def is_exact_here():
+    """Without VNNI, ONNX Runtime's own sums of pairs saturate."""
+    return np._core._multiarray_umath.__cpu_features__.get("AVX512VNNI")
+
+
 def integers(model):
     return [x.name for layer in model.layers for x in layer.outputs if x.storage in ("int8", "uint8")]

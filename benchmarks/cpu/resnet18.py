@@ -46,7 +46,7 @@ def float_model(layers: resnet.Layers, images: np.ndarray) -> onnx.ModelProto:
     return onnx.shape_inference.infer_shapes(onnx_peer.model_of(nodes, {"x": images}, constants, np.float32))
 
 
-def int8_model(model: onnx.ModelProto, batches: list[np.ndarray]) -> onnx.ModelProto:
+def int8_model(model: onnx.ModelProto, batches: list[np.ndarray], form: str = "QOperator") -> onnx.ModelProto:
     """By ONNX Runtime's static quantizer: uint8 activations, and int8 weights with a scale per filter."""
     feeds = ({"x": batch} for batch in batches)
     logging.getLogger().setLevel(logging.ERROR)  # its advice, at every call
@@ -57,7 +57,7 @@ def int8_model(model: onnx.ModelProto, batches: list[np.ndarray]) -> onnx.ModelP
             source,
             result,
             SimpleNamespace(get_next=lambda: next(feeds, None)),
-            quant_format=quantization.QuantFormat.QOperator,
+            quant_format=quantization.QuantFormat[form],
             per_channel=True,
             activation_type=quantization.QuantType.QUInt8,
             weight_type=quantization.QuantType.QInt8,
@@ -69,15 +69,14 @@ def measure(setup: Setup) -> Iterator[Row]:
     step = setup.size(1, 2)
     floats, photographs = resnet.load(resnet.MODEL), np.ascontiguousarray(resnet.photographs(0.95)[..., ::step, ::step])
     samples = np.ascontiguousarray(resnet.photographs(0.7)[: setup.size(8, 4), :, ::step, ::-step])
-    layers, grids = resnet.quantized(floats, samples)
+    narrow = resnet.quantized(floats, samples)
     # One image shows that the graph is the example's network. Its logits are then the truth for both 8-bit ones.
-    first = resnet.forward(photographs[:1], floats, lambda _, function, *args, **kwargs: function(*args, **kwargs))
-    layers = {name: (weights.to_device(setup.device), bias) for name, (weights, bias) in layers.items()}
+    first = resnet.forward(photographs[:1], floats)
 
     def one_batch(images: np.ndarray) -> Iterator[Row]:
         work, model = f"ResNet-18, batch {len(images)}", float_model(floats, images)
         rivals = {
-            QARRAY: lambda: resnet.classify(images, layers, grids),
+            QARRAY: lambda: narrow(images).dequantize(),
             FLOATS: onnx_peer.runner(model, {"x": images}),
             INT8: onnx_peer.runner(int8_model(model, np.split(samples, len(samples) // len(images))), {"x": images}),
         }

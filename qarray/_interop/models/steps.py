@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,10 @@ import numpy as np
 from ..._base import foreign
 from ..._base.checks import Array
 from ..._formats.qtype import QType
+from ..._ir.expr import I32
 from ..._ops.creation import quantize
+from ..runtimes.method import Method
+from ..runtimes.onnxruntime import ONNXRUNTIME
 from ..runtimes.table import RUNTIMES
 from . import onnx_operators, qlinear
 from .codes import codes_of, floats, gridded
@@ -30,6 +33,17 @@ ON_INTEGERS = ("Add", "Mul", "AveragePool", "GlobalAveragePool", "Sigmoid", "Lea
 _BYTES, _OF_ACTIVATIONS = ("int8", "uint8"), ("int8", "uint8", "int16", "uint16")
 _OF_CONSTANTS = (*_OF_ACTIVATIONS, "int32", "int4", "uint4", "int2", "uint2")
 _MOST_OUTPUTS = {"DynamicQuantizeLinear": 3, "Split": np.inf}
+
+
+def _wrapping(method: Method) -> Method:
+    return method._replace(formula=lambda sums, *parameters: method.formula(sums.to(I32), *parameters))
+
+
+# ONNX Runtime's quantizer can put a dead channel's bias at the end of int32, and its kernels' sums then wrap.
+_WITH_32_BIT_SUMS = replace(
+    ONNXRUNTIME,
+    methods={**ONNXRUNTIME.methods, **{op: [*map(_wrapping, ONNXRUNTIME.methods[op])] for op in ("conv2d", "linear")}},
+)
 
 
 @dataclass(eq=False)
@@ -66,6 +80,7 @@ class Step:
             return [self._clamped(moved) if grid == self.result else self._rounded(gridded(moved, grid), rounding)]
         given = self.on_grids(operands)
         if self.has_kernel(given):
+            rounding = _WITH_32_BIT_SUMS if rounding == "onnxruntime" else rounding
             found = self.function(*given, **attributes, how={"qtype": self.result, "rounding": rounding})
             return [self._clamped(codes_of(found))]
         if self.is_custom or op not in (*PRODUCTS, *INTEGER_PRODUCTS):

@@ -11,6 +11,7 @@ from qarray._interop.models import vectors
 
 pytest.importorskip("onnxruntime")
 import onnx_models as models
+from onnx_models import is_exact_here
 from onnxruntime import quantization
 
 f32 = np.float32
@@ -19,16 +20,9 @@ TOKENS = np.random.default_rng(2).normal(size=(3, 4, 7, 16)).astype(f32)
 
 
 @pytest.fixture(autouse=True)
-def on_numpy():
-    with qa.options(device="numpy"):
+def on_numpy(request):
+    with qa.options(**{} if "device" in request.fixturenames else {"device": "numpy"}):
         yield
-
-
-def is_exact_here():
-    """Without VNNI, ONNX Runtime's own sums of pairs saturate."""
-    from numpy._core._multiarray_umath import __cpu_features__ as features
-
-    return features.get("AVX512VNNI")
 
 
 def quantized(folder, form="QDQ", activations="QUInt8", **more):
@@ -58,15 +52,23 @@ def test_every_integer_tensor_is_onnx_runtimes(form, activations, per_channel, t
     assert model.compare(IMAGES[2], theirs).first is layer
 
 
+def test_sums_wrap_as_onnx_runtimes_do(device, tmp_path):
+    b, x = models.Builder(), np.arange(16, dtype=np.uint8).reshape(1, 1, 4, 4)
+    grids = [(f32(scale), offset) for scale, offset in ((1, np.uint8(0)), (1e-8, np.int8(0)), (1, np.uint8(100)))]
+    y = b.QLinearConv("x", *grids[0], np.int8([[[[-1]]]]), *grids[1], *grids[2], np.int32([8 - 2**31]))
+    path = b.save(tmp_path / "q.onnx", {"x": x}, [y])
+    expected = models.run(path, {"x": x})[y]
+    assert set(expected.flat) == {79, 121}
+    np.testing.assert_array_equal(qa.load_model(path)(x).codes, expected)
+
+
 def test_it_compiles_whole_onto_a_device(device, tmp_path):
     b = models.Builder()
     x = b.Relu(b.Conv("x", b.normal(8, 3, 3, 3), b.normal(8)))
     source = b.save(tmp_path / "f.onnx", {"x": ["n", 3, 12, 12]}, [x])
-    model = qa.load_model(models.static(source, tmp_path / "q.onnx", IMAGES[:2]))
-    expected = model(IMAGES[2])
-    with qa.options(device=device):
-        assert not model.explain(IMAGES[2]).runs_python
-        np.testing.assert_array_equal(model(IMAGES[2]), expected)
+    model = qa.load_model(path := models.static(source, tmp_path / "q.onnx", IMAGES[:2], reduce_range=True))
+    assert not model.explain(IMAGES[2]).runs_python
+    np.testing.assert_array_equal(model(IMAGES[2]), models.run(path, {"x": IMAGES[2]})[x])
 
 
 @pytest.mark.parametrize("form", ["QDQ", "QOperator"])
