@@ -36,7 +36,7 @@ def codes_of(x: Any) -> Any:
 
 
 @traceable
-def _codes_of(x: QArray) -> Any:
+def _codes_of(x: Any) -> Any:
     return delivered(Tensor.plain(x._tensor.codes))
 
 

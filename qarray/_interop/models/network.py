@@ -149,7 +149,7 @@ def kinds_of(network: Network) -> dict[str, Kind]:
     onnx = package()
     known = {name: Kind(x.dtype, x.shape) for name, x in network.constants.items()}
     small = {name: x for name, x in network.constants.items() if x.size <= _MOST_IN_A_SHAPE}
-    nodes = [node for node in network.nodes if not node.domain and onnx.defs.has(node.op)]
+    nodes = [node for node in network.nodes if not node.domain and onnx.defs.has(node.op, network.opsets[""])]
     made = [name for node in network.nodes for name in node.outputs if name]
     given = {*network.inputs, *known, *made} - {*small, *(name for node in nodes for name in node.outputs)}
     outline = Network(nodes, small, sorted(given), [], network.declared | known, network.opsets)

@@ -64,7 +64,7 @@ class OnnxLayer(Layer):
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def _samples(self, values: Values) -> list[list[Any]]:
-        arrays = {x: getattr(values[x], "codes", values[x]) for x in self.inputs}
+        arrays: dict[Tensor, Any] = {x: getattr(values[x], "codes", values[x]) for x in self.inputs}
         return [
             self._listed({x: array[i % len(array), ...] for x, array in arrays.items()}, self._prepared)
             for i in range(count_of(values))
@@ -182,7 +182,7 @@ class OnnxModel(Model):
         ):
             return [list(inputs)]
         values = batches(self.inputs, inputs, rounding)
-        arrays = [getattr(x, "codes", x) for x in values.values()]
+        arrays: list[Any] = [getattr(x, "codes", x) for x in values.values()]
         return [[x[i % len(x), ...] for x in arrays] for i in range(count_of(values))]
 
     def _forward(self, inputs: Sequence[Any], weights: Sequence[Any], rounding: str) -> list[Any]:

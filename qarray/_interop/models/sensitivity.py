@@ -51,7 +51,7 @@ class Sensitivity(Tabular, Sequence[Cost]):
             (str(x.index), printable(x.operator), printable(x.name), *("" if n is None else f"{n:.4g}" for n in costs))
             for x, *costs in self._rows
         ]
-        return ("layer", "operator", "name", "weights", "activations"), rows, "><<>>"  # type: ignore[union-attr]
+        return ("layer", "operator", "name", "weights", "activations"), rows, "><<>>"
 
     def _notes(self) -> list[str]:
         return [f"Each figure is the {self._label} when only that part is quantized."]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextvars
 import inspect
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -372,7 +373,7 @@ def _indexed(x: Traced, key: Any) -> Any:
 
 def _split(ary: Traced, indices_or_sections: Any, axis: int = 0) -> list[Any]:
     ends = np.cumsum([0, *(part.shape[axis] for part in np.split(ary.value, indices_or_sections, axis))])
-    return [_node("Slice", ary, *map(_whole, (start, stop, axis))) for start, stop in zip(ends, ends[1:])]
+    return [_node("Slice", ary, *map(_whole, (start, stop, axis))) for start, stop in itertools.pairwise(ends)]
 
 
 def _pad(array: Traced, pad_width: Any, mode: str = "constant", *, constant_values: float = 0) -> Any:

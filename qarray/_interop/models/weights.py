@@ -56,7 +56,7 @@ class Product:
         windows, size = geometry(x.shape, self._weights.shape[2:], **given), images(self._weights).shape[2:]
         (down, across), (high, wide) = windows["stride"], windows["dilation"]
         padded = np.pad(images(x), ((0, 0), (0, 0), *windows["padding"]))
-        patches = sliding_window_view(padded, ((size[0] - 1) * high + 1, (size[1] - 1) * wide + 1), (2, 3))  # type: ignore[call-overload]
+        patches = sliding_window_view(padded, ((size[0] - 1) * high + 1, (size[1] - 1) * wide + 1), (2, 3))
         patches = patches[:, :, ::down, ::across, ::high, ::wide].transpose(0, 2, 3, 1, 4, 5)
         return patches.reshape(-1, self._groups, self._weights[0].size).swapaxes(0, 1)
 
