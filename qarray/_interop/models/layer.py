@@ -120,6 +120,10 @@ class Layer:
         return self.operator in PRODUCTS and not self._custom
 
     @property
+    def _has_weights(self) -> bool:
+        return self.operator in PRODUCTS[:-1] and self._node.inputs[1] in self.constants
+
+    @property
     def _options(self) -> dict[str, Any]:
         return vars(self._node.options) if self._node.options else {}
 

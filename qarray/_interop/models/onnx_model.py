@@ -58,6 +58,10 @@ class OnnxLayer(Layer):
     def _has_sums(self) -> bool:
         return self._step.has_sums([self._prepared.get(i, np.empty((0, 0))) for i in range(len(self._given))])
 
+    @property
+    def _has_weights(self) -> bool:
+        return self._step.node.op in steps.PRODUCTS and 1 in self._prepared and 0 not in self._prepared
+
     def _sums(self, values: Values) -> Any:
         step, how = self._step, {"rounding": ROUNDING}
         parts = [step.function(*step.on_grids(x), **step.node.attributes, how=how) for x in self._samples(values)]

@@ -21,7 +21,7 @@ from ..runtimes.method import Method, Runtime
 from ..runtimes.table import RUNTIMES, runtime_for
 from . import arithmetic
 from .graph import Tensor
-from .layer import PRODUCTS, Layer, Values, flattened
+from .layer import Layer, Values, flattened
 from .loading import load_model
 from .onnx_model import OnnxLayer
 
@@ -86,7 +86,7 @@ def _arrays(layer: Layer, values: Values, rounding: str) -> Iterator[tuple[str, 
             yield word + str(i) * (len(tensors) > 1), flattened(x, values[x]) if x.codes is None else x.codes, x
 
     yield from numbered("input", layer.inputs)
-    if layer.operator in PRODUCTS[:-1] or (isinstance(layer, OnnxLayer) and layer._has_sums):
+    if layer._has_weights:
         constants = layer.constants[layer.operator == "TRANSPOSE_CONV" :]
         yield from ((name, x.codes, x) for name, x in zip(("weights", "bias"), constants))
     else:
