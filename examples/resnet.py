@@ -55,7 +55,7 @@ def forward(x: Any, layers: Layers) -> Any:
 
 
 def quantized(layers: Layers, images: np.ndarray) -> Any:
-    return qa.quantize_model(lambda x: forward(x, layers), np.array_split(images, len(images) // 4), method="mse")
+    return qa.quantize_model(lambda x: forward(x, layers), np.array_split(images, len(images) // 4))
 
 
 def photographs(share: float) -> np.ndarray:

@@ -96,6 +96,16 @@ def test_dynamic_quantization(make, x, tmp_path):
     assert not model.explain(x).runs_python
 
 
+def test_shapes_that_keep_changing(tmp_path):
+    """Past the first dozen, a shape has no plan, and the layers run one by one."""
+    quantization.quantize_dynamic(models.encoder(tmp_path / "e.onnx"), tmp_path / "d.onnx", reduce_range=True)
+    for path, data in ((quantized(tmp_path), IMAGES), (tmp_path / "d.onnx", TOKENS)):
+        model, samples = qa.load_model(path), np.concatenate([*data, *data])
+        for count in range(1, 17):
+            found = model(samples[:count])
+        assert qa.compare(models.run(path, {"x": samples[:count]}).popitem()[1], found).sqnr_db > 45
+
+
 W = np.random.default_rng(3).normal(size=(4, 4, 3, 2)).astype(f32)
 # Each is applied to x of shape (2, 4, 5, 6).
 FLOATS = {
@@ -181,16 +191,19 @@ def test_an_operator_of_ones_own(tmp_path):
         qa.load_model(path, operators={"Celu": 1})
 
 
-def test_a_tflite_operator_of_ones_own():
-    """SIN stands for any operator that is lacking. The graph is made by hand, so that it needs no file."""
-    from qarray._interop.models.graph import Node, Tensor
-    from qarray._interop.models.layer import Layer
+def test_a_tflite_operator_of_ones_own(tmp_path):
+    pytest.importorskip("ai_edge_litert")
+    from test_load_model import Network
 
-    x, y = (Tensor(name, (1, 3), "int8", qa.QType("int8", scale, 1)) for name, scale in (("x", 0.1), ("y", 0.01)))
-    layer, codes = Layer(0, Node("SIN", [x], [y], None), {x}, {"SIN": np.sin}), np.int8([[1, 11, -9], [4, 5, 60]])
-    np.testing.assert_array_equal(layer(codes).codes, np.rint(np.sin((codes - 1) / 10) * 100) + 1)
-    with pytest.raises(ValueError, match=r"must give shape \(1, 3\)"):
-        Layer(0, Node("SIN", [x], [y], None), {x}, {"SIN": np.ravel})(codes)
+    net, path = Network("int8"), tmp_path / "a.tflite"
+    x = net.add("ATAN2", [net.input(net.grid(), (1, 5))], net.grid(), shape=(1, 5))
+    path.write_bytes(net.finished(x))
+    model = qa.load_model(path, operators={"ATAN2": np.arctan})
+    (before, after), codes = (x.qtype for x in (*model.inputs, *model.outputs)), np.int8([range(-90, 90, 40), range(5)])
+    steps = np.arctan((codes.astype(int) - before.offset) * before.scale) / after.scale
+    np.testing.assert_array_equal(model(codes).codes, np.clip(np.rint(steps) + after.offset, -128, 127))
+    with pytest.raises(ValueError, match=r"must give shape \(1, 5\)"):
+        qa.load_model(path, operators={"ATAN2": np.ravel})(codes)
 
 
 def test_a_fixed_batch_size_takes_longer_batches(tmp_path):
