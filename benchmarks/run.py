@@ -39,6 +39,7 @@ SUITES = {
         "packed",
         "search",
         "resnet18",
+        "graphs",
         "golden",
         "encoder",
         "language",
