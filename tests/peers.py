@@ -9,9 +9,27 @@ import pytest
 import qarray as qa
 
 
-def in_litert(op, arrays, qtype, xnnpack=False, activation=None, **options):
+def interpreted(runtime, content, inputs):
+    """A TFLite model's output, from TensorFlow Lite Micro or from LiteRT with no option set."""
     import tflite_models as models
 
+    if runtime == "litert-default":
+        running = models.litert.Interpreter(model_content=content)
+        running.allocate_tensors()
+        return models.invoked(running, *inputs).get_tensor(running.get_output_details()[0]["index"])
+    micro = pytest.importorskip("tflite_micro.python.tflite_micro.runtime")
+    running = micro.Interpreter.from_bytes(content, arena_size=1 << 23)
+    for index, given in enumerate(inputs):
+        running.set_input(given, index)
+    running.invoke()
+    return running.get_output(0)
+
+
+def in_litert(op, arrays, qtype, runtime="litert", activation=None, **options):
+    """The interpreters of TFLite models."""
+    import tflite_models as models
+
+    xnnpack = runtime == "xnnpack"
     build, (x, *rest) = models.Builder(), arrays
     fed = arrays if op in ("add", "subtract", "multiply", "prelu") or (op == "matmul" and not xnnpack) else [x]
     inputs = [build.input(getattr(q, "qtype", "float32"), q.shape) for q in fed]
@@ -53,13 +71,16 @@ def in_litert(op, arrays, qtype, xnnpack=False, activation=None, **options):
             "hardswish": ("HARD_SWISH", inputs, None, {}),
         }[op]
     out = build.add(how[0], how[1], qtype, how[2], **fused)
-    if xnnpack:  # it goes by the shapes in the file
+    if runtime != "litert":  # the others go by the shapes in the file
         build.graph.tensors[out].shape = list(models.interpreter(build.finished(out)).get_output_details()[0]["shape"])
+    codes = [getattr(q, "codes", q) for q in fed]
+    if runtime in ("litert-default", "tflite-micro"):
+        return interpreted(runtime, build.finished(out), codes)
     try:
         running = models.interpreter(build.finished(out), xnnpack)
     except models.NotDelegatedError:
         return None
-    return models.invoked(running, *(getattr(q, "codes", q) for q in fed)).get_tensor(out)
+    return models.invoked(running, *codes).get_tensor(out)
 
 
 def margins(x, size, stride, padding, dilation=(1, 1)):
@@ -178,6 +199,6 @@ def _in_pytorch(torch, op, arrays, qtype, relu, options):
 
 
 def theirs(runtime, op, arrays, qtype, **options):
-    if runtime in ("litert", "xnnpack"):
-        return in_litert(op, arrays, qtype, runtime == "xnnpack", **options)
+    if runtime in ("litert", "xnnpack", "litert-default", "tflite-micro"):
+        return in_litert(op, arrays, qtype, runtime, **options)
     return {"onnxruntime": in_onnxruntime, "pytorch": in_pytorch}[runtime](op, arrays, qtype, **options)

@@ -116,7 +116,7 @@ def elementwise(call: Call, shape: Shape, *numbers: View) -> Tensor:
     varying = call.operands[0].varying if len(call.operands) == 1 else []
     axis = varying[0] if varying else len(shape) - 1
     call = call._replace(channels=tuple(n if i == axis else 1 for i, n in enumerate(shape)))
-    parameters, more = _parameters(call, None, numbers)
+    call, parameters, more = _parameters(call, None, numbers)
     whole = call.method.formula(*[term.expr for term in terms], *parameters)
     formula = Formula(whole, inputs | more, shape, order=order_of(call.operands, shape))
     return _stored(call, call.job(call.op, math.prod(shape)), formula)
@@ -131,7 +131,7 @@ def reduced(call: Call, job: Job, x: Tensor, axes: Shape, count: View | None, *n
     shape = kept(x.shape, axes)
     channel = max((axis for axis in range(len(shape)) if axis not in axes), default=0)
     call = call._replace(channels=tuple(n if axis == channel else 1 for axis, n in enumerate(shape)))
-    parameters, inputs = _parameters(call, None, numbers)
+    call, parameters, inputs = _parameters(call, None, numbers)
     inputs |= {**terms.inputs, **({"count": count} if count else {})}
 
     def formula(expr: Expr) -> Formula:
@@ -174,7 +174,7 @@ def output_stage(call: Call, job: Job, acc: Formula, a_scale: View, b_scale: Vie
         wide = I64 if I64 in (acc.expr.dtype, whole.dtype) else I32
         acc = acc.then(acc.expr.to(wide) + term.expr.to(wide), term.inputs)
     if call.target is not None:
-        parameters, inputs = _parameters(call, (a_scale, b_scale), numbers)
+        call, parameters, inputs = _parameters(call, (a_scale, b_scale), numbers)
         return _stored(call, job, acc.then(call.method.formula(acc.expr, *parameters), inputs))
     if acc.expr.dtype == I64:
         return Tensor.plain(job.compute(acc))
@@ -204,17 +204,20 @@ def _described(grid: Grid, scale: View | None = None) -> tuple[Any, ...]:
     return grid.storage, scale or grid.scale, grid.offset or 0
 
 
-def _parameters(call: Call, scales: Sequence[View] | None, numbers: Sequence[Any]) -> tuple[list[Any], dict[str, View]]:
-    """As the formula takes them, and the views behind them."""
+def _parameters(
+    call: Call, scales: Sequence[View] | None, numbers: Sequence[Any]
+) -> tuple[Call, list[Any], dict[str, View]]:
+    """The call with the method that takes its grids, the parameters as its formula takes them, and their views."""
     grids = [_described(x.grid, scales and scales[i]) for i, x in enumerate(call.operands)] + [_described(call.grid)]  # type: ignore[arg-type]
-    how = call.method.prepare, repr(call.runtime), call.op, call.channels, len(grids)
-    found, inputs = list(graph.on_host(_prepared, *how, *itertools.chain(*grids), *numbers)), {}
+    how = call.method, repr(call.runtime), call.op, call.channels, len(grids)
+    (method, *found), inputs = graph.on_host(_prepared, *how, *itertools.chain(*grids), *numbers), {}
+    call = call._replace(method=method)
     for i, item in enumerate(found):
         if isinstance(item, View):
             name, is_table = f"parameter{i}", i < call.method.tables
             inputs[name] = item._replace(shape=(), strides=()) if is_table else item
             found[i] = functools.partial(e.lookup, name, item.dtype) if is_table else e.variable(name, item.dtype)
-    return found, inputs
+    return call, found, inputs
 
 
 def _side(storage: Format, scale: Array, offset: Any, channels: Shape = ()) -> Side:
@@ -223,18 +226,20 @@ def _side(storage: Format, scale: Array, offset: Any, channels: Shape = ()) -> S
     return Side(storage, scale, offset, channels)
 
 
-def _prepared(prepare: Callable[..., Any], name: str, op: str, channels: Shape, count: int, *rest: Any) -> Any:
+def _prepared(method: Method, name: str, op: str, channels: Shape, count: int, *rest: Any) -> Any:
     sides = [_side(*rest[3 * i : 3 * i + 3], channels) for i in range(count)]  # type: ignore[call-arg]
     try:
-        return prepare(*sides, *rest[3 * count :])
+        return method, *method.prepare(*sides, *rest[3 * count :])
     except UnknownError as error:
+        if method.otherwise is not None:
+            return _prepared(method.otherwise, name, op, channels, count, *rest)
         raise UnknownError(f"for {op}, rounding={name} needs {error}") from None
 
 
-def _bounds(
+def clamp_steps(
     bound: Callable[..., Array], storage: Format, scale: Array, offset: Any, *limits: Array
 ) -> tuple[Array, ...]:
-    """In steps."""
+    """The lowest and highest result, counted from the offset."""
     out = _side(storage, scale, offset)
     ends = [end - out.offset.astype(I64) for end in (storage.low, storage.high)]
     found = [np.clip(bound(limit, out).astype(F64), *ends) for limit in limits] or ends
@@ -244,7 +249,8 @@ def _bounds(
 def _stored(call: Call, job: Job, whole: Formula) -> Tensor:
     assert call.target is not None
     out = results.destination(job, call.target, whole.shape, whole.order)
-    low, high = graph.on_host(_bounds, call.runtime.bound, *_described(out.grid), *(call.limits or ()))
+    bound = call.method.bound or call.runtime.bound
+    low, high = graph.on_host(clamp_steps, bound, *_described(out.grid), *(call.limits or ()))
     dtype = I64 if I64 in (whole.expr.dtype, low.dtype) else I32
     codes = e.clamp(whole.expr.to(dtype), *(e.variable(name, low.dtype).to(dtype) for name in ("low", "high")))
     codes = codes.to(I32) + out.grid.form("out").offset

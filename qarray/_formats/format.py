@@ -19,7 +19,7 @@ from .._ir.losses import Check
 FLOAT_RULES = ("half_even", "acl", "half_away")
 INTEGER_RULES = ("gemmlowp", "single")
 RULES = FLOAT_RULES + INTEGER_RULES
-RUNTIME_NAMES = ("litert", "xnnpack", "onnxruntime", "pytorch")
+RUNTIME_NAMES = ("litert", "xnnpack", "onnxruntime", "pytorch", "litert-default", "tflite-micro", "cmsis-nn")
 OVERFLOWS = ("saturate", "wrap")
 
 

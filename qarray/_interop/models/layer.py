@@ -14,7 +14,7 @@ from ..._ops.creation import quantize
 from ..._options import options
 from ..._tools.display.text import printable
 from ..runtimes.table import RUNTIMES
-from . import arithmetic, moves
+from . import arithmetic, choices, moves
 from .graph import Node, Tensor
 from .operands import DamageError, Operands, count_of, on_grid
 
@@ -98,7 +98,7 @@ class Layer:
             raise ValueError(f"cannot run {self._label}: {error}") from None
 
     def _operands(self, values: Values, rounding: Any) -> Operands:
-        return Operands(self._node, values, self._kept, rounding)
+        return Operands(self._node, values, self._kept, choices.rounding_for(self._node, rounding))
 
     def _run(self, values: Values, rounding: Any) -> Values:
         with self._named():

@@ -144,7 +144,7 @@ def _bilinear(given: Operands) -> Any:
     """uint8 is interpolated in float32, and the others in 1,024ths."""
     x, half, ends, shares = on_grid(given.out, given[0]), int(given.option("halfPixelCenters")), [], []
     for n, m, span, count in _sides(given):
-        if given.out.storage == "uint8":
+        if given.out.storage == "uint8" or given.rounding == "litert-default":
             places = (np.arange(m, dtype=F32) + F32.type(half / 2)) * (F32.type(span) / F32.type(count)) - F32.type(
                 half / 2
             )

@@ -107,15 +107,15 @@ def _wide_sigmoid(x: Side, out: Side, is_tanh: bool) -> Array:
     return (np.where(scaled < 0, (1 << 25) - found - 1, found) + (1 << 9)) >> 10
 
 
-def _exp(x: Array) -> Array:
-    """From Q5.26 at most 0 to Q0.31: a series about -1/8 for the last quarter, and a factor for each higher bit."""
-    within = (x & (1 << 24) - 1) - (1 << 24)
-    t, centre = (within << 5) + (1 << 28), _fraction(math.exp(-1 / 8))
+def _exp(x: Array, bits: int = 26) -> Array:
+    """From at most 0, with `bits` of fraction, to Q0.31: a series for the last quarter, and a factor for each bit."""
+    within = (x & (1 << bits - 2) - 1) - (1 << bits - 2)
+    t, centre = (within << 31 - bits) + (1 << 28), _fraction(math.exp(-1 / 8))
     square = _times(t, t)
     higher = _times(_halved(_times(square, square), 2) + _times(square, t), _fraction(1 / 3))
     found = np.minimum(centre + _times(centre, t + _halved(higher + square, 1)), INT32_MAX)
-    for power in range(-2, 5):
-        found = np.where((within - x) >> 26 + power & 1, _times(found, _fraction(math.exp(-(2.0**power)))), found)
+    for power in range(-2, 31 - bits):
+        found = np.where((within - x) >> bits + power & 1, _times(found, _fraction(math.exp(-(2.0**power)))), found)
     return np.where(x == 0, INT32_MAX, found)
 
 

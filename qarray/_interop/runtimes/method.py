@@ -72,6 +72,8 @@ class Method(NamedTuple):
     needs_float64: bool = False
     broadcasts: bool = True  # its formula is the same where an operand is broadcast along the last axis
     takes_bias: bool = False  # `prepare` gets a product's bias as real values, then its groups; the sums lack it
+    bound: Callable[[Array, Side], Array] | None = None  # in place of the runtime's, for a method taken from another
+    otherwise: Method | None = None  # what the runtime does with the operands that `prepare` refuses
 
     @property
     def signatures(self) -> list[tuple[str, ...]]:
@@ -88,6 +90,12 @@ class Runtime:
 
     def __repr__(self) -> str:
         return repr(self.name) if self.name.islower() else self.name
+
+    def taking(self, op: str, types: str) -> list[Method]:
+        """Its methods for those of the types that it has, for another runtime to share."""
+        wanted = [tuple(signature.split()) for signature in types.split(",")]
+        shared = [(method, [" ".join(x) for x in method.signatures if x in wanted]) for method in self.methods[op]]
+        return [x._replace(types=", ".join(kept), bound=x.bound or self.bound) for x, kept in shared if kept]
 
 
 def alike(storages: str, count: int) -> str:

@@ -82,5 +82,5 @@ def runtime_of(given: Multiplier) -> Runtime:
     formulas: dict[str, Any] = dict.fromkeys(("requantize", "conv2d", "conv_transpose2d", "linear", "matmul"), scaled)
     formulas["multiply"] = lambda a, b, *rest: scaled(a.to(I64) * b.to(I64), *rest)
     formulas["mean"] = lambda x, fold, *rest: scaled(total(x, fold), *rest)
-    methods = {op: [Method("", given.rule, prepare, formula)] for op, formula in formulas.items()}
+    methods = {op: [Method("", given.rule, prepare, formula, "multiplier shift")] for op, formula in formulas.items()}
     return Runtime("Multiplier(...)", methods, lambda limit, out: half_away(limit.astype(F32) / out.scale))

@@ -7,13 +7,17 @@ from typing import Any
 
 from ..._formats.format import RUNTIME_NAMES, Format
 from .litert import LITERT
+from .litert_default import LITERT_DEFAULT
 from .method import Method, Runtime
+from .micro import CMSIS_NN, MICRO
 from .multiplier import Multiplier, runtime_of
 from .onnxruntime import ONNXRUNTIME
 from .pytorch import PYTORCH
 from .xnnpack import XNNPACK
 
-RUNTIMES = dict(zip(RUNTIME_NAMES, (LITERT, XNNPACK, ONNXRUNTIME, PYTORCH)))
+RUNTIMES = dict(
+    zip(RUNTIME_NAMES, (LITERT, XNNPACK, ONNXRUNTIME, PYTORCH, LITERT_DEFAULT, MICRO, CMSIS_NN), strict=True)
+)
 
 
 def runtime_for(rounding: Any) -> Runtime | None:

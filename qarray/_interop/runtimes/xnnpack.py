@@ -45,7 +45,8 @@ def _sums(sign: int) -> list[Method]:
     def formula(a: Expr, b: Expr, first: Expr, second: Expr, shift: Expr, half: Expr) -> Expr:
         return (a * first + b * second + half) >> shift
 
-    return [Method(alike(_BOTH, 2), "21-bit multipliers, ties up", lambda *sides: _of_sum(sign, *sides), formula)]
+    names = "a_multiplier b_multiplier shift"
+    return [Method(alike(_BOTH, 2), "21-bit multipliers, ties up", lambda *x: _of_sum(sign, *x), formula, names)]
 
 
 def _of_product(a: Side, b: Side, out: Side) -> tuple[Array]:
@@ -101,7 +102,11 @@ XNNPACK = Runtime(
         "subtract": _sums(-1),
         "multiply": [
             Method(
-                alike(_BOTH, 2), _PRODUCTS[0].summary, _of_product, lambda a, b, ratio: nearest((a * b).to(F32) * ratio)
+                alike(_BOTH, 2),
+                _PRODUCTS[0].summary,
+                _of_product,
+                lambda a, b, ratio: nearest((a * b).to(F32) * ratio),
+                "ratio",
             )
         ],
         "max_pool2d": [greatest(alike(_BOTH, 1))],

@@ -29,7 +29,7 @@ CELLS = [
     for op, methods in runtime.methods.items()
     for method in methods
     for types in method.signatures
-    if op not in IN_MODELS
+    if op not in IN_MODELS and name != "cmsis-nn"  # tests/long/cmsis_nn.py has that
 ]
 
 
@@ -81,15 +81,17 @@ class Drawing:
 
 def drawn(runtime, op, types, seed):
     """The operands, the result's grid, and the options."""
+    name, runtime = runtime, "litert" if runtime in ("litert-default", "tflite-micro") else runtime
     draw, (kind, *kinds, result), options = Drawing(runtime, seed), types, {}
     rng, sides = draw.rng, [int(n) for n in draw.rng.integers(5, 14, 2)]
     if op == "quantize":
         grid = draw.grid(result, 2 ** rng.uniform(-3, 5))
         ends = np.iinfo(result)
-        if seed % 4 == 3 and runtime in ("litert", "onnxruntime"):
+        if seed % 4 == 3 and name in ("litert", "litert-default", "onnxruntime"):
             grids = [draw.grid(result, 2 ** rng.uniform(-3, 5)) for _ in range(3001)]
             grid = qa.QType(result, [x.scale for x in grids], [x.offset for x in grids], axis=1)
         ties = F32((rng.integers(ends.min - 9, ends.max + 9, 3001) - grid.offset + 0.5) * grid.scale)
+        ties = ties[:3000] if name == "litert-default" and grid.axis is None else ties  # whole vectors
         return (
             [np.stack([ties, np.nextafter(ties, F32(9e9)), np.nextafter(ties, F32(-9e9)), ties * F32(0.9)])],
             grid,
@@ -103,7 +105,7 @@ def drawn(runtime, op, types, seed):
             op, (channels, filters, *size)
         )
         w = draw.weights(kinds[0], shape, int(op == "conv_transpose2d"))
-        if (runtime, op, kind) == ("litert", "linear", "int8") and seed % 4 == 3:
+        if runtime == "litert" and (op, kind) == ("linear", "int8") and seed % 4 == 3:
             w = draw.array("int8", shape, 1)
         scale, most = x.scale * w.scale, 2 ** (np.iinfo(kind).bits + 6)
         arrays = [x, w, qa.QArray(rng.integers(-most, most, filters), scale, axis=0 if scale.ndim else None)]
@@ -112,8 +114,10 @@ def drawn(runtime, op, types, seed):
             {"groups": groups, "dilation": draw.pick((1, 1), (1, 1), (1 + (size[0] < 4), 1))} if op == "conv2d" else {}
         )
         options |= {} if op == "conv_transpose2d" and runtime != "litert" else draw.activation()
+        if (name, op) == ("litert-default", "conv_transpose2d"):  # only a model tells that XNNPACK leaves the layer
+            options["stride"] = tuple(map(min, options["stride"], size))
     elif op == "matmul":
-        is_symmetric = runtime == "xnnpack"
+        is_symmetric = runtime == "xnnpack" or (name == "litert-default" and seed % 2)
         b = draw.array(kinds[0], (3, sides[0], 19), None, is_symmetric)
         arrays = [
             draw.array(kind, (3, 67, sides[0])),
@@ -139,7 +143,9 @@ def drawn(runtime, op, types, seed):
         arrays = [draw.array(kind, (301, draw.pick(1, 2, 10, 37, 300)), 2 ** rng.uniform(-1, 6))]
         options = {"beta": draw.pick(1, 1, 0.7)} if runtime == "litert" else {}
     else:
-        x = draw.array(kind, 70001 if np.iinfo(kind).bits > 8 else 3001 if runtime != "pytorch" else 3072)
+        x = draw.array(
+            kind, 70000 if np.iinfo(kind).bits > 8 else 3072 if name in ("pytorch", "litert-default") else 3001
+        )
         arrays, options = [x], {"negative_slope": draw.pick(0.01, 0.25, 0.3, -0.5)} if op == "leaky_relu" else {}
     if op == "softmax" or (
         op in ("sigmoid", "tanh")
