@@ -9,6 +9,7 @@ from ._call import Call
 __all__ = [
     "Call",
     "accumulators",
+    "activation_layers",
     "assert_codes_equal",
     "assert_within_steps",
     "conv2d_layers",
@@ -20,10 +21,19 @@ __all__ = [
     "qarrays",
     "qtypes",
     "quantize_operands",
+    "softmax_layers",
 ]
 
 if TYPE_CHECKING or _find_spec("hypothesis"):
-    from ._layers import accumulators, conv2d_layers, elementwise_layers, linear_layers, pool_layers
+    from ._layers import (
+        accumulators,
+        activation_layers,
+        conv2d_layers,
+        elementwise_layers,
+        linear_layers,
+        pool_layers,
+        softmax_layers,
+    )
     from ._strategies import conv2d_operands, matmul_operands, qarrays, qtypes, quantize_operands
 else:
 

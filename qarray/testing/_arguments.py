@@ -6,7 +6,7 @@ import contextlib
 import math
 import numbers
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from hypothesis import strategies as st
@@ -15,6 +15,10 @@ from hypothesis.errors import InvalidArgument
 from .._base import checks
 from .._formats.format import Format
 from . import _data
+
+T = TypeVar("T")
+Option = T | st.SearchStrategy[T]
+Sides = int | tuple[Any, ...] | None  # each side is a number, a strategy or None
 
 
 def drawn(draw: st.DrawFn, option: Any) -> Any:

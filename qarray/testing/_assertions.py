@@ -13,7 +13,7 @@ from .._array import QArray
 from .._base import checks
 from .._base.checks import Array, Shape
 from .._formats.qtype import QType, additions
-from . import _diagnosis, _suspects
+from . import _diagnosis, _evidence, _suspects
 from ._call import Call
 from ._parameters import float_values, per_element
 
@@ -30,7 +30,24 @@ def assert_codes_equal(
     Each is a QArray or plain integer codes, which take the other's scale and offset. Two QArrays must agree on those.
     ``unrounded`` is what was rounded to give the codes: real values, or a QArray such as the accumulators. With it, a
     failure names the rounding rules that give exactly the actual codes. If ``expected`` is a ``Call``, its result is
-    expected, and a failure names the usual mistakes that would give the actual codes.
+    expected, and a failure names the usual mistakes that would give the actual codes. Under Hypothesis, those are
+    checked against the other examples that the test has tried.
+
+    Parameters
+    ----------
+    actual : QArray or array_like of int
+        What the kernel gave.
+    expected : QArray, array_like of int, or Call
+        What it should have given.
+    atol : int, default 0
+        How many codes apart two may be.
+    unrounded : QArray or array_like, optional
+        What was rounded to give the codes.
+
+    Examples
+    --------
+    >>> from qarray.testing import assert_codes_equal
+    >>> assert_codes_equal([2, 5], qa.quantize([1, 2], qa.QType("int8", 0.5)), atol=1)
     """
     __tracebackhide__ = True
     call = expected if isinstance(expected, Call) else None
@@ -55,6 +72,8 @@ def assert_codes_equal(
     wrong = distance > atol
     if grids and grids[0].missing is not None:  # no tolerance reaches NaN
         wrong |= ((got == grids[0].missing) != (wanted == grids[0].missing)).ravel()
+    example = _evidence.Example(call, got, expected) if call and same_grid and isinstance(expected, QArray) else None
+    others = _evidence.noted(example, bool(wrong.any())) if example and not atol else []
     if same_grid and not wrong.any():
         return
 
@@ -70,11 +89,15 @@ def assert_codes_equal(
         ours = _element(got, worst, parameters[-1] if grids else None)
         theirs = _element(wanted, worst, parameters[0] if grids else None)
         lines.append(_differing(wrong, atol, worst, distance.max(), ours, theirs))
-        has_call = call is not None and same_grid and isinstance(expected, QArray)
-        found = _suspects.causes(call, got, expected) if has_call else _suspects.patterns(got, wanted)  # type: ignore[arg-type]
+        if example and _evidence.is_searching():
+            raise AssertionError(lines[0])
+        found = _suspects.causes(*example, others) if example else _suspects.patterns(got, wanted)
         lines += ["Likely causes:", *(f"  {cause}" for cause in found)] if found else []
         if same_grid and unrounded is not None:
             lines += _diagnosis.by_rounding(got, grids[0], unrounded) or ["No rounding rule gives the actual codes."]
+        elif example and not found:
+            hint = " None is off by more than 1, so look at the rounding." * int(distance.max() == 1)
+            lines.append(f"None of the usual mistakes gives these codes.{hint}")
         elif same_grid and grids and distance.max() == 1 and not found:
             lines += _diagnosis.by_pattern(got, wanted, grids[0])
     raise AssertionError("\n".join(lines))
@@ -85,6 +108,20 @@ def assert_within_steps(q: QArray | ArrayLike, reference: QArray | ArrayLike, st
 
     A step is the element's own scale. Float32's rounding is allowed for, so a correctly rounded ``q`` is within half a
     step. Plain integer codes take the scale and offset of ``reference`` if it is a QArray, and else 1 and 0.
+
+    Parameters
+    ----------
+    q : QArray or array_like of int
+        What the kernel gave.
+    reference : QArray or array_like
+        The right values.
+    steps : float, default 0.5
+        How far from those each may be.
+
+    Examples
+    --------
+    >>> from qarray.testing import assert_within_steps
+    >>> assert_within_steps(qa.quantize([0.3, 1.1], qa.QType("int8", 0.25)), [0.3, 1.1])
     """
     __tracebackhide__ = True
     if isinstance(steps, bool) or not isinstance(steps, numbers.Real):

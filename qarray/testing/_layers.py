@@ -7,32 +7,32 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from hypothesis import reject
 from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
 
 from .. import nn
 from .._array import QArray
 from .._base.checks import Array
+from .._formats.format import FLOAT_RULES
 from .._formats.qtype import QType
-from .._interop.runtimes.method import UnknownError
+from .._formats.table import format_of
 from .._interop.runtimes.table import runtime_for
 from .._ops.arguments import bounds_of
 from .._ops.creation import requantize
 from .._ops.founding import add, multiply, subtract
 from .._ops.geometry import image_axes
 from .._options import options
-from . import _arguments, _data, _grids, _strategies
-from ._arguments import checking, drawn, or_drawn
+from . import _allowed, _arguments, _data, _grids, _strategies
+from ._arguments import Option, Sides, checking, drawn, or_drawn
 from ._call import Call
-from ._data import pick
+from ._data import Window, pick
 from ._examples import DrawnQArray, DrawnQType, laid_out
 from ._grids import Recipe
 
 
-def _usual_types(draw: st.DrawFn, rounding: Any, x_qtype: Any, w_qtype: Any) -> tuple[Any, Any]:
-    """Those that every runtime's products take."""
-    storages = {"pytorch": ["uint8"], "litert": ["int8"], "xnnpack": ["int8"]}.get(str(rounding), ["int8", "uint8"])
+def _usual_types(draw: st.DrawFn, op: str, rounding: Any, x_qtype: Any, w_qtype: Any) -> tuple[Any, Any]:
+    """Those that the runtime's products take."""
+    storages = _allowed.storages(rounding, op)
     storage, axis = pick(draw, *storages), pick(draw, None, 0, 0)
     x_qtype, w_qtype = drawn(draw, x_qtype) or storage, drawn(draw, w_qtype)
     if w_qtype is None and getattr(x_qtype, "storage", x_qtype) == "uint8" and storages == ["int8"]:
@@ -62,7 +62,8 @@ def linear_layers(
     sums on and beside ties. The result's grid spans its values, in the storage of ``x`` unless ``qtype`` names one.
     """
     rounding = drawn(draw, rounding)
-    types = _usual_types(draw, rounding, x_qtype, w_qtype)
+    types = _usual_types(draw, "linear", rounding, x_qtype, w_qtype)
+    w_code_range = drawn(draw, w_code_range) or _allowed.weight_codes(rounding, types[1])
     rows, terms, columns = (
         _arguments.size(draw, *x, 1) for x in (("batch", batch), ("inputs", inputs), ("outputs", outputs))
     )
@@ -94,7 +95,8 @@ def conv2d_layers(
 ) -> Call:
     """Calls of ``nn.conv2d``, as ``linear_layers`` draws them. It also takes the options of ``conv2d_operands``."""
     rounding, layout = drawn(draw, rounding), drawn(draw, layout)
-    types = _usual_types(draw, rounding, x_qtype, w_qtype)
+    types = _usual_types(draw, "conv2d", rounding, x_qtype, w_qtype)
+    geometry["w_code_range"] = drawn(draw, geometry.get("w_code_range")) or _allowed.weight_codes(rounding, types[1])
     with checking():
         axes = image_axes((1, 1, 1, 1), layout)
         operands = _strategies.conv2d_operands(x_qtype=types[0], w_qtype=types[1], **{"views": False} | geometry)
@@ -144,7 +146,9 @@ def _layer(
     wanted = np.clip((bits % 1024 / 1024 - 0.25 * (limits[0] < 0)) * reach / 2, *limits)
     shift = (wanted - real[0] if len(real) else wanted) * has_bias
     spanned, least = (real[:1], float(unit.min()) / 32) if is_fine else (real, float(unit[0]))
-    grid = _grid_for(draw, np.clip(spanned + shift, *limits), qtype, x.qtype.storage, least, rounding)
+    # A channel with a large scale must not overflow on a grid that suits one with a small scale.
+    finest = max(abs(real + shift).max(initial=0) * 2 / _allowed.MOST_STEPS, unit.max() / _allowed.MOST_RATIO)
+    grid = _grid_for(draw, np.clip(spanned + shift, *limits), qtype, x.qtype.storage, least, rounding, finest)
     given = {"activation": activation} if activation is not None else {}
     if has_bias:
         tie = (np.floor(wanted / grid.scale) + 0.5) * grid.scale
@@ -153,10 +157,12 @@ def _layer(
         given["bias"] = _plain(
             steps.clip(-(2**30), 2**30).astype(np.int32), QType("int32", scale, axis=0 if scale.ndim else None)
         )
-    return _known(Call(function, x, w, **given, **geometry, qtype=grid, rounding=rounding))
+    return _allowed.known(Call(function, x, w, **given, **geometry, qtype=grid, rounding=rounding))
 
 
-def _grid_for(draw: st.DrawFn, real: Array, qtype: Any, storage: str, unit: float, rounding: Any) -> QType:
+def _grid_for(
+    draw: st.DrawFn, real: Array, qtype: Any, storage: str, unit: float, rounding: Any, finest: float = 0
+) -> QType:
     """It spans about the values. Often its scale is `unit` times a power of two, which makes exact ties."""
     recipe = _grids.wanted(draw, "qtype", qtype, (storage,))
     if isinstance(recipe, QType):
@@ -167,7 +173,7 @@ def _grid_for(draw: st.DrawFn, real: Array, qtype: Any, storage: str, unit: floa
     low, high, count = min(real.min(initial=0), 0), max(real.max(initial=0), 0), min(kind.high - kind.low, 2**16)
     is_centred = recipe.offset is not None or (kind.bits > 8 and runtime_for(rounding) is not None)
     span = 2 * max(high, -low) if is_centred else high - low
-    scale = max(span / count * pick(draw, 1.5, 1.5, 1.1, 4, 0.85), unit * pick(draw, 4, 4, 4, 2, 0.5))
+    scale = max(span / count * pick(draw, 1.5, 1.5, 1.1, 4, 0.85), unit * pick(draw, 4, 4, 4, 2, 0.5), finest * 1.2)
     if pick(draw, True, True, False, False):
         scale = unit * 2.0 ** math.ceil(math.log2(scale / unit) - 0.2)
     offset = round((kind.low + kind.high - (low + high) / scale) / 2) + pick(draw, 0, 1, 0, 3)
@@ -182,16 +188,6 @@ def _function(draw: st.DrawFn, option: Any) -> Any:
     if (function := drawn(draw, option)) is not None and not callable(function):
         raise InvalidArgument(f"function must be one of qarray's functions, such as qa.add; got {function!r}")
     return function
-
-
-def _known(call: Call) -> Call:
-    """Drawn numbers that the runtime refuses are drawn again. Types that it refuses are the user's mistake."""
-    with options(device="numpy"), checking():
-        try:
-            call()
-        except UnknownError:
-            reject()
-    return call
 
 
 @st.composite
@@ -219,9 +215,9 @@ def accumulators(
     # Rounding twice goes wrong up to a quarter of a step from a tie.
     near = np.rint((steps + half * (1 - far % 1024 / 2048)) / ratio)
     sums = np.choose(which, [tie, tie, tie - 1, tie + 1, near, between, tie, half * 2.0 ** (far % 33)])
-    return _known(
-        Call(requantize, _plain(np.asarray(sums.clip(-(2**31), 2**31 - 1), np.int32), source), grid, rounding=rounding)
-    )
+    most = 2**31 - 1 if rounding in FLOAT_RULES or ratio < 0.49 else _allowed.MOST_STEPS // ratio
+    sums = np.asarray(sums.clip(-most - 1, most).clip(-(2**31), 2**31 - 1), np.int32)
+    return _allowed.known(Call(requantize, _plain(sums, source), grid, rounding=rounding))
 
 
 @st.composite
@@ -240,9 +236,8 @@ def elementwise_layers(
     ``a`` and ``b`` have one shape and storage, and scales of like size. The result's grid spans its values.
     """
     rounding, activation, function = drawn(draw, rounding), drawn(draw, activation), _function(draw, function)
-    runtime = runtime_for(rounding)
-    known = [x for x in (add, subtract, multiply) if runtime is None or x.__name__ in runtime.methods]  # type: ignore[attr-defined]
-    function, storage = function or pick(draw, *known or [add]), drawn(draw, storage) or pick(draw, "int8", "uint8")
+    function = function or pick(draw, *_allowed.functions(rounding, (add, subtract, multiply)))
+    storage = drawn(draw, storage) or pick(draw, *_allowed.storages(rounding, getattr(function, "__name__", "")))
     window, first = _strategies.window_and_qtype(draw, shape, QType(storage) if storage == "int16" else storage)
     scale = first.scale * (pick(draw, 1, 2, 0.5, 0.25, 3, None, None) or draw(st.floats(0.125, 8, width=32)))
     second = _grids.qtype_on(
@@ -254,7 +249,7 @@ def elementwise_layers(
         real = function(a, b, **given, qtype="float32").dequantize().astype(np.float64)
     unit = float(a.scale * b.scale if function is multiply else min(a.scale, b.scale))
     grid = _grid_for(draw, real[np.isfinite(real)], qtype, storage, unit, rounding)
-    return _known(Call(function, a, b, **given, qtype=grid, rounding=rounding))
+    return _allowed.known(Call(function, a, b, **given, qtype=grid, rounding=rounding))
 
 
 @st.composite
@@ -274,9 +269,7 @@ def pool_layers(
 ) -> Call:
     """Calls of ``nn.avg_pool2d`` or ``nn.max_pool2d`` onto the grid of ``x``. Padding is left out of a mean."""
     rounding, layout, function = drawn(draw, rounding), drawn(draw, layout), _function(draw, function)
-    runtime = runtime_for(rounding)
-    known = [x for x in (nn.avg_pool2d, nn.max_pool2d) if runtime is None or x.__name__ in runtime.methods]
-    function = function or pick(draw, *known or [nn.avg_pool2d])
+    function = function or pick(draw, *_allowed.functions(rounding, (nn.avg_pool2d, nn.max_pool2d)))
     sides = [or_drawn(draw, side, 17) for side in _arguments.two_sides(draw, "image_size", image_size)]
     given, stride = _arguments.two_sides(draw, "kernel_size", kernel_size), drawn(draw, stride)
     stride, padding = stride or (pick(draw, 1, 2, 2, 3), pick(draw, 1, 2, 2, 3)), drawn(draw, padding)
@@ -298,9 +291,130 @@ def pool_layers(
     planes = or_drawn(draw, _arguments.size(draw, "channels", channels, 1), 17)
     window = [or_drawn(draw, _arguments.size(draw, "batch", batch), 2), planes, *sides]
     window = [window[axis] for axis in (0, 2, 3, 1)] if layout == "NHWC" else window
-    x = _strategies.operand(draw, "", window, _grids.wanted(draw, "qtype", qtype, ("int8", "uint8")), None, False)
+    storages = tuple(_allowed.storages(rounding, getattr(function, "__name__", "")))
+    qtype = QType("int16") if (qtype := drawn(draw, qtype)) == "int16" and runtime_for(rounding) else qtype
+    x = _strategies.operand(draw, "", window, _grids.wanted(draw, "qtype", qtype, storages), None, False)
     more = {"count_include_pad": False} if function is nn.avg_pool2d else {}
     grid = _grids.qtype_on(draw, "qtype", x.qtype, window)
-    return _known(
+    return _allowed.known(
         Call(function, x, tuple(sizes), stride, padding, **more, qtype=grid, rounding=rounding, layout=layout)
     )
+
+
+def _curve_input(draw: st.DrawFn, window: Window, op: str, storage: Any, rounding: Any) -> QArray:
+    """Its values span from a quarter to 128, so that some lie on a function's curve and some on its flat ends."""
+    with checking():
+        kind = format_of(drawn(draw, storage) or pick(draw, *_allowed.storages(rounding, op)), "storage")
+    if not kind.is_affine or kind.bits > 16:
+        raise InvalidArgument(f"storage must be integers of at most 16 bits; got {kind.name}")
+    span = pick(draw, 16, 8, 32, 4, 1, 64, None, None, None, None) or 2 ** draw(st.floats(-2, 7, width=32))
+    recipe = Recipe(kind, scale=span / 2**kind.bits, offset=kind.middle if kind.bits > 8 else None)
+    return _strategies.operand(draw, "", window, recipe, None, False)
+
+
+def _usual_grid(draw: st.DrawFn, op: str, x: QArray, qtype: Any) -> QType:
+    """The one grid that TFLite has for that function's result, unless `qtype` has a scale."""
+    recipe = _grids.wanted(draw, "qtype", qtype, (x.qtype.storage,))
+    if isinstance(recipe, QType):
+        return _grids.qtype_on(draw, "qtype", recipe, [])
+    kind = recipe.storage
+    is_centred = op == "tanh" or x._tensor.format.bits > 8
+    return DrawnQType(kind.name, 2.0 ** (is_centred - kind.bits), kind.middle if is_centred else kind.low)
+
+
+@st.composite
+def softmax_layers(
+    draw: st.DrawFn,
+    *,
+    batch: Option[int | None] = None,
+    classes: Option[int | None] = None,
+    storage: Option[str | None] = None,
+    beta: Option[float | None] = None,
+    qtype: Option[QType | str | None] = None,
+    rounding: Option[str] = "half_even",
+) -> Call:
+    """Calls of ``nn.softmax`` along the rows of a matrix ``x``. Each option is a value or a strategy.
+
+    Parameters
+    ----------
+    batch, classes : int, optional
+        The rows of ``x``, and their length.
+    storage : str, optional
+        That of ``x``. By default it has 8 bits.
+    beta : float, optional
+        What multiplies the values. By default it is mostly 1.
+    qtype : QType or str, optional
+        The result's grid or storage. By default it is TFLite's grid, in the storage of ``x``.
+    rounding : str, default "half_even"
+        A rule, or a runtime's name. Only layers that the runtime allows are drawn.
+
+    Returns
+    -------
+    SearchStrategy[Call]
+
+    Examples
+    --------
+    >>> from hypothesis import find
+    >>> from qarray.testing import softmax_layers
+    >>> layer = find(softmax_layers(batch=1, classes=2, rounding="cmsis-nn"), lambda layer: True)
+    >>> layer().codes.tolist(), layer.parameters.diff_min
+    ([[0, 0]], -248)
+    """
+    rounding, rows = drawn(draw, rounding), _arguments.size(draw, "batch", batch, 1)
+    columns = or_drawn(draw, _arguments.size(draw, "classes", classes, 1), 257)
+    x = _curve_input(draw, [or_drawn(draw, rows, 17), columns], "softmax", storage, rounding)
+    beta = pick(draw, 1, 1, 1, 0.5, 2, 0.7) if (beta := drawn(draw, beta)) is None else beta
+    grid = _usual_grid(draw, "softmax", x, qtype)
+    return _allowed.known(Call(nn.softmax, x, -1, beta=beta, qtype=grid, rounding=rounding))
+
+
+@st.composite
+def activation_layers(
+    draw: st.DrawFn,
+    *,
+    function: Option[Callable[..., Any] | None] = None,
+    shape: Option[Sides] = None,
+    storage: Option[str | None] = None,
+    qtype: Option[QType | str | None] = None,
+    rounding: Option[str] = "half_even",
+) -> Call:
+    """Calls of ``nn.sigmoid``, ``nn.tanh``, ``nn.leaky_relu`` or ``nn.hardswish``. Options may be strategies.
+
+    Parameters
+    ----------
+    function : callable, optional
+        One of those four. By default it is any that the runtime has.
+    shape : int or tuple, optional
+        That of ``x``, as in ``qarrays``.
+    storage : str, optional
+        That of ``x``. By default it has 8 bits.
+    qtype : QType or str, optional
+        The result's grid or storage. By default ``sigmoid`` and ``tanh`` have TFLite's grids, and the others have
+        one that spans their values.
+    rounding : str, default "half_even"
+        A rule, or a runtime's name. Only layers that the runtime allows are drawn.
+
+    Returns
+    -------
+    SearchStrategy[Call]
+
+    Examples
+    --------
+    >>> from hypothesis import find
+    >>> from qarray.testing import activation_layers
+    >>> layer = find(activation_layers(function=qa.nn.tanh, rounding="tflite-micro"), lambda layer: True)
+    >>> layer.parameters.table[127:130].tolist()
+    [-8, 0, 8]
+    """
+    rounding, function = drawn(draw, rounding), _function(draw, function)
+    function = function or pick(draw, *_allowed.functions(rounding, (nn.sigmoid, nn.tanh, nn.leaky_relu, nn.hardswish)))
+    op = getattr(function, "__name__", "")
+    x = _curve_input(draw, _strategies.window_and_qtype(draw, shape, "int8")[0], op, storage, rounding)
+    given = {"negative_slope": pick(draw, 0.25, 0.01, 0.1, 0.2, 0.3)} if function is nn.leaky_relu else {}
+    if function in (nn.sigmoid, nn.tanh):
+        grid = _usual_grid(draw, op, x, qtype)
+    else:
+        with options(device="numpy"), checking():
+            real = function(x, **given, qtype="float32").dequantize().astype(np.float64)
+        grid = _grid_for(draw, real, qtype, x.qtype.storage, float(x.scale) / 8, rounding)
+    return _allowed.known(Call(function, x, **given, qtype=grid, rounding=rounding))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,14 +11,13 @@ from .._array import QArray, operand
 from .._base.checks import Array
 from .._engine import epilogue
 from .._engine.job import Job, plain
-from .._interop.runtimes.multiplier import Multiplier
 from .._ir.expr import F32, I32, I64
-from .._ir.fixedpoint import split_multiplier
 from .._ir.view import View
 from .._ops.arguments import clamp_of, named
 from .._ops.geometry import image_axes, window_on
 from .._ops.matmul import Layer, epilogue_of, matmul
 from ._call import Call
+from ._stages import Suspect, Suspects
 
 WIDTHS = (2, 4, 8, 16, 32, 64)
 _MOST_ROWS = 512
@@ -35,6 +33,7 @@ class Product(NamedTuple):
     a: Array
     b: Array
     actual: Array  # (rows, groups * outputs)
+    expected: Array
 
     @staticmethod
     def takes(call: Call) -> bool:
@@ -65,9 +64,9 @@ class Product(NamedTuple):
             a = _patches(call, rows).reshape(len(rows), -1, call.groups, w.shape[1]).transpose(2, 0, 1, 3)
             b = w.codes.transpose(0, 2, 3, 1).reshape(call.groups, len(w) // call.groups, -1, w.shape[1])
         layer = Layer("linear" if is_dense else "conv2d", 0, (len(w),))
-        return Product(call, layer, x, w, a.astype(np.float64), b.astype(np.float64), actual[rows])
+        return Product(call, layer, x, w, a.astype(np.float64), b.astype(np.float64), actual[rows], expected[rows])
 
-    def suspects(self) -> Iterator[tuple[str, Callable[[], Array]]]:
+    def suspects(self) -> Suspects:
         x_offset, w_offset = (
             int(self.x.offset),
             np.broadcast_to(self.w.offset, len(self.w)).reshape(len(self.b), -1, 1, 1),
@@ -75,46 +74,38 @@ class Product(NamedTuple):
         a, b = self.a - x_offset, self.b - w_offset
         right = _sums(a, b)
 
-        def giving(sums: Array, **changes: object) -> Callable[[], Array]:
-            return lambda: self._finished(sums, **changes)
+        def giving(name: str, sums: Array, kind: str = "") -> Suspect:
+            """Sums that are right need no output stage."""
+            return Suspect(name, lambda: self.expected if np.array_equal(sums, right) else self._finished(sums), kind)
 
         for how, sign in (("left out", 0), ("with the wrong sign", -1)):
-            yield f"a wrong offset: the input's, {how}", giving(_sums(self.a - sign * x_offset, b))
-            yield f"a wrong offset: the weights', {how}", giving(_sums(a, self.b - sign * w_offset))
-            yield (
-                f"a wrong offset: both factors', {how}",
-                giving(_sums(self.a - sign * x_offset, self.b - sign * w_offset)),
-            )
-        yield (
-            "a wrong offset: the offsets' product, left out",
-            giving(right - _sums(a * 0 + x_offset, b * 0 + w_offset)),
+            wrong_a, wrong_b = self.a - sign * x_offset, self.b - sign * w_offset
+            yield giving(f"a wrong offset: the input's, {how}", _sums(wrong_a, b))
+            yield giving(f"a wrong offset: the weights', {how}", _sums(a, wrong_b))
+            if x_offset and w_offset.any():
+                yield giving(f"a wrong offset: both factors', {how}", _sums(wrong_a, wrong_b))
+        yield giving(
+            "a wrong offset: the offsets' product, left out", right - _sums(a * 0 + x_offset, b * 0 + w_offset)
         )
+        # Offsets may be taken out of each term, or out of the whole sum.
+        factors = [(x, w) for x in (a, self.a)[: 1 + bool(x_offset)] for w in (b, self.b)[: 1 + int(w_offset.any())]]
         for order in _orders(*a.shape[2:]):
-            length = order.shape[1]
-            for count in sorted({1, *(length % n for n in WIDTHS)} - {0}):
+            length, what = order.shape[1], "terms" if len(order) == 1 else "channels"
+            for width, count in {1: 1, **{n: length % n for n in WIDTHS}}.items():
                 tail = np.isin(np.arange(order.size), order[:, length - count :]).reshape(a.shape[2:])
-                what = f"the last {count} of {length} {'terms' if len(order) == 1 else 'channels'}"
-                # Offsets may be taken out of each term, or out of the whole sum.
-                for left, right_factor in ((a, b), (self.a, self.b), (a, self.b), (self.a, b)):
-                    yield f"a dropped tail: {what}", giving(right - _sums(left * tail, right_factor))
+                name = f"a dropped tail: the last {count} of {length} {what}"
+                for x, w in factors * bool(count):
+                    yield giving(name, right - _sums(x * tail, w), f"what is left from {width}")
             if self.w.qtype.storage == "int8" and self.x._tensor.format.bits == 8:
-                unsigned = self.a + 128 * self.x._tensor.format.signed
-                yield (
-                    "saturating pairs: two products summed in 16 bits, as by pmaddubsw",
-                    giving(right - _excess(unsigned, self.b, order)),
-                )
-        yield "sums kept in 16 bits", giving((right + 2**15) % 2**16 - 2**15)
-        if (qtype := self.call.qtype) is not None and getattr(qtype, "scale", None) is not None:
-            pair = split_multiplier(np.float64(self.x.scale) * self.w.scale / qtype.scale)
-            for rule, how in (("gemmlowp", "twice"), ("single", "once")):
-                name = f"rounding {how}, by a Multiplier from the scales' float64 ratio"
-                yield name, lambda rule=rule: self._finished(right, rounding=Multiplier(*pair, rule))  # type: ignore[misc]
+                lost = _excess(self.a + 128 * self.x._tensor.format.signed, self.b, order)
+                yield giving("saturating pairs: two products summed in 16 bits, as by pmaddubsw", right - lost)
+        yield giving("sums kept in 16 bits", (right + 2**15) % 2**16 - 2**15)
 
-    def _finished(self, sums: Array, **changes: object) -> Array:
+    def _finished(self, sums: Array) -> Array:
         """The codes that the call's own output stage makes of those sums."""
         call = self.call
         bias = None if call.bias is None else operand("bias", call.bias)
-        arguments = *clamp_of(call.activation), named(call.qtype), changes.get("rounding", call.rounding)
+        arguments = *clamp_of(call.activation), named(call.qtype), call.rounding
         factors = [self.x._tensor, self.w._tensor]
         how = epilogue_of(factors, None, sums.shape, bias, *arguments, layer=self.layer)
         view = View.of(sums, I32 if self.x._tensor.format.bits <= 8 and abs(sums).max() < 2**30 else I64)
