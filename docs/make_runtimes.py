@@ -13,6 +13,10 @@ PAGE = Path(__file__).with_name("runtimes.md")
 LABELS = {"relu": "ReLU, in models", "concatenate": "Joining, in models", "resize": "Bilinear resizing, in models"}
 
 
+# A runtime's cell only says so where it has the methods of one of these.
+ALIKE = {"litert-default": ("xnnpack", "litert"), "tflite-micro": ("litert",), "cmsis-nn": ("tflite-micro",)}
+
+
 def cell(methods: Sequence[Method]) -> str:
     by_summary: dict[str, list[str]] = {}
     for method in methods:
@@ -23,10 +27,15 @@ def cell(methods: Sequence[Method]) -> str:
     return " ".join(f"{summary}: {', '.join(types)}." for summary, types in by_summary.items())
 
 
+def entry(name: str, op: str) -> str:
+    ours, *others = (cell(RUNTIMES[x].methods.get(op, ())) for x in (name, *ALIKE.get(name, ())))
+    return f'As `"{ALIKE[name][others.index(ours)]}"`' if ours and ours in others else ours
+
+
 def page() -> str:
     rows = [["Operator", *(f'`"{name}"`' for name in RUNTIMES)]]
     for op in dict.fromkeys(op for runtime in RUNTIMES.values() for op in runtime.methods):
-        rows.append([LABELS.get(op, f"`{op}`"), *(cell(x.methods.get(op, ())) for x in RUNTIMES.values())])
+        rows.append([LABELS.get(op, f"`{op}`"), *(entry(name, op) for name in RUNTIMES)])
     head, *body = (f"| {' | '.join(row)} |\n" for row in rows)
     table = "".join([head, "|---" * len(rows[0]) + "|\n", *body])
     return re.sub(

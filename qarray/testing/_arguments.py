@@ -18,6 +18,7 @@ from . import _data
 
 T = TypeVar("T")
 Option = T | st.SearchStrategy[T]
+Ends = tuple[Any, Any] | None
 Sides = int | tuple[Any, ...] | None  # each side is a number, a strategy or None
 
 

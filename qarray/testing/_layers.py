@@ -16,6 +16,7 @@ from .._base.checks import Array
 from .._formats.format import FLOAT_RULES
 from .._formats.qtype import QType
 from .._formats.table import format_of
+from .._interop.runtimes.multiplier import Multiplier
 from .._interop.runtimes.table import runtime_for
 from .._ops.arguments import bounds_of
 from .._ops.creation import requantize
@@ -23,7 +24,7 @@ from .._ops.founding import add, multiply, subtract
 from .._ops.geometry import image_axes
 from .._options import options
 from . import _allowed, _arguments, _data, _grids, _strategies
-from ._arguments import Option, Sides, checking, drawn, or_drawn
+from ._arguments import Ends, Option, Sides, checking, drawn, or_drawn
 from ._call import Call
 from ._data import Window, pick
 from ._examples import DrawnQArray, DrawnQType, laid_out
@@ -44,22 +45,59 @@ def _usual_types(draw: st.DrawFn, op: str, rounding: Any, x_qtype: Any, w_qtype:
 def linear_layers(
     draw: st.DrawFn,
     *,
-    batch: Any = None,
-    inputs: Any = None,
-    outputs: Any = None,
-    x_qtype: Any = None,
-    w_qtype: Any = None,
-    x_code_range: Any = None,
-    w_code_range: Any = None,
-    bias: Any = True,
-    activation: Any = None,
-    qtype: Any = None,
-    rounding: Any = "half_even",
+    batch: Option[int | None] = None,
+    inputs: Option[int | None] = None,
+    outputs: Option[int | None] = None,
+    x_qtype: Option[QType | str | None] = None,
+    w_qtype: Option[QType | str | None] = None,
+    x_code_range: Option[Ends] = None,
+    w_code_range: Option[Ends] = None,
+    bias: Option[bool] = True,
+    activation: Option[str | Ends] = None,
+    qtype: Option[QType | str | None] = None,
+    rounding: Option[str | Multiplier] = "half_even",
 ) -> Call:
     """Calls of ``nn.linear``, with ``x``, ``w``, an int32 ``bias`` and a ``qtype``. Options may be strategies.
 
     By default ``x`` has 8 bits, and ``w`` is symmetric int8 with one scale or one for each output. The bias puts some
     sums on and beside ties. The result's grid spans its values, in the storage of ``x`` unless ``qtype`` names one.
+
+    Parameters
+    ----------
+    batch : int, optional
+        The rows or images of ``x``.
+    inputs : int, optional
+        The terms of each sum.
+    outputs : int, optional
+        The rows of ``w``.
+    x_qtype : QType or str, optional
+        The type of ``x``, as in ``qarrays``.
+    w_qtype : QType or str, optional
+        The type of ``w``, as in ``qarrays``.
+    x_code_range : pair of int, optional
+        The lowest and highest code of ``x``.
+    w_code_range : pair of int, optional
+        The lowest and highest code of ``w``.
+    bias : bool, default True
+        Whether there is one.
+    activation : str or pair, optional
+        The fused activation. None is drawn unless this is a strategy.
+    qtype : QType or str, optional
+        The grid, or a storage or layout for which one is drawn.
+    rounding : str
+        A rule, or a runtime's name. Only layers that the runtime allows are drawn.
+
+    Returns
+    -------
+    SearchStrategy[Call]
+
+    Examples
+    --------
+    >>> from hypothesis import find
+    >>> from qarray.testing import linear_layers
+    >>> found = find(linear_layers(batch=2, outputs=3, rounding="litert"), lambda _: True)
+    >>> found().shape
+    (2, 3)
     """
     rounding = drawn(draw, rounding)
     types = _usual_types(draw, "linear", rounding, x_qtype, w_qtype)
@@ -84,16 +122,46 @@ def conv2d_layers(
     draw: st.DrawFn,
     /,
     *,
-    x_qtype: Any = None,
-    w_qtype: Any = None,
-    bias: Any = True,
-    activation: Any = None,
-    qtype: Any = None,
-    rounding: Any = "half_even",
-    layout: Any = "NCHW",
+    x_qtype: Option[QType | str | None] = None,
+    w_qtype: Option[QType | str | None] = None,
+    bias: Option[bool] = True,
+    activation: Option[str | Ends] = None,
+    qtype: Option[QType | str | None] = None,
+    rounding: Option[str | Multiplier] = "half_even",
+    layout: Option[str] = "NCHW",
     **geometry: Any,
 ) -> Call:
-    """Calls of ``nn.conv2d``, as ``linear_layers`` draws them. It also takes the options of ``conv2d_operands``."""
+    """Calls of ``nn.conv2d``, as ``linear_layers`` draws them. It also takes the options of ``conv2d_operands``.
+
+    Parameters
+    ----------
+    x_qtype : QType or str, optional
+        The type of ``x``, as in ``qarrays``.
+    w_qtype : QType or str, optional
+        The type of ``w``, as in ``qarrays``.
+    bias : bool, default True
+        Whether there is one.
+    activation : str or pair, optional
+        The fused activation. None is drawn unless this is a strategy.
+    qtype : QType or str, optional
+        The grid, or a storage or layout for which one is drawn.
+    rounding : str
+        A rule, or a runtime's name. Only layers that the runtime allows are drawn.
+    layout : {"NCHW", "NHWC"}
+        The order of the axes of ``x``.
+
+    Returns
+    -------
+    SearchStrategy[Call]
+
+    Examples
+    --------
+    >>> from hypothesis import find
+    >>> from qarray.testing import conv2d_layers
+    >>> found = find(conv2d_layers(filters=3, groups=1, rounding="cmsis-nn"), lambda _: True)
+    >>> found.parameters.multiplier.shape
+    (3,)
+    """
     rounding, layout = drawn(draw, rounding), drawn(draw, layout)
     types = _usual_types(draw, "conv2d", rounding, x_qtype, w_qtype)
     geometry["w_code_range"] = drawn(draw, geometry.get("w_code_range")) or _allowed.weight_codes(rounding, types[1])
@@ -125,6 +193,10 @@ def _layer(
         raise InvalidArgument("a layer has integer factors, with one scale for x, and for w one or one for each output")
     # Each channel's bias stays as it is when others are shrunk away, and changes with the first row.
     bits = _data.noise(draw, [x._window[0][:1] or range(1), w._window[0]])[0]  # type: ignore[attr-defined]
+    # A converter's channels have scales of like size, each with a multiplier of its own.
+    if pick(draw, False, True, True) and w.qtype.axis is not None and getattr(w_qtype, "scale", None) is None:
+        scale = w.scale.max() * (1 + (bits >> 12) % 2**20 / 2**19) / 2
+        w = _plain(w.codes, QType(w.qtype.storage, scale, w.offset, axis=w.qtype.axis))
     with options(device="numpy"), checking():
         limits = (-math.inf, math.inf) if activation is None else bounds_of(activation)
         real = function(x, w, **geometry).dequantize().astype(np.float64)
@@ -192,11 +264,39 @@ def _function(draw: st.DrawFn, option: Any) -> Any:
 
 @st.composite
 def accumulators(
-    draw: st.DrawFn, *, shape: Any = None, qtype: Any = None, ratio: Any = None, rounding: Any = "half_even"
+    draw: st.DrawFn,
+    *,
+    shape: Option[Sides] = None,
+    qtype: Option[QType | str | None] = None,
+    ratio: Option[float | None] = None,
+    rounding: Option[str | Multiplier] = "half_even",
 ) -> Call:
     """Calls of ``requantize``, whose ``q`` holds int32 sums on ties, one either side of them, and far out of range.
 
     ``ratio`` is their scale over that of ``qtype``. By default it lies in 2**-20..1, and is often a power of two.
+
+    Parameters
+    ----------
+    shape : int or tuple, optional
+        A side may be a number, a strategy, or None for any.
+    qtype : QType or str, optional
+        The grid, or a storage or layout for which one is drawn.
+    ratio : float, optional
+        The sums' scale over the result's.
+    rounding : str
+        A rule, or a runtime's name. Only layers that the runtime allows are drawn.
+
+    Returns
+    -------
+    SearchStrategy[Call]
+
+    Examples
+    --------
+    >>> from hypothesis import find
+    >>> from qarray.testing import accumulators
+    >>> found = find(accumulators(shape=5), lambda _: True)
+    >>> found.q.qtype.storage, found().shape
+    ('int32', (5,))
     """
     rounding, ratio = drawn(draw, rounding), drawn(draw, ratio)
     window, grid = _strategies.window_and_qtype(draw, shape, drawn(draw, qtype) or "int8")
@@ -224,16 +324,43 @@ def accumulators(
 def elementwise_layers(
     draw: st.DrawFn,
     *,
-    function: Any = None,
-    shape: Any = None,
-    storage: Any = None,
-    activation: Any = None,
-    qtype: Any = None,
-    rounding: Any = "acl",
+    function: Option[Callable[..., Any] | None] = None,
+    shape: Option[Sides] = None,
+    storage: Option[str | None] = None,
+    activation: Option[str | Ends] = None,
+    qtype: Option[QType | str | None] = None,
+    rounding: Option[str | Multiplier] = "acl",
 ) -> Call:
     """Calls of ``add``, ``subtract`` or ``multiply``, or of another ``function`` like them.
 
     ``a`` and ``b`` have one shape and storage, and scales of like size. The result's grid spans its values.
+
+    Parameters
+    ----------
+    function : callable, optional
+        By default, any of those that the runtime has.
+    shape : int or tuple, optional
+        A side may be a number, a strategy, or None for any.
+    storage : str, optional
+        The type of the codes.
+    activation : str or pair, optional
+        The fused activation. None is drawn unless this is a strategy.
+    qtype : QType or str, optional
+        The grid, or a storage or layout for which one is drawn.
+    rounding : str
+        A rule, or a runtime's name. Only layers that the runtime allows are drawn.
+
+    Returns
+    -------
+    SearchStrategy[Call]
+
+    Examples
+    --------
+    >>> from hypothesis import find
+    >>> from qarray.testing import elementwise_layers
+    >>> found = find(elementwise_layers(function=qa.add, rounding="cmsis-nn"), lambda _: True)
+    >>> found.parameters.left_shift
+    20
     """
     rounding, activation, function = drawn(draw, rounding), drawn(draw, activation), _function(draw, function)
     function = function or pick(draw, *_allowed.functions(rounding, (add, subtract, multiply)))
@@ -256,18 +383,54 @@ def elementwise_layers(
 def pool_layers(
     draw: st.DrawFn,
     *,
-    function: Any = None,
-    batch: Any = None,
-    channels: Any = None,
-    image_size: Any = None,
-    kernel_size: Any = None,
-    stride: Any = None,
-    padding: Any = None,
-    qtype: Any = None,
-    rounding: Any = "half_even",
-    layout: Any = "NCHW",
+    function: Option[Callable[..., Any] | None] = None,
+    batch: Option[int | None] = None,
+    channels: Option[int | None] = None,
+    image_size: Option[Sides] = None,
+    kernel_size: Option[Sides] = None,
+    stride: Option[Sides] = None,
+    padding: Option[Sides | str] = None,
+    qtype: Option[QType | str | None] = None,
+    rounding: Option[str | Multiplier] = "half_even",
+    layout: Option[str] = "NCHW",
 ) -> Call:
-    """Calls of ``nn.avg_pool2d`` or ``nn.max_pool2d`` onto the grid of ``x``. Padding is left out of a mean."""
+    """Calls of ``nn.avg_pool2d`` or ``nn.max_pool2d`` onto the grid of ``x``. Padding is left out of a mean.
+
+    Parameters
+    ----------
+    function : callable, optional
+        By default, any of those that the runtime has.
+    batch : int, optional
+        The rows or images of ``x``.
+    channels : int, optional
+        Those of ``x``; in a convolution, those of one group.
+    image_size : int or pair of int, optional
+        The rows and columns of an image.
+    kernel_size : int or pair of int, optional
+        Those of the window.
+    stride : int or pair of int, optional
+        How far the window moves.
+    padding : int, pair or str, optional
+        As the layer takes it.
+    qtype : QType or str, optional
+        The grid, or a storage or layout for which one is drawn.
+    rounding : str
+        A rule, or a runtime's name. Only layers that the runtime allows are drawn.
+    layout : {"NCHW", "NHWC"}
+        The order of the axes of ``x``.
+
+    Returns
+    -------
+    SearchStrategy[Call]
+
+    Examples
+    --------
+    >>> from hypothesis import find
+    >>> from qarray.testing import pool_layers
+    >>> found = find(pool_layers(kernel_size=2, rounding="litert"), lambda _: True)
+    >>> found.parameters.kernel_size
+    (2, 2)
+    """
     rounding, layout, function = drawn(draw, rounding), drawn(draw, layout), _function(draw, function)
     function = function or pick(draw, *_allowed.functions(rounding, (nn.avg_pool2d, nn.max_pool2d)))
     sides = [or_drawn(draw, side, 17) for side in _arguments.two_sides(draw, "image_size", image_size)]

@@ -14,7 +14,7 @@ from .._base.checks import Array
 from .._formats.qtype import QType, either_offset
 from .._ops.geometry import image_axes, pair, window_on
 from . import _arguments, _data, _grids
-from ._arguments import checking, drawn, or_drawn
+from ._arguments import Ends, Option, Sides, checking, drawn, or_drawn
 from ._data import Window, pick
 from ._examples import CUTS, DrawnReals, laid_out
 from ._grids import ACTIVATIONS, ANY_STORAGE, WEIGHTS, Recipe
@@ -29,18 +29,47 @@ MOST_PRODUCTS = 1 << 19
 def qtypes(
     draw: st.DrawFn,
     *,
-    storage: Any = None,
-    scale: Any = None,
-    offset: Any = None,
-    axis: Any = None,
-    block_size: Any = None,
-    shape: Any = None,
-    zero_point: Any = None,
+    storage: Option[str | None] = None,
+    scale: Option[float | None] = None,
+    offset: Option[int | None] = None,
+    axis: Option[int | None] = None,
+    block_size: Option[int | None] = None,
+    shape: Option[Sides] = None,
+    zero_point: Option[int | None] = None,
 ) -> QType:
     """QTypes with a scale and an offset. Each option is a value or a strategy.
 
     Scales lie in 2**-12..64 and are mostly powers of two, which make ties. Offsets are often odd or extreme. They are
     per tensor unless there is an ``axis``, which needs the ``shape`` of the array.
+
+    Parameters
+    ----------
+    storage : str, optional
+        The type of the codes.
+    scale : float, optional
+        The step between values.
+    offset : int, optional
+        The code of zero.
+    axis : int, optional
+        The axis along which scales vary.
+    block_size : int, optional
+        How many elements along it share a scale.
+    shape : int or tuple, optional
+        A side may be a number, a strategy, or None for any.
+    zero_point : int, optional
+        Another name for ``offset``.
+
+    Returns
+    -------
+    SearchStrategy[QType]
+
+    Examples
+    --------
+    >>> from hypothesis import find
+    >>> from qarray.testing import qtypes
+    >>> found = find(qtypes(storage="int8", offset=3), lambda _: True)
+    >>> found.storage, int(found.offset)
+    ('int8', 3)
     """
     storage, axis, block_size = (drawn(draw, option) for option in (storage, axis, block_size))
     storage = pick(draw, *ANY_STORAGE) if storage is None else storage
@@ -60,27 +89,70 @@ def qtypes(
 
 @st.composite
 def qarrays(
-    draw: st.DrawFn, *, shape: Any = None, qtype: Any = None, code_range: Any = None, views: Any = True
+    draw: st.DrawFn,
+    *,
+    shape: Option[Sides] = None,
+    qtype: Option[QType | str | None] = None,
+    code_range: Option[Ends] = None,
+    views: Option[bool] = True,
 ) -> QArray:
     """QArrays of dense codes, many of them extreme. Each option is a value or a strategy.
 
-    - ``shape``: by default 1 to 4 axes, with sizes around tile edges. A side may be a strategy, or None.
-    - ``qtype``: by default any integer storage, per tensor, per axis or per block. A storage name gives any scale and
-      offset, per tensor. A QType without a scale keeps its axis, block size and symmetry; one with a scale is kept.
-    - ``code_range``: the lowest and highest code, where a kernel does not take all that the storage has. For a
-      float storage they are values, by default -128 and 128.
-    - ``views``: whether some are transposed, reversed, stepped or sliced views.
+    Parameters
+    ----------
+    shape : int or tuple, optional
+        By default 1 to 4 axes, with sizes around tile edges. A side may be a strategy, or None.
+    qtype : QType or str, optional
+        By default any integer storage, per tensor, per axis or per block. A storage name gives any scale and offset,
+        per tensor. A QType without a scale keeps its axis, block size and symmetry; one with a scale is kept.
+    code_range : pair, optional
+        The lowest and highest code. For a float storage they are values, by default -128 and 128.
+    views : bool, default True
+        Whether some are transposed, reversed, stepped or sliced views.
+
+    Returns
+    -------
+    SearchStrategy[QArray]
+
+    Examples
+    --------
+    >>> from hypothesis import find
+    >>> from qarray.testing import qarrays
+    >>> found = find(qarrays(shape=(2, 3)), lambda _: True)
+    >>> found.shape
+    (2, 3)
     """
     window, grid = window_and_qtype(draw, shape, qtype)
     return _array(draw, "", window, grid, code_range, views)
 
 
 @st.composite
-def quantize_operands(draw: st.DrawFn, *, shape: Any = None, qtype: Any = None) -> tuple[Array, QType]:
+def quantize_operands(
+    draw: st.DrawFn, *, shape: Option[Sides] = None, qtype: Option[QType | str | None] = None
+) -> tuple[Array, QType]:
     """``(x, qtype)`` for ``quantize(x, qtype)``, with the options of ``qarrays``.
 
     ``x`` is a finite float32 ndarray. Its values lie on the grid, on ties, one float either side of ties, in between,
     and up to 2**39 steps past the ends of the range.
+
+    Parameters
+    ----------
+    shape : int or tuple, optional
+        A side may be a number, a strategy, or None for any.
+    qtype : QType or str, optional
+        The grid, or a storage or layout for which one is drawn.
+
+    Returns
+    -------
+    SearchStrategy[tuple[ndarray, QType]]
+
+    Examples
+    --------
+    >>> from hypothesis import find
+    >>> from qarray.testing import quantize_operands
+    >>> found = find(quantize_operands(shape=4), lambda _: True)
+    >>> qa.quantize(*found).shape
+    (4,)
     """
     window, grid = window_and_qtype(draw, shape, qtype)
     return DrawnReals((_data.reals(draw, window, grid), grid))
@@ -90,19 +162,50 @@ def quantize_operands(draw: st.DrawFn, *, shape: Any = None, qtype: Any = None) 
 def matmul_operands(
     draw: st.DrawFn,
     *,
-    m: Any = None,
-    k: Any = None,
-    n: Any = None,
-    a_qtype: Any = None,
-    b_qtype: Any = None,
-    a_code_range: Any = None,
-    b_code_range: Any = None,
-    views: Any = True,
+    m: Option[int | None] = None,
+    k: Option[int | None] = None,
+    n: Option[int | None] = None,
+    a_qtype: Option[QType | str | None] = None,
+    b_qtype: Option[QType | str | None] = None,
+    a_code_range: Option[Ends] = None,
+    b_code_range: Option[Ends] = None,
+    views: Option[bool] = True,
 ) -> tuple[QArray, QArray]:
     """``(a, b)`` of shapes ``(m, k)`` and ``(k, n)``. Each option is a value or a strategy, as in ``qarrays``.
 
     By default each is uint8 or int8 per tensor, so ``a @ b`` gives the exact accumulators. ``m`` and ``n`` reach 129,
     and ``k`` 4097.
+
+    Parameters
+    ----------
+    m : int, optional
+        The rows of ``a``.
+    k : int, optional
+        The terms of each sum.
+    n : int, optional
+        The columns of ``b``.
+    a_qtype : QType or str, optional
+        The type of ``a``, as in ``qarrays``.
+    b_qtype : QType or str, optional
+        The type of ``b``, as in ``qarrays``.
+    a_code_range : pair of int, optional
+        The lowest and highest code of ``a``.
+    b_code_range : pair of int, optional
+        The lowest and highest code of ``b``.
+    views : bool, default True
+        Whether some arrays are transposed, reversed, stepped or sliced views.
+
+    Returns
+    -------
+    SearchStrategy[tuple[QArray, QArray]]
+
+    Examples
+    --------
+    >>> from hypothesis import find
+    >>> from qarray.testing import matmul_operands
+    >>> found = find(matmul_operands(m=2, n=3), lambda _: True)
+    >>> (found[0] @ found[1]).shape
+    (2, 3)
     """
     rows, terms, columns = (_arguments.size(draw, *option) for option in (("m", m), ("k", k), ("n", n)))
     recipes = _grids.wanted(draw, "a_qtype", a_qtype, ACTIVATIONS), _grids.wanted(draw, "b_qtype", b_qtype, WEIGHTS)
@@ -117,26 +220,69 @@ def matmul_operands(
 def conv2d_operands(
     draw: st.DrawFn,
     *,
-    batch: Any = None,
-    channels: Any = None,
-    filters: Any = None,
-    image_size: Any = None,
-    kernel_size: Any = None,
-    stride: Any = None,
-    padding: Any = None,
-    dilation: Any = None,
-    groups: Any = None,
-    x_qtype: Any = None,
-    w_qtype: Any = None,
-    x_code_range: Any = None,
-    w_code_range: Any = None,
-    views: Any = True,
+    batch: Option[int | None] = None,
+    channels: Option[int | None] = None,
+    filters: Option[int | None] = None,
+    image_size: Option[Sides] = None,
+    kernel_size: Option[Sides] = None,
+    stride: Option[Sides] = None,
+    padding: Option[Sides | str] = None,
+    dilation: Option[Sides] = None,
+    groups: Option[int | None] = None,
+    x_qtype: Option[QType | str | None] = None,
+    w_qtype: Option[QType | str | None] = None,
+    x_code_range: Option[Ends] = None,
+    w_code_range: Option[Ends] = None,
+    views: Option[bool] = True,
 ) -> tuple[QArray, QArray, dict[str, Any]]:
     """``(x, w, geometry)`` for ``nn.conv2d(x, w, **geometry)``. Each option is a value or a strategy.
 
     ``x`` is NCHW. ``channels`` and ``filters`` count those of one group. ``geometry`` holds ``stride``, ``padding``,
     ``dilation`` and ``groups``: as they were given, or else drawn, the first three as (rows, columns) pairs. Types
     are as in ``matmul_operands``.
+
+    Parameters
+    ----------
+    batch : int, optional
+        The rows or images of ``x``.
+    channels : int, optional
+        Those of ``x``; in a convolution, those of one group.
+    filters : int, optional
+        The outputs of one group.
+    image_size : int or pair of int, optional
+        The rows and columns of an image.
+    kernel_size : int or pair of int, optional
+        Those of the window.
+    stride : int or pair of int, optional
+        How far the window moves.
+    padding : int, pair or str, optional
+        As the layer takes it.
+    dilation : int or pair of int, optional
+        The distance between the window's taps.
+    groups : int, optional
+        How many groups the channels form.
+    x_qtype : QType or str, optional
+        The type of ``x``, as in ``qarrays``.
+    w_qtype : QType or str, optional
+        The type of ``w``, as in ``qarrays``.
+    x_code_range : pair of int, optional
+        The lowest and highest code of ``x``.
+    w_code_range : pair of int, optional
+        The lowest and highest code of ``w``.
+    views : bool, default True
+        Whether some arrays are transposed, reversed, stepped or sliced views.
+
+    Returns
+    -------
+    SearchStrategy[tuple[QArray, QArray, dict]]
+
+    Examples
+    --------
+    >>> from hypothesis import find
+    >>> from qarray.testing import conv2d_operands
+    >>> found = find(conv2d_operands(kernel_size=3), lambda _: True)
+    >>> found[1].shape[2:]
+    (3, 3)
     """
     recipes = _grids.wanted(draw, "x_qtype", x_qtype, ACTIVATIONS), _grids.wanted(draw, "w_qtype", w_qtype, WEIGHTS)
     images = _arguments.size(draw, "batch", batch)

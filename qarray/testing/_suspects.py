@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,7 +63,7 @@ def causes(call: Call, actual: Array, expected: QArray, others: Sequence[Example
     return list(dict.fromkeys(found)) or patterns(actual, expected.codes, call, expected.qtype)
 
 
-def _fits(example: Example, kinds: Any = None) -> dict[str, Fit]:
+def _fits(example: Example, kinds: Container[str] | None = None) -> dict[str, Fit]:
     """Tries the mistakes of those kinds, or all. Of a kind's forms, it gives the one that fits best."""
     found: dict[str, Fit] = {}
     for actual, expected, suspect in _trials(*example):
@@ -71,7 +72,7 @@ def _fits(example: Example, kinds: Any = None) -> dict[str, Fit]:
                 codes, wrong = suspect.make(), actual != expected
                 if codes.shape == actual.shape and not (codes != actual)[wrong].any():
                     fit = Fit(int((codes != actual).sum()), int(wrong.sum()), suspect.name)
-                    found[kind] = min(fit, found.get(kind, fit), key=lambda x: x.spare)
+                    found[kind] = min(found.get(kind, fit), fit, key=lambda x: x.spare)
     return found
 
 
@@ -97,7 +98,7 @@ def _of_any(call: Call, expected: QArray) -> Suspects:
             yield _changed(f"no {name}", call, **{name: None})
     if isinstance(qtype := arguments.get("qtype"), QType) and qtype.axis is None and qtype.offset:
         for how, offset in (("left out", 0), ("with the wrong sign", -int(qtype.offset))):
-            yield Suspect(f"a wrong offset: the result's, {how}", lambda z=offset: _with_offset(call, expected, z))  # type: ignore[misc]
+            yield Suspect(f"a wrong offset: the result's, {how}", partial(_with_offset, call, expected, offset))
     for name, x in arguments.items():
         if isinstance(x, QArray) and x.qtype.axis is None and x.offset and not Product.takes(call):
             for how, offset in (("left out", 0), ("with the wrong sign", -int(x.offset))):
@@ -138,12 +139,13 @@ def _of_channels(call: Call, expected: QArray) -> Suspects:
         return np.asarray(call(bias=QArray(bias.codes[source], bias.scale, axis=bias.qtype.axis)).codes)
 
     for how, source in sources.items():
+        kind = how.replace(" odd", "")
         if np.ndim(fraction) == 1 and np.size(fraction) == len(w):
             parts = fraction[source] / fraction, 2.0 ** (power[source] - power)
             for what, factor in zip(("multiplier", "shift", "multiplier and shift"), (*parts, parts[0] * parts[1])):
-                yield Suspect(f"a wrong channel: {how} {what}", lambda factor=factor: scaled(factor))  # type: ignore[misc]
+                yield Suspect(f"a wrong channel: {how} {what}", partial(scaled, factor), f"{kind} {what}")
         if isinstance(bias, QArray) and bias.shape == each.shape:
-            yield Suspect(f"a wrong channel: {how} bias", lambda source=source: with_bias(source))  # type: ignore[misc]
+            yield Suspect(f"a wrong channel: {how} bias", partial(with_bias, source), f"{kind} bias")
 
 
 def _with_offset(call: Call, expected: QArray, offset: int) -> Array:
