@@ -6,7 +6,7 @@ import contextlib
 import math
 import numbers
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from hypothesis import strategies as st
@@ -17,7 +17,7 @@ from .._formats.format import Format
 from . import _data
 
 T = TypeVar("T")
-Option = T | st.SearchStrategy[T]
+Option: TypeAlias = T | st.SearchStrategy[T]
 Ends = tuple[Any, Any] | None
 Sides = int | tuple[Any, ...] | None  # each side is a number, a strategy or None
 

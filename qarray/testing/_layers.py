@@ -204,7 +204,7 @@ def _layer(
     real = (real if is_last else np.moveaxis(real, 1, -1)).reshape(-1, len(w))
     reach = max(abs(real).max(initial=0), float(np.min(x.scale * w.scale)) * 256)
     # Now and then the grid is finer than the sums, which takes a left shift. It then spans only the first values.
-    is_fine = pick(draw, False, False, False, has_bias)
+    is_fine = pick(draw, False, False, has_bias)
     reach = float(np.min(x.scale * w.scale)) * pick(draw, 64, 16) if is_fine else reach
     if getattr(w_qtype, "scale", None) is None and 0 < limits[1] < reach:  # so that not every value is cut off
         factor = 2.0 ** math.floor(math.log2(limits[1] / reach) + 1)
