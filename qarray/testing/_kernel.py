@@ -71,10 +71,13 @@ def parameters_of(call: Callable[..., Any], arguments: dict[str, Any]) -> dict[s
         found = {name: np.broadcast_to(np.ravel(x), count) for name, x in found.items()}
     names = ["input", "filter"] if seen.op in (*_PRODUCTS, "matmul") else ["input1", "input2"]
     found |= {f"{name}_offset": -x.offset for name, x in zip(names if len(inputs) > 1 else ["input"], inputs)}
-    if np.ndim(found.get("filter_offset")) and np.ptp(found["filter_offset"]) == 0:
+    if np.ndim(found.get("filter_offset", 0)) and np.ptp(found["filter_offset"]) == 0:
         found["filter_offset"] = found["filter_offset"].flat[0]
-    limits = () if arguments.get("activation") is None else np.float32(bounds_of(arguments["activation"]))
-    clamp = [x + out.offset for x in clamp_steps(seen.bound, out.storage, out.scale, out.offset, *np.array(limits))]
+    limits = () if arguments.get("activation") is None else bounds_of(arguments["activation"])
+    clamp = [
+        x + out.offset
+        for x in clamp_steps(seen.bound, out.storage, out.scale, out.offset, *np.array(limits, np.float32))
+    ]
     if "table" in found:
         found["table"] = np.clip(found["table"] + out.offset, *clamp).astype(out.storage.name)
     return {name: _plain(x) for name, x in (found | {"output_offset": out.offset}).items()} | {

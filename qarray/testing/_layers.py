@@ -164,10 +164,11 @@ def conv2d_layers(
     """
     rounding, layout = drawn(draw, rounding), drawn(draw, layout)
     types = _usual_types(draw, "conv2d", rounding, x_qtype, w_qtype)
+    geometry.setdefault("views", False)
     geometry["w_code_range"] = drawn(draw, geometry.get("w_code_range")) or _allowed.weight_codes(rounding, types[1])
     with checking():
         axes = image_axes((1, 1, 1, 1), layout)
-        operands = _strategies.conv2d_operands(x_qtype=types[0], w_qtype=types[1], **{"views": False} | geometry)
+        operands = _strategies.conv2d_operands(x_qtype=types[0], w_qtype=types[1], **geometry)
     x, w, steps = draw(operands)
     if layout == "NHWC" and x.qtype.axis is None:
         window, x = x._window, _plain(x.codes.transpose(0, 2, 3, 1), x.qtype)  # type: ignore[attr-defined]

@@ -33,6 +33,7 @@ class Suspect(NamedTuple):
 
 
 Suspects = Iterator[Suspect]
+Step = Callable[[Array, Array], Array]
 Scaling = Callable[[Array, Array, Array], Array]
 
 
@@ -45,7 +46,7 @@ def _away(x: Array, shift: Array) -> Array:
 
 
 # Other ways to divide by a power of two.
-_SHIFTS: dict[str, Callable[[Array, Array], Array]] = {
+_SHIFTS: dict[str, Step] = {
     "rounds negative ties up, not away from zero": lambda x, n: (x + _half(n)) >> n,
     "rounds positive ties down, not away from zero": lambda x, n: -((_half(n) - x) >> n),
     "rounds ties towards zero": lambda x, n: np.sign(x) * ((abs(x) + _half(n) - (n > 0)) >> n),
@@ -55,7 +56,7 @@ _SHIFTS: dict[str, Callable[[Array, Array], Array]] = {
 }
 
 
-def _scaled(x: Array, multiplier: Array, shift: Array, high: Callable = _times, right: Callable = _away) -> Array:
+def _scaled(x: Array, multiplier: Array, shift: Array, high: Step = _times, right: Step = _away) -> Array:
     """A positive shift goes left."""
     return np.asarray(right(high(x << np.maximum(shift, 0), multiplier), np.maximum(-shift, 0)))
 
@@ -67,7 +68,9 @@ _SCALINGS: dict[str, Scaling] = {
     "a wrong multiply: its high half is not rounded": functools.partial(_scaled, high=lambda x, m: x * m >> 31),
     "a wrong multiply: its ties go away from zero": functools.partial(_scaled, high=lambda x, m: _halved(x * m, 31)),
     "a multiplier cut to 16 bits": lambda x, m, n: _scaled(x, m >> 16 << 16, n),
-    "rounding once, where the multiply and the shift should each round": lambda x, m, n: _times(x, m, 31 - n),
+    "rounding once, where the multiply and the shift should each round": lambda x, m, n: (
+        (x * m + _half(31 - n)) >> 31 - n
+    ),
 }
 
 
@@ -134,7 +137,7 @@ def of_softmax(call: Call, expected: QArray) -> Suspects:
     codes, bits = call.x.codes.astype(I64), expected._tensor.format.bits
     powers = p.powers[codes.max(-1, keepdims=True) - codes].astype(I64)
 
-    def shares(count: int | None = None, right: Callable[[Array, Array], Array] = _away) -> Array:
+    def shares(count: int | None = None, right: Step = _away) -> Array:
         total = np.maximum(_halved(powers, 12)[..., :count].sum(-1, keepdims=True), 1)
         top = np.frexp(total)[1].astype(I64) - 1
         inverse = np.minimum(reciprocal(total << 31 >> top + 1) << 1, INT32_MAX)

@@ -29,8 +29,9 @@ _TO_SUGGEST, _TO_ASSERT = 4, 16
 
 
 class Fit(NamedTuple):
-    """Of a mistake that gives every wrong code of an example. `spare` counts the right codes that it would spoil."""
+    """Of a mistake, to an example. It `misses` if it does not give every wrong code, and spoils `spare` right ones."""
 
+    misses: bool
     spare: int
     wrong: int
     name: str
@@ -42,17 +43,17 @@ def causes(call: Call, actual: Array, expected: QArray, others: Sequence[Example
     The best explain the most failures, and of those, spoil the fewest codes that the kernel got right.
     """
     with options(device="numpy", variant=None), np.errstate(all="ignore"):
-        fits = _fits(Example(call, actual, expected))
+        fits = {kind: fit for kind, fit in _fits(Example(call, actual, expected)).items() if not fit.misses}
         trials = [(_fits(x, fits), not np.array_equal(x.actual, x.expected.codes)) for x in others if fits]
     failures = [found for found, has_failed in trials if has_failed]
     ranks, lines = {}, {}
     for kind, fit in fits.items():
-        explained = [fit, *(found[kind] for found in failures if kind in found)]
+        explained = [fit, *(found[kind] for found in failures if kind in found and not found[kind].misses)]
         spare, wrong = sum(x.spare for x in explained), sum(x.wrong for x in explained)
         if spare and wrong < _TO_SUGGEST:
             continue
         missed = len(failures) + 1 - len(explained)
-        ranks[kind] = missed, spare + sum(found[kind].spare for found, failed in trials if not failed and kind in found)
+        ranks[kind] = missed, fit.spare + sum(found[kind].spare for found, _ in trials if kind in found)
         is_sure = missed < len(explained) and (not spare or wrong >= max(_TO_ASSERT, spare / 8))
         notes = ["in only some places"] * bool(spare)
         notes += [f"it explains {len(explained)} of {len(failures) + 1} failures"] * bool(missed)
@@ -70,9 +71,10 @@ def _fits(example: Example, kinds: Container[str] | None = None) -> dict[str, Fi
         if (kind := suspect.kind or suspect.name) in (kinds or [kind]):
             with contextlib.suppress(ValueError, TypeError):  # it cannot be made with these operands
                 codes, wrong = suspect.make(), actual != expected
-                if codes.shape == actual.shape and not (codes != actual)[wrong].any():
-                    fit = Fit(int((codes != actual).sum()), int(wrong.sum()), suspect.name)
-                    found[kind] = min(found.get(kind, fit), fit, key=lambda x: x.spare)
+                if codes.shape == actual.shape:
+                    differs = codes != actual
+                    fit = Fit(bool(differs[wrong].any()), int(differs[~wrong].sum()), int(wrong.sum()), suspect.name)
+                    found[kind] = min(found.get(kind, fit), fit, key=lambda x: x[:2])
     return found
 
 
