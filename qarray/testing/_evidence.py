@@ -6,6 +6,8 @@ import inspect
 import sys
 from typing import NamedTuple
 
+import numpy as np
+
 from .._array import QArray
 from .._base.checks import Array
 from ._call import Call
@@ -40,8 +42,17 @@ def noted(example: Example, has_failed: bool) -> list[Example]:
     if frame is None:
         return []
     both = frame.f_locals.setdefault("_qarray_examples", {}).setdefault((example.call.function, *path), ([], []))
-    others, kept = [*both[0], *both[1]], both[has_failed]
+    kept = both[has_failed]
+    others = [x for x in (*both[0], *both[1]) if not _is_repeat(x, example)]
+    if len(others) < len(both[0]) + len(both[1]):
+        return others
     if len(kept) == _FIRST + _LATER:
         del kept[_FIRST + 1 :: 2]
     kept.append(example)
     return others
+
+
+def _is_repeat(a: Example, b: Example) -> bool:
+    """Hypothesis draws many examples that differ in nothing that matters. Small ones may have equal codes by chance."""
+    is_alike = np.array_equal(a.actual, b.actual) and np.array_equal(a.expected.codes, b.expected.codes)
+    return is_alike and (a.actual.size > 8 or repr(a.call) == repr(b.call))

@@ -25,11 +25,15 @@ from ._call import Call
 
 
 class Suspect(NamedTuple):
-    """`make` gives the codes of a kernel with the mistake. Where `name` depends on the example, `kind` does not."""
+    """`make` gives the codes of a kernel with the mistake. Where `name` depends on the example, `kind` does not.
+
+    One that `is_remote` supposes another method than the call's, and so is named only if it fits better than the rest.
+    """
 
     name: str
     make: Callable[[], Array]
     kind: str = ""
+    is_remote: bool = False
 
 
 Suspects = Iterator[Suspect]
@@ -80,7 +84,7 @@ def of_scaling(call: Call, expected: QArray) -> Suspects:
     if not (is_product or is_sum or call.function in (multiply, requantize)):
         return
     inputs = [x for x in call._arguments.values() if isinstance(x, QArray)][: 1 + (call.function is not requantize)]
-    if runtime_for(call.rounding) is None or not hasattr(call.parameters, "multiplier"):
+    if is_remote := runtime_for(call.rounding) is None or not hasattr(call.parameters, "multiplier"):
         ratio = functools.reduce(np.multiply, [x.scale.astype(F64) for x in inputs]) / expected.scale
         call = call._with(rounding="litert" if is_sum else Multiplier(*split_multiplier(ratio)))
         if not is_sum:
@@ -103,7 +107,7 @@ def of_scaling(call: Call, expected: QArray) -> Suspects:
         return np.asarray(scaled(a + b if call.function is add else a - b, *stage) + p.output_offset)
 
     for name, scaled in _SCALINGS.items():
-        yield Suspect(name, lambda scaled=scaled: np.clip(whole(scaled), *p.clamp))  # type: ignore[misc]
+        yield Suspect(name, lambda scaled=scaled: np.clip(whole(scaled), *p.clamp), "", is_remote)  # type: ignore[misc]
     (low, high), (least, most), right = p.clamp, expected._tensor.format.ends, whole(_scaled)
     clamps = {
         "codes wrap around": lambda: (right - least) % (most - least + 1) + least,

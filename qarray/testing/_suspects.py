@@ -34,7 +34,7 @@ class Fit(NamedTuple):
     misses: bool
     spare: int
     wrong: int
-    name: str
+    suspect: Suspect
 
 
 def causes(call: Call, actual: Array, expected: QArray, others: Sequence[Example] = ()) -> list[str]:
@@ -53,11 +53,13 @@ def causes(call: Call, actual: Array, expected: QArray, others: Sequence[Example
         if spare and wrong < _TO_SUGGEST:
             continue
         missed = len(failures) + 1 - len(explained)
-        ranks[kind] = missed, fit.spare + sum(found[kind].spare for found, _ in trials if kind in found)
+        # A failure that it does not explain has another bug in it, so its right codes may be right by luck.
+        passes = [found[kind] for found, has_failed in trials if not has_failed and kind in found]
+        ranks[kind] = missed, spare + sum(x.spare for x in passes), fit.suspect.is_remote
         is_sure = missed < len(explained) and (not spare or wrong >= max(_TO_ASSERT, spare / 8))
         notes = ["in only some places"] * bool(spare)
         notes += [f"it explains {len(explained)} of {len(failures) + 1} failures"] * bool(missed)
-        lines[kind] = "perhaps " * (not is_sure), fit.name, f" ({'; '.join(notes)})" * bool(notes)
+        lines[kind] = "perhaps " * (not is_sure), fit.suspect.name, f" ({'; '.join(notes)})" * bool(notes)
     best = [lines[kind] for kind in ranks if ranks[kind] == min(ranks.values())]
     rules = ", ".join(name for _, name, _ in best if name.startswith("rounding="))
     found = [doubt + (rules if name.startswith("rounding=") else name) + note for doubt, name, note in best]
@@ -73,7 +75,7 @@ def _fits(example: Example, kinds: Container[str] | None = None) -> dict[str, Fi
                 codes, wrong = suspect.make(), actual != expected
                 if codes.shape == actual.shape:
                     differs = codes != actual
-                    fit = Fit(bool(differs[wrong].any()), int(differs[~wrong].sum()), int(wrong.sum()), suspect.name)
+                    fit = Fit(bool(differs[wrong].any()), int(differs[~wrong].sum()), int(wrong.sum()), suspect)
                     found[kind] = min(found.get(kind, fit), fit, key=lambda x: x[:2])
     return found
 
