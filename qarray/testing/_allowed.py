@@ -57,6 +57,8 @@ def known(call: Call) -> Call:
 def _is_within_limits(call: Call, result: QArray) -> bool:
     """qarray saturates where a runtime would overflow or stop, so it does not refuse these itself."""
     if call.function is nn.softmax and call.rounding in _TFLITE:
+        if call.rounding == "cmsis-nn" and call.x._tensor.format.bits > 8 and (result.codes == 2**15 - 1).any():
+            return False  # it has no clamp, so a share of 1 wraps
         values = call.x.dequantize().astype(np.float64) * call.beta
         return bool((np.exp(values - values.max(-1, keepdims=True, initial=-np.inf)).sum(-1) < 511).all())
     if call.function in (add, subtract):  # the last multiplier must be under 1

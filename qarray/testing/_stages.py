@@ -136,6 +136,8 @@ def of_softmax(call: Call, expected: QArray) -> Suspects:
     if call.function is not nn.softmax or not {call.dim, call.axis} <= {None, -1, expected.ndim - 1}:
         return
     yield Suspect("no beta", lambda: call(beta=1).codes)
+    (low, high), right = expected._tensor.format.ends, expected.codes
+    yield Suspect("a wrong clamp: a share of 1 wraps around", lambda: np.where(right == high, low, right))
     if not hasattr(p := call.parameters, "diff_min"):
         return
     codes, bits = call.x.codes.astype(I64), expected._tensor.format.bits
@@ -149,7 +151,3 @@ def of_softmax(call: Call, expected: QArray) -> Suspects:
 
     yield Suspect("a dropped tail: the last power is left out of the sum", lambda: shares(-1))
     yield Suspect("a wrong shift: it rounds down, as >> does", lambda: shares(right=np.right_shift))
-    yield Suspect(
-        "a wrong clamp: a share of 1 wraps around",
-        lambda: np.where(expected.codes == p.clamp[1], p.clamp[0], expected.codes),
-    )

@@ -219,6 +219,7 @@ ON_A_DEVICE = [
     ("litert", "softmax", ("int16",) * 2),
     ("litert", "tanh", ("int16",) * 2),
     ("xnnpack", "add", ("int8",) * 3),
+    ("litert-default", "softmax", ("int8",) * 2),
     ("onnxruntime", "add", ("uint8",) * 3),
     ("onnxruntime", "avg_pool2d", ("uint8",) * 2),
 ]
