@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -15,8 +14,8 @@ import numpy as np
 from ..._base import checks
 from ..._base.checks import Array
 from ..._ir.fixedpoint import split_multiplier
+from ...testing._kernel import prepared
 from ..files import atomic
-from ..runtimes.method import Method, Runtime
 from ..runtimes.table import RUNTIMES, runtime_for
 from . import arithmetic
 from .graph import Tensor
@@ -96,19 +95,9 @@ def _parameters(layer: Layer, values: Values, rounding: str) -> dict[str, Array]
     call = arithmetic.OPERATORS[layer.operator](
         layer._operands({x: values[x][:0] for x in layer.inputs}, rounding)
     ).call
-    runtime, found = runtime_for(call.rounding), dict[str, Array]()
-    assert isinstance(runtime, Runtime)
-
-    def watched(method: Method) -> Method:
-        def prepare(*arguments: Any) -> tuple[Any, ...]:
-            parameters = method.prepare(*arguments)
-            found.update((name, np.ravel(x)) for name, x in zip(method.names.split(), parameters))
-            return parameters
-
-        return method._replace(prepare=prepare)
-
-    methods = {op: [*map(watched, listed)] for op, listed in runtime.methods.items()}
-    call(rounding=dataclasses.replace(runtime, methods=methods))
+    runtime = runtime_for(call.rounding)
+    seen = prepared(call, runtime) if runtime else None
+    found = {name: np.ravel(x) for name, x in seen.found.items()} if seen else {}
     return found | (dict(zip(("multiplier", "shift"), split_multiplier(found["ratio"]))) if "ratio" in found else {})
 
 
