@@ -64,6 +64,8 @@ def checked(
     if (target := target or _usual(op, operands[0])) is None or isinstance(target, Fit):
         raise ValueError(f"rounding={runtime!r} needs a qtype with a scale for the result of {op}")
     call = Call(runtime, op, method_for(runtime, op, [*storages, results.format_in(target)]), operands, target, limits)
+    if not call.method.broadcasts and call.method.otherwise and len({x.shape for x in operands}) > 1:
+        call = call._replace(method=call.method.otherwise)
     if not call.method.broadcasts and len({[1, *x.shape][-1] for x in operands}) > 1:
         raise UnknownError(f"rounding={runtime!r} is not known for {op} of an operand broadcast along the last axis")
     grids = [x.grid for x in operands if call.method.types] + [call.grid] * (op != "quantize")

@@ -13,7 +13,19 @@ from ..._ir import fixedpoint
 from ..._ir.expr import F32, F64, I32, I64, Expr
 from ..._ir.fixedpoint import split_multiplier
 from .litert import LITERT
-from .method import Folder, Method, Runtime, Side, Table, alike, by_reciprocal, from_c, nearest_away, require_symmetric
+from .method import (
+    Folder,
+    Method,
+    Runtime,
+    Side,
+    Table,
+    alike,
+    by_reciprocal,
+    from_c,
+    nearest_away,
+    require,
+    require_symmetric,
+)
 from .micro import of_dense
 from .xnnpack import XNNPACK
 
@@ -40,6 +52,26 @@ def _leaky_relu(x: Expr, *parameters: Expr) -> Expr:
     return e.select(x < 0, below, above)
 
 
+def _summed(a: Expr, b: Expr, widening: int, *parameters: Expr) -> Expr:
+    """Each operand is rounded once."""
+    a, b = (
+        fixedpoint.multiply(x << widening, *pair, "single") for x, pair in ((a, parameters[:2]), (b, parameters[2:4]))
+    )
+    return fixedpoint.multiply(a + b, *parameters[4:], "gemmlowp")
+
+
+def _squashing(op: str, powers: tuple[int, ...]) -> list[Method]:
+    """It has other 16-bit kernels for inputs whose scales are those powers of two."""
+    (wide,) = LITERT.taking(op, "int16 int16")
+
+    def prepare(x: Side, out: Side) -> tuple[Any, ...]:
+        scales = " or ".join(f"2**{power}" for power in powers)
+        require(abs(np.log2(x.scale) - powers) >= 1e-3, f"an int16 input whose scale is not {scales}")
+        return wide.prepare(x, out)
+
+    return [*XNNPACK.methods[op], wide._replace(prepare=prepare)]
+
+
 def _of_softmax(x: Side, out: Side, beta: Array) -> tuple[Array, Array]:
     LITERT.methods["softmax"][0].prepare(x, out, beta)  # it needs the same grids
     return from_c("expf", -x.scale * beta * np.arange(256, dtype=F32)), out.scale
@@ -63,6 +95,8 @@ def _between(top: Expr, bottom: Expr, top_right: Expr, bottom_right: Expr, down:
 _TIES_UP = "Multiplier, rounding twice with ties up"
 _BYTES = LITERT.taking("requantize", "int8 uint8, uint8 int8")[0]._replace(summary=_TIES_UP, formula=_scaled)
 _DENSE = Method("int16 int8 int16", _TIES_UP, of_dense, _scaled, "multiplier shift", bound=LITERT.bound)
+(_PLAIN_SUM,) = LITERT.taking("add", alike("int16", 2))
+_SUM = _PLAIN_SUM._replace(summary="Three multipliers, two rounding once unless broadcast", formula=_summed)
 _SLOPES = Method(
     "int16 int16",
     "Multiplier, rounding twice",
@@ -75,9 +109,9 @@ _FILTERS, _WIDE = "int16 int8 int16", alike("int16", 2)
 _AS_REFERENCE = {
     "requantize": "int8 int16, int16 int8, int16 int16, int16 int32, int32 int8, int32 int16",
     **dict.fromkeys(("conv2d", "conv_transpose2d", "linear"), _FILTERS),
-    **dict.fromkeys(("matmul", "add", "subtract", "multiply"), _WIDE),
+    **dict.fromkeys(("matmul", "subtract", "multiply"), _WIDE),
     "prelu": f"{alike('int8 uint8', 2)}, {_FILTERS}",
-    **dict.fromkeys(("max_pool2d", "mean", "softmax", "sigmoid", "tanh"), "int16 int16"),
+    **dict.fromkeys(("max_pool2d", "mean", "softmax"), "int16 int16"),
     **dict.fromkeys(("avg_pool2d", "concatenate", "relu", "hardswish"), alike("int8 uint8 int16", 1)),
 }
 _METHODS = {
@@ -86,6 +120,9 @@ _METHODS = {
         [by_reciprocal()._replace(types="float32 int8, float32 uint8, float32 int16")], LITERT.methods["quantize"]
     ),
     "requantize": [*_either(XNNPACK.methods["requantize"], [_BYTES]), _BYTES],
+    "add": [*XNNPACK.methods["add"], _SUM._replace(broadcasts=False, otherwise=_PLAIN_SUM)],
+    "sigmoid": _squashing("sigmoid", (-12,)),
+    "tanh": _squashing("tanh", (-12, -11)),
     "linear": _either(XNNPACK.methods["linear"], [_DENSE]),
     "matmul": _either(XNNPACK.methods["matmul"], LITERT.taking("matmul", alike("int8", 2))),
     "leaky_relu": [*_either(XNNPACK.methods["leaky_relu"], LITERT.methods["leaky_relu"]), _SLOPES],
@@ -100,5 +137,5 @@ LITERT_DEFAULT = Runtime(
     XNNPACK.bound,
 )
 
-# A model chooses this for a 16 x 8 product with an int32 bias.
-WITH_32_BIT_SUMS = Runtime(LITERT_DEFAULT.name, dict.fromkeys(("conv2d", "linear"), (_DENSE,)), LITERT.bound)
+# A model chooses these for a layer: by a 16 x 8 product's int32 bias, and for a 16-bit sum of tensors of one shape.
+IN_VECTORS = Runtime(LITERT_DEFAULT.name, {"conv2d": [_DENSE], "linear": [_DENSE], "add": [_SUM]}, LITERT.bound)

@@ -73,7 +73,7 @@ class Method(NamedTuple):
     broadcasts: bool = True  # its formula is the same where an operand is broadcast along the last axis
     takes_bias: bool = False  # `prepare` gets a product's bias as real values, then its groups; the sums lack it
     bound: Callable[[Array, Side], Array] | None = None  # in place of the runtime's, for a method taken from another
-    otherwise: Method | None = None  # what the runtime does with the operands that `prepare` refuses
+    otherwise: Method | None = None  # what the runtime does with the operands that `prepare` or `broadcasts` refuses
 
     @property
     def signatures(self) -> list[tuple[str, ...]]:

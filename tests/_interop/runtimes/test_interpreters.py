@@ -78,6 +78,7 @@ LAYERS = {
     ),
     "relu6": alone("RELU6", "int8", grid=(0.07, -100)),
     "sum of powers": alone("ADD", "int16", "Add", "input", potScaleInt16=True),
+    "wide sum": alone("ADD", "int16", "Add", "input", grid=(0.09, 0), potScaleInt16=True),
     "resize": alone("RESIZE_BILINEAR", "int8", "ResizeBilinear", [[20, 13]], (1, 20, 13, 8)),
     "resize by centres": alone(
         "RESIZE_BILINEAR", "int8", "ResizeBilinear", [[20, 13]], (1, 20, 13, 8), halfPixelCenters=True

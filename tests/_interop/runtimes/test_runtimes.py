@@ -125,7 +125,8 @@ def drawn(runtime, op, types, seed):
         ]
     elif op in ("add", "subtract", "multiply", "prelu"):
         shape = (67, 131) if runtime != "pytorch" else (67, 128)  # it rounds a last, partial vector otherwise
-        other = shape if runtime == "pytorch" else draw.pick(shape, shape, (67, 1), (131,))
+        shape = (67, 128) if name == "litert-default" else shape
+        other = shape if runtime == "pytorch" else draw.pick(shape, shape, (67, 1), shape[1:])
         arrays = [draw.array(kind, shape), draw.array(kinds[0], other)]
         options = {} if op == "prelu" else draw.activation()
     elif op.endswith("pool2d"):
@@ -184,6 +185,18 @@ def named(cell):
 @pytest.mark.parametrize("cell", CELLS, ids=named)
 def test_every_cell(host, cell):
     assert sum(checked(*cell, seed) for seed in range(9)) >= 5
+
+
+def test_the_default_interpreters_wide_kernels_are_not_the_reference_ones(host):
+    """The operands lie on ties, which only operands of one shape round otherwise."""
+    (a, b), qtype, options = drawn("litert-default", "add", ("int16",) * 3, 574)
+    found = []
+    for arrays in ([a, b], [a, np.broadcast_to(b, a.shape).copy()]):
+        found.append(theirs("litert-default", "add", arrays, qtype, **options))
+        np.testing.assert_array_equal(ours("litert-default", "add", arrays, qtype, **options).codes, found[-1])
+    assert (found[0] != found[1]).any()
+    with pytest.raises(ValueError, match="whose scale is not"):
+        qa.nn.sigmoid(qa.QArray(np.int16([1]), 2**-12), rounding="litert-default")
 
 
 @pytest.mark.parametrize("shape", [(9, 8, 7, 5), (9, 8, 7, 1), (99, 1, 1, 5)], ids=str)
