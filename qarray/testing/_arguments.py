@@ -6,7 +6,7 @@ import contextlib
 import math
 import numbers
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from hypothesis import strategies as st
@@ -15,6 +15,11 @@ from hypothesis.errors import InvalidArgument
 from .._base import checks
 from .._formats.format import Format
 from . import _data
+
+T = TypeVar("T")
+Option: TypeAlias = T | st.SearchStrategy[T]
+Ends = tuple[Any, Any] | None
+Sides = int | tuple[Any, ...] | None  # each side is a number, a strategy or None
 
 
 def drawn(draw: st.DrawFn, option: Any) -> Any:

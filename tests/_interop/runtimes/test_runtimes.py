@@ -30,7 +30,7 @@ CELLS = [
     for op, methods in runtime.methods.items()
     for method in methods
     for types in method.signatures
-    if op not in IN_MODELS
+    if op not in IN_MODELS and name != "cmsis-nn"  # tests/long/cmsis_nn.py has that
 ]
 
 
@@ -82,15 +82,17 @@ class Drawing:
 
 def drawn(runtime, op, types, seed):
     """The operands, the result's grid, and the options."""
+    name, runtime = runtime, "litert" if runtime in ("litert-default", "tflite-micro") else runtime
     draw, (kind, *kinds, result), options = Drawing(runtime, seed), types, {}
     rng, sides = draw.rng, [int(n) for n in draw.rng.integers(5, 14, 2)]
     if op == "quantize":
         grid = draw.grid(result, 2 ** rng.uniform(-3, 5))
         ends = np.iinfo(result)
-        if seed % 4 == 3 and runtime in ("litert", "onnxruntime"):
+        if seed % 4 == 3 and name in ("litert", "litert-default", "onnxruntime"):
             grids = [draw.grid(result, 2 ** rng.uniform(-3, 5)) for _ in range(3001)]
             grid = qa.QType(result, [x.scale for x in grids], [x.offset for x in grids], axis=1)
         ties = F32((rng.integers(ends.min - 9, ends.max + 9, 3001) - grid.offset + 0.5) * grid.scale)
+        ties = ties[:3000] if name == "litert-default" and grid.axis is None else ties  # whole vectors
         return (
             [np.stack([ties, np.nextafter(ties, F32(9e9)), np.nextafter(ties, F32(-9e9)), ties * F32(0.9)])],
             grid,
@@ -104,7 +106,7 @@ def drawn(runtime, op, types, seed):
             op, (channels, filters, *size)
         )
         w = draw.weights(kinds[0], shape, int(op == "conv_transpose2d"))
-        if (runtime, op, kind) == ("litert", "linear", "int8") and seed % 4 == 3:
+        if runtime == "litert" and (op, kind) == ("linear", "int8") and seed % 4 == 3:
             w = draw.array("int8", shape, 1)
         scale, most = x.scale * w.scale, 2 ** (np.iinfo(kind).bits + 6)
         arrays = [x, w, qa.QArray(rng.integers(-most, most, filters), scale, axis=0 if scale.ndim else None)]
@@ -113,8 +115,11 @@ def drawn(runtime, op, types, seed):
             {"groups": groups, "dilation": draw.pick((1, 1), (1, 1), (1 + (size[0] < 4), 1))} if op == "conv2d" else {}
         )
         options |= {} if op == "conv_transpose2d" and runtime != "litert" else draw.activation()
+        if (name, op) == ("litert-default", "conv_transpose2d"):  # only a model tells that XNNPACK leaves the layer
+            options["stride"] = tuple(map(min, options["stride"], size))
     elif op == "matmul":
         is_symmetric = runtime == "xnnpack" or (runtime, kind) == ("litert", "int16")
+        is_symmetric = is_symmetric or (name == "litert-default" and seed % 2)
         b = draw.array(kinds[0], (3, sides[0], 19), None, is_symmetric)
         arrays = [
             draw.array(kind, (3, 67, sides[0])),
@@ -122,7 +127,8 @@ def drawn(runtime, op, types, seed):
         ]
     elif op in ("add", "subtract", "multiply", "prelu"):
         shape = (67, 131) if runtime != "pytorch" else (67, 128)  # it rounds a last, partial vector otherwise
-        other = shape if runtime == "pytorch" else draw.pick(shape, shape, (67, 1), (131,))
+        shape = (67, 128) if name == "litert-default" else shape
+        other = shape if runtime == "pytorch" else draw.pick(shape, shape, (67, 1), shape[1:])
         arrays = [draw.array(kind, shape), draw.array(kinds[0], other)]
         options = {} if op == "prelu" else draw.activation()
     elif op.endswith("pool2d"):
@@ -140,7 +146,9 @@ def drawn(runtime, op, types, seed):
         arrays = [draw.array(kind, (301, draw.pick(1, 2, 10, 37, 300)), 2 ** rng.uniform(-1, 6))]
         options = {"beta": draw.pick(1, 1, 0.7)} if runtime == "litert" else {}
     else:
-        x = draw.array(kind, 70001 if np.iinfo(kind).bits > 8 else 3001 if runtime != "pytorch" else 3072)
+        x = draw.array(
+            kind, 70000 if np.iinfo(kind).bits > 8 else 3072 if name in ("pytorch", "litert-default") else 3001
+        )
         arrays, options = [x], {"negative_slope": draw.pick(0.01, 0.25, 0.3, -0.5)} if op == "leaky_relu" else {}
     if op == "softmax" or (
         op in ("sigmoid", "tanh")
@@ -181,6 +189,18 @@ def test_every_cell(host, cell):
     assert sum(checked(*cell, seed) for seed in range(9)) >= 5
 
 
+def test_the_default_interpreters_wide_kernels_are_not_the_reference_ones(host):
+    """The operands lie on ties, which only operands of one shape round otherwise."""
+    (a, b), qtype, options = drawn("litert-default", "add", ("int16",) * 3, 574)
+    found = []
+    for arrays in ([a, b], [a, np.broadcast_to(b, a.shape).copy()]):
+        found.append(theirs("litert-default", "add", arrays, qtype, **options))
+        np.testing.assert_array_equal(ours("litert-default", "add", arrays, qtype, **options).codes, found[-1])
+    assert (found[0] != found[1]).any()
+    with pytest.raises(ValueError, match="whose scale is not"):
+        qa.nn.sigmoid(qa.QArray(np.int16([1]), 2**-12), rounding="litert-default")
+
+
 @pytest.mark.parametrize("shape", [(9, 8, 7, 5), (9, 8, 7, 1), (99, 1, 1, 5)], ids=str)
 def test_pytorchs_average_with_channels_first(host, shape):
     """An odd offset shows whether it is added before the ties are rounded or after."""
@@ -214,6 +234,7 @@ ON_A_DEVICE = [
     ("litert", "softmax", ("int16",) * 2),
     ("litert", "tanh", ("int16",) * 2),
     ("xnnpack", "add", ("int8",) * 3),
+    ("litert-default", "softmax", ("int8",) * 2),
     ("onnxruntime", "add", ("uint8",) * 3),
     ("onnxruntime", "avg_pool2d", ("uint8",) * 2),
 ]
