@@ -29,7 +29,7 @@ Operator = Callable[..., Any]
 
 TYPES = {1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64", 9: "bool"}
 TYPES |= {10: "float16", 11: "float64", 12: "uint32", 13: "uint64"}
-_SUMS = {"qtype": QType("int32", 1)}
+_SUMS: dict[str, Any] = {"qtype": QType("int32", 1)}
 _NEAREST: dict[str, Operator] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
     "round_prefer_ceil": lambda x: np.floor(x + 0.5),

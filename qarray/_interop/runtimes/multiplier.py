@@ -20,8 +20,19 @@ from .method import Method, Runtime, Side, half_away, require, total
 class Multiplier:
     """As ``rounding``, scales sums by ``multiplier / 2**31 / 2**shift``, whatever the grids' scales are.
 
-    ``rule`` is ``"gemmlowp"``, which rounds twice, or ``"single"``. Each number may be an array, with one for every
-    output channel. ``Multiplier(*quantize_multiplier(ratio))`` stands for a ratio.
+    Parameters
+    ----------
+    multiplier, shift
+        Integers, or arrays with one for each output channel. A positive shift goes right. `quantize_multiplier` finds
+        them for a ratio.
+    rule
+        ``"gemmlowp"``, which rounds twice, or ``"single"``.
+
+    Examples
+    --------
+    >>> quarter = qa.lowp.Multiplier(*qa.lowp.quantize_multiplier(0.25))
+    >>> qa.matmul(qa.quantize([[4, 8]]), qa.quantize([[1], [2]]), qtype=qa.QType("int8", 1), rounding=quarter).codes
+    array([[5]], dtype=int8)
     """
 
     __module__ = "qarray.lowp"

@@ -39,7 +39,19 @@ class Trace:
 
 @contextlib.contextmanager
 def trace() -> Iterator[Trace]:
-    """Records the work that this thread or task does in the block. Each kernel is waited for, to time it."""
+    """Gives a context manager that records each kernel launch, and each piece of work that NumPy does.
+
+    It waits for every kernel in order to time it, so a traced program runs more slowly. Printing the trace totals it by
+    kernel. Each of its ``events`` has an ``op``, a ``device``, a ``variant`` and its ``seconds``.
+
+    Examples
+    --------
+    >>> q = qa.quantize([1, 2, 3])
+    >>> with qa.trace() as ran:
+    ...     total = q + q
+    >>> [event.op for event in ran.events]
+    ['add']
+    """
     record = Trace()
     token = active.set((*active.get(), record.events))
     try:
