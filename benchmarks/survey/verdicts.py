@@ -35,6 +35,8 @@ def agrees(line: str, found: Any, expected: Any, values: dict[str, Any]) -> bool
     if np.asarray(expected).dtype.kind not in "fc":
         return np.array_equal(found, expected)
     allowed = _SHARE * np.abs(expected).max(initial=0, where=np.isfinite(expected)) + _rounding(line, found)
+    if not np.ndim(expected):  # a sum may cancel, and leave only NumPy's own rounding
+        allowed += _SHARE**2 * np.sqrt(values["a"].size) * np.abs(values["a"]).max()
     return np.allclose(np.asarray(found), expected, 0, allowed, equal_nan=True)
 
 

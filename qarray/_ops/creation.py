@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -23,13 +23,39 @@ from .._ir.recording import StandIn, traceable
 from .._ir.view import View
 from .._ir.writing import writes
 from . import filling, ndarrays
-from .arguments import Result
 from .tolerance import smallest
 
 _BY_INPUTS = ("search", "gptq")
 
 
+@overload
 def quantize(
+    x: Array | QArray | float | Sequence[float] | Sequence[Sequence[float]],
+    qtype: QTypeLike = "int8",
+    *,
+    scale: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    axis: int | None = None,
+    block_size: int | None = None,
+    symmetric: bool | None = None,
+    method: str = "minmax",
+    rounding: str = "half_even",
+    zero_point: ArrayLike | None = None,
+    percentile: float | None = None,
+    intercept: ArrayLike | None = None,
+    include_zero: bool | None = None,
+    missing: bool | int | None = None,
+    elastic: bool | None = None,
+    table: ArrayLike | None = None,
+    scale_dtype: DTypeLike | None = None,
+    signed_scale: bool | None = None,
+    inputs: ArrayLike | Iterable[ArrayLike] | None = None,
+    input_axis: int | None = None,
+    tolerance: float | None = None,
+) -> QArray: ...
+@overload
+def quantize(x: object, qtype: QTypeLike = "int8", **keywords: Any) -> Any: ...
+def quantize(  # type: ignore[misc]
     x: Any,
     qtype: QTypeLike = "int8",
     *,
@@ -52,7 +78,7 @@ def quantize(
     inputs: ArrayLike | Iterable[ArrayLike] | None = None,
     input_axis: int | None = None,
     tolerance: float | None = None,
-) -> Result:
+) -> Any:
     """Rounds real values to a QArray.
 
     Integers and booleans stay exact if the storage has enough codes for them. Without a scale, one is fitted to ``x``,
@@ -130,10 +156,15 @@ def _is_weight(x: Any) -> bool:
 def _is_tree(x: Any) -> bool:
     """A list of numbers or arrays is an array, as it is to NumPy. So is a tuple of numbers or vectors."""
     if isinstance(x, list):
-        return bool(x) and _is_tree(x[0])
+        return bool(x) and (_is_tree(x[0]) or _is_ragged(x))
     if type(x) is np.ndarray or (found := trees.parts(x)) is None:
         return False
     return not isinstance(x, tuple) or any(map(_holds_a_tree, found.values()))
+
+
+def _is_ragged(x: list[Any]) -> bool:
+    """Weights that cannot be stacked, such as a network's."""
+    return hasattr(x[0], "shape") and any(map(_is_weight, x)) and len({getattr(part, "shape", None) for part in x}) > 1
 
 
 def _holds_a_tree(x: Any) -> bool:

@@ -165,3 +165,8 @@ def test_errstate_raises_as_in_numpy(call, wrapper):
             call(q)
     with np.errstate(all="raise"), pytest.raises(FloatingPointError):
         call(q)
+
+
+def test_a_list_of_weights_that_cannot_be_stacked_stays_a_list():
+    first, second, bias = qa.quantize([X, X[:, :2], X[0]], axis=1)
+    assert (first.scale.shape, second.scale.shape, type(bias)) == ((6,), (2,), np.ndarray)

@@ -171,7 +171,7 @@ def _wrong(ours: Array, theirs: Array, is_rounded: bool) -> Array:
 
 def _row(layer: Layer, values: Values, pairs: list[tuple[Any, Any]], rounding: Any, earlier: set[int]) -> Difference:
     codes = [np.broadcast_arrays(*(getattr(x, "codes", x) for x in pair)) for pair in pairs]
-    wrong = [_wrong(ours, theirs, any(x.storage == "float32" for x in layer.inputs)) for ours, theirs in codes]
+    wrong = [_wrong(ours, theirs, layer._computes_on_floats) for ours, theirs in codes]
     gaps = np.concatenate([abs(a[where].astype(np.float64) - b[where]) for (a, b), where in zip(codes, wrong)])
     causes = list(_causes(layer, values, pairs[0], wrong[0], rounding)) if wrong[0].any() else []
     if gaps.size and not causes:

@@ -80,3 +80,25 @@ def _affine(node: Node, product: Node, constants: Mapping[str, Array]) -> tuple[
     if not np.isfinite(x).all() or (node.op == "Div" and not x.all()):
         return None
     return (one / x, 0 * one) if node.op == "Div" else {"Add": (one, x), "Sub": (one, -x), "Mul": (x, 0 * one)}[node.op]
+
+
+def with_explicit_padding(network: Network) -> Network:
+    """An average pool's counted padding becomes a Pad, if its last window may hang over the edge.
+
+    ONNX Runtime's 8-bit kernel would count the overhang too, which its float kernel does not.
+    """
+    constants, fresh, nodes = dict(network.constants), network.namer(), list[Node]()
+    for node in network.nodes:
+        given = node.attributes
+        if node.op == "AveragePool" and given.get("ceil_mode") and given.get("count_include_pad"):
+            rank, inputs = len(given["kernel_shape"]), node.inputs
+            pads, strides = given.get("pads") or [0] * 2 * rank, given.get("strides") or [1] * rank
+            # Otherwise a window might start in the padding, and only the pool itself leaves such a one out.
+            if (np.add(pads[rank:], strides) <= given["kernel_shape"]).all():
+                if any(pads):
+                    margins, padded = fresh(f"{node.name}.pads"), fresh(f"{node.name}_padded")
+                    constants[margins] = np.array([0, 0, *pads[:rank], 0, 0, *pads[rank:]], np.int64)
+                    nodes.append(Node("Pad", [*inputs, margins], inputs := [padded], {}, padded))
+                node = node._replace(inputs=inputs, attributes=given | {"count_include_pad": 0, "pads": [0] * 2 * rank})
+        nodes.append(node)
+    return network._replace(nodes=nodes, constants=constants)

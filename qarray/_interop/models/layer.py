@@ -120,6 +120,10 @@ class Layer:
         return self.operator in PRODUCTS and not self._custom
 
     @property
+    def _computes_on_floats(self) -> bool:
+        return any(x.storage == "float32" for x in self.inputs)
+
+    @property
     def _has_weights(self) -> bool:
         return self.operator in PRODUCTS[:-1] and self._node.inputs[1] in self.constants
 

@@ -45,6 +45,7 @@ class Network(NamedTuple):
     outputs: list[str]
     declared: dict[str, Kind]
     opsets: dict[str, int]
+    needs_its_batch: bool = False  # a longer one may not be run in parts
 
     def uses(self) -> collections.Counter[str]:
         return collections.Counter([*self.outputs, *(name for node in self.nodes for name in node.inputs)])

@@ -59,6 +59,10 @@ class OnnxLayer(Layer):
         return self._step.has_sums([self._prepared.get(i, np.empty((0, 0))) for i in range(len(self._given))])
 
     @property
+    def _computes_on_floats(self) -> bool:
+        return self.operator != "DequantizeLinear"
+
+    @property
     def _has_weights(self) -> bool:
         return self._step.node.op in steps.PRODUCTS and 1 in self._prepared and 0 not in self._prepared
 

@@ -246,8 +246,14 @@ def _average_pool(
     how: Any = None,
 ) -> Any:
     windows, size = geometry(x.shape, kernel_shape, auto_pad, pads, strides), (1, *kernel_shape)[-2:]
-    rest = windows["stride"], windows["padding"], bool(ceil_mode), bool(count_include_pad)
-    return _like(nn.avg_pool2d(images(x), size, *rest, **how or {}), x)
+    given, padding = images(x), windows["padding"]
+    if how and ceil_mode:  # the 8-bit kernel counts a window's overhang as padding
+        sides = zip(given.shape[2:], size, windows["stride"], padding)
+        overhangs = [(a, b, (k - n - a - b) % step, k) for n, k, step, (a, b) in sides]
+        margins = [(a, b + more * (b + more < k)) for a, b, more, k in overhangs]
+        given, padding, ceil_mode = np.pad(given, [(0, 0), (0, 0), *margins]), 0, 0
+    rest = windows["stride"], padding, bool(ceil_mode), bool(count_include_pad)
+    return _like(nn.avg_pool2d(given, size, *rest, **how or {}), x)
 
 
 def _reduction(function: Operator) -> Operator:

@@ -108,8 +108,9 @@ def quantize_model(
         grids = {root: calibrator.qtype for root, calibrator in calibrators.items()}
         for name in list(products):
             node, storage = placement.products[name], storages["weights"][name]
-            has_steps = placement.has_int32_bias(node, storage, grids)
-            scale = float(grids[placement.roots[node.inputs[0]]].scale) if has_steps else None
+            # Even a bias that stays a float must fit int32, since ONNX Runtime rounds it to that on loading.
+            grid = grids.get(placement.roots[node.inputs[0]])
+            scale = None if grid is None else float(grid.scale)
             rounded[name] = products.pop(name).rounded(storage, method, scale)
             advance(1)
     return QuantizedModel(placement, grids, rounded, owned)
@@ -136,6 +137,7 @@ def _float_network(given: Any, batches: Iterable[Any]) -> tuple[Network, list[Ba
     else:
         raise TypeError(f"network must be a function, or the path of an ONNX file; got {type(given).__name__}")
     network = steps.simplified(network, {})
+    network = folding.with_explicit_padding(network)
     return folding.folded(network, kinds_of(network)), listed
 
 
@@ -205,6 +207,14 @@ class QuantizedModel(OnnxModel):
     ) -> None:
         super().__init__(placement.written(grids, rounded)[0])
         self._placement, self._grids, self._rounded, self._owned = placement, grids, rounded, owned
+
+    def __call__(self, *inputs: Any, rounding: Any = None) -> Any:
+        if self._placement.network.needs_its_batch and len(self._samples(inputs, rounding or "onnxruntime")) > 1:
+            raise ValueError(
+                f"the function's results depend on its batch's size, so the model takes only {self.inputs[0].shape}; "
+                "calibrate it on batches of the size that you will use"
+            )
+        return super().__call__(*inputs, rounding=rounding)
 
     def sensitivity(self, batches: Iterable[Any], metric: Metric | None = None) -> Sensitivity:
         """What each layer's weights and activations cost when they alone are quantized, and the rest is float.

@@ -29,7 +29,8 @@ def listed(batches: Iterable[Any], names: Sequence[str] | None = None) -> list[B
         arrays = [np.asarray(checks.real_array(f"batch {i}", x)) for x in (batch if is_several else [batch])]
         if not all(x.size and x.ndim for x in arrays) or not arrays:
             raise ValueError(f"batch {i} has no samples along a first axis")
-        found.append([x.astype(np.float32, copy=False) if x.dtype.kind == "f" else x for x in arrays])
+        is_lent = not isinstance(batches, (Sequence, np.ndarray))  # a reader may fill the same buffer again
+        found.append([x.astype(np.float32 if x.dtype.kind == "f" else x.dtype, copy=is_lent) for x in arrays])
     if not found:
         raise ValueError("batches is empty; it must hold some sample inputs")
     return found

@@ -106,7 +106,8 @@ class Step:
             return False
         if op in PRODUCTS:
             return self.has_sums(given) and self._are_bytes(self.grids[:1])
-        return op in ON_INTEGERS and not attributes.get("ceil_mode") and self._are_bytes(self.grids)
+        is_ragged = attributes.get("ceil_mode") and not attributes.get("count_include_pad")
+        return op in ON_INTEGERS and not is_ragged and self._are_bytes(self.grids)
 
     def has_sums(self, given: Sequence[Any]) -> bool:
         """Whether it is a product of 8-bit factors, whose sums have one scale for each output."""

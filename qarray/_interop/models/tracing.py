@@ -259,7 +259,14 @@ def _average_pool(
 
 
 def _matmul(a: Any, b: Any, *, bias: Any = None, activation: Any = None) -> Any:
-    y = _on_floats("MatMul", a, b)
+    """Weights are brought to the right, and made a matrix, which is where they are quantized."""
+    if not isinstance(a, Traced) and np.ndim(a) in (1, 2):
+        y = _matmul(b if b.ndim == 1 else b.mT, np.transpose(a))
+        y = y.mT if np.ndim(a) == 2 and b.ndim > 1 else y
+    elif not isinstance(b, Traced) and np.ndim(b) == 1:
+        y = _matmul(a, np.asarray(b)[:, None])[..., 0]
+    else:
+        y = _on_floats("MatMul", a, b)
     return _activated(y if bias is None else y + bias, activation)
 
 
@@ -447,12 +454,19 @@ def _recorded(function: Callable[..., Any], batch: Sequence[Array]) -> tuple[Net
     return network.pruned(), tracer.values
 
 
+def _cuts_a_free_axis(node: Node, values: dict[str, Array], others: dict[str, Array]) -> bool:
+    """As a loop over chunks of the batch does. How often that loop runs is not in the trace."""
+    return values[node.inputs[3]].tolist() == [0] and len(values[node.inputs[0]]) != len(others[node.inputs[0]])
+
+
 def _freed(network: Network, values: dict[str, Array], other: Network, others: dict[str, Array]) -> Network | None:
     """One network for both batches' shapes, if the two differ only in the shapes that they give to Reshape."""
     if network.nodes != other.nodes:
         return None
     constants = dict(network.constants)
     for node in network.nodes:
+        if node.op == "Slice" and _cuts_a_free_axis(node, values, others):
+            return None
         for i, name in enumerate(node.inputs):
             if name in constants and not np.array_equal(values[name], others[name], equal_nan=True):
                 if (node.op, i) != ("Reshape", 1) or len(values[name]) != len(others[name]):
@@ -494,4 +508,4 @@ def traced(function: Callable[..., Any], batches: Sequence[Sequence[Array]]) -> 
     for name in (*network.outputs, *network.inputs):
         lengths = zip(values[name].shape, others[name].shape)
         declared[name] = Kind(values[name].dtype, tuple(n if n == m else None for n, m in lengths))
-    return (free or network)._replace(declared=declared)
+    return (free or network)._replace(declared=declared, needs_its_batch=free is None)

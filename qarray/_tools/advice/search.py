@@ -178,6 +178,7 @@ def _ladder(x: Any, listed: list[QType] | None) -> list[tuple[QType | None, int]
         if low >= 0 or high <= 0:  # a symmetric grid would waste half its codes or more
             traits["include_zero"] = False
         rows = [{"axis": 0}] * (x.ndim > 1 and x.size >= _LEAST_ROW * len(x))
+        rows += [{"axis": x.ndim - 1}] * (x.ndim > 1 and x.size >= _LEAST_ROW * x.shape[-1])
         blocks = [{"axis": x.ndim - 1, "block_size": _BLOCK}] * (x.shape[-1] > _BLOCK)
         layouts: dict[str, list[Any]] = {"int4": blocks or [{}], "int8": [{}, *rows, *blocks], "int16": [{}, *rows]}
         listed = [QType(name, **layout, **traits) for name, each in layouts.items() for layout in each]

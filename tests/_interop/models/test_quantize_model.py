@@ -182,3 +182,69 @@ def aliased(x):
 def test_bad_input(network, batches, options, error, words):
     with pytest.raises(error, match=words):
         qa.quantize_model(network, batches, **options)
+
+
+def test_a_reader_may_fill_one_buffer_again():
+    def reader(buffer):
+        for gain in (10, 1):
+            buffer[:] = TOKENS[0] * gain
+            yield buffer
+
+    w = B.normal(16, 4)
+    model = qa.quantize_model(lambda x: x @ w, reader(np.empty_like(TOKENS[0])))
+    assert sqnr(10 * TOKENS[0] @ w, model(10 * TOKENS[0])) > 35
+
+
+@pytest.mark.parametrize("types", [{"weights": "int16", "activations": "int16"}, {"overrides": {"matmul_0": "int16"}}])
+def test_onnx_runtime_keeps_the_bias_of_a_16_bit_layer(types, tmp_path):
+    def function(x):
+        return np.maximum(x @ w + 2, 0) @ DENSE.T
+
+    x, w = abs(TOKENS[0, :, 0]) / 4, B.normal(16, 8) / 4
+    assert sqnr(function(x), exported(qa.quantize_model(function, [x], **types), x, tmp_path)) > 35
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: np.concatenate([x[i : i + 64] @ DENSE.T for i in range(0, len(x), 64)]),
+        lambda x: x @ DENSE.T / len(x),
+    ],
+)
+def test_a_function_of_its_batch_size_refuses_another(function):
+    x = RNG.normal(size=(128, 8)).astype(f32)
+    model = qa.quantize_model(function, [x[:32]])
+    assert sqnr(function(x[:32]), model(x[:32])) > 30
+    with pytest.raises(ValueError, match="depend on its batch's size"):
+        model(x)
+
+
+@pytest.mark.parametrize("function", [lambda x: (DENSE @ x.T).T, lambda x: x @ DENSE[0], lambda x: DENSE[0] @ x.T])
+def test_weights_may_be_on_the_left_or_a_vector(function):
+    x = TOKENS[..., 0, :8].reshape(-1, 8)
+    assert 25 < sqnr(function(x), qa.quantize_model(function, [x[:20], x[20:]])(x)) < 60
+
+
+@pytest.mark.parametrize(("size", "stride", "padding"), [(3, 2, 1), (3, 2, 0), (5, 3, 1)])
+def test_an_average_pool_that_hangs_over_the_edge(size, stride, padding, tmp_path):
+    def function(x):
+        x = nn.avg_pool2d(np.maximum(nn.conv2d(x, FILTERS[0], padding=1), 0), size, stride, padding, ceil_mode=True)
+        return nn.conv2d(x, FILTERS[1], padding=1)
+
+    model = qa.quantize_model(function, [x := IMAGES[0]])
+    assert min(sqnr(function(x), found) for found in (model(x), exported(model, x, tmp_path))) > 30
+
+
+@pytest.mark.parametrize(("side", "size", "stride", "pad"), [(4, 3, 2, 1), (8, 3, 2, 0), (5, 2, 2, 1), (9, 5, 3, 1)])
+def test_such_a_pool_in_a_file_is_onnx_runtimes(side, size, stride, pad, tmp_path):
+    window = f"kernel_shape={[size] * 2}, strides={[stride] * 2}, pads={[pad] * 4}, ceil_mode=1, count_include_pad=1"
+    text = f"""<ir_version: 8, opset_import: ["": 17]>
+        g (uint8[1, 3, {side}, {side}] x) => (uint8[1, 3, ?, ?] y, float[1, 3, ?, ?] t)
+        <float s={{0.01}}, uint8 z={{9}}>
+        {{d = DequantizeLinear(x, s, z) p = AveragePool<{window}>(d) y = QuantizeLinear(p, s, z)
+          e = DequantizeLinear(x, s, z) t = Tanh(e)}}"""
+    onnx.save(onnx.parser.parse_model(text), path := tmp_path / "pool.onnx")
+    x = np.random.default_rng(0).integers(256, size=(1, 3, side, side), dtype=np.uint8)
+    theirs = dict(zip("yt", onnxruntime.InferenceSession(path).run(None, {"x": x})))
+    np.testing.assert_array_equal(qa.load_model(path)(x)[0].codes, theirs["y"])
+    assert qa.load_model(path).compare(x, {"t": theirs["t"]}).first is None
