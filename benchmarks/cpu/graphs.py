@@ -33,7 +33,7 @@ def _row(setup: Setup, work: str, path: str | Path, *inputs: np.ndarray, mask: n
     require(QARRAY, work, not model.explain(*inputs).runs_python, "the graph is not compiled whole")
     cosine = least_cosine(*(call() if mask is None else (call() * mask[..., None]).sum(1) for call in rivals.values()))
     note = f"least cosine with its results {cosine:.4f}"
-    require(QARRAY, work, cosine >= 0.995, note)
+    require(QARRAY, work, cosine >= 0.99, note)  # with run-time scales, one different code changes all later ones
     return beside(work, ORT, median_seconds(rivals, setup.budget(4)), 1.0, note=note)
 
 

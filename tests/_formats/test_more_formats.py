@@ -234,7 +234,7 @@ def test_float8_keeps_nan_beside_integers(host):
 @pytest.mark.parametrize(
     ("call", "cause"),
     [
-        (lambda: qa.QType("int4", table=[0, 1]), "uint2 to uint8"),
+        (lambda: qa.QType("int4", table=[0, 1]), "uint1 to uint8"),
         (lambda: qa.QType("uint2", table=range(5)), "2 to 4 values"),
         (lambda: qa.QType("uint2", table=[0, np.nan]), "finite"),
         (lambda: qa.QArray([3], 1, storage="uint2", table=[0, 1, 2]), "0..2 for the table"),
