@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from . import _devices
@@ -50,7 +50,7 @@ def options(**changes: Any) -> contextlib.AbstractContextManager[None]:
     ...     np.exp(q).qtype.storage
     'int8'
     """
-    return _overriding(_checked(changes))
+    return settings.overriding(_checked(changes))
 
 
 def set_options(**changes: Any) -> None:
@@ -72,12 +72,3 @@ def _checked(changes: dict[str, Any]) -> dict[str, Any]:
     for name in changes.keys() - _CHECKS.keys():
         raise TypeError(f"there is no option {name!r}; there are {', '.join(_CHECKS)}")
     return {name: _CHECKS[name](value) for name, value in changes.items()}
-
-
-@contextlib.contextmanager
-def _overriding(changes: dict[str, Any]) -> Iterator[None]:
-    token = settings.overrides.set((settings.overrides.get() or {}) | changes)
-    try:
-        yield
-    finally:
-        settings.overrides.reset(token)

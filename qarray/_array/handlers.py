@@ -88,7 +88,8 @@ def guarded(function: Any, handler: Handler, passes: str) -> Handler:
             return NotImplemented
         for i, name in types():
             if (args[i] if i < len(args) else kwargs.get(name)) is not None:
-                return settings.during({"result": FLOAT32}, handler, *args, **kwargs)
+                with settings.overriding({"result": FLOAT32}):
+                    return handler(*args, **kwargs)
         return handler(*args, **kwargs)
 
     return call

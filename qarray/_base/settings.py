@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -33,9 +34,10 @@ def current() -> tuple[Any, ...]:
     return tuple((defaults | local).values()) if local else _default_values[0]
 
 
-def during(changes: dict[str, Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+@contextlib.contextmanager
+def overriding(changes: dict[str, Any]) -> Iterator[None]:
     token = overrides.set((overrides.get() or {}) | changes)
     try:
-        return function(*args, **kwargs)
+        yield
     finally:
         overrides.reset(token)
