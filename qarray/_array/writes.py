@@ -72,7 +72,7 @@ def write(
 
     def to_elastic() -> None:
         assert owner is not None
-        if by_number and (storage := exact.variety_for(owner.root.format, *by_number)):
+        if by_number and (storage := exact.format_for(owner.root.format, *by_number)):
             owners.own(owner, storage)
             if elastic.rescaled(owner, *by_number):
                 return

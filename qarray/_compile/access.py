@@ -26,28 +26,28 @@ from .._ir.recording import Untraceable
 from .._ir.view import View
 from .numbers import Number
 from .recorder import Recorder, mapped
-from .value import Item, Lengths, tidy
+from .value import AbstractValue, Lengths, tidy
 
 _LEAST_BUCKET = 32
 
 
-def item_of(x: Any) -> Item:
-    return x if type(x) is Item else Item(lifted(x), is_writable=False)
+def item_of(x: Any) -> AbstractValue:
+    return x if type(x) is AbstractValue else AbstractValue(lifted(x), is_writable=False)
 
 
-def identity(x: Item) -> Any:
+def identity(x: AbstractValue) -> Any:
     """Equal for items that are one view."""
     return x.tensor.codes, x.tensor.format, type(x.array), tuple(map(id, (*x.shifts[:1], *x.lengths)))
 
 
-def shifts_of(x: Item) -> list[Any]:
+def shifts_of(x: AbstractValue) -> list[Any]:
     """One for each of its buffers, of which an elastic array may have gained some."""
     if len(x.shifts) not in (0, count := len(x.tensor.buffers)) and any(shift is not None for shift in x.shifts[1:]):
         raise Untraceable("a view at a run-time position of an array whose parameters have since changed their layout")
     return [*x.shifts, *[None] * count][:count]
 
 
-def viewed(x: Item, change: Callable[[Tensor], Tensor]) -> Item:
+def viewed(x: AbstractValue, change: Callable[[Tensor], Tensor]) -> AbstractValue:
     """`change` makes a view of a tensor."""
     tensor = change(x.tensor)
     if x.shifts and tensor.buffers != x.tensor.buffers:
@@ -55,7 +55,7 @@ def viewed(x: Item, change: Callable[[Tensor], Tensor]) -> Item:
     return x._replace(array=wrap(tensor), is_writable=x.is_writable and not x.is_scalar)
 
 
-def cut(x: Item, axis: int, extent: int) -> Item:
+def cut(x: AbstractValue, axis: int, extent: int) -> AbstractValue:
     return x if x.shape[axis] == extent else viewed(x, lambda tensor: tensor.sliced(axis % x.ndim, 0, extent))
 
 
@@ -63,16 +63,16 @@ def _bucket(length: int) -> int:
     return max(1 << (length - 1).bit_length(), _LEAST_BUCKET)
 
 
-def bucketed(recorder: Recorder, x: Item) -> Item:
+def bucketed(recorder: Recorder, x: AbstractValue) -> AbstractValue:
     for axis, length in enumerate(x.lengths):
         if length is not None:
-            x = cut(x, axis, min(x.shape[axis], recorder.specialized(recorder.book.apply(_bucket, length))))
+            x = cut(x, axis, min(x.shape[axis], recorder.specialized(recorder.scalars.apply(_bucket, length))))
     return x
 
 
 def fixed(recorder: Recorder, x: Any, axes: Sequence[int] | None = None) -> Any:
     """An item with no run-time length on those axes, or on any; or a run-time number's value."""
-    if type(x) is not Item:
+    if type(x) is not AbstractValue:
         return recorder.specialized(x)
     lengths = list(x.lengths)
     for axis in (range(x.ndim) if axes is None else axes) if lengths else ():
@@ -81,8 +81,8 @@ def fixed(recorder: Recorder, x: Any, axes: Sequence[int] | None = None) -> Any:
     return x._replace(lengths=tidy(lengths)) if lengths else x
 
 
-def aligned(recorder: Recorder, items: Sequence[Item]) -> tuple[list[Item], Lengths]:
-    """Items that broadcast together as their real lengths do, and the lengths of the result."""
+def aligned(recorder: Recorder, items: Sequence[AbstractValue]) -> tuple[list[AbstractValue], Lengths]:
+    """Arrays that broadcast together as their real lengths do, and the lengths of the result."""
     items, lengths = list(items), list[Number | None]()
     for axis in range(-max(x.ndim for x in items), 0) if any(x.lengths for x in items) else ():
         moving = [
@@ -106,9 +106,9 @@ def aligned_in(recorder: Recorder, tree: Any) -> tuple[Any, Lengths]:
     """`aligned`, for the items among other arguments. ndarrays have no run-time length to match."""
     found: list[Any] = []
     mapped(found.append, tree)
-    if not any(type(x) is Item and x.lengths for x in found):
+    if not any(type(x) is AbstractValue and x.lengths for x in found):
         return tree, ()
-    arrays = [x for x in found if type(x) is Item or (isinstance(x, np.ndarray) and x.ndim)]
+    arrays = [x for x in found if type(x) is AbstractValue or (isinstance(x, np.ndarray) and x.ndim)]
     items, lengths = aligned(recorder, list(map(item_of, arrays)))
     changed = {id(x): item for x, item in zip(arrays, items)}
     return mapped(lambda x: changed.get(id(x), x), tree), lengths
@@ -128,7 +128,7 @@ def positions(shape: Shape, axis: int) -> View:
     return View.counting(tuple(n if it else 1 for n, it in zip(shape, here)), tuple(map(int, here)))
 
 
-def filled_beyond(recorder: Recorder, x: Item, axes: Sequence[int], fill: float) -> Item:
+def filled_beyond(recorder: Recorder, x: AbstractValue, axes: Sequence[int], fill: float) -> AbstractValue:
     """With `fill`, or the nearest that its type has, beyond the run-time lengths of those axes."""
     if (within := inside(recorder, x.shape, x.lengths, axes)) is None:
         return x
@@ -142,10 +142,12 @@ def filled_beyond(recorder: Recorder, x: Item, axes: Sequence[int], fill: float)
             else getattr(np.iinfo(dtype), "max" if fill > 0 else "min")
         )
     found = recorder.job("mask").compute(real.then(e.select(within.expr, real.expr, fill), within.inputs), dtype)
-    return Item(wrap(Tensor(found, Grid.unit(FLOAT32)) if x.is_quantized else Tensor.plain(found)), lengths=x.lengths)
+    return AbstractValue(
+        wrap(Tensor(found, Grid.unit(FLOAT32)) if x.is_quantized else Tensor.plain(found)), lengths=x.lengths
+    )
 
 
-def materialized(recorder: Recorder, x: Item) -> QArray:
+def materialized(recorder: Recorder, x: AbstractValue) -> QArray:
     """Its array, copied from wherever its shifts put it."""
     if not x.shifts:
         return x.array

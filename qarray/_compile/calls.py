@@ -19,7 +19,7 @@ from .._ops import ufuncs
 from . import access
 from .numbers import Number
 from .recorder import Recorder, mapped
-from .value import Item
+from .value import AbstractValue
 
 Rule = Callable[[Recorder, Any, Sequence[Any], Mapping[str, Any]], Any]
 
@@ -44,10 +44,10 @@ def called(
     recorder: Recorder, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], numbers: bool = False
 ) -> Any:
     """The handler sees whole buckets, and no shifts. Run-time numbers are specialized, unless it takes `numbers`."""
-    operands: dict[Any, tuple[QArray, Item]] = {}
+    operands: dict[Any, tuple[QArray, AbstractValue]] = {}
 
     def opened(x: Any) -> Any:
-        if type(x) is not Item:
+        if type(x) is not AbstractValue:
             return recorder.specialized(x) if type(x) is Number and not numbers else x
         if (key := access.identity(x)) not in operands:
             operands[key] = access.materialized(recorder, x), x
@@ -64,10 +64,10 @@ def called(
                 is_copy = array is not item.array
                 is_read_only = is_copy or type(array) is Scalar or (function in _READ_ONLY and not item.is_quantized)
                 is_current = recorder.unwritten(item.tensor) if is_copy else item.is_current
-                return Item(x, item.is_writable and not is_read_only, is_current=is_current)
+                return AbstractValue(x, item.is_writable and not is_read_only, is_current=is_current)
         recorder.share(x)
         seems_a_view = function in (np.asarray, np.asanyarray) or (function is np.astype and not kwargs.get("copy", 1))
-        return Item(x, not (seems_a_view and is_quantized(args[0]) and x.dtype == F32))
+        return AbstractValue(x, not (seems_a_view and is_quantized(args[0]) and x.dtype == F32))
 
     args, kwargs = mapped(opened, (tuple(args), dict(kwargs)))
     recorder.operands = list(operands.values())

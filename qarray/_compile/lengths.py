@@ -26,7 +26,7 @@ from . import access, positions
 from .calls import Rule, called, specialized
 from .numbers import Number
 from .recorder import Recorder, mapped
-from .value import Item, tidy
+from .value import AbstractValue, tidy
 
 Args = Sequence[Any]
 Options = Mapping[str, Any]
@@ -58,10 +58,12 @@ def _elementwise(recorder: Recorder, function: Any, args: Args, kwargs: Options)
     """A scale is never fitted to what lies beyond a length."""
     is_fitted = settings.get("result") or (function is evaluate and _by_name(function, args, kwargs).get("qtype"))
     if is_fitted:
-        args, kwargs = mapped(lambda x: access.fixed(recorder, x) if type(x) is Item else x, (args, kwargs))
+        args, kwargs = mapped(lambda x: access.fixed(recorder, x) if type(x) is AbstractValue else x, (args, kwargs))
     (args, kwargs), lengths = access.aligned_in(recorder, (args, kwargs))
     result = called(recorder, function, args, kwargs, numbers=True)
-    return result._replace(lengths=lengths) if type(result) is Item and lengths and not result.lengths else result
+    return (
+        result._replace(lengths=lengths) if type(result) is AbstractValue and lengths and not result.lengths else result
+    )
 
 
 @_rule(np.full, np.full_like)
@@ -73,7 +75,7 @@ def _filled(recorder: Recorder, function: Any, args: Args, kwargs: Options) -> A
 @_rule(*named("transpose swapaxes moveaxis rollaxis matrix_transpose expand_dims squeeze reshape ravel flip split"))
 def _viewed(recorder: Recorder, function: Any, args: Args, kwargs: Options) -> Any:
     """A view keeps its array's shifts. It keeps a length if the axis stays whole, and any new shape names that."""
-    if not args or type(x := args[0]) is not Item or not (x.shifts or x.lengths):
+    if not args or type(x := args[0]) is not AbstractValue or not (x.shifts or x.lengths):
         return NotImplemented
     own = {id(length): n for length, n in zip(x.lengths, x.shape) if length is not None}
     named_lengths: list[Any] = []
@@ -116,7 +118,7 @@ def _reduced(recorder: Recorder, function: Any, args: Args, kwargs: Options) -> 
         given.pop("keepdims", False),
         given.pop("ddof", 0),
     )
-    if type(x) is not Item or not x.lengths or given.keys() - {"dtype"}:
+    if type(x) is not AbstractValue or not x.lengths or given.keys() - {"dtype"}:
         return NotImplemented
     axes, fill = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim), _IDENTITIES[function]
     is_cut, is_position = any(x.lengths[i] is not None for i in axes), function in (np.argmax, np.argmin)
@@ -134,7 +136,7 @@ def _reduced(recorder: Recorder, function: Any, args: Args, kwargs: Options) -> 
     return result._replace(lengths=tidy(kept))
 
 
-def _averaged(recorder: Recorder, function: Any, x: Item, how: dict[str, Any], count: Any, ddof: Any) -> Any:
+def _averaged(recorder: Recorder, function: Any, x: AbstractValue, how: dict[str, Any], count: Any, ddof: Any) -> Any:
     def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
         return applied(recorder, function, args, kwargs)
 
@@ -143,14 +145,14 @@ def _averaged(recorder: Recorder, function: Any, x: Item, how: dict[str, Any], c
     squares = apply(
         np.square, apply(np.subtract, apply(np.astype, x, x.dtype), apply(np.mean, x, **how | {"keepdims": True}))
     )
-    variance = apply(np.divide, apply(np.sum, squares, **how), recorder.book.apply(max, count - ddof, 0))
+    variance = apply(np.divide, apply(np.sum, squares, **how), recorder.scalars.apply(max, count - ddof, 0))
     return apply(np.sqrt, variance) if function is np.std else variance
 
 
 @_rule(np.matmul, np.linalg.matmul, np.dot, matmul)
 def _multiplied(recorder: Recorder, function: Any, args: Args, kwargs: Options) -> Any:
     """Whole buckets, with zeros beyond a run-time depth."""
-    if kwargs or len(args) != 2 or not any(type(x) is Item and x.lengths for x in args):
+    if kwargs or len(args) != 2 or not any(type(x) is AbstractValue and x.lengths for x in args):
         return NotImplemented
     a, b = (access.item_of(x) for x in args)
     if not (a.ndim and b.ndim) or (function is np.dot and max(a.ndim, b.ndim) > 2):
@@ -172,7 +174,7 @@ def _multiplied(recorder: Recorder, function: Any, args: Args, kwargs: Options) 
 def _softmax(recorder: Recorder, function: Any, args: Args, kwargs: Options) -> Any:
     given = _by_name(function, args, kwargs)
     if (
-        type(x := given["x"]) is not Item
+        type(x := given["x"]) is not AbstractValue
         or not x.lengths
         or given.get("qtype")
         or settings.get("result")
@@ -190,12 +192,12 @@ def _attended(recorder: Recorder, function: Any, args: Args, kwargs: Options) ->
     given = _by_name(function, args, kwargs)
     axes = {name: axis for name, axis in (("key", -2), ("value", -2), ("attn_mask", -1)) if given.get(name) is not None}
     found = [
-        given[name].each_length[axis] if type(given[name]) is Item and -axis <= given[name].ndim else None
+        given[name].each_length[axis] if type(given[name]) is AbstractValue and -axis <= given[name].ndim else None
         for name, axis in axes.items()
     ]
     length = found[0] if all(x is found[0] for x in found) else None
     for name, x in given.items():
-        if type(x) is Item:
+        if type(x) is AbstractValue:
             x = access.fixed(recorder, x, [i for i in range(-x.ndim, 0) if length is None or i != axes.get(name)])
             given[name] = access.bucketed(recorder, x) if x.shifts else x
         elif type(x) is Number and (name != "scale" or not recorder.holds(math.isfinite, x)):

@@ -10,7 +10,7 @@ import numpy as np
 
 from .._array.handlers import named
 from .._ir import recording
-from .value import Value
+from .value import Tracer
 
 
 def _making(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -18,7 +18,7 @@ def _making(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _converting(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda x, *args, **kwargs: (_making(function) if type(x) is Value else function)(x, *args, **kwargs)
+    return lambda x, *args, **kwargs: (_making(function) if type(x) is Tracer else function)(x, *args, **kwargs)
 
 
 _TRACED: dict[int, Any] = {

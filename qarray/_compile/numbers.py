@@ -14,7 +14,7 @@ from .._ir.recording import StandIn, Untraceable
 
 
 class Linear(NamedTuple):
-    """An integer as a sum of multiples of others, by their places in the book, and a constant."""
+    """An integer as a sum of multiples of others, by their places among the scalars, and a constant."""
 
     terms: frozenset[tuple[int, int]]
     constant: int
@@ -33,7 +33,7 @@ def linear(x: Any) -> Linear:
     return x._linear if type(x) is Number else Linear(frozenset(), operator.index(x))
 
 
-class Book:
+class SymbolicScalars:
     """The arguments that are numbers, then each number made from them. `values` are those of the call being traced."""
 
     def __init__(self, given: Sequence[Any]) -> None:
@@ -83,16 +83,16 @@ def _linear_form(function: Any, args: Sequence[Any], value: Any) -> Linear | Non
 class Number(StandIn):
     """Stands for a Python float or a NumPy scalar, and passes for one in `isinstance`."""
 
-    __slots__ = ("_book", "_linear", "_place")
+    __slots__ = ("_linear", "_place", "_scalars")
     __array_priority__ = 0.5
     shape, ndim, size = (), 0, 1
 
-    def __init__(self, book: Book, place: int, form: Linear | None = None) -> None:
-        self._book, self._place, self._linear = book, place, form or Linear(frozenset({(place, 1)}), 0)
+    def __init__(self, scalars: SymbolicScalars, place: int, form: Linear | None = None) -> None:
+        self._scalars, self._place, self._linear = scalars, place, form or Linear(frozenset({(place, 1)}), 0)
 
     @property
     def _value(self) -> Any:
-        return self._book.values[self._place]
+        return self._scalars.values[self._place]
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -104,7 +104,7 @@ class Number(StandIn):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if method == "__call__" and not kwargs and all(map(_is_on_host, inputs)):
-            return self._book.apply(ufunc, *inputs)
+            return self._scalars.apply(ufunc, *inputs)
         return _recorder().ufunc(ufunc, method, inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -114,7 +114,7 @@ class Number(StandIn):
         if name.startswith("_") or not hasattr(self._value, name):
             raise AttributeError(f"{type(self._value).__name__!r} object has no attribute {name!r}")
         if name == "astype":
-            return lambda dtype: self._book.apply(np.dtype(dtype).type, self)
+            return lambda dtype: self._scalars.apply(np.dtype(dtype).type, self)
         raise Untraceable(f"the attribute .{name} of a run-time number")
 
     def __bool__(self) -> NoReturn:
@@ -151,7 +151,7 @@ def _binary(function: Callable[..., Any], reflected: bool, ufunc: np.ufunc) -> C
     def method(self: Number, other: Any) -> Any:
         args = (other, self) if reflected else (self, other)
         if _is_on_host(other):
-            return self._book.apply(function, *args)
+            return self._scalars.apply(function, *args)
         if hasattr(other, "__array_ufunc__"):
             return ufunc(*args)
         if isinstance(other, (list, tuple)):
@@ -162,7 +162,7 @@ def _binary(function: Callable[..., Any], reflected: bool, ufunc: np.ufunc) -> C
 
 
 def _unary(function: Callable[..., Any]) -> Callable[[Number], Number]:
-    return lambda self: self._book.apply(function, self)
+    return lambda self: self._scalars.apply(function, self)
 
 
 _ARITHMETIC = {"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "floordiv": "floor_divide"}

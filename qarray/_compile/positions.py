@@ -15,7 +15,7 @@ from . import access
 from .calls import called
 from .numbers import Number, linear
 from .recorder import Recorder
-from .value import Item, tidy
+from .value import AbstractValue, tidy
 
 
 def _is_within(index: Any, extent: int) -> bool:
@@ -42,11 +42,11 @@ def _static(recorder: Recorder, item: Any, extent: int) -> tuple[Any, Number | N
     if type(item) is not slice or Number not in map(type, (item.start, item.stop, item.step)):
         return item, None, None
     start, stop = (default if x is None else x for x, default in ((item.start, 0), (item.stop, extent)))
-    if item.step is None and all(_is_integer(x) and type(x) is not Item for x in (start, stop)):
+    if item.step is None and all(_is_integer(x) and type(x) is not AbstractValue for x in (start, stop)):
         start, stop = (x + extent if type(x) is not Number and x < 0 else x for x in (start, stop))
         span = linear(stop).plus(linear(start), -1)
         if recorder.holds(_is_span, start, stop, extent, None if span.terms else span.constant):
-            length = recorder.book.length(start, stop) if span.terms else span.constant
+            length = recorder.scalars.length(start, stop) if span.terms else span.constant
             if type(start) is Number:
                 return slice(0, recorder.specialized(length)), start, None
             if type(length) is Number:
@@ -55,14 +55,14 @@ def _static(recorder: Recorder, item: Any, extent: int) -> tuple[Any, Number | N
 
 
 def _is_basic(item: Any) -> bool:
-    return item is None or item is ... or type(item) is slice or (_is_integer(item) and type(item) is not Item)
+    return item is None or item is ... or type(item) is slice or (_is_integer(item) and type(item) is not AbstractValue)
 
 
 def _items(key: Any) -> tuple[Any, ...]:
     return key if type(key) is tuple else (key,)
 
 
-def _view(recorder: Recorder, x: Item, items: Sequence[Any]) -> tuple[Item, bool]:
+def _view(recorder: Recorder, x: AbstractValue, items: Sequence[Any]) -> tuple[AbstractValue, bool]:
     """What a basic key gives, and whether that is one element. Lengths that it does more than keep are specialized."""
     used, axes, axis = [indexing.axes_used(item) for item in items], [], 0
     for item, count in zip(items, used):
@@ -88,7 +88,7 @@ def _view(recorder: Recorder, x: Item, items: Sequence[Any]) -> tuple[Item, bool
             block = 1 if i == 0 else x.tensor.grid.blocks and x.tensor.grid.blocks[axis]
             if block and view.shape[axis] > 1 and view.strides[axis]:
                 before = 0 if shifts[i] is None else shifts[i]
-                shifts[i] = recorder.book.apply(_shift, before, number, x.shape[axis], block, view.strides[axis])
+                shifts[i] = recorder.scalars.apply(_shift, before, number, x.shape[axis], block, view.strides[axis])
     x, old = x._replace(shifts=tidy(shifts)), iter(lengths)
     kept = [(item, None if item is None else next(old)) for item in index.basic]
     lengths = [length for item, length in kept if type(item) is not int]
@@ -104,14 +104,16 @@ def _advanced(recorder: Recorder, item: Any) -> Any:
     return access.item_of(item) if type(item) is Number and _is_integer(item) else access.fixed(recorder, item)
 
 
-def got(recorder: Recorder, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Item:
+def got(recorder: Recorder, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> AbstractValue:
     x, items = args[0], _items(args[1])
     if all(map(_is_basic, items)):
         view, is_element = _view(recorder, x, items)
         return called(recorder, operator.getitem, (view, ()), {}) if is_element else view
     key = tuple(_advanced(recorder, item) for item in items)
     found = called(recorder, operator.getitem, (access.fixed(recorder, x), key), {})
-    is_view = all(_is_basic(item) or (type(item) is Item and not item.ndim) for item in key) and not found.is_scalar
+    is_view = (
+        all(_is_basic(item) or (type(item) is AbstractValue and not item.ndim) for item in key) and not found.is_scalar
+    )
     # NumPy takes traced integers as basic indices, and so gives a view.
     return found._replace(is_writable=False, is_current=recorder.unwritten(x.tensor)) if is_view else found
 
@@ -121,19 +123,21 @@ def assigned(recorder: Recorder, function: Any, args: Sequence[Any], kwargs: Map
     is_float = (
         isinstance(value, float)
         if type(value) is Number
-        else type(value) is Item and value.is_scalar and value.dtype.kind == "f"
+        else type(value) is AbstractValue and value.is_scalar and value.dtype.kind == "f"
     )
     if is_float and x.dtype.kind in "iu":
         raise Untraceable("a float as an element of an integer array, which may raise")
     if all(map(_is_basic, _items(key))) and not x.is_scalar:
         x, key = _view(recorder, x, _items(key))[0], ...
-        if type(value) is Item and access.identity(value) == access.identity(x):  # as at the end of `x[i] += 1`
+        if type(value) is AbstractValue and access.identity(value) == access.identity(
+            x
+        ):  # as at the end of `x[i] += 1`
             return
-        while type(value) is Item and value.ndim > x.ndim and value.shape[0] == 1:
+        while type(value) is AbstractValue and value.ndim > x.ndim and value.shape[0] == 1:
             value = _view(recorder, value, [0, ...])[0]
     if key is ...:
         (x, value), _ = access.aligned_in(recorder, (x, value))
-    elif type(key) is Item and key.dtype == BOOL and key.ndim == x.ndim:
+    elif type(key) is AbstractValue and key.dtype == BOOL and key.ndim == x.ndim:
         (x, key), _ = access.aligned_in(recorder, (x, key))
     else:
         x, key = access.fixed(recorder, x), tuple(_advanced(recorder, item) for item in _items(key))

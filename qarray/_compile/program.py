@@ -14,7 +14,7 @@ from .._ir.buffer import Buffer
 from .._ir.fusion import fusing, memory
 from .._ir.graph import New
 from .._ir.plan import Allocate, Builder, Derive, Launch, Lowering, Placeholder, Run, picker
-from .._ir.primitives import Gemm, Stage, host_note
+from .._ir.primitives import Elementwise, Gemm, host_note
 from .._ir.view import View
 from .explanation import Explanation, Row
 from .recorder import Recorder
@@ -132,14 +132,14 @@ def _deriving(step: Derive) -> Run:
     return run
 
 
-def _on_host(builder: Builder, recorder: Recorder, op: str, stage: Any) -> None:
-    """A step at which the launches stop, while the host does that stage."""
-    (out,), names, note = stage.outputs, tuple(stage.inputs), stage.note
-    views = [out, *stage.inputs.values(), *note.views]
+def _on_host(builder: Builder, recorder: Recorder, op: str, kernel: Any) -> None:
+    """A step at which the launches stop, while the host does that kernel."""
+    (out,), names, note = kernel.outputs, tuple(kernel.inputs), kernel.note
+    views = [out, *kernel.inputs.values(), *note.views]
 
     def run(buffers: Sequence[Buffer]) -> None:
         out, *given = [tuple.__new__(View, (buffer, *view[1:])) for buffer, view in zip(buffers, views)]
-        note.on_host(Stage(stage.exprs, (out,), dict(zip(names, given))), given[len(names) :])
+        note.on_host(Elementwise(kernel.exprs, (out,), dict(zip(names, given))), given[len(names) :])
 
     written = [out, *note.views[: note.written]]
     Lowering(recorder.backend, builder).launch(op, "host", None, run, [view.buffer for view in views], written)

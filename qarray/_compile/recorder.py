@@ -33,11 +33,11 @@ from .._ir.expr import F64, I32, DType
 from .._ir.graph import Graph, HostCall, New, Outcome
 from .._ir.losses import Note
 from .._ir.plan import Placeholder, UnreadableError
-from .._ir.primitives import Backend, Fold, Stage, written_by
+from .._ir.primitives import Backend, Elementwise, Fold, written_by
 from .._ir.recording import StandIn, Untraceable
 from .._ir.view import View
-from .numbers import Book, Number
-from .value import Item, Value
+from .numbers import Number, SymbolicScalars
+from .value import AbstractValue, Tracer
 
 MOST_OPERATIONS = 20_000
 TYPES = frozenset(
@@ -89,11 +89,13 @@ class Recorder(Graph):
     # Installed by `trace`, from the modules above.
     applied: Callable[..., Any]
     write: Callable[..., None]
-    target_of: Callable[..., Item]
+    target_of: Callable[..., AbstractValue]
 
-    def __init__(self, backend: Backend, book: Book, buffers: Sequence[Buffer], assumed: Mapping[int, Outcome]) -> None:
+    def __init__(
+        self, backend: Backend, scalars: SymbolicScalars, buffers: Sequence[Buffer], assumed: Mapping[int, Outcome]
+    ) -> None:
         super().__init__(len(buffers))
-        self.backend, self.book = backend, book
+        self.backend, self.scalars = backend, scalars
         self.tape: list[Entry] = []
         self.origins: list[Entry] = []  # of each node
         self.pins: dict[int, Any] = {}
@@ -103,7 +105,7 @@ class Recorder(Graph):
         self.flags = self.placeholder(backend.home)
         # Of the call at hand: its line, its arrays as its handler has them, and attention's run-time number of keys.
         self.line = ""
-        self.operands: list[tuple[QArray, Item]] = []
+        self.operands: list[tuple[QArray, AbstractValue]] = []
         self.keys: View | None = None
         # For the codes of a result, the floats that it had before it was rounded, and all of that result.
         self.shadows: dict[Buffer, Buffer] = {}
@@ -128,10 +130,10 @@ class Recorder(Graph):
             return _SHAPES[function](*args, **kwargs)
         if len(self.tape) >= MOST_OPERATIONS:
             raise Untraceable(f"more than {MOST_OPERATIONS:,} operations")
-        given: dict[int, Value] = {}
+        given: dict[int, Tracer] = {}
 
         def kept(x: Any) -> Any:
-            if type(x) is Value:
+            if type(x) is Tracer:
                 given[id(x._item)] = x
             return self._snapshot(x)
 
@@ -140,17 +142,19 @@ class Recorder(Graph):
         )
         made = self.played(entry, lambda x: x._item)
         result = mapped(
-            lambda x: x if type(x) is not Item else given[id(x)] if id(x) in given else Value(self, x), made
+            lambda x: x if type(x) is not AbstractValue else given[id(x)] if id(x) in given else Tracer(self, x), made
         )
         self.tape.append(entry._replace(result=result))
         return result
 
-    def played(self, entry: Entry, item_of: Callable[[Value], Item], work: Callable[..., Any] | None = None) -> Any:
+    def played(
+        self, entry: Entry, item_of: Callable[[Tracer], AbstractValue], work: Callable[..., Any] | None = None
+    ) -> Any:
         """Makes the call, or else gives its arguments to `work`."""
 
         def opened(x: Any) -> Any:
-            item = item_of(x) if type(x) is Value else x
-            if type(item) is Item and item.is_current and not item.is_current():
+            item = item_of(x) if type(x) is Tracer else x
+            if type(item) is AbstractValue and item.is_current and not item.is_current():
                 raise Untraceable("a view at a traced index, after a write to the array")
             return item
 
@@ -180,7 +184,7 @@ class Recorder(Graph):
         """Of an array that the function made for itself, with no traced value in it."""
         if type(x) is QArray:
             array = wrap(x._tensor.with_views([View.of(view.read(), view.dtype) for view in x._tensor.views]), False)
-            return Item(array, is_writable=False)
+            return AbstractValue(array, is_writable=False)
         if isinstance(x, StandIn) or not isinstance(x, np.ndarray):
             return x
         if type(x) not in (np.ndarray, np.memmap):
@@ -217,7 +221,7 @@ class Recorder(Graph):
 
     def holds(self, test: Callable[..., Any], *args: Any) -> bool:
         return bool(
-            self.specialized(self.book.apply(test, *args)) if any(type(x) is Number for x in args) else test(*args)
+            self.specialized(self.scalars.apply(test, *args)) if any(type(x) is Number for x in args) else test(*args)
         )
 
     def unwritten(self, *tensors: Tensor) -> Callable[[], bool]:
@@ -266,7 +270,7 @@ class Recorder(Graph):
         outputs = [job.allocate(x.shape, x.dtype) for x in made]
         for i, out in enumerate(outputs):
             note = Note(job.op, 0, 0, None, views, on_host=functools.partial(_answer, call, number, outcome, i))
-            job.map(job.op, Stage((e.constant(0, e.computed_dtype(out.dtype)),), (out,), {}, note))
+            job.map(job.op, Elementwise((e.constant(0, e.computed_dtype(out.dtype)),), (out,), {}, note))
         return graph.with_views(outcome, lambda: outputs.pop(0).buffer)
 
     def _rearranged(self, parameter: View, *how: Any) -> View:
@@ -286,11 +290,11 @@ class Recorder(Graph):
         self.errors.append(error)
 
 
-def _answer(call: HostCall, number: int, assumed: Outcome, i: int, stage: Stage, views: Sequence[View]) -> None:
+def _answer(call: HostCall, number: int, assumed: Outcome, i: int, kernel: Elementwise, views: Sequence[View]) -> None:
     outcome, made = call.answer([view.buffer for view in views])
     if outcome != assumed:
         raise Mispredicted(number, outcome)
-    stage.outputs[0].write(stage.outputs[0]._replace(buffer=made[i]).read())
+    kernel.outputs[0].write(kernel.outputs[0]._replace(buffer=made[i]).read())
 
 
 def mapped(change: Callable[[Any], Any], x: Any) -> Any:

@@ -23,7 +23,7 @@ from .._ir.view import View
 from . import reach
 from .reach import Unproved
 from .recorder import TYPES
-from .value import Item
+from .value import AbstractValue
 
 _ATOMS = frozenset({int, bool, str, type(None)})
 _CODE = frozenset({types.FunctionType, types.ModuleType, type})
@@ -152,7 +152,7 @@ class Call:
                     )
             self.buffers.append(_borrowed(np.asarray(_Span(low, high, arrays)) if high else np.zeros(16, np.uint8)))
 
-    def items(self, home: Any) -> list[Item]:
+    def items(self, home: Any) -> list[AbstractValue]:
         """For each of the arrays. A single scale or offset is a number on the host, wherever it lies."""
         found, spans, shared, place = [], iter(self.spans), dict[Any, Placeholder](), 0
         for number, x in enumerate(self.arrays):
@@ -171,13 +171,13 @@ class Call:
                     codes.owner, owner.is_asked, owner.argument = weakref.ref(owner), True, number
                 else:
                     buffers = codes.owner().root.buffers
-                found.append(Item(wrap(tensor.with_buffers(iter(buffers)))))
+                found.append(AbstractValue(wrap(tensor.with_buffers(iter(buffers)))))
                 place += len(buffers)
             else:
                 (own, skipped), size = next(spans), x.itemsize
                 strides = tuple(stride // size if x.size else 0 for stride in x.strides)
                 view = View(shared.setdefault(own, Placeholder(own, home)), x.dtype, x.shape, strides, skipped // size)
-                found.append(Item(wrap(Tensor.plain(view)), x.flags.writeable))
+                found.append(AbstractValue(wrap(Tensor.plain(view)), x.flags.writeable))
         return found
 
 

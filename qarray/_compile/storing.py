@@ -21,12 +21,12 @@ from .._ir.elements import bits_of, group_of, is_packed
 from .._ir.expr import BOOL, I64, Expr
 from .._ir.losses import RANGE, Note
 from .._ir.plan import Placeholder
-from .._ir.primitives import Stage
+from .._ir.primitives import Elementwise
 from .._ir.recording import Untraceable
 from .._ir.view import View
 from . import access
 from .recorder import Recorder
-from .value import Item
+from .value import AbstractValue
 
 TO_A_CONSTANT = "a write to an array that is read-only, or that is not traced"
 # A stop for the host takes as long as so many elements do on a CPU. The first few are always made.
@@ -40,7 +40,7 @@ class Unprepared(BaseException):
         self.argument, self.storage = argument, storage
 
 
-def target_of(recorder: Recorder, out: QArray) -> Item:
+def target_of(recorder: Recorder, out: QArray) -> AbstractValue:
     """What a handler means by that array, which may stand for one at a run-time position."""
     codes = out._tensor.codes
     sharing = [
@@ -48,7 +48,7 @@ def target_of(recorder: Recorder, out: QArray) -> Item:
     ]
     found = next((item for view, item in sharing if view == codes), None)
     if found is None and not any(item.shifts or item.lengths for _, item in sharing):
-        found = Item(out, all(item.is_writable for _, item in sharing))
+        found = AbstractValue(out, all(item.is_writable for _, item in sharing))
     if found is None or not found.is_writable or type(codes.buffer) is not Placeholder:
         raise Untraceable(TO_A_CONSTANT)
     return found
@@ -114,7 +114,7 @@ def written_back(recorder: Recorder) -> None:
         del recorder.shadows[root.codes.buffer]
         owner.changed(root)
         how = Write("assign", kind=RANGE, updates=True, line=line)
-        _elastic(recorder, recorder.job(how.name), Item(wrap(root)), owner, floats, how, None)
+        _elastic(recorder, recorder.job(how.name), AbstractValue(wrap(root)), owner, floats, how, None)
 
 
 def _put(recorder: Recorder, job: Job, codes: Formula, out: View, shift: Any) -> None:
@@ -143,7 +143,7 @@ def _as_bytes(codes: View) -> View:
     return View(codes.buffer, UINT8.dtype, (*codes.shape[:-1], length), (*strides[:-1], 1), start)
 
 
-def _unrounded(recorder: Recorder, job: Job, target: Item, real: Formula, by_number: ByNumber | None) -> None:
+def _unrounded(recorder: Recorder, job: Job, target: AbstractValue, real: Formula, by_number: ByNumber | None) -> None:
     """Nobody asked for this array to be rounded, so its floats are written. Codes are made only if they are used."""
     owner, buffer = target.array._owner, target.tensor.codes.buffer
     root = owner.root if owner else recorder.wholes[buffer]
@@ -164,9 +164,15 @@ def _unrounded(recorder: Recorder, job: Job, target: Item, real: Formula, by_num
 
 
 def _elastic(
-    recorder: Recorder, job: Job, target: Item, owner: Owner, real: Formula, how: Write, by_number: ByNumber | None
+    recorder: Recorder,
+    job: Job,
+    target: AbstractValue,
+    owner: Owner,
+    real: Formula,
+    how: Write,
+    by_number: ByNumber | None,
 ) -> None:
-    storage = by_number and exact.variety_for(owner.root.format, *by_number)
+    storage = by_number and exact.format_for(owner.root.format, *by_number)
     if owner.argument is None:
         owners.own(owner, storage)
     elif owners.writable_grid(owner.root.grid, storage).layout != owner.root.grid.layout:
@@ -187,17 +193,17 @@ def _elastic(
         )
         step = functools.partial(_on_host, root, view.grid.blocks, how, by_number and by_number[0])
         note = Note(how.name, 0, 0, root.format, (*root.views, *numbers), on_host=step, written=len(root.views))
-        job.map(job.op, Stage((real.expr,), (view.codes,), real.inputs, note))
+        job.map(job.op, Elementwise((real.expr,), (view.codes,), real.inputs, note))
         recorder.stops[owner] += 1
     owner.changed()
 
 
-def _on_host(root: Tensor, blocks: Any, how: Write, ufunc: Any, stage: Stage, views: Sequence[View]) -> None:
-    """The eager write, of the values that the fused stage gives."""
+def _on_host(root: Tensor, blocks: Any, how: Write, ufunc: Any, kernel: Elementwise, views: Sequence[View]) -> None:
+    """The eager write, of the values that the fused kernel gives."""
     root, (shift, *number), (codes,) = (
         root.with_views(views[: len(root.views)]),
         views[len(root.views) :],
-        stage.outputs,
+        kernel.outputs,
     )
     owner = (codes.buffer.owner and codes.buffer.owner()) or Owner(root)
     out = owners.rebased(codes._replace(start=codes.start + int(shift.read())), blocks, root)
@@ -210,9 +216,9 @@ def _on_host(root: Tensor, blocks: Any, how: Write, ufunc: Any, stage: Stage, vi
                 how._replace(updates=False) if number else how,
                 None,
                 _values,
-                stage.exprs[0],
-                tuple(stage.inputs),
-                *stage.inputs.values(),
+                kernel.exprs[0],
+                tuple(kernel.inputs),
+                *kernel.inputs.values(),
             )
 
     writing.whole(None, write)

@@ -24,13 +24,13 @@ from .._ir.primitives import Backend
 from .._ir.recording import StandIn, Untraceable
 from .._ir.view import View
 from . import access, lengths, makers, signature, storing
-from .numbers import Book, Number
+from .numbers import Number, SymbolicScalars
 from .program import Program
 from .proof import Proof
 from .recorder import Entry, Recorder, mapped
 from .signature import Call
 from .state import Assignment, Watch
-from .value import Item, Value
+from .value import AbstractValue, Tracer
 
 MOST_PROGRAMS = 64
 # NumPy takes about as long for so many bytes as for a call, and for so many calls as qarray for one replay.
@@ -67,11 +67,11 @@ class Trace:
         self, call: Call, proof: Proof, finish: Callable[[Any], Any], backend: Backend, op: str, makes: bool
     ) -> None:
         """An `op` names every launch. If it `makes`, the arrays that the function asks NumPy for are traced too."""
-        self._backend, self._book, self._op = backend, Book(call.numbers), op
+        self._backend, self._scalars, self._op = backend, SymbolicScalars(call.numbers), op
         self._assumed: dict[int, Outcome] = {}
-        recorder = Recorder(backend, self._book, call.buffers, {})
-        self._arguments = [Value(recorder, item) for item in call.items(backend.home)]
-        arrays, numbers, same = iter(self._arguments), iter(self._book.arguments), dict[int, Value]()
+        recorder = Recorder(backend, self._scalars, call.buffers, {})
+        self._arguments = [Tracer(recorder, item) for item in call.items(backend.home)]
+        arrays, numbers, same = iter(self._arguments), iter(self._scalars.arguments), dict[int, Tracer]()
 
         def stand_in(x: Any, run_time: frozenset[type]) -> Any:
             if signature.is_array(x):
@@ -85,7 +85,7 @@ class Trace:
             result = finish(data[0](*args, **kwargs))
         finally:
             recording.recorder.set(None)
-        self._results: dict[int, Value] = {}
+        self._results: dict[int, Tracer] = {}
         self._template, self._assignments = rebuilt((result, watch.assignments(result)), self._kept, always=True)
         self.tape, self._options = recorder.tape, settings.overrides.get()
         self._families: dict[tuple[int, ...], Any] = {}
@@ -102,7 +102,7 @@ class Trace:
         recorder.release()
 
     def _kept(self, x: Any) -> Any:
-        if type(x) is Value:
+        if type(x) is Tracer:
             self._results[id(x)] = x
         elif not isinstance(x, StandIn) and isinstance(x, np.ndarray):
             return x.copy("K")
@@ -112,7 +112,7 @@ class Trace:
 
     def prepared(self, call: Call) -> tuple[Ready, list[Any], list[Any]] | None:
         """A program for that call with its places, and the values of the numbers; None if there is none yet."""
-        found = self._book.evaluated(call.numbers)
+        found = self._scalars.evaluated(call.numbers)
         for pins, pick in list(self._families.items()):
             for ready in (
                 self._programs.get((pins, *self._assumed.items(), *pick(found)), ())
@@ -129,8 +129,8 @@ class Trace:
             self._replay(call)
 
     def _replay(self, call: Call) -> None:
-        self._book.values = self._book.evaluated(call.numbers)
-        recorder = Recorder(self._backend, self._book, call.buffers, self._assumed)
+        self._scalars.values = self._scalars.evaluated(call.numbers)
+        recorder = Recorder(self._backend, self._scalars, call.buffers, self._assumed)
         items = dict(zip(map(id, self._arguments), call.items(self._backend.home)))
         for entry in self.tape:
             old, new = list[Any](), list[Any]()
@@ -140,7 +140,7 @@ class Trace:
             if made is NotImplemented or len(old) != len(new):
                 raise Untraceable(f"an operation at {entry.line} on a slice that is empty or clipped")
             for value, item in zip(old, new):
-                if type(value) is Value:
+                if type(value) is Tracer:
                     items[id(value)] = item
                     if item.ndim != value.ndim or (value._is_measured and not _has_shape(recorder, item, value._item)):
                         raise Untraceable(
@@ -148,7 +148,7 @@ class Trace:
                         )
         self._add(recorder, lambda value: items[id(value)])
 
-    def _add(self, recorder: Recorder, item_of: Callable[[Value], Item]) -> Program:
+    def _add(self, recorder: Recorder, item_of: Callable[[Tracer], AbstractValue]) -> Program:
         own = {id(value): i for i, value in enumerate(self._arguments)}
         entry = Entry(None, tuple(self._results.values()), {}, self._options, "", None)
         items, tensors, roots = zip(*found) if (found := recorder.played(entry, item_of, _finished)) else ((), (), ())
@@ -206,7 +206,7 @@ class Trace:
                 _write_back(call, place, memory[place])
         program.check(places)
         made = {key: _result(x, call, places, numbers, memory) for key, x in zip(self._results, ready.outputs)}
-        if type(self._template) is Value and not self._assignments:
+        if type(self._template) is Tracer and not self._assignments:
             return made[id(self._template)], []
         leaf = functools.partial(_leaf, made, numbers)
         assignments = [(call.objects[i], name, rebuilt(value, leaf, True)) for i, name, value in self._assignments]
@@ -231,13 +231,13 @@ def _leaf(made: dict[int, Any], numbers: list[Any], x: Any) -> Any:
     return x.copy("K") if isinstance(x, np.ndarray) else x
 
 
-def _has_shape(recorder: Recorder, item: Item, seen: Item) -> bool:
+def _has_shape(recorder: Recorder, item: AbstractValue, seen: AbstractValue) -> bool:
     return all(
         a is b or recorder.specialized(a) == recorder.specialized(b) for a, b in zip(item.seen_shape, seen.seen_shape)
     )
 
 
-def _finished(items: Sequence[Item]) -> list[tuple[Item, Tensor, Tensor | None]]:
+def _finished(items: Sequence[AbstractValue]) -> list[tuple[AbstractValue, Tensor, Tensor | None]]:
     """Each result with its last parameters and shifts, and any new elastic array of which it is only a view."""
     storing.written_back(graph.recorder())
     found = []

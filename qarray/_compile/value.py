@@ -21,7 +21,7 @@ from .numbers import Number
 Lengths = tuple[Number | None, ...]
 
 
-class Item(NamedTuple):
+class AbstractValue(NamedTuple):
     """An array of the program. It lies in placeholders, so views share their buffer as the real ones would."""
 
     array: QArray
@@ -77,13 +77,13 @@ def _refusal(what: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-class Value(StandIn, Methods):
-    """The user's handle on an `Item`. It passes for what the plain call would have, in `isinstance` too."""
+class Tracer(StandIn, Methods):
+    """The user's handle on an `AbstractValue`. It passes for what the plain call would have, in `isinstance` too."""
 
     __slots__ = ("_is_measured", "_item", "_recorder")
     __hash__ = None  # type: ignore[assignment]
 
-    def __init__(self, recorder: Any, item: Item) -> None:
+    def __init__(self, recorder: Any, item: AbstractValue) -> None:
         self._recorder, self._item, self._is_measured = recorder, item, False
 
     @property  # type: ignore[misc]

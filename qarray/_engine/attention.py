@@ -13,7 +13,7 @@ from .._formats.table import FLOAT32
 from .._ir import expr as e
 from .._ir import graph
 from .._ir.expr import BOOL, F32, I64
-from .._ir.primitives import Attention, Stage, Term
+from .._ir.primitives import Attention, Elementwise, Term
 from .._ir.view import View
 from . import results
 from .grid import Fit, Grid
@@ -96,7 +96,7 @@ def attend(
         length or View.of(count, I64),
         causal,
         settings.get("precision") == "half",
-        Stage((codes,), outputs, {name: by_group(view, shape[-1]) for name, view in grid.items()}),
+        Elementwise((codes,), outputs, {name: by_group(view, shape[-1]) for name, view in grid.items()}),
     )
     graph.add(job.backend, job.op, primitive)
     return out

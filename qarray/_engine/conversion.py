@@ -80,7 +80,7 @@ def exactly(whole: View, qtype: QType, rounding: Any, is_symmetric: bool, needs_
         or (intercept and (needs_zero or is_symmetric))
     ):
         return None
-    storage = target.storage.variety(has_intercept=True) if intercept else target.storage
+    storage = target.storage.with_flags(has_intercept=True) if intercept else target.storage
     grid = Grid.of(
         storage, np.ones(parameter_shape(target.blocks, whole.shape)), offset, target.blocks, intercept, target.scales
     )

@@ -28,7 +28,7 @@ from .._ir.buffer import Buffer, element_at
 from .._ir.elements import is_packed
 from .._ir.expr import BOOL, F32, I32, Expr
 from .._ir.losses import INCREMENT, WRITE, Note
-from .._ir.primitives import Stage
+from .._ir.primitives import Elementwise
 from .._ir.script import as_number
 from .._ir.view import View, boxes
 from . import exact, fitting, indexing, owners, regridding, results, single
@@ -123,12 +123,12 @@ def _tried(out: Tensor, how: Write, where: View | None, replaces: bool, source: 
     enough = _most_of(out) if replaces else large(out.format)
     kind = INCREMENT if how.kind == INCREMENT and not is_packed(out.codes.dtype) else WRITE
     codes = results.written(job, real, out, out, how._replace(kind=kind, overflow="saturate"), mask, enough)
-    stage = Stage((codes.expr,), (out.codes,), codes.inputs, codes.note)
+    kernel = Elementwise((codes.expr,), (out.codes,), codes.inputs, codes.note)
     if reads or mask:
         kept = job.allocate(out.shape, kept.dtype, order_of([out], out.shape))
         old = plain(out.codes, results.name_in(real, out))
-        stage = Stage((old.expr, codes.expr), (kept, out.codes), {**codes.inputs, **old.inputs}, codes.note)
-    job.map(job.op, stage)
+        kernel = Elementwise((old.expr, codes.expr), (kept, out.codes), {**codes.inputs, **old.inputs}, codes.note)
+    job.map(job.op, kernel)
     return kept
 
 
@@ -357,7 +357,7 @@ def _judged(out: Tensor, new: View) -> View:
     growth = e.select(covers | e.equal(*ends), 0, regridding.verdicts(form, *ends)[2] / abs(form.scale))
     found = job.allocate((4, *low.shape), F32)
     inputs = {f"old_{name}": view for name, view in grid.parameters.items()} | {"low": low, "high": high}
-    job.map("range", Stage((LOW, HIGH, verdict, growth), tuple(_row(found, i) for i in range(4)), inputs))
+    job.map("range", Elementwise((LOW, HIGH, verdict, growth), tuple(_row(found, i) for i in range(4)), inputs))
     return found
 
 

@@ -67,7 +67,7 @@ def by_number(x: Tensor, ufunc: np.ufunc, number: View) -> Grid | None:
         if grid.intercept
         else (1 if ufunc in SHIFTS else grid.scale, 0, 0)
     )
-    storage = storage.variety(has_intercept=True) if ufunc in SHIFTS else storage
+    storage = storage.with_flags(has_intercept=True) if ufunc in SHIFTS else storage
     scale, offset, intercept = graph.on_host(decisions.by_number, ufunc, storage, number, *given)
     if scale is None and intercept is None:
         return None
@@ -77,18 +77,18 @@ def by_number(x: Tensor, ufunc: np.ufunc, number: View) -> Grid | None:
 
 def in_place(x: Tensor, ufunc: np.ufunc, number: View) -> Grid | None:
     """`by_number`, for codes that stay as they are whatever the number's sign."""
-    storage = variety_for(x.format, ufunc, number) if graph.can_read(number) else None
+    storage = format_for(x.format, ufunc, number) if graph.can_read(number) else None
     found = storage and by_number(x, ufunc, number)
     return found._replace(storage=storage) if found and storage else None
 
 
-def variety_for(storage: Format, ufunc: np.ufunc, number: View) -> Format | None:
-    """The variety of the format whose parameters can take that arithmetic, if there is one."""
+def format_for(storage: Format, ufunc: np.ufunc, number: View) -> Format | None:
+    """The format with the flags that let its parameters take that arithmetic, if any do."""
     if ufunc in SHIFTS:
-        return storage.variety(has_intercept=True) if storage.is_uniform else None
-    if storage.may_fall or not graph.can_read(number):
+        return storage.with_flags(has_intercept=True) if storage.is_uniform else None
+    if storage.scale_may_be_negative or not graph.can_read(number):
         return storage
-    return storage.variety(has_signed_scale=True) if graph.on_host(decisions.magnitude, number)[1] else storage
+    return storage.with_flags(has_signed_scale=True) if graph.on_host(decisions.magnitude, number)[1] else storage
 
 
 def has_codes(grid: Grid, numbers: Sequence[View]) -> bool:
@@ -134,9 +134,9 @@ def _absolute(job: Job, tensor: Tensor) -> Tensor | None:
     """Counted up from the lowest code, every distance from the offset fits."""
     grid, count, storage = tensor.grid, steps(tensor), tensor.format
     first = storage.ends[0]
-    if isinstance(storage, Minifloat) and not storage.may_fall:
+    if isinstance(storage, Minifloat) and not storage.scale_may_be_negative:
         return _picked(job, count.then(count.expr & storage.sign - 1), grid)
-    if storage.may_fall or not storage.is_uniform or storage.span != storage.ends:
+    if storage.scale_may_be_negative or not storage.is_uniform or storage.span != storage.ends:
         return None
     codes = abs(count.expr.to(I64) if storage.holds_sums else count.expr) + first
     if storage.missing is not None:
@@ -159,7 +159,7 @@ def negated(job: Job, tensor: Tensor) -> Tensor:
         return _picked(job, codes.then(e.bitwise_xor(codes.expr, grid.storage.sign)), grid)
     if not grid.storage.is_uniform:
         scale = job.compute(plain(grid.scale).then(-plain(grid.scale).expr))
-        return _picked(job, codes, grid._replace(storage=grid.storage.variety(has_signed_scale=True), scale=scale))
+        return _picked(job, codes, grid._replace(storage=grid.storage.with_flags(has_signed_scale=True), scale=scale))
     mirror = grid.storage.low + grid.storage.high
     if grid.offset is None:
         offset = View.of(mirror, grid.storage.unpacked).broadcast_to(grid.scale.shape)
@@ -168,7 +168,7 @@ def negated(job: Job, tensor: Tensor) -> Tensor:
     if grid.intercept is not None:
         grid = grid._replace(intercept=job.compute(plain(grid.intercept).then(0 - plain(grid.intercept).expr)))
     if grid.storage.missing is not None:
-        grid = grid._replace(storage=grid.storage.variety(missing=mirror - grid.storage.missing))
+        grid = grid._replace(storage=grid.storage.with_flags(missing=mirror - grid.storage.missing))
     return _picked(job, _mirrored(tensor.codes, mirror), grid._replace(offset=offset))
 
 

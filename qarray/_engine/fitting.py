@@ -11,7 +11,7 @@ from .._formats import scales
 from .._formats.format import Format
 from .._ir import expr as e
 from .._ir.expr import F32, Expr
-from .._ir.primitives import Fold, Stage
+from .._ir.primitives import Elementwise, Fold
 from .._ir.view import View
 from .grid import Fit, Grid, parameter_shape
 from .job import Formula, Job, plain
@@ -43,7 +43,7 @@ def from_range(job: Job, low: View, high: View, wanted: Fit) -> Grid:
     exprs = fitted(wanted._replace(blocks=()), e.variable("low", F32), e.variable("high", F32), True)
     grid, outputs = allocated(job, wanted, low.shape)
     if low.size:
-        job.map("range", Stage(exprs, outputs, {"low": low, "high": high}))
+        job.map("range", Elementwise(exprs, outputs, {"low": low, "high": high}))
     return grid
 
 

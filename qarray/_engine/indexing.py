@@ -16,7 +16,7 @@ from .._ir import expr as e
 from .._ir import graph, writing
 from .._ir.elements import is_packed
 from .._ir.expr import BOOL, I64
-from .._ir.primitives import Stage
+from .._ir.primitives import Elementwise
 from .._ir.recording import Untraceable
 from .._ir.view import View
 from .job import Formula, Job, plain
@@ -293,6 +293,6 @@ def _scattered(target: Tensor, chosen: View, start: View, wins: View, rest: Shap
     stored = codes.then(e.placed(codes.expr, at, e.variable("wins", BOOL)), inputs)
     out = target.codes.broadcast_to(chosen.shape)
     Job.on("scatter", [target, chosen], out=Tensor.plain(out)).map(
-        "scatter", Stage((stored.expr,), (out,), stored.inputs)
+        "scatter", Elementwise((stored.expr,), (out,), stored.inputs)
     )
     return target.codes

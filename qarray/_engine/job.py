@@ -17,7 +17,7 @@ from .._ir.elements import bytes_for, is_packed
 from .._ir.expr import F32, F64, DType, Expr
 from .._ir.fixedpoint import INT32_MAX
 from .._ir.losses import Check, Note
-from .._ir.primitives import Backend, FloatProduct, Fold, Gemm, Product, Reduction, Stage
+from .._ir.primitives import Backend, Elementwise, FloatProduct, Fold, Gemm, Product, Reduction
 from .._ir.view import View, inverse
 from .tensor import Tensor
 
@@ -119,8 +119,8 @@ class Job(NamedTuple):
             return graph.allocate(self.backend, shape, dtype)
         return self.allocate(tuple(shape[axis] for axis in order), dtype).transposed(inverse(order))
 
-    def map(self, op: str, stage: Stage) -> None:
-        graph.add(self.backend, op, stage)
+    def map(self, op: str, kernel: Elementwise) -> None:
+        graph.add(self.backend, op, kernel)
 
     def require(self, wrong: Formula, error: Exception) -> None:
         """A compiled function raises that error, once its work is done, if the formula is true anywhere."""
@@ -180,10 +180,10 @@ class Job(NamedTuple):
             return
         if math.prod(formula.shape[axis] for axis in axes) == 0:
             empty = {fold.name: View.of(fold.identity, fold.expr.dtype) for fold in (*earlier, *folds)}
-            self.map(self.op, Stage(exprs, outputs, {**(inputs or {}), **empty}))
+            self.map(self.op, Elementwise(exprs, outputs, {**(inputs or {}), **empty}))
         else:
-            then = Stage(exprs, outputs, inputs or {})
-            graph.add(self.backend, self.op, Reduction(formula.shape, axes, folds, formula.inputs, then, earlier))
+            epilogue = Elementwise(exprs, outputs, inputs or {})
+            graph.add(self.backend, self.op, Reduction(formula.shape, axes, folds, formula.inputs, epilogue, earlier))
 
     def folded(self, formula: Formula, axes: Shape, op: e.Op, dtype: DType | None = None) -> View:
         """One fold of the formula, keeping `axes` at length 1."""
@@ -200,11 +200,11 @@ class Job(NamedTuple):
             acc = self.compute(Formula(formula.sums.product.acc, {}, out.shape, formula.sums, formula.order))
             formula = formula.then(formula.expr, {"acc": acc})._replace(sums=None)
         if formula.sums is None:
-            self.map(self.op, Stage(exprs, (out,), formula.inputs, formula.note))
+            self.map(self.op, Elementwise(exprs, (out,), formula.inputs, formula.note))
             return
         product, arrange = formula.sums
         inputs = {name: arrange(self._unblocked(view).broadcast_to(out.shape)) for name, view in formula.inputs.items()}
-        graph.add(self.backend, self.op, Gemm(product, Stage(exprs, (arrange(out),), inputs)))
+        graph.add(self.backend, self.op, Gemm(product, Elementwise(exprs, (arrange(out),), inputs)))
 
     def _unblocked(self, view: View) -> View:
         return view if view.blocks is None else self.part("spread").copy(view)

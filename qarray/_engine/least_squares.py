@@ -16,7 +16,7 @@ from .._formats import scales
 from .._formats.format import GridForm, decode, encode
 from .._ir import expr as e
 from .._ir.expr import F32, I32, DType, Expr
-from .._ir.primitives import Fold, Stage
+from .._ir.primitives import Elementwise, Fold
 from .._ir.view import View
 from . import fitting
 from .grid import Fit, Grid
@@ -33,7 +33,7 @@ def with_signs(wanted: Fit) -> Fit:
     storage = wanted.storage
     if wanted.scheme or not wanted.symmetric or storage.bits >= 8 or storage.is_mirrored:
         return wanted
-    return wanted._replace(storage=storage.variety(has_signed_scale=True))
+    return wanted._replace(storage=storage.with_flags(has_signed_scale=True))
 
 
 def fit(job: Job, real: Formula, wanted: Fit, strict: bool = False, weights: View | None = None) -> Grid:
@@ -69,7 +69,7 @@ def _trials(wanted: Fit, size: int) -> list[tuple[float, float, float]]:
 def _trial(job: Job, wanted: Fit, low: View, high: View, shares: tuple[float, float, float]) -> Grid:
     grid, outputs = fitting.allocated(job, wanted, low.shape)
     numbers = {name: View.of(x, F32) for name, x in zip(("low_share", "high_share", "sign"), shares)}
-    job.map(job.op, Stage(_shrunk(wanted._replace(blocks=())), outputs, {"low": low, "high": high, **numbers}))
+    job.map(job.op, Elementwise(_shrunk(wanted._replace(blocks=())), outputs, {"low": low, "high": high, **numbers}))
     return grid
 
 

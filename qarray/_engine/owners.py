@@ -92,7 +92,7 @@ def _is_dense(codes: View, loosely: bool = False) -> bool:
 def writable_grid(grid: Grid, storage: Format | None = None) -> Grid:
     """The layout in which any parameters can be written: dense, and with offsets unless the format is symmetric.
 
-    With a `storage`, which is a variety of the grid's own, it is also ready to be scaled or shifted. The views still
+    With a `storage`, which is the grid's own with flags, it is also ready to be scaled or shifted. The views still
     lie in the old buffers.
     """
     scale_type, storage = F32 if storage else grid.scale.dtype, storage or grid.storage

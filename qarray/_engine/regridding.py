@@ -17,7 +17,7 @@ from .._ir import expr as e
 from .._ir.elements import HALF
 from .._ir.expr import F32, I32, DType, Expr
 from .._ir.losses import FINITE, INCREMENT, RANGE, WRITE
-from .._ir.primitives import Stage
+from .._ir.primitives import Elementwise
 from .._ir.view import View
 from . import fitting, results
 from .grid import Grid
@@ -49,7 +49,7 @@ def followed(job: Job, parts: Tensor, low: View, high: View, state: View | None 
     inputs = {f"old_{name}": view for name, view in grid.parameters.items()} | before | {"low": low, "high": high}
     outputs = tuple(job.allocate(view.shape, view.dtype) for view in grid.parameters.values())
     exprs = _followed(grid.form("old"), state is not None, grid.scale.dtype)
-    job.map("range", Stage(exprs, outputs, inputs | ({"state": state} if state else {})))
+    job.map("range", Elementwise(exprs, outputs, inputs | ({"state": state} if state else {})))
     return grid.with_parameters(outputs)
 
 

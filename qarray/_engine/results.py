@@ -92,7 +92,7 @@ def quantize(
     out = destination(job, target, real.shape, real.order)
     check = _check_of(job, out)
     if is_fitted:  # a float16 scale may be too small
-        check = Check(RANGE if out.grid.scale.dtype == HALF and not out.format.may_fall else FINITE)
+        check = Check(RANGE if out.grid.scale.dtype == HALF and not out.format.scale_may_be_negative else FINITE)
     codes = encode(real.expr, out.grid.form("out"), rule, overflow, check)
     job.store(noted(job, real.then(codes, out.grid.inputs("out", out.shape)), check, out), out.codes)
     return out

@@ -8,7 +8,7 @@ from .._base.checks import Shape
 from .._formats.format import encode
 from .._ir import expr as e
 from .._ir.expr import F32, Expr
-from .._ir.primitives import Fold, Reduction, Stage
+from .._ir.primitives import Elementwise, Fold, Reduction
 from . import fitting, results
 from .grid import Fit, Grid
 from .job import Formula, Job, plain
@@ -35,9 +35,9 @@ def scaled(
         return out
 
     # A fitted grid depends on every row, so the statistics go through memory, and so does each row's range.
-    whole = Reduction(real.shape, axes, folds[-1:], real.inputs, Stage((real.expr,), (), {}), folds[:-1])
+    whole = Reduction(real.shape, axes, folds[-1:], real.inputs, Elementwise((real.expr,), (), {}), folds[:-1])
     first, rest = whole.stored(job, len(folds))
-    exprs, outputs, last, earlier = first.then.exprs, first.then.outputs, first.folds, first.earlier
+    exprs, outputs, last, earlier = first.epilogue.exprs, first.epilogue.outputs, first.folds, first.earlier
     by_rows = not target.blocks and not target.storage.has_intercept
     if by_rows:
         ends: tuple[Expr, ...] = (largest,) if largest else ()
@@ -48,6 +48,6 @@ def scaled(
         ranges = job.allocate((len(ends), *whole.kept), ends[0].dtype)
         exprs += ends
         outputs += tuple(ranges.indexed([i, *map(range, whole.kept)]) for i in range(len(ends)))
-    job.fold(real, axes, last, exprs, outputs, first.then.inputs, earlier)
+    job.fold(real, axes, last, exprs, outputs, first.epilogue.inputs, earlier)
     grid = fitting.fit(job, plain(ranges), target) if by_rows else target
-    return results.quantize(job, real.then(rest.then.exprs[0], rest.then.inputs), grid, rule, is_fitted=True)
+    return results.quantize(job, real.then(rest.epilogue.exprs[0], rest.epilogue.inputs), grid, rule, is_fitted=True)

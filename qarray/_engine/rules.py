@@ -88,8 +88,8 @@ def grown(operation: Operation, operands: Sequence[Tensor], shape: Shape) -> Gri
         (scale,) = graph.on_host(decisions.product_scale, a.scale, b.scale)
     else:
         (scale,) = graph.on_host(decisions.sum_scale, a.scale, b.scale, _reach(a), _reach(b))
-    falls = is_product and (a.storage.may_fall or b.storage.may_fall)
-    storage = storage.inheriting(a.storage, b.storage).variety(has_signed_scale=falls)
+    falls = is_product and (a.storage.scale_may_be_negative or b.storage.scale_may_be_negative)
+    storage = storage.inheriting(a.storage, b.storage).with_flags(has_signed_scale=falls)
     return scale and Grid(storage, scale, None, blocks)
 
 

@@ -8,17 +8,19 @@ from .._ir import expr as e
 from .._ir import graph
 from .._ir.elements import on_host
 from .._ir.expr import BOOL, F32, I32, I64, DType, Expr
-from .._ir.primitives import Scan, Stage, Term
+from .._ir.primitives import Elementwise, Scan, Term
 from .._ir.view import View
 from . import results, rules
 from .job import Formula, Job, plain, steps, values
 from .tensor import Tensor
 
 
-def _scan(job: Job, terms: Formula, axis: int, then: Expr, inputs: dict[str, View], out: View) -> None:
+def _scan(job: Job, terms: Formula, axis: int, epilogue: Expr, inputs: dict[str, View], out: View) -> None:
     if 0 not in terms.shape:
-        stage = Stage((then,), (out,), {name: view.broadcast_to(terms.shape) for name, view in inputs.items()})
-        graph.add(job.backend, job.op, Scan(Term(terms.inputs, terms.expr, terms.shape), axis, stage))
+        kernel = Elementwise(
+            (epilogue,), (out,), {name: view.broadcast_to(terms.shape) for name, view in inputs.items()}
+        )
+        graph.add(job.backend, job.op, Scan(Term(terms.inputs, terms.expr, terms.shape), axis, kernel))
 
 
 def running_sums(x: Tensor, axis: int, skips: bool) -> Tensor:

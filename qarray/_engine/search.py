@@ -10,7 +10,7 @@ from .._formats.table import INT32
 from .._ir import expr as e
 from .._ir.expr import BOOL, F32, I32, I64, Expr
 from .._ir.fixedpoint import INT32_MAX
-from .._ir.primitives import Stage
+from .._ir.primitives import Elementwise
 from .._ir.view import View
 from . import product, ranking, results, rules
 from .epilogue import Epilogue
@@ -38,11 +38,11 @@ def best(job: Job, a: Tensor, b: Tensor, mask: View | None, indices: View, large
         a, b = a.unblocked(range(last)), b.unblocked([*range(last - 1), last])
     codes = job.allocate(indices.shape, I32 if exact else grid.storage.dtype)
     room = (_GPU_BOX if job.backend.device.kind == "gpu" else _BOX) // max(math.prod(batch), 1)
-    high = _whole_blocks(a, last - 1, min(max(room // min(columns, max(_LEAST_WIDTH, 8 * k)), 1), max(rows, 1)))
-    broad = _whole_blocks(b, last, -(-max(room // high, _LEAST_WIDTH, 8 * k) // 256) * 256)
-    spans = [(left, min(left + broad, columns)) for left in range(0, columns, broad)]
-    for top in range(0, rows if indices.size else 0, high):
-        band, bottom = a.sliced(last - 1, top, min(top + high, rows)), min(top + high, rows)
+    tile_m = _whole_blocks(a, last - 1, min(max(room // min(columns, max(_LEAST_WIDTH, 8 * k)), 1), max(rows, 1)))
+    tile_n = _whole_blocks(b, last, -(-max(room // tile_m, _LEAST_WIDTH, 8 * k) // 256) * 256)
+    spans = [(left, min(left + tile_n, columns)) for left in range(0, columns, tile_n)]
+    for top in range(0, rows if indices.size else 0, tile_m):
+        band, bottom = a.sliced(last - 1, top, min(top + tile_m, rows)), min(top + tile_m, rows)
         outer, count = (*batch, bottom - top), sum(min(k, right - left) for left, right in spans)
         keys, held = job.allocate((*outer, count), I64), job.allocate((*outer, count), codes.dtype)
         for number, (left, right) in enumerate(spans):
@@ -97,7 +97,7 @@ def _finish(job: Job, keys: View, held: View, indices: View, codes: View) -> Non
         key_at = ranking.picked(keys, ranking.index(key), {"key": found}, "keys")
         code_at = ranking.picked(held, ranking.index(key), {"key": found})
         exprs, known = (ranking.index(key_at.expr), code_at.expr), {**key_at.inputs, **code_at.inputs}
-    job.map(job.op, Stage(exprs, (indices, codes), known))
+    job.map(job.op, Elementwise(exprs, (indices, codes), known))
 
 
 def _grid_of_sums(job: Job, a_scale: View, b_scale: View, indices: View) -> Grid:

@@ -18,7 +18,7 @@ def is_ranked(x: Tensor) -> bool:
 
 def rises(x: Tensor) -> bool:
     """Whether larger codes stand for larger values."""
-    return not x.format.may_fall or (
+    return not x.format.scale_may_be_negative or (
         graph.can_read(x.grid.scale) and graph.on_host(decisions.are_positive, x.grid.scale)[0]
     )
 

@@ -83,8 +83,8 @@ class Tensor:
         """The same codes, with no intercept added to their values, or with none missing."""
         grid = self.grid
         if intercept:
-            grid = grid._replace(storage=grid.storage.variety(has_intercept=False), intercept=None)
-        return Tensor(self.codes, grid._replace(storage=grid.storage.variety(missing=None)) if missing else grid)
+            grid = grid._replace(storage=grid.storage.with_flags(has_intercept=False), intercept=None)
+        return Tensor(self.codes, grid._replace(storage=grid.storage.with_flags(missing=None)) if missing else grid)
 
     @property
     def shape(self) -> Shape:

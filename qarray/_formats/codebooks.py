@@ -35,18 +35,18 @@ class Codebook(Format):
         numbers = self._order[np.isfinite(self.entries[self._order])]
         self.levels, first = np.unique(self.entries[numbers], return_index=True)
         self._codes = numbers[first]
-        self._varieties: dict[bool, Codebook] = {False: self}
+        self._flagged: dict[bool, Codebook] = {False: self}
 
     @property
     def base(self) -> Format:
-        return self._varieties[False]
+        return self._flagged[False]
 
-    def variety(self, **traits: Any) -> Format:
-        if (key := traits.get("has_signed_scale", self.has_signed_scale)) not in self._varieties:
+    def with_flags(self, **traits: Any) -> Format:
+        if (key := traits.get("has_signed_scale", self.has_signed_scale)) not in self._flagged:
             new = copy.copy(self)
             new.has_signed_scale = key
-            self._varieties.setdefault(key, new)
-        return self._varieties[key]
+            self._flagged.setdefault(key, new)
+        return self._flagged[key]
 
     def inheriting(self, *operands: Format) -> Format:
         return self.base

@@ -39,7 +39,7 @@ class Format(abc.ABC):
     holds_sums = False  # it is that of a product's accumulators, and has room to spare
     table: tuple[float, ...] | None = None  # the user's values for its codes
 
-    # What an array may have beside its storage. A format with any of these is a *variety* of its `base`.
+    # The format flags: what an array may have beside its storage. `base` is the format with none.
     missing: int | None = None  # the code that reads as NaN
     has_intercept = False  # so zero may have no code, and the scale may be negative
     has_signed_scale = False  # it may be negative with no intercept
@@ -51,7 +51,7 @@ class Format(abc.ABC):
     def base(self) -> Format:
         return self
 
-    def variety(self, **traits: Any) -> Format:
+    def with_flags(self, **traits: Any) -> Format:
         """With other values of `missing`, `has_intercept` or `has_signed_scale`."""
         return self
 
@@ -104,8 +104,7 @@ class Format(abc.ABC):
         return self.is_float or self.missing is not None
 
     @property
-    def may_fall(self) -> bool:
-        """Whether a scale may be negative."""
+    def scale_may_be_negative(self) -> bool:
         return self.has_intercept or self.has_signed_scale
 
     @property

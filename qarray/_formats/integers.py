@@ -22,7 +22,7 @@ _NEARLY_LARGEST = _LARGEST * (1 - 2.0**-22)
 _ALMOST_HALF = float(np.nextafter(np.float32(0.5), np.float32(0)))
 
 
-_varieties: dict[tuple[Any, ...], Integer] = {}
+_flagged: dict[tuple[Any, ...], Integer] = {}
 
 
 class Integer(Format):
@@ -32,7 +32,7 @@ class Integer(Format):
         self.name, self.dtype, self._in_bytes = name, np.dtype(name) if dtype is None else dtype, in_bytes
         self.low = 0 if name.startswith("u") else -(1 << self.bits - 1)
         self.high = self.low + (1 << self.bits) - 1
-        self._base = _varieties[self, None, False, False] = self
+        self._base = _flagged[self, None, False, False] = self
 
     @property
     def base(self) -> Format:
@@ -40,7 +40,7 @@ class Integer(Format):
 
     @property
     def in_bytes(self) -> Format:
-        return self._in_bytes.variety(**self._traits()) if self._in_bytes else self
+        return self._in_bytes.with_flags(**self._traits()) if self._in_bytes else self
 
     @property
     def usual_missing(self) -> int:
@@ -50,20 +50,20 @@ class Integer(Format):
     def _traits(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("missing", "has_intercept", "has_signed_scale")}
 
-    def variety(self, **traits: Any) -> Format:
+    def with_flags(self, **traits: Any) -> Format:
         traits = self._traits() | traits
         traits["has_signed_scale"] &= not traits["has_intercept"]
-        if (key := (self._base, *traits.values())) not in _varieties:
+        if (key := (self._base, *traits.values())) not in _flagged:
             new = copy.copy(self._base)
             vars(new).update(traits)
             new.is_ordered = new.missing is None
-            new.is_affine = new.missing is None and not new.may_fall
-            _varieties.setdefault(key, new)
-        return _varieties[key]
+            new.is_affine = new.missing is None and not new.scale_may_be_negative
+            _flagged.setdefault(key, new)
+        return _flagged[key]
 
     def inheriting(self, *operands: Format) -> Format:
         """Fitted int32 is as fine as float32 wherever the values lie, so it needs no intercept."""
-        return self.variety(
+        return self.with_flags(
             missing=self.usual_missing if any(x.keeps_nan and not x.is_float for x in operands) else None,
             has_signed_scale=False,
             has_intercept=not self.holds_sums and any(x.has_intercept for x in operands),

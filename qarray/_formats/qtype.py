@@ -151,7 +151,7 @@ class QType:
         if lacks_zero and symmetric:
             raise ValueError("symmetric=True fits a range around zero, which include_zero=False leaves out")
         code = _checked_missing(missing, base)
-        self._storage = base.variety(missing=code, has_intercept=lacks_zero, has_signed_scale=bool(signed_scale))
+        self._storage = base.with_flags(missing=code, has_intercept=lacks_zero, has_signed_scale=bool(signed_scale))
         self._elastic = not base.is_float and bool(scale is None if elastic is None else elastic)
         if scale is None:
             if offset is not None or np.any(intercept):
@@ -163,8 +163,10 @@ class QType:
             return
         if offset is None:
             offset = base.middle if symmetric else 0
-        may_fall = self._storage.may_fall or intercept is not None
-        self._scale = _checked_scale(scale, self._axis, self._block_size, may_fall, base.lacks_zero, self._scales)
+        scale_may_be_negative = self._storage.scale_may_be_negative or intercept is not None
+        self._scale = _checked_scale(
+            scale, self._axis, self._block_size, scale_may_be_negative, base.lacks_zero, self._scales
+        )
         self._offset = _checked_offset(offset, self._scale, base)
         self._intercept = _checked_intercept(0 if intercept is None else intercept, self._scale)
         if symmetric and (self._offset != base.middle).any():
@@ -173,7 +175,7 @@ class QType:
         if is_shifted or (code is not None and (self._offset == code).any()):
             if include_zero:
                 raise ValueError("include_zero=True needs a positive scale, no intercept, and an offset not missing")
-            self._storage = self._storage.variety(has_intercept=True)
+            self._storage = self._storage.with_flags(has_intercept=True)
 
     @property
     def storage(self) -> str:

@@ -76,11 +76,11 @@ SCHEMES = {
     scheme.name: scheme
     for scheme in (
         Scheme("q8_0", FORMATS["int8"], HALF, _symmetric),
-        Scheme("q4_0", FORMATS["uint4"].variety(has_signed_scale=True), HALF, _peak_lowest),
-        Scheme("q5_0", FORMATS["uint5"].variety(has_signed_scale=True), HALF, _peak_lowest),
-        Scheme("q4_1", FORMATS["uint4"].variety(has_intercept=True), HALF, _whole_range),
-        Scheme("q5_1", FORMATS["uint5"].variety(has_intercept=True), HALF, _whole_range),
-        Scheme("iq4_nl", IQ4_NL.variety(has_signed_scale=True), HALF, None),
+        Scheme("q4_0", FORMATS["uint4"].with_flags(has_signed_scale=True), HALF, _peak_lowest),
+        Scheme("q5_0", FORMATS["uint5"].with_flags(has_signed_scale=True), HALF, _peak_lowest),
+        Scheme("q4_1", FORMATS["uint4"].with_flags(has_intercept=True), HALF, _whole_range),
+        Scheme("q5_1", FORMATS["uint5"].with_flags(has_intercept=True), HALF, _whole_range),
+        Scheme("iq4_nl", IQ4_NL.with_flags(has_signed_scale=True), HALF, None),
         Scheme("mxfp4", FORMATS["float4_e2m1fn"], POWER, _shared_exponent),
         Scheme("mxfp8", FORMATS["float8_e4m3fn"], POWER, _shared_exponent),
         Scheme("binary", SIGNS, F32, lambda _, block: block.size, None),  # which has the least squared error

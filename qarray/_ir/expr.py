@@ -145,7 +145,7 @@ def lookup(name: str, dtype: DType, position: Expr, count: int | None = None) ->
 
 
 def placed(value: Expr, position: Expr, condition: Expr) -> Expr:
-    """As a stage's only expression: `value`, stored where the condition holds, so far after the output's start.
+    """As a kernel's only expression: `value`, stored where the condition holds, so far after the output's start.
 
     The output has whole bytes, and strides of 0. Elements that are stored in one place must be equal.
     """
@@ -153,7 +153,7 @@ def placed(value: Expr, position: Expr, condition: Expr) -> Expr:
 
 
 def shifted(value: Expr, distance: Expr) -> Expr:
-    """As a stage's only expression: `value`, stored `distance` whole-byte elements further on in the output's buffer.
+    """As a kernel's only expression: `value`, stored `distance` whole-byte elements further on in the output's buffer.
 
     The distance is an int64 number on the host.
     """

@@ -1,6 +1,6 @@
 """What rounding to codes loses: the check in an expression, the counters that it keeps, and the warning that follows.
 
-A checked stage counts, as it writes, the values that are not finite and those that lie over a step outside the grid.
+A checked kernel counts, as it writes, the values that are not finite and those that lie over a step outside the grid.
 Until it meets a value that uses half the storage's bits, it also keeps the maxima that show a grid to be too coarse.
 `cl/map/counters.cl` does the same on a device.
 """
@@ -126,7 +126,7 @@ def is_checked(exprs: tuple[Expr, ...]) -> bool:
 
 
 class Note(NamedTuple):
-    """What a checked stage does. `views` are the codes that it writes to, their scale, and any offset."""
+    """What a checked kernel does. `views` are the codes that it writes to, their scale, and any offset."""
 
     op: str
     kind: int
@@ -135,7 +135,7 @@ class Note(NamedTuple):
     views: tuple[View, ...] = ()
     line: str = ""  # of the user's code, if that is not the caller's
     is_trial: bool = False  # its counters are wanted at once, as the `verdict`
-    # In a compiled function, the host makes this write, by `on_host(stage, views)`. The stage gives values, not codes.
+    # In a compiled function, the host makes this write, by `on_host(kernel, views)`. The kernel then gives values.
     on_host: Callable[..., None] | None = None
     written: int = 0  # how many of the views it also writes
 

@@ -16,7 +16,7 @@ from .._base.lru import token
 from .buffer import Buffer
 from .elements import DType, bytes_for
 from .losses import Note
-from .primitives import Backend, Stage
+from .primitives import Backend, Elementwise
 from .view import View, dense_strides
 
 # Takes buffers, and may give one.
@@ -209,8 +209,8 @@ class Lowering:
         self._builder.allocate(self._backend, bytes_for(math.prod(shape), dtype), place)
         return View(Placeholder(place), dtype, shape, dense_strides(shape))
 
-    def map(self, op: str, stage: Stage) -> None:
-        self._backend.lower(self._builder, op, stage)
+    def map(self, op: str, kernel: Elementwise) -> None:
+        self._backend.lower(self._builder, op, kernel)
 
     def launch(
         self,

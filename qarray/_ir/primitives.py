@@ -36,11 +36,11 @@ class Device(str):
         return self
 
 
-class Stage(NamedTuple):
+class Elementwise(NamedTuple):
     """Expressions, the views that receive them, and the views their variables stand for.
 
     The outputs have one shape, to which the inputs broadcast. An input overlaps an output only if it is that very view.
-    Only a stage by itself may have a check in its expression, and then it has a `note` of that.
+    Only an elementwise kernel by itself may have a check in its expression, and then it has a `note` of that.
     """
 
     exprs: tuple[Expr, ...]
@@ -50,7 +50,7 @@ class Stage(NamedTuple):
 
 
 class Fold(NamedTuple):
-    """One reduction. Its result is the variable `name` of the stage that follows."""
+    """One reduction. Its result is the variable `name` of the epilogue."""
 
     name: str
     op: e.Op  # add, at_least, at_most or maximum
@@ -78,14 +78,14 @@ class Reduction(NamedTuple):
     """Folds expressions of `inputs`, broadcast to `shape`, over `axes`.
 
     The `earlier` folds come first, one after another, and whatever follows each may use its result.
-    The outputs of `then` keep the axes at length 1, or have the whole shape.
+    The outputs of `epilogue` keep the axes at length 1, or have the whole shape.
     """
 
     shape: Shape
     axes: Shape
     folds: tuple[Fold, ...]
     inputs: Mapping[str, View]
-    then: Stage
+    epilogue: Elementwise
     earlier: tuple[Fold, ...] = ()
 
     @property
@@ -95,7 +95,7 @@ class Reduction(NamedTuple):
     @property
     def spreads(self) -> bool:
         """Whether the results go back over the elements."""
-        return self.then.outputs[0].shape != self.kept
+        return self.epilogue.outputs[0].shape != self.kept
 
     def stored(self, backend: Mapper, number: int) -> tuple[Reduction, Reduction]:
         """The first `number` rounds, which store what the rest needs of them, and the rest.
@@ -104,7 +104,7 @@ class Reduction(NamedTuple):
         """
         rounds = [*((fold,) for fold in self.earlier), self.folds]
         done, later = [x for folds in rounds[:number] for x in folds], [x for folds in rounds[number:] for x in folds]
-        exprs, inputs = (*(fold.expr for fold in later), *self.then.exprs), {**self.inputs, **self.then.inputs}
+        exprs, inputs = (*(fold.expr for fold in later), *self.epilogue.exprs), {**self.inputs, **self.epilogue.inputs}
         results = {fold.name for fold in done}
         fixed = results | {name for name, view in inputs.items() if self._is_of_rows(view)} - e.tables(exprs)
         uniform = {node for node in e.ordered(exprs) if fixed.issuperset(e.names((node,)))}
@@ -112,18 +112,20 @@ class Reduction(NamedTuple):
         parts = [x for x in dict.fromkeys(parts) if x in uniform and results.intersection(e.names((x,)))]
         known = {f"{done[-1].name} {i}": backend.allocate(self.kept, x.dtype) for i, x in enumerate(parts)}
         first = self._replace(folds=rounds[number - 1], earlier=self.earlier[: number - 1])
-        first = first._replace(then=Stage(tuple(parts), tuple(known.values()), inputs))
+        first = first._replace(epilogue=Elementwise(tuple(parts), tuple(known.values()), inputs))
         exprs = e.substituted(exprs, {x: e.variable(name, x.dtype) for x, name in zip(parts, known)})
         later, count = [fold._replace(expr=x) for fold, x in zip(later, exprs)], len(self.earlier[number:])
-        then = Stage(exprs[len(later) :], self.then.outputs, inputs | known)
-        return first, Reduction(self.shape, self.axes, tuple(later[count:]), then.inputs, then, tuple(later[:count]))
+        epilogue = Elementwise(exprs[len(later) :], self.epilogue.outputs, inputs | known)
+        return first, Reduction(
+            self.shape, self.axes, tuple(later[count:]), epilogue.inputs, epilogue, tuple(later[:count])
+        )
 
-    def in_steps(self, backend: Mapper) -> list[Reduction | Stage]:
-        """The same work as reductions of one round each, and a stage if it spreads."""
+    def in_steps(self, backend: Mapper) -> list[Reduction | Elementwise]:
+        """The same work as reductions of one round each, and an elementwise kernel if it spreads."""
         if not self.earlier and not self.spreads:
             return [self]
         first, rest = self.stored(backend, 1)
-        return [first, *(rest.in_steps(backend) if rest.folds else [rest.then])]
+        return [first, *(rest.in_steps(backend) if rest.folds else [rest.epilogue])]
 
     def _is_of_rows(self, view: View) -> bool:
         extents = (1,) * (len(self.shape) - view.ndim) + view.shape
@@ -163,7 +165,7 @@ class Count(NamedTuple):
 
 class Mapper(Protocol):
     def allocate(self, shape: Shape, dtype: DType) -> View: ...
-    def map(self, op: str, stage: Stage) -> None: ...
+    def map(self, op: str, kernel: Elementwise) -> None: ...
 
 
 class Border(NamedTuple):
@@ -185,7 +187,7 @@ class Border(NamedTuple):
         inside = whole.sliced(1, top, top + height).sliced(2, left, left + width)
         for source, target in ((self.fill, whole), (self.images, inside)):
             if target.size:
-                backend.map("pad", Stage((e.variable("x", source.dtype),), (target,), {"x": source}))
+                backend.map("pad", Elementwise((e.variable("x", source.dtype),), (target,), {"x": source}))
         return whole
 
 
@@ -223,7 +225,7 @@ class Product(NamedTuple):
 
     @property
     def acc(self) -> Expr:
-        """The variable that holds the sums in the stage that follows."""
+        """The variable that holds the sums in the epilogue."""
         return e.variable("acc", I32 if self.has_8_bit_steps and self.depth <= INT32_DEPTH else I64)
 
     @property
@@ -267,7 +269,7 @@ class FloatProduct(NamedTuple):
             return self
         moving = np.broadcast_shapes(*(view.distinct().shape for view in inputs.values()))[:-2]
         floats = backend.allocate((*moving, *self.a.shape[-2:]), self.b.dtype)
-        backend.map("dequantize", Stage((values,), (floats,), {name: x.distinct() for name, x in inputs.items()}))
+        backend.map("dequantize", Elementwise((values,), (floats,), {name: x.distinct() for name, x in inputs.items()}))
         return self._replace(a=floats.broadcast_to(self.a.shape), a_values=None, a_inputs={})
 
     @property
@@ -291,7 +293,7 @@ class Gemm(NamedTuple):
     """A product, exact or floating, with the epilogue that takes its sums."""
 
     product: Product | FloatProduct
-    then: Stage
+    epilogue: Elementwise
 
 
 class Term(NamedTuple):
@@ -311,7 +313,7 @@ class Scan(NamedTuple):
 
     terms: Term
     axis: int
-    then: Stage
+    epilogue: Elementwise
 
     @property
     def acc(self) -> Expr:
@@ -337,7 +339,7 @@ class Attention(NamedTuple):
     length: View
     causal: str | None
     is_half: bool
-    then: Stage
+    epilogue: Elementwise
 
     @property
     def acc(self) -> Expr:
@@ -355,14 +357,14 @@ class Attention(NamedTuple):
         return math.prod(batch), heads * positions, self.keys.shape[-2], depth, self.values.shape[-1]
 
 
-# A stage by itself is evaluated at every element. No primitive has an empty result or sum.
-Primitive = Stage | Reduction | Scan | Select | Sort | Count | Gemm | Attention
+# An elementwise kernel by itself is evaluated at every element. No primitive has an empty result or sum.
+Primitive = Elementwise | Reduction | Scan | Select | Sort | Count | Gemm | Attention
 
 
 def outputs_of(primitive: Primitive) -> tuple[View, ...]:
     if isinstance(primitive, (Select, Sort, Count)):
         return (primitive.out,)
-    return (primitive if isinstance(primitive, Stage) else primitive.then).outputs
+    return (primitive if isinstance(primitive, Elementwise) else primitive.epilogue).outputs
 
 
 class Backend(Hashable, Protocol):
@@ -392,8 +394,8 @@ class Backend(Hashable, Protocol):
 
 
 def host_note(primitive: Primitive) -> Note | None:
-    """That of a stage which the host is to do."""
-    return primitive.note if type(primitive) is Stage and primitive.note and primitive.note.on_host else None
+    """That of an elementwise kernel which the host is to do."""
+    return primitive.note if type(primitive) is Elementwise and primitive.note and primitive.note.on_host else None
 
 
 def written_by(primitive: Primitive, outputs: Sequence[View] | None = None) -> set[Buffer]:

@@ -175,12 +175,12 @@ def _within(tolerance: Any, qtype: Any, given: dict[str, Any], how: tuple[Any, .
     if not is_number(tolerance) or not 0 < tolerance < math.inf:
         raise ValueError(f"tolerance must be a positive number; got {tolerance!r}")
     kept = {name: given[name] for name in ("missing", "elastic")}
-    settled = [name for name, value in given.items() if value is not None and name not in kept] + ["qtype"] * (
+    clashing = [name for name, value in given.items() if value is not None and name not in kept] + ["qtype"] * (
         qtype != "int8"
     )
-    if settled or how[0] != "minmax" or how[3] is not None:
+    if clashing or how[0] != "minmax" or how[3] is not None:
         raise ValueError(
-            f"tolerance chooses the storage and the fit, so {[*settled, 'method'][0]} cannot be given beside it"
+            f"tolerance chooses the storage and the fit, so {[*clashing, 'method'][0]} cannot be given beside it"
         )
     values = checks.real_array("x", checks.filled(foreign.unlabelled(x)))
     values = values.astype(np.promote_types(values.dtype, np.float32), copy=False)

@@ -14,7 +14,7 @@ from .._base import notices, tracing
 from .._ir import losses
 from .._ir.buffer import Buffer
 from .._ir.plan import Builder, Launch, Lowering, Run
-from .._ir.primitives import Backend, Device, FloatProduct, Gemm, Primitive, Product, Reduction, Stage, outputs_of
+from .._ir.primitives import Backend, Device, Elementwise, FloatProduct, Gemm, Primitive, Product, Reduction, outputs_of
 from . import boxed, inline, operands
 
 DEVICE = Device("numpy", "NumPy reference", f"NumPy {np.__version__}")
@@ -50,8 +50,8 @@ class Reference:
             primitive = primitive._replace(product=primitive.product.without_border(lowering))
         elif isinstance(primitive, Gemm) and isinstance(primitive.product, FloatProduct):
             primitive = primitive._replace(product=primitive.product.with_floats(lowering)._replace(a_inputs={}))
-        note = primitive.note if isinstance(primitive, Stage) else None
-        primitive = primitive._replace(note=None) if isinstance(primitive, Stage) else primitive
+        note = primitive.note if isinstance(primitive, Elementwise) else None
+        primitive = primitive._replace(note=None) if isinstance(primitive, Elementwise) else primitive
         buffers: list[Buffer] = []
 
         def number(buffer: Buffer) -> int:

@@ -18,6 +18,7 @@ from .._ir.plan import Run
 from .._ir.primitives import (
     Attention,
     Count,
+    Elementwise,
     FloatProduct,
     Fold,
     Gemm,
@@ -27,7 +28,6 @@ from .._ir.primitives import (
     Scan,
     Select,
     Sort,
-    Stage,
 )
 from .._ir.view import View, boxes
 from .operands import Box, evaluation, placed, slices, writer
@@ -42,7 +42,7 @@ Buffers = Sequence[Buffer]
 
 def bound(primitive: Primitive) -> Run:
     """The work, which takes the buffers."""
-    if isinstance(primitive, Stage):
+    if isinstance(primitive, Elementwise):
         return _finishing(primitive)
     if isinstance(primitive, Reduction):
         return _reducing(primitive)
@@ -55,20 +55,20 @@ def bound(primitive: Primitive) -> Run:
     if isinstance(primitive, Scan):
         return _scanning(primitive)
     if isinstance(primitive, Gemm) and isinstance(primitive.product, Product):
-        return _multiplying(primitive.product, primitive.then)
-    finish = _finishing(primitive.then, ("acc",))
+        return _multiplying(primitive.product, primitive.epilogue)
+    finish = _finishing(primitive.epilogue, ("acc",))
     if isinstance(primitive, Attention):
         return lambda buffers: finish(buffers, _attention(primitive, buffers))
-    product, then = primitive
+    product, epilogue = primitive
     assert isinstance(product, FloatProduct)
-    if then.exprs == (product.acc,):
-        return lambda buffers: placed(then.outputs[0], buffers).write(_float_product(product, buffers))
+    if epilogue.exprs == (product.acc,):
+        return lambda buffers: placed(epilogue.outputs[0], buffers).write(_float_product(product, buffers))
     return lambda buffers: finish(buffers, _float_product(product, buffers))
 
 
-def _finishing(stage: Stage, given: tuple[str, ...] = (), as_numbers: bool = False) -> Callable[..., None]:
+def _finishing(kernel: Elementwise, given: tuple[str, ...] = (), as_numbers: bool = False) -> Callable[..., None]:
     """It takes the buffers, and then the `given` variables; see `evaluation`."""
-    (opened, store), shape = _storing(stage, given, as_numbers), stage.outputs[0].shape
+    (opened, store), shape = _storing(kernel, given, as_numbers), kernel.outputs[0].shape
     if math.prod(shape) <= BOX:
         return lambda buffers, *known: store(buffers, None, opened(buffers)(None, *known))
 
@@ -81,21 +81,21 @@ def _finishing(stage: Stage, given: tuple[str, ...] = (), as_numbers: bool = Fal
     return finish
 
 
-def _storing(stage: Stage, given: tuple[str, ...], as_numbers: bool = False) -> tuple[Any, Callable[..., None]]:
-    """The stage's `evaluation`, and the function that stores its results. The last of those are outputs' shifts."""
-    if stage.exprs[0].op is e.PLACED:
-        return evaluation(stage.exprs[0].args, stage.inputs, given, as_numbers), functools.partial(
-            _place, stage.outputs[0]
+def _storing(kernel: Elementwise, given: tuple[str, ...], as_numbers: bool = False) -> tuple[Any, Callable[..., None]]:
+    """The kernel's `evaluation`, and the function that stores its results. The last of those are outputs' shifts."""
+    if kernel.exprs[0].op is e.PLACED:
+        return evaluation(kernel.exprs[0].args, kernel.inputs, given, as_numbers), functools.partial(
+            _place, kernel.outputs[0]
         )
-    shifts = {i: expr.args[1] for i, expr in enumerate(stage.exprs) if expr.op is e.SHIFTED}
-    exprs = (*stage.exprs, *shifts.values())
-    ways = [(i, writer(view), exprs.index(shifts[i]) if i in shifts else None) for i, view in enumerate(stage.outputs)]
+    shifts = {i: expr.args[1] for i, expr in enumerate(kernel.exprs) if expr.op is e.SHIFTED}
+    exprs = (*kernel.exprs, *shifts.values())
+    ways = [(i, writer(view), exprs.index(shifts[i]) if i in shifts else None) for i, view in enumerate(kernel.outputs)]
 
     def store(buffers: Buffers, box: Box | None, results: Sequence[Any]) -> None:
         for i, write, shift in ways:
             write(buffers, box, results[i], 0 if shift is None else int(results[shift]))
 
-    return evaluation(exprs, stage.inputs, given, as_numbers), store
+    return evaluation(exprs, kernel.inputs, given, as_numbers), store
 
 
 def _place(out: View, buffers: Buffers, box: Box | None, results: Sequence[Any]) -> None:
@@ -105,10 +105,10 @@ def _place(out: View, buffers: Buffers, box: Box | None, results: Sequence[Any])
 
 
 def _reducing(reduction: Reduction) -> Run:
-    shape, axes, folds, inputs, then, _ = reduction
+    shape, axes, folds, inputs, epilogue, _ = reduction
     keeps, is_small = len(axes) < len(shape), math.prod(shape) <= BOX
     opened = evaluation(tuple(fold.expr for fold in folds), inputs)
-    finish = _finishing(then, tuple(fold.name for fold in folds), as_numbers=not keeps)
+    finish = _finishing(epilogue, tuple(fold.name for fold in folds), as_numbers=not keeps)
     ways: list[Any] = [(fold.op.numpy, fold.total_dtype, fold.identity, fold.expr.dtype.type) for fold in folds]
 
     def folded(terms: Sequence[Any], extents: Shape) -> list[Any]:
@@ -148,7 +148,7 @@ def _count(codes: View, out: View, low: int) -> None:
 
 def _scanning(scan: Scan) -> Run:
     """Floats are summed in float64. Each box starts from the last sums of the one before it along the axis."""
-    (inputs, expr, shape), axis, (opened, store) = scan.terms, scan.axis, _storing(scan.then, ("acc",))
+    (inputs, expr, shape), axis, (opened, store) = scan.terms, scan.axis, _storing(scan.epilogue, ("acc",))
     wide, terms = Fold("", e.add, expr).total_dtype, evaluation((expr,), inputs)
 
     def run(buffers: Buffers) -> None:
@@ -174,13 +174,13 @@ def _select(keys: Expr, views: Mapping[str, View], shape: Shape, out: View, buff
         placed(out, buffers).indexed([*rows, range(k)]).write(np.sort(best)[..., ::-1])
 
 
-def _multiplying(layout: Product, then: Stage) -> Run:
+def _multiplying(layout: Product, epilogue: Elementwise) -> Run:
     """Box by box, each small beside the operands, so that a convolution's patches never exist at once."""
-    opened, store = _storing(then, ("acc",))
+    opened, store = _storing(epilogue, ("acc",))
 
     def multiply(buffers: Buffers) -> None:
         product, within = placed(layout, buffers), opened(buffers)
-        held = product.a.buffer.nbytes + product.b.buffer.nbytes + then.outputs[0].nbytes
+        held = product.a.buffer.nbytes + product.b.buffer.nbytes + epilogue.outputs[0].nbytes
         for box, acc in _accumulators(product, min(max(held // 64, BOX // 8), _FACTOR_BOX)):
             store(buffers, box, within(box, acc))
 

@@ -14,7 +14,7 @@ from .._ir import losses
 from .._ir.elements import on_host
 from .._ir.evaluation import Translation
 from .._ir.expr import DType, Expr
-from .._ir.primitives import FloatProduct, Fold, Gemm, Primitive, Product, Reduction, Scan, Stage, outputs_of
+from .._ir.primitives import Elementwise, FloatProduct, Fold, Gemm, Primitive, Product, Reduction, Scan, outputs_of
 from .._ir.script import Place, Script, is_plain
 from .._ir.view import View
 from .boxed import BOX, exact_type
@@ -37,11 +37,11 @@ def takes(primitive: Primitive) -> bool:
             else math.prod(product.shape[:-2]) * product.depth * product.columns
         )
         sizes += [product.a.size, right]
-    elif not isinstance(primitive, (Stage, Scan)):
+    elif not isinstance(primitive, (Elementwise, Scan)):
         return False
     if any(
         expr.op in (e.SHIFTED, e.PLACED)
-        for expr in (primitive if isinstance(primitive, Stage) else primitive.then).exprs
+        for expr in (primitive if isinstance(primitive, Elementwise) else primitive.epilogue).exprs
     ):
         return False
     return max(sizes) <= BOX
@@ -54,27 +54,27 @@ def write(layout: Any, note: losses.Note | None, script: Script, places: Sequenc
         current, counters = script.constant(losses.current), script.let(script.call(losses.Counters))
         script.add(f"{current}.counters = {counters}", f"{current}.size = {script.constant(layout.outputs[0].size)}")
     with script.quietly():
-        if isinstance(primitive, Stage):
+        if isinstance(primitive, Elementwise):
             _finish(script, primitive, {})
         elif isinstance(primitive, Reduction):
-            _finish(script, primitive.then, dict(_folded(script, primitive)))
+            _finish(script, primitive.epilogue, dict(_folded(script, primitive)))
         elif isinstance(primitive, Scan):
-            _finish(script, primitive.then, {"acc": (_scanned(script, primitive), False)})
+            _finish(script, primitive.epilogue, {"acc": (_scanned(script, primitive), False)})
         else:
             multiply = _exact_product if isinstance(primitive.product, Product) else _float_product
-            _finish(script, primitive.then, {"acc": multiply(script, primitive.product)})
+            _finish(script, primitive.epilogue, {"acc": multiply(script, primitive.product)})
     if note is not None:
         seen = listed([script.buffer(place) for place in places[len(places) - len(note.views) :]])
         with script.block(f"if {counters}.beyond or {counters}.not_finite or not {counters}.is_settled"):
             script.add(script.call(note.report, counters, seen))
 
 
-def _finish(script: Script, stage: Stage, known: Known) -> None:
-    outputs = stage.outputs
-    source = stage.inputs.get(stage.exprs[0].name or "") if len(outputs) == 1 and stage.exprs[0].op is None else None
+def _finish(script: Script, kernel: Elementwise, known: Known) -> None:
+    outputs = kernel.outputs
+    source = kernel.inputs.get(kernel.exprs[0].name or "") if len(outputs) == 1 and kernel.exprs[0].op is None else None
     if source and source.dtype == outputs[0].dtype and source.size > 1:  # a copy
         return script.store(outputs[0], script.array(source))
-    for out, (found, number_type) in zip(outputs, _values(script, stage.exprs, stage.inputs, known, outputs)):
+    for out, (found, number_type) in zip(outputs, _values(script, kernel.exprs, kernel.inputs, known, outputs)):
         if found:
             script.store(out, found, number_type)
     return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._ir.primitives import Attention, Count, FloatProduct, Gemm, Primitive, Reduction, Scan, Select, Sort, Stage
+from .._ir.primitives import Attention, Count, Elementwise, FloatProduct, Gemm, Primitive, Reduction, Scan, Select, Sort
 from . import float8
 from .attention.family import ATTENTION
 from .float_gemm.family import FLOAT_GEMM
@@ -20,13 +20,23 @@ from .streamed import exact, floats
 GEMM.variants.insert(1, exact.VARIANT)
 FLOAT_GEMM.variants[:0] = [float8.VARIANT, *floats.VARIANTS]
 # These have one variant each, made of what the driver's trial has checked.
-MAP = Family("elementwise", [Variant("portable", lambda lowering, _, op, stage: elementwise.run(lowering, op, stage))])
+MAP = Family(
+    "elementwise", [Variant("portable", lambda lowering, _, op, kernel: elementwise.run(lowering, op, kernel))]
+)
 REDUCE = Family("reduction", [Variant("portable", lambda lowering, _, op, folds: folding.run(lowering, op, folds))])
 SORT = Family("sort", [Variant("portable", lambda lowering, _, op, sort: counting.run(lowering, op, sort))])
 SELECT = Family("selection", [Variant("portable", lambda lowering, _, op, keys: selection.run(lowering, op, keys))])
 SCAN = Family("scan", [Variant("portable", lambda lowering, _, op, scan: summing.run(lowering, op, scan))])
 COUNT = Family("count", [Variant("portable", lambda lowering, _, op, count: counting.count(lowering, op, count))])
-_BY_TYPE = {Stage: MAP, Reduction: REDUCE, Scan: SCAN, Select: SELECT, Sort: SORT, Count: COUNT, Attention: ATTENTION}
+_BY_TYPE = {
+    Elementwise: MAP,
+    Reduction: REDUCE,
+    Scan: SCAN,
+    Select: SELECT,
+    Sort: SORT,
+    Count: COUNT,
+    Attention: ATTENTION,
+}
 FAMILIES = (MAP, REDUCE, SCAN, SELECT, SORT, COUNT, GEMM, FLOAT_GEMM, ATTENTION)
 
 

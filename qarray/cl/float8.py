@@ -8,7 +8,7 @@ from typing import Any
 
 from .._formats.codebooks import Minifloat
 from .._ir import expr as e
-from .._ir.primitives import Product, Stage
+from .._ir.primitives import Elementwise, Product
 from .float_gemm import factors
 from .gemm import tiles
 from .gemm.family import WGMMA
@@ -48,14 +48,16 @@ def _kernel(types: str) -> GemmVariant:
 
 
 def lower(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
-    (product, then), acc = gemm, gemm.product.acc
+    (product, epilogue), acc = gemm, gemm.product.acc
     scales = product.a_inputs["a_scale"].distinct(), product.inputs["b_scale"].distinct()
-    then = factors.scaled(then, acc, row_unit=scales[0], column_unit=scales[1])
-    then = Stage(e.substituted(then.exprs, {acc: e.from_bits(tiles.RAW)}), then.outputs, then.inputs)
+    epilogue = factors.scaled(epilogue, acc, row_unit=scales[0], column_unit=scales[1])
+    epilogue = Elementwise(
+        e.substituted(epilogue.exprs, {acc: e.from_bits(tiles.RAW)}), epilogue.outputs, epilogue.inputs
+    )
     codes = Product(product.a, product.inputs["b"].swapped())
     is_large = product.a.size // product.depth * product.columns >= lowering.tuning.units * _LARGE.rows * _LARGE.rows
     kernel, tile = _kernel(_types(product)), _LARGE if is_large else _SMALL
-    tiles.run(lowering, Choice(kernel, tile), op, codes, then)
+    tiles.run(lowering, Choice(kernel, tile), op, codes, epilogue)
 
 
 VARIANT = Variant(

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .._base.checks import Array
-from .._ir.primitives import FloatProduct, Gemm, Product, Stage
+from .._ir.primitives import Elementwise, FloatProduct, Gemm, Product
 from .._ir.view import View
 from .runtime.lowering import Lowering
 from .tuning import NO_TILE, Tile, Tuning
@@ -52,7 +52,7 @@ class Choice(NamedTuple):
     def sums(self, lowering: Lowering, product: Product | FloatProduct) -> View:
         """Lowers the product with no epilogue, for a `Sample`."""
         out = lowering.allocate(product.shape, product.acc.dtype)
-        self.variant.lower(lowering, self, "check", Gemm(product, Stage((product.acc,), (out,), {})))
+        self.variant.lower(lowering, self, "check", Gemm(product, Elementwise((product.acc,), (out,), {})))
         return out
 
 

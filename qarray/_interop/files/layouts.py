@@ -280,9 +280,9 @@ def _compressed(parts: Parts, config: Config) -> Layer:
     elif "weight_packed" in parts or (storage != "int8" and storage not in floats.TYPES):
         raise UnknownError(f"its codes, of {data.type}, have no known layout")
     blocks = [config.get("weight_block_size"), *(x.get("block_structure") for x in stated)]
-    high, broad = ([x[axis] for x in blocks if type(x) is list and len(x) == 2] for axis in (0, 1))
+    high, wide = ([x[axis] for x in blocks if type(x) is list and len(x) == 2] for axis in (0, 1))
     sizes = [_group_size(n, count, *high) for n, count in zip(shape[:-1], counts)]
-    sizes.append(_group_size(shape[-1], counts[-1], *broad, *(x.get("group_size") for x in stated)))
+    sizes.append(_group_size(shape[-1], counts[-1], *wide, *(x.get("group_size") for x in stated)))
     return Layer(storage, shape, functools.partial(_read_compressed, parts, storage, bits, shape, sizes))
 
 

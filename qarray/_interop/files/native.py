@@ -229,9 +229,10 @@ def _quantized(reader: Reader, record: dict[str, Any], data: Stored, unclaimed: 
 
     def read() -> QArray:
         for piece in (piece.astype(F32, copy=False) for piece in reader.scan(scale)):
-            least = (abs(piece) if storage.may_fall else piece).min()
+            least = (abs(piece) if storage.scale_may_be_negative else piece).min()
             if not ((least > 0 or (least == 0 and storage.lacks_zero)) and abs(piece).max() < np.inf):
-                raise ValueError(f"its scales are not all {'nonzero' if storage.may_fall else 'positive'} and finite")
+                wanted = "nonzero" if storage.scale_may_be_negative else "positive"
+                raise ValueError(f"its scales are not all {wanted} and finite")
         if intercept and not all(np.isfinite(piece).all() for piece in reader.scan(intercept)):
             raise ValueError("its intercepts are not all finite")
         offsets, codes = None, _view(reader, data, storage.dtype, shape)

@@ -139,12 +139,12 @@ def compared(layers: Sequence[Layer], values: Values, theirs: Mapping[str, Any],
     if not rows:
         raise ValueError(f"none of the layers whose outputs are given can be compared: {skipped[unchecked[0]]}")
     known = {x.name for layer in layers for x in (*layer.inputs, *layer.constants, *layer.outputs)}
-    if strangers := [printable(str(name)) for name in theirs if name not in known]:
+    if unknown := [printable(str(name)) for name in theirs if name not in known]:
         # One of them may be a misspelling, unless a later layer has vouched for each that was not given.
         vouched = {i for row in rows for x in row.layer.inputs for i in unseen.get(x, ())}
         suspects = {x for x in skipped if x.index not in vouched and any(y.codes is None for y in x.outputs)}
         unchecked = [layer for layer in skipped if layer in unchecked or layer in suspects]
-    return Differences(rows, skipped, unchecked, [f"Not in the model: {', '.join(strangers[:8])}"] * bool(strangers))
+    return Differences(rows, skipped, unchecked, [f"Not in the model: {', '.join(unknown[:8])}"] * bool(unknown))
 
 
 def _theirs(tensor: Tensor, given: Any, count: int) -> Any:

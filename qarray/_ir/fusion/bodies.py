@@ -11,6 +11,7 @@ from ..expr import Expr
 from ..primitives import (
     Attention,
     Count,
+    Elementwise,
     FloatProduct,
     Gemm,
     Primitive,
@@ -18,7 +19,6 @@ from ..primitives import (
     Scan,
     Select,
     Sort,
-    Stage,
     host_note,
 )
 from ..view import View
@@ -54,7 +54,7 @@ def _spliced(exprs: tuple[Expr, ...], variable: Expr, value: Expr) -> tuple[Expr
 
 
 def body_of(primitive: Primitive) -> Body:
-    """What is evaluated element by element: a stage, or a primitive's terms and epilogue."""
+    """What is evaluated element by element: an elementwise kernel, or a primitive's terms and epilogue."""
     if isinstance(primitive, _OPAQUE):
         return Body((), {})
     if isinstance(primitive, Select):
@@ -69,10 +69,10 @@ def body_of(primitive: Primitive) -> Body:
             results if primitive.earlier else {},
             len(primitive.earlier),
         )
-        then = _used(primitive.then.exprs, primitive.then.inputs, "u", results)
-        return Body(terms.exprs + then.exprs, {**terms.inputs, **then.inputs})
-    stage = primitive if isinstance(primitive, Stage) else primitive.then
-    return _used(stage.exprs, stage.inputs, "u", {} if stage is primitive else {"acc": "acc"})
+        epilogue = _used(primitive.epilogue.exprs, primitive.epilogue.inputs, "u", results)
+        return Body(terms.exprs + epilogue.exprs, {**terms.inputs, **epilogue.inputs})
+    kernel = primitive if isinstance(primitive, Elementwise) else primitive.epilogue
+    return _used(kernel.exprs, kernel.inputs, "u", {} if kernel is primitive else {"acc": "acc"})
 
 
 def _used(
@@ -93,15 +93,15 @@ def with_body(primitive: Primitive, body: Body, outputs: tuple[View, ...]) -> Pr
         return primitive
     if isinstance(primitive, Select):
         return primitive._replace(keys=body.exprs[0], inputs=dict(body.inputs))
-    if isinstance(primitive, Stage):
-        return Stage(body.exprs, outputs, dict(body.inputs), primitive.note)
+    if isinstance(primitive, Elementwise):
+        return Elementwise(body.exprs, outputs, dict(body.inputs), primitive.note)
     if isinstance(primitive, Reduction):
         every = (*primitive.earlier, *primitive.folds)
         folds = tuple(fold._replace(name=f"r{i}", expr=x) for i, (fold, x) in enumerate(zip(every, body.exprs)))
-        then, count = Stage(body.exprs[len(folds) :], outputs, dict(body.inputs)), len(primitive.earlier)
-        return primitive._replace(earlier=folds[:count], folds=folds[count:], inputs=then.inputs, then=then)
+        epilogue, count = Elementwise(body.exprs[len(folds) :], outputs, dict(body.inputs)), len(primitive.earlier)
+        return primitive._replace(earlier=folds[:count], folds=folds[count:], inputs=epilogue.inputs, epilogue=epilogue)
     inputs = {name: view.broadcast_to(outputs[0].shape) for name, view in body.inputs.items()}
-    return primitive._replace(then=Stage(body.exprs, outputs, inputs))
+    return primitive._replace(epilogue=Elementwise(body.exprs, outputs, inputs))
 
 
 def factors_of(primitive: Primitive) -> list[View]:
@@ -112,7 +112,7 @@ def factors_of(primitive: Primitive) -> list[View]:
     if note := host_note(primitive):
         return list(note.views)
     if isinstance(primitive, Scan):
-        return [*primitive.terms.views, *primitive.then.inputs.values()]
+        return [*primitive.terms.views, *primitive.epilogue.inputs.values()]
     if not isinstance(primitive, Gemm):
         return [primitive.codes] if isinstance(primitive, (Sort, Count)) else []
     product = primitive.product

@@ -1,7 +1,7 @@
 """Rewrites a whole function's primitives as fewer, so that intermediate arrays exist in memory only where they must.
 
-One pass goes from the last primitive to the first. Each is dropped if nothing reads its result; a stage is evaluated
-inside its readers; a product or a reduction takes its only reader as its epilogue.
+One pass goes from the last primitive to the first. Each is dropped if nothing reads its result; an elementwise kernel
+is evaluated inside its readers; a product or a reduction takes its only reader as its epilogue.
 """
 
 from __future__ import annotations
@@ -16,14 +16,14 @@ from .. import expr as e
 from ..buffer import Buffer
 from ..elements import POSITION, bits_of, bytes_for, is_packed, on_host
 from ..expr import Expr
-from ..primitives import Attention, Gemm, Primitive, Reduction, Stage, host_note, outputs_of, written_by
+from ..primitives import Attention, Elementwise, Gemm, Primitive, Reduction, host_note, outputs_of, written_by
 from ..view import View
 from . import remap
 from .bodies import Body, body_of, factors_of, with_body
 
 # A kernel's arguments must fit in a few kilobytes, and its compilation should take about a second.
 _MOST_INPUTS, _MOST_NODES = 40, 200
-# A stage this cheap may be evaluated more than once for each element.
+# An elementwise kernel this cheap may be evaluated more than once for each element.
 _CHEAP_NODES = 8
 _DEAR = (e.divide, e.small_divide, e.sqrt, e.quotient, e.LOOKUP)
 
@@ -48,8 +48,8 @@ class Node:
 
     @property
     def is_checked(self) -> bool:
-        """Only a stage of its own keeps counters."""
-        return isinstance(self.primitive, Stage) and self.primitive.note is not None
+        """Only an elementwise kernel of its own keeps counters."""
+        return isinstance(self.primitive, Elementwise) and self.primitive.note is not None
 
     @property
     def finished(self) -> Primitive:
@@ -150,19 +150,19 @@ class _Pass:
         return False
 
     def _inlined(self, node: Node) -> bool:
-        if not isinstance(node.primitive, Stage) or node.is_checked:
+        if not isinstance(node.primitive, Elementwise) or node.is_checked:
             return False
         out, readers = node.outputs[0], _living(node.readers)
         uses = [reader.uses(out.buffer) for reader in readers]
         if None in uses or not all(self._can_wait(node, reader) for reader in readers):
             return False
         evaluations = sum(_size(reader, name) for reader, names in zip(readers, uses) for name in names or ())
-        is_simple = len(readers) == 1 and isinstance(readers[0].primitive, Stage) and evaluations <= out.size
+        is_simple = len(readers) == 1 and isinstance(readers[0].primitive, Elementwise) and evaluations <= out.size
         if (evaluations > out.size and not _is_cheap(node)) or (not is_simple and self._follows_product(node)):
             return False
-        bodies = [_with_stage(node, reader, names or []) for reader, names in zip(readers, uses)]
+        bodies = [_with_inlined(node, reader, names or []) for reader, names in zip(readers, uses)]
         if is_simple and bodies == [None] and uses[0]:
-            bodies = [_with_finer_stage(node, readers[0], uses[0])]
+            bodies = [_with_inlined_reshape(node, readers[0], uses[0])]
         if not all(body and _is_sound(reader.primitive, body, reader.outputs) for reader, body in zip(readers, bodies)):
             return False
         for reader, body in zip(readers, bodies):
@@ -231,7 +231,7 @@ def _is_copy(node: Node, name: str) -> bool:
     """Whether it only stores that variable, in the type that it has."""
     value = node.body.exprs[0].args[0] if node.body.exprs[0].op is e.SHIFTED else node.body.exprs[0]
     is_own = value.op is None and value.name == name and node.outputs[0].dtype == node.body.inputs[name].dtype
-    return is_own and isinstance(node.primitive, Stage) and len(node.outputs) == 1
+    return is_own and isinstance(node.primitive, Elementwise) and len(node.outputs) == 1
 
 
 def _as_stored(node: Node, body: Body, reader: Node, name: str) -> Expr | None:
@@ -246,13 +246,13 @@ def _as_stored(node: Node, body: Body, reader: Node, name: str) -> Expr | None:
     return value & (1 << bits) - 1 if on_host(dtype).kind == "u" else value << 32 - bits >> 32 - bits
 
 
-def _with_stage(node: Node, reader: Node, names: list[str]) -> Body | None:
+def _with_inlined(node: Node, reader: Node, names: list[str]) -> Body | None:
     body, out, tables = reader.body, node.outputs[0], e.tables(node.body.exprs)
     for i, name in enumerate(names):
         read, views = body.inputs[name], {}
         for key, view in node.body.inputs.items():
             moved = view if key in tables or not view.shape else remap.through(view, out, read)
-            if moved is None or (moved.blocks and not isinstance(reader.primitive, (Stage, Reduction))):
+            if moved is None or (moved.blocks and not isinstance(reader.primitive, (Elementwise, Reduction))):
                 return None
             views[key] = moved
         if read.dtype != out.dtype or (value := _as_stored(node, node.body, reader, name)) is None:
@@ -261,22 +261,22 @@ def _with_stage(node: Node, reader: Node, names: list[str]) -> Body | None:
     return body.named()
 
 
-def _with_finer_stage(node: Node, reader: Node, names: list[str]) -> Body | None:
-    """A stage that reads through a reshape may still take its source, once it has that source's axes too."""
+def _with_inlined_reshape(node: Node, reader: Node, names: list[str]) -> Body | None:
+    """A kernel that reads through a reshape may still take its source, once it has that source's axes too."""
     (exprs, inputs), before = reader.body, reader.outputs
     shape, finer = before[0].shape, remap.finer(before[0].shape, inputs[names[0]], node.outputs[0])
     if finer == shape or any(view.blocks for view in inputs.values()):
         return None
     views = {key: x.broadcast_to(shape).reshape(finer).distinct() if x.shape else x for key, x in inputs.items()}
     reader.body, reader.outputs = Body(exprs, views), tuple(view.reshape(finer) for view in before)
-    if (body := _with_stage(node, reader, names)) is None:
+    if (body := _with_inlined(node, reader, names)) is None:
         reader.body, reader.outputs = Body(exprs, inputs), before
     return body
 
 
 def _with_epilogue(node: Node, reader: Node, names: list[str]) -> tuple[Primitive, Body, tuple[View, ...]] | None:
-    """For a stage that reads each of the node's results once."""
-    if not isinstance(reader.primitive, Stage) or len(names) > 1 or len(reader.outputs) > 1:
+    """For an elementwise kernel that reads each of the node's results once."""
+    if not isinstance(reader.primitive, Elementwise) or len(names) > 1 or len(reader.outputs) > 1:
         return None
     (name,), out, shape, tables = names, node.outputs[0], reader.outputs[0].shape, e.tables(reader.body.exprs)
     read, value = reader.body.inputs[name], _as_stored(node, node.body, reader, name)
@@ -290,16 +290,16 @@ def _with_epilogue(node: Node, reader: Node, names: list[str]) -> tuple[Primitiv
         if moved is None:
             return None
         views[key] = moved.distinct()
-    then = Body(reader.body.exprs, views).named("w")
-    name = next(key for key, view in then.inputs.items() if view.buffer is out.buffer)
-    then = then.with_value(name, Body((value,), node.body.inputs))
-    return node.primitive, Body(node.body.exprs[:-1] + then.exprs, then.inputs).named(), (target,)
+    epilogue = Body(reader.body.exprs, views).named("w")
+    name = next(key for key, view in epilogue.inputs.items() if view.buffer is out.buffer)
+    epilogue = epilogue.with_value(name, Body((value,), node.body.inputs))
+    return node.primitive, Body(node.body.exprs[:-1] + epilogue.exprs, epilogue.inputs).named(), (target,)
 
 
 def _with_rounds(node: Node, reader: Node, names: list[str]) -> tuple[Primitive, Body, tuple[View, ...]] | None:
-    """For a stage, or a reduction over the same axes, that spreads a reduction's results back over their rows."""
+    """For elementwise work, or a reduction over the same axes, that spreads a reduction's results over their rows."""
     first, later, out = node.primitive, reader.primitive, node.outputs[0]
-    if not isinstance(first, Reduction) or out.shape == first.shape or not isinstance(later, (Stage, Reduction)):
+    if not isinstance(first, Reduction) or out.shape == first.shape or not isinstance(later, (Elementwise, Reduction)):
         return None
     count = len(first.earlier) + len(first.folds)
     if isinstance(later, Reduction):
@@ -338,7 +338,7 @@ def _is_sound(primitive: Primitive, body: Body, outputs: tuple[View, ...]) -> bo
         for name, view in body.inputs.items():
             if view.buffer is not out.buffer:
                 continue
-            if not isinstance(primitive, Stage) or is_shifted or name in tables or is_packed(out.dtype):
+            if not isinstance(primitive, Elementwise) or is_shifted or name in tables or is_packed(out.dtype):
                 return False
             (low, high), (first, last) = view.extent, out.extent
             if not (high <= first or last <= low or remap.is_same(view, out, out.shape)):

@@ -37,7 +37,7 @@ class Part(NamedTuple):
     def limits(self) -> tuple[Array, Array]:
         """The least and greatest values that integer codes could have."""
         first, last = (
-            self._replace(codes=np.asarray(end), storage=self.storage.variety(missing=None)).values()
+            self._replace(codes=np.asarray(end), storage=self.storage.with_flags(missing=None)).values()
             for end in self.storage.ends
         )
         return np.minimum(first, last), np.maximum(first, last)

@@ -10,7 +10,7 @@ import numpy as np
 from ..._ir import expr as e
 from ..._ir import work
 from ..._ir.expr import F32
-from ..._ir.primitives import CAUSAL, Attention, Stage, Term
+from ..._ir.primitives import CAUSAL, Attention, Elementwise, Term
 from ..._ir.view import View
 from ..codegen import binding, geometry, writer
 from ..codegen.geometry import Struct
@@ -29,10 +29,10 @@ def _few(lowering: Lowering, chosen: Choice, op: str, attention: Attention) -> N
     blocks = -(-rows // _FEW_ROWS)
     tasks, wanted = matrices * blocks, tuning.units * (2 if group == 1 else 512 // team)
     parts = max(min(-(-wanted // tasks), keys // (2 * least), _MOST_PARTS), -(-keys // _LONGEST_SPAN))
-    then, vectors = attention.then, -(-width // lanes)
+    epilogue, vectors = attention.epilogue, -(-width // lanes)
     if parts > 1:
         stored = lowering.allocate((matrices * rows * parts, (vectors + 2) * lanes), F32)
-        attention = attention._replace(then=Stage((attention.acc,), (stored,), {}))
+        attention = attention._replace(epilogue=Elementwise((attention.acc,), (stored,), {}))
     defines = {"ROWS": -(-rows // blocks), "TEAM": team, "PARTS": int(parts > 1), "LEAST_SPAN": least}
     defines["WHOLE"] = int(depth % (team * lanes) == width % (team * lanes) == 0)
     each_key = '_Pragma("unroll 2")' if team == 1 else "UNROLL"
@@ -40,13 +40,13 @@ def _few(lowering: Lowering, chosen: Choice, op: str, attention: Attention) -> N
     sizes = _run(lowering, op, "few", attention, lanes, groups, group, blocks, parts, EACH_KEY=each_key, **defines)
     if parts > 1:
         each = 256 if group == 1 else 1
-        epilogue = binding.epilogue(tuning, then, lanes, (attention.acc,), wide=True)
+        finish = binding.epilogue(tuning, epilogue, lanes, (attention.acc,), wide=True)
         files = ("attention/attention.cl", "attention/join.cl")
         fixed = {"HAS_BIAS": 0, "CAUSAL": 0, "LEAST_SPAN": least, "TEAM": team, "EACH": each}
-        program = writer.program("join_parts", files, (epilogue.function,), None, (), **fixed)
+        program = writer.program("join_parts", files, (finish.function,), None, (), **fixed)
         groups = -(-matrices * rows * vectors * team // (each * group))
-        launch = Work(program, groups, group, work.of(then.exprs, stored.shape))
-        lowering.run(op, "few", launch, [sizes, stored.buffer, *epilogue.arguments], then.outputs)
+        launch = Work(program, groups, group, work.of(epilogue.exprs, stored.shape))
+        lowering.run(op, "few", launch, [sizes, stored.buffer, *finish.arguments], epilogue.outputs)
 
 
 def _many(lowering: Lowering, chosen: Choice, op: str, attention: Attention) -> None:
@@ -90,14 +90,14 @@ def _run(
         arguments.append(Struct([geometry.field(attention.scale)], b""))
     else:
         terms["queries"] = attention.scaled_queries
-    epilogue = binding.epilogue(lowering.tuning, attention.then, lanes, (attention.acc,), wide=True)
-    functions, form = [epilogue.function], geometry.Form(lanes, True, lowering.tuning.aligns)
+    finish = binding.epilogue(lowering.tuning, attention.epilogue, lanes, (attention.acc,), wide=True)
+    functions, form = [finish.function], geometry.Form(lanes, True, lowering.tuning.aligns)
     for name, term in terms.items():
         if isinstance(term, Term):
             reader = binding.reader(name, (term.expr,), term.inputs, term.shape, form)
             functions.append(reader.function)
             arguments += reader.arguments
-    arguments += epilogue.arguments
+    arguments += finish.arguments
     each = lanes * defines.get("TEAM", 1)
     program = writer.program(
         "attend",
@@ -110,7 +110,7 @@ def _run(
         **{"LEAST_SPAN": 1, "TEAM": 1, **defines},
     )
     amount = matrices * rows * keys * (depth + width + 16) // (16 if variant == "tensor" else 1)
-    lowering.run(op, variant, Work(program, groups, group, amount), arguments, attention.then.outputs)
+    lowering.run(op, variant, Work(program, groups, group, amount), arguments, attention.epilogue.outputs)
     return sizes
 
 
@@ -118,8 +118,8 @@ def _sample(lowering: Lowering, chosen: Choice, _: Any) -> Sample:
     q, k, v = np.random.default_rng(0).normal(size=(3, 1, 1, 21, 64)).astype(np.float16)
     terms = [Term({"x": View.of(x)}, e.variable("x", F32), x.shape) for x in (q, k[0], v[0])]
     out, scale, length = lowering.allocate(q.shape, F32), View.of(1 / 8, F32), View.of(21, e.I64)
-    then = Stage((e.variable("acc", F32),), (out,), {})
-    attention = Attention(terms[0], terms[1], terms[2], None, scale, length, None, True, then)
+    epilogue = Elementwise((e.variable("acc", F32),), (out,), {})
+    attention = Attention(terms[0], terms[1], terms[2], None, scale, length, None, True, epilogue)
     chosen.variant.lower(lowering, chosen, "check", attention)
     weights = np.exp(q.astype(float) @ k.mT / math.sqrt(64))
     return Sample(out, weights / weights.sum(-1, keepdims=True) @ v, 2e-3)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..._base.checks import Shape
 from ..._ir.expr import Expr, names
-from ..._ir.primitives import Stage
+from ..._ir.primitives import Elementwise
 from ..._ir.view import View
 from ..tuning import Tuning
 from . import geometry
@@ -33,13 +33,15 @@ def reader(
 
 
 def epilogue(
-    tuning: Tuning, then: Stage, lanes: int, given: tuple[Expr, ...], order: Shape = (), wide: bool = False
+    tuning: Tuning, epilogue: Elementwise, lanes: int, given: tuple[Expr, ...], order: Shape = (), wide: bool = False
 ) -> Use:
     """It goes over the result's axes in `order`. The kernel has the `given` variables at hand."""
-    variables = tuple(name for name in names(then.exprs) if all(name != x.name for x in given))
-    views = [then.inputs[name] for name in variables]
-    bound = _epilogue(tuning, then.exprs, variables, geometry.slots(views, then.outputs), lanes, given, order, wide)
-    return Use(bound.function, bound.arguments([*views, *then.outputs]))
+    variables = tuple(name for name in names(epilogue.exprs) if all(name != x.name for x in given))
+    views = [epilogue.inputs[name] for name in variables]
+    bound = _epilogue(
+        tuning, epilogue.exprs, variables, geometry.slots(views, epilogue.outputs), lanes, given, order, wide
+    )
+    return Use(bound.function, bound.arguments([*views, *epilogue.outputs]))
 
 
 @functools.lru_cache(maxsize=1024)

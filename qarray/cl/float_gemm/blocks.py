@@ -27,7 +27,7 @@ def accepts(gemm: Any) -> bool:
 
 
 def run(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
-    product, then = gemm
+    product, epilogue = gemm
     left, right, weights = factors.left_form(product), factors.right_form(product), factors.unpacked(product)
     assert left is not None and right is not None and weights is not None
     cut = cpu.Cut.of(lowering, "pack_left", product, weights.matrices.extent, dense_rows=True)
@@ -47,7 +47,7 @@ def run(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
     cpu.launch(
         lowering,
         op,
-        Gemm(product, factors.scaled(then, product.acc, row_unit=product.a_inputs["a_scale"].distinct())),
+        Gemm(product, factors.scaled(epilogue, product.acc, row_unit=product.a_inputs["a_scale"].distinct())),
         cut.evenly(tile_m, tile_n, lowering.tuning.units, _MOST_K),
         cpu.Kernel("blocks", files, arguments, readers, (1, 1)),
         types=("uchar",),

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..._ir import expr as e
 from ..._ir import work
-from ..._ir.primitives import FloatProduct, Fold, Stage
+from ..._ir.primitives import Elementwise, FloatProduct, Fold
 from ..._ir.view import View
 from ..codegen import binding, geometry, writer
 from ..map import elementwise
@@ -79,8 +79,10 @@ def column_share(columns: int, tasks: int) -> int:
 
 def launch(lowering: Lowering, op: str, gemm: Any, cut: Cut, kernel: Kernel, **defines: Any) -> None:
     """Where the depth is cut, the epilogue is in the pass that adds up its parts."""
-    (product, then), acc, parts = gemm, gemm.product.acc, -(-cut.depth // cut.tile_k)
-    first = then if parts == 1 else Stage((acc,), (lowering.allocate((parts, *product.shape), acc.dtype),), {})
+    (product, epilogue), acc, parts = gemm, gemm.product.acc, -(-cut.depth // cut.tile_k)
+    first = (
+        epilogue if parts == 1 else Elementwise((acc,), (lowering.allocate((parts, *product.shape), acc.dtype),), {})
+    )
     uses = [*kernel.readers, binding.epilogue(lowering.tuning, first, LANES, (acc,), wide=True)]
     files, functions = ("codegen/transpose.cl", *kernel.files), tuple(use.function for use in uses)
     program = writer.program("float_matmul", files, functions, REAL=writer.computed_type(acc.dtype), **defines)
@@ -91,4 +93,4 @@ def launch(lowering: Lowering, op: str, gemm: Any, cut: Cut, kernel: Kernel, **d
     arguments = [sizes, *kernel.arguments, *(argument for use in uses for argument in use.arguments)]
     lowering.run(op, kernel.variant, tasks, arguments, first.outputs)
     if parts > 1:
-        folding.join_parts(lowering, op, [Fold("acc", e.add, acc)], first.outputs, then, kernel.variant)
+        folding.join_parts(lowering, op, [Fold("acc", e.add, acc)], first.outputs, epilogue, kernel.variant)

@@ -10,7 +10,7 @@ from ..._formats.format import GridForm, form_of
 from ..._formats.table import FORMATS
 from ..._ir import expr as e
 from ..._ir.expr import F32, DType, Expr
-from ..._ir.primitives import FloatProduct, Stage
+from ..._ir.primitives import Elementwise, FloatProduct
 from ..._ir.view import View
 from ..weights import Weights, weights_of
 from .tiled import weights_shape
@@ -23,7 +23,7 @@ def _narrow_form(name: str, values: Expr, codes: DType) -> GridForm | None:
     form = form_of(values, codes)
     if form is None or form.name != name or form.storage.missing is not None:
         return None
-    storage = form.storage.variety(has_signed_scale=False)
+    storage = form.storage.with_flags(has_signed_scale=False)
     is_narrow = storage is FORMATS["bfloat16"] or (storage.bits <= 8 and not storage.is_float)
     return form._replace(storage=storage) if is_narrow else None
 
@@ -47,10 +47,10 @@ def unpacked(product: FloatProduct) -> Weights | None:
     return weights_of(weights_shape(product), product.inputs["b"], *parameters)
 
 
-def scaled(then: Stage, acc: Expr, **units: View | None) -> Stage:
+def scaled(epilogue: Elementwise, acc: Expr, **units: View | None) -> Elementwise:
     """The epilogue for a kernel whose sums are still to be multiplied by those."""
     given = {name: view for name, view in units.items() if view is not None}
     if not given:
-        return then
+        return epilogue
     unit = functools.reduce(e.multiply, [e.variable(name, F32) for name in given])
-    return Stage(e.substituted(then.exprs, {acc: acc * unit}), then.outputs, {**then.inputs, **given})
+    return Elementwise(e.substituted(epilogue.exprs, {acc: acc * unit}), epilogue.outputs, {**epilogue.inputs, **given})

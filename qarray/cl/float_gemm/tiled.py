@@ -28,17 +28,17 @@ def weights_shape(product: FloatProduct, matrices: int | None = None) -> Shape:
 
 
 def run(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
-    product, then, tile = gemm.product.with_floats(lowering), gemm.then, chosen.tile
+    product, epilogue, tile = gemm.product.with_floats(lowering), gemm.epilogue, chosen.tile
     (matrices, rows), depth, columns = matrices_and_rows(product), product.depth, product.columns
     shape, tuning = weights_shape(product, matrices), lowering.tuning
     operands = geometry.slots(product.inputs[name] for name in e.names((product.b,)))
     form = geometry.form_for(tuning, tile.lanes, shape, operands)
-    epilogue = binding.epilogue(tuning, then, tile.lanes, (product.acc,), wide=form.wide)
-    weights = binding.reader("weights", (product.b,), product.inputs, shape, form._replace(wide=epilogue.function.wide))
+    finish = binding.epilogue(tuning, epilogue, tile.lanes, (product.acc,), wide=form.wide)
+    weights = binding.reader("weights", (product.b,), product.inputs, shape, form._replace(wide=finish.function.wide))
     program = writer.program(
         "float_matmul",
         ("float_gemm/tiled.cl",),
-        (weights.function, epilogue.function),
+        (weights.function, finish.function),
         GROUP=tile.group,
         TILE_ROWS=tile.rows,
         TILE_COLUMNS=tile.columns,
@@ -47,5 +47,5 @@ def run(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
     left = elementwise.reshaped(lowering, op, product.a, (matrices, rows, depth))
     sizes = geometry.struct_of(left.start, *left.strides, rows, columns, depth)
     tiles = matrices * -(-rows // tile.rows) * -(-columns // tile.columns)
-    launch = Work(program, tiles, tile.group, work.of(then.exprs, product.shape, 2 * depth))
-    lowering.run(op, "portable", launch, [sizes, left.buffer, *weights.arguments, *epilogue.arguments], then.outputs)
+    launch = Work(program, tiles, tile.group, work.of(epilogue.exprs, product.shape, 2 * depth))
+    lowering.run(op, "portable", launch, [sizes, left.buffer, *weights.arguments, *finish.arguments], epilogue.outputs)

@@ -9,7 +9,7 @@ import numpy as np
 from ..._ir import expr as e
 from ..._ir import work
 from ..._ir.expr import I32
-from ..._ir.primitives import Product, Stage
+from ..._ir.primitives import Elementwise, Product
 from ..._ir.view import View
 from ..codegen import binding, geometry, writer
 from ..map import elementwise
@@ -29,22 +29,22 @@ def accepts(gemm: Any) -> bool:
 
 
 def lower(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
-    product, then = gemm.product.without_border(lowering), gemm.then
+    product, epilogue = gemm.product.without_border(lowering), gemm.epilogue
     a, b, b_offset = product.a, product.b, product.b_offset
     weights = lowering.derived(_steps, (), b, *filter(None, [b_offset]))
-    then = offsets.on_raw_sums(lowering, product._replace(b=weights, b_offset=None), then, I32)
+    epilogue = offsets.on_raw_sums(lowering, product._replace(b=weights, b_offset=None), epilogue, I32)
     lanes, group = lowering.tuning.portable.lanes, lowering.tuning.group
-    epilogue = binding.epilogue(lowering.tuning, then, lanes, (tiles.RAW,), _KERNEL_ORDER)
+    finish = binding.epilogue(lowering.tuning, epilogue, lanes, (tiles.RAW,), _KERNEL_ORDER)
     files, image = ("gemm/depthwise.cl",), writer.stored_type(a.dtype)
-    program = writer.program("depthwise", files, (epilogue.function,), types=(image, "short"), A_CODE=image)
+    program = writer.program("depthwise", files, (finish.function,), types=(image, "short"), A_CODE=image)
     channels, images, height, width, filters = product.shape
     # A CPU's work-item makes a row of pixels, and a GPU's one vector of one pixel.
     pixels, span = (width, channels) if group == 1 else (1, lanes)
     items = filters * images * height * (width // pixels) * -(-channels // span)
     sizes = geometry.struct_of(a.start, *a.strides[1:6], *a.shape[:6], filters, pixels, span)
-    arguments = [sizes, a.buffer, weights.buffer, *epilogue.arguments]
-    launch = Work(program, -(-items // group), group, work.of(then.exprs, product.shape, 8 * product.depth))
-    lowering.run(op, "depthwise", launch, arguments, then.outputs)
+    arguments = [sizes, a.buffer, weights.buffer, *finish.arguments]
+    launch = Work(program, -(-items // group), group, work.of(epilogue.exprs, product.shape, 8 * product.depth))
+    lowering.run(op, "depthwise", launch, arguments, epilogue.outputs)
 
 
 def _steps(lowering: Lowering, b: View, offset: View | None = None) -> View:
@@ -54,5 +54,5 @@ def _steps(lowering: Lowering, b: View, offset: View | None = None) -> View:
     if offset is not None:
         zero = offset.transposed((0, 1, 2, 4, 3)).reshape((offset.shape[0], 1, 1, offset.shape[4], 1, 1, 1))
     difference = e.variable("codes", I32) - e.variable("zero", I32)
-    elementwise.run(lowering, "pack_right", Stage((difference,), (steps,), {"codes": b, "zero": zero}))
+    elementwise.run(lowering, "pack_right", Elementwise((difference,), (steps,), {"codes": b, "zero": zero}))
     return steps

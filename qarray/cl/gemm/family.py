@@ -9,7 +9,7 @@ import numpy as np
 
 from ..._ir.elements import PACKED
 from ..._ir.expr import I32, DType
-from ..._ir.primitives import Product, Stage
+from ..._ir.primitives import Elementwise, Product
 from ..._ir.view import View
 from ..codegen import hopper
 from ..reduce import products
@@ -124,7 +124,7 @@ def _sample(lowering: Lowering, chosen: Choice, types: tuple[DType, DType]) -> S
     if not isinstance(chosen.variant, GemmVariant):
         return Sample(chosen.sums(lowering, Product(View.of(a), View.of(b))), a.astype(I32) @ b.T)
     out, shift = lowering.allocate((len(a), len(b)), I32), chosen.variant.shift_for(*types)
-    tiles.run(lowering, chosen, "check", Product(View.of(a), View.of(b)), Stage((tiles.RAW,), (out,), {}), shift)
+    tiles.run(lowering, chosen, "check", Product(View.of(a), View.of(b)), Elementwise((tiles.RAW,), (out,), {}), shift)
     return Sample(out, (a.astype(I32) + shift) @ b.T)
 
 

@@ -18,7 +18,7 @@ import numpy as np
 from ..._ir import expr as e
 from ..._ir.elements import is_packed, on_host
 from ..._ir.expr import I32, I64, DType, Expr
-from ..._ir.primitives import INT32_DEPTH, Fold, Product, Stage
+from ..._ir.primitives import INT32_DEPTH, Elementwise, Fold, Product
 from ..._ir.view import View, boxes
 from ..map import elementwise
 from ..reduce import folding
@@ -29,19 +29,23 @@ from .tiles import RAW
 
 
 def lower(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
-    product, then = gemm
+    product, epilogue = gemm
     product = product._replace(a=_in_bytes(lowering, product.a))
     if packing.right_in_place(chosen.variant, product.b, product.depth_axes) is None or product.acc.dtype != I32:
         product = product._replace(b=_in_bytes(lowering, product.b))
     if packing.left_in_border(chosen.variant, product) is None:
         product = product.without_border(lowering)
     dtype = product.acc.dtype
-    then = on_raw_sums(lowering, product, then, dtype, chosen if dtype == I32 and chosen.variant.gathers else None)
+    epilogue = on_raw_sums(
+        lowering, product, epilogue, dtype, chosen if dtype == I32 and chosen.variant.gathers else None
+    )
     if dtype == I32:
-        _raw_product(lowering, chosen, op, product, then)
+        _raw_product(lowering, chosen, op, product, epilogue)
     else:
         elementwise.run(
-            lowering, op, then._replace(inputs={**then.inputs, "raw": _wide_product(lowering, chosen, op, product)})
+            lowering,
+            op,
+            epilogue._replace(inputs={**epilogue.inputs, "raw": _wide_product(lowering, chosen, op, product)}),
         )
 
 
@@ -50,21 +54,21 @@ def _in_bytes(lowering: Lowering, codes: View) -> View:
 
 
 def on_raw_sums(
-    lowering: Lowering, product: Product, then: Stage, dtype: DType, summing: Choice | None = None
-) -> Stage:
-    """The stage that takes the variable `raw`, the sum of products of codes, where `then` takes `acc`.
+    lowering: Lowering, product: Product, epilogue: Elementwise, dtype: DType, summing: Choice | None = None
+) -> Elementwise:
+    """The epilogue in terms of the variable `raw`, the sum of products of codes, in place of `acc`.
 
     A `summing` kernel provides the sums of rows and columns itself; otherwise they are reductions.
     """
-    exprs = _corrected(then.exprs, dtype, product.a_offset is not None, product.b_offset is not None)
-    inputs = dict(then.inputs)
+    exprs = _corrected(epilogue.exprs, dtype, product.a_offset is not None, product.b_offset is not None)
+    inputs = dict(epilogue.inputs)
     if product.a_offset is not None:
         inputs |= {"a_zero": product.a_offset, "b_sums": _column_sums(lowering, product, dtype, summing)}
     if product.b_offset is not None:
         inputs |= {"b_zero": product.b_offset, "depth": View.of(product.depth, I32)}
         if summing is None:
             inputs["a_sums"] = _code_sums(lowering, product.depth_axes, dtype, product.a)
-    return Stage(exprs, then.outputs, inputs)
+    return Elementwise(exprs, epilogue.outputs, inputs)
 
 
 @functools.cache
@@ -99,17 +103,19 @@ def _times_ones(lowering: Lowering, chosen: Choice, depth_axes: int, dtype: DTyp
     ones = View.of(np.full((1,) * (b.ndim - depth_axes) + b.shape[-depth_axes:], 1 - shift, dtype))
     product = Product(ones, b, depth_axes=depth_axes)
     sums = lowering.allocate(product.shape, I32)
-    tiles.run(lowering, chosen, "code_sums", product, Stage((RAW,), (sums,), {}), shift)
+    tiles.run(lowering, chosen, "code_sums", product, Elementwise((RAW,), (sums,), {}), shift)
     return sums
 
 
-def _raw_product(lowering: Lowering, chosen: Choice, op: str, product: Product, then: Stage) -> None:
+def _raw_product(lowering: Lowering, chosen: Choice, op: str, product: Product, epilogue: Elementwise) -> None:
     """Where a variant wants the left factor with the other sign, the left codes move by half their range."""
     variant = chosen.variant
     if shift := variant.shift_for(*product.types):
         sums = _column_sums(lowering, product, I32, chosen if variant.gathers else None)
-        then = Stage(_unshifted(then.exprs, shift), then.outputs, {**then.inputs, "shifted_sums": sums})
-    tiles.run(lowering, chosen, op, product, then, shift)
+        epilogue = Elementwise(
+            _unshifted(epilogue.exprs, shift), epilogue.outputs, {**epilogue.inputs, "shifted_sums": sums}
+        )
+    tiles.run(lowering, chosen, op, product, epilogue, shift)
 
 
 @functools.cache
@@ -134,6 +140,6 @@ def _wide_product(lowering: Lowering, chosen: Choice, op: str, product: Product)
     for k_block, *planes in itertools.product(k_blocks, _byte_planes(product.a), _byte_planes(product.b)):
         a, b = (view.indexed([*map(range, view.shape[: -len(k_block)]), *k_block]) for view, _ in planes)
         inputs = {"so_far": so_far, "weight": View.of(1 << sum(shift for _, shift in planes), I64)}
-        _raw_product(lowering, chosen, op, product._replace(a=a, b=b), Stage((expr,), (total,), inputs))
+        _raw_product(lowering, chosen, op, product._replace(a=a, b=b), Elementwise((expr,), (total,), inputs))
         so_far = total
     return total

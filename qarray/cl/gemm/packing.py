@@ -10,7 +10,7 @@ from ..._ir import work
 from ..._ir.buffer import Buffer
 from ..._ir.elements import bits_of
 from ..._ir.expr import I32
-from ..._ir.primitives import Product, Stage
+from ..._ir.primitives import Elementwise, Product
 from ..._ir.view import View
 from ..codegen import geometry, writer
 from ..map import elementwise
@@ -108,7 +108,7 @@ def left(lowering: Lowering, variant: GemmVariant, a: View, depth: int, shift: i
     rows, pitch = a.size // depth, _padded(depth, variant)
     packed = lowering.allocate((rows, pitch), a.dtype if variant.left_type is None else variant.left_type)
     codes, inside = e.variable("x", I32), packed.sliced(1, 0, depth).reshape(a.shape)
-    elementwise.run(lowering, "pack_left", Stage((codes + shift if shift else codes,), (inside,), {"x": a}))
+    elementwise.run(lowering, "pack_left", Elementwise((codes + shift if shift else codes,), (inside,), {"x": a}))
     if variant.pads_left and pitch > depth:
         elementwise.copy(lowering, "pack_left", View.of(0, a.dtype), packed.sliced(1, depth, pitch))
     return Left(packed.buffer, packed.start, pitch, depth)

@@ -9,7 +9,7 @@ from ..._ir import expr as e
 from ..._ir import work
 from ..._ir.elements import PACKED, bits_of, on_host
 from ..._ir.expr import I32, I64
-from ..._ir.primitives import Fold, Product, Stage
+from ..._ir.primitives import Elementwise, Fold, Product
 from ..._ir.view import View
 from ..codegen import binding, geometry, writer
 from ..reduce import folding
@@ -30,7 +30,7 @@ def accepts(gemm: Any) -> bool:
 
 
 def lower(lowering: Lowering, _: Any, op: str, gemm: Any) -> None:
-    (a, b, a_offset, b_offset, *_), then, tuning = gemm.product, gemm.then, lowering.tuning
+    (a, b, a_offset, b_offset, *_), epilogue, tuning = gemm.product, gemm.epilogue, lowering.tuning
     *outer, depth = a.shape
     planes, words, columns = bits_of(a.dtype), depth // _WORD, b.shape[-2]
     low = -(1 << planes - 1) if on_host(a.dtype).kind == "i" else 0
@@ -42,20 +42,20 @@ def lower(lowering: Lowering, _: Any, op: str, gemm: Any) -> None:
     fold = Fold("word", e.add, (codes - low >> plane & 1) << place)
     packed = folding.totals(lowering, "pack_left", shape, (len(shape) - 1,), fold, inputs)
 
-    known, below = dict(then.inputs), e.variable("a offset", I32) if a_offset else e.constant(0, I32)
+    known, below = dict(epilogue.inputs), e.variable("a offset", I32) if a_offset else e.constant(0, I32)
     acc = _RAW + (low - below) * _ONES
     known |= {"a offset": a_offset} if a_offset else {}
     if b_offset:
         sums = folding.totals(lowering, "code_sums", a.shape, (a.ndim - 1,), Fold("sum", e.add, codes), {"a": a})
         acc -= e.variable("b offset", I32) * (e.variable("a sums", I32) - below * e.variable("depth", I32))
         known |= {"b offset": b_offset, "a sums": sums, "depth": View.of(depth, I32)}
-    then = Stage(e.substituted(then.exprs, {gemm.product.acc: acc}), then.outputs, known)
+    epilogue = Elementwise(e.substituted(epilogue.exprs, {gemm.product.acc: acc}), epilogue.outputs, known)
 
     lanes, rows = tuning.portable.lanes, math.prod(outer)
-    epilogue = binding.epilogue(tuning, then, lanes, (_RAW, _ONES))
-    program = writer.program("bits_product", ("gemm/popcount.cl",), (epilogue.function,), WORDS=words, PLANES=planes)
+    finish = binding.epilogue(tuning, epilogue, lanes, (_RAW, _ONES))
+    program = writer.program("bits_product", ("gemm/popcount.cl",), (finish.function,), WORDS=words, PLANES=planes)
     span = lanes * (64 if tuning.group == 1 else 1)
     sizes = geometry.struct_of(b.start // _WORD, b.strides[-2] // _WORD, rows, columns, span)
-    amount = work.of(then.exprs, (rows, columns), 3 * planes * words)
+    amount = work.of(epilogue.exprs, (rows, columns), 3 * planes * words)
     launch = Work(program, -(-columns // (span * tuning.group)), tuning.group, amount)
-    lowering.run(op, "popcount", launch, [sizes, packed.buffer, b.buffer, *epilogue.arguments], then.outputs)
+    lowering.run(op, "popcount", launch, [sizes, packed.buffer, b.buffer, *finish.arguments], epilogue.outputs)

@@ -9,7 +9,7 @@ from ..._ir import expr as e
 from ..._ir import work
 from ..._ir.elements import bits_of, on_host
 from ..._ir.expr import I32
-from ..._ir.primitives import Product, Stage
+from ..._ir.primitives import Elementwise, Product
 from ..._ir.view import boxes
 from ..codegen import binding, geometry, writer
 from ..codegen.geometry import Struct
@@ -33,8 +33,8 @@ def _matrix_axes(product: Product) -> int:
     return max((axis + 1 for axis in range(len(product.shape) - 2) if product.b.shape[axis] > 1), default=0)
 
 
-def run(lowering: Lowering, chosen: Choice, op: str, product: Product, then: Stage, shift: int = 0) -> None:
-    """The stage's variable `raw` is the sum of products of right codes with left codes plus `shift`."""
+def run(lowering: Lowering, chosen: Choice, op: str, product: Product, epilogue: Elementwise, shift: int = 0) -> None:
+    """The epilogue's variable `raw` is the sum of products of right codes with left codes plus `shift`."""
     (variant, tile), shape, depth = chosen, product.shape, product.depth
     depth_shape, distinct = product.a.shape[-product.depth_axes :], _matrix_axes(product)
     rows, columns = rows_of(product), shape[-1]
@@ -53,13 +53,13 @@ def run(lowering: Lowering, chosen: Choice, op: str, product: Product, then: Sta
     # Where no panel fixes them, lanes make up one vector of the result.
     lanes = tile.lanes
     if not variant.panels:
-        lanes = min(max(lowering.tuning.vector_bytes // then.outputs[-1].dtype.itemsize, 4), lanes)
-    row_sums = variant.gathers and ROW_SUMS in e.ordered(then.exprs)
-    epilogue = binding.epilogue(lowering.tuning, then, lanes, (RAW, ROW_SUMS) if row_sums else (RAW,))
+        lanes = min(max(lowering.tuning.vector_bytes // epilogue.outputs[-1].dtype.itemsize, 4), lanes)
+    row_sums = variant.gathers and ROW_SUMS in e.ordered(epilogue.exprs)
+    finish = binding.epilogue(lowering.tuning, epilogue, lanes, (RAW, ROW_SUMS) if row_sums else (RAW,))
     program = writer.program(
         "matmul",
         files,
-        (epilogue.function,),
+        (finish.function,),
         variant.rewrite,
         GROUP=tile.group,
         TILE_ROWS=tile.rows,
@@ -81,7 +81,7 @@ def run(lowering: Lowering, chosen: Choice, op: str, product: Product, then: Sta
     most = math.prod(shape[:-1])
     if in_place is None:
         # Packing goes in pieces that are small beside the operands: a convolution's patches never exist at once.
-        room = max((a.spanned_bytes + then.outputs[0].nbytes) // 3 + b.size // 2, _LEAST_PACKED_BYTES)
+        room = max((a.spanned_bytes + epilogue.outputs[0].nbytes) // 3 + b.size // 2, _LEAST_PACKED_BYTES)
         most = max(min(room, lowering.tuning.packed_bytes) // (depth * (variant.left_type or a.dtype).itemsize), 1)
     first = 0
     for box in boxes(shape[:-1], most):
@@ -93,10 +93,10 @@ def run(lowering: Lowering, chosen: Choice, op: str, product: Product, then: Sta
         if left.is_plain:
             left = left._replace(width=count)
         sizes = geometry.struct_of(*left[1:], b_start, right.pitch, right.step, height, columns, depth, first, *cut)
-        arguments = [Struct(fill, sizes) if fill else bytes(8) + sizes, left.buffer, right.buffer, *epilogue.arguments]
-        effort = work.of(then.exprs, (count, columns), depth // variant.speed)
+        arguments = [Struct(fill, sizes) if fill else bytes(8) + sizes, left.buffer, right.buffer, *finish.arguments]
+        effort = work.of(epilogue.exprs, (count, columns), depth // variant.speed)
         launch = Work(program, int(min(cut[2], resident)), tile.group, effort, divisible=resident == math.inf)
-        lowering.run(op, variant.name, launch, arguments, then.outputs)
+        lowering.run(op, variant.name, launch, arguments, epilogue.outputs)
         first += count
         del left, arguments  # so that the next piece takes the same memory
 

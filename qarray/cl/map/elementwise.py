@@ -1,4 +1,4 @@
-"""The map primitive: a stage evaluated at every element."""
+"""The elementwise primitive: expressions evaluated at every element."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import functools
 from ..._base.checks import Shape
 from ..._ir import work
 from ..._ir.expr import I32, DType, Expr, names, variable
-from ..._ir.primitives import Stage
+from ..._ir.primitives import Elementwise
 from ..._ir.view import View, inverse
 from ..codegen import geometry, writer
 from ..codegen.geometry import Bound, Slots
@@ -18,19 +18,19 @@ from ..tuning import Tuning
 _STRIDED_SPAN = 64
 
 
-def run(lowering: Lowering, op: str, stage: Stage, variant: str = "portable") -> None:
-    inputs = [stage.inputs[name] for name in names(stage.exprs)]
-    launch, bound, sizes = _plan(lowering.tuning, stage.exprs, geometry.slots(inputs, stage.outputs))
-    arguments, written = [sizes, *bound.arguments([*inputs, *stage.outputs])], list(stage.outputs)
-    if stage.note is not None:
-        page, first, later = lowering.counted(lowering.counters, stage.note)
+def run(lowering: Lowering, op: str, kernel: Elementwise, variant: str = "portable") -> None:
+    inputs = [kernel.inputs[name] for name in names(kernel.exprs)]
+    launch, bound, sizes = _plan(lowering.tuning, kernel.exprs, geometry.slots(inputs, kernel.outputs))
+    arguments, written = [sizes, *bound.arguments([*inputs, *kernel.outputs])], list(kernel.outputs)
+    if kernel.note is not None:
+        page, first, later = lowering.counted(lowering.counters, kernel.note)
         arguments += [page, geometry.Struct([geometry.field(View(first, I32, (), ()))], geometry.struct_of(later))]
         written.append(View(page, I32, (), ()))
     lowering.run(op, variant, launch, arguments, written)
 
 
 def copy(lowering: Lowering, op: str, source: View, target: View) -> None:
-    run(lowering, op, Stage((variable("x", source.dtype),), (target,), {"x": source}))
+    run(lowering, op, Elementwise((variable("x", source.dtype),), (target,), {"x": source}))
 
 
 def reshaped(lowering: Lowering, op: str, view: View, shape: Shape, dense_rows: bool = False) -> View:
@@ -53,7 +53,7 @@ def _plan(tuning: Tuning, exprs: tuple[Expr, ...], operands: Slots) -> tuple[Wor
     form = geometry.form_for(tuning, lanes, shape, operands)
     is_skewed = geometry.is_skewed(form, operands, rows, column, len(names(exprs))) and not tuning.span
     form = form._replace(aligns=form.aligns and not is_skewed)
-    bound = geometry.bind("stage", exprs, names(exprs), operands, rows, column, form=form)
+    bound = geometry.bind("elementwise", exprs, names(exprs), operands, rows, column, form=form)
 
     row_count = geometry.count(rows)
     tiled = row_count > 1 and any(abs(stride) > 1 for stride in column.strides)

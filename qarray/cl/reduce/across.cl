@@ -2,7 +2,7 @@
 //
 // A TEAM of work-items has one task, and on a CPU `kept_each` short ones. A task that has all the elements of its
 // result may go over them several times: first for the EARLIER rounds, terms0 and terms1, whose results the later
-// ones are given; and if it SPREADS, a last time for `then`.
+// ones are given; and if it SPREADS, a last time for `epilogue`.
 
 #define START(i, T, FOLD, identity) V(T) total##i = SPLAT(T, identity), term##i;
 #define ADD(i, T, FOLD, identity) total##i = FOLD(T, term##i, total##i);
@@ -92,9 +92,9 @@ INLINE uint other_word(uint x, int distance) {
 #define EARLIER_FOLDS NO_FOLDS
 #define ALL_TERMS(X) terms_##X
 #endif
-#define FINISH(row, column, count) then(then_ARGUMENTS, row, column, count EARLIER_FOLDS(SINGLE) terms_FOLDS(SINGLE));
+#define FINISH(row, column, count) epilogue(epilogue_ARGUMENTS, row, column, count EARLIER_FOLDS(SINGLE) terms_FOLDS(SINGLE));
 
-kernel void reduce(SLICE, const Sizes sizes, ALL_TERMS(PARAMETERS), then_PARAMETERS) {
+kernel void reduce(SLICE, const Sizes sizes, ALL_TERMS(PARAMETERS), epilogue_PARAMETERS) {
     RETURN_IF_IDLE;
     EARLIER_FOLDS(DECLARE_SHARED) terms_FOLDS(DECLARE_SHARED)
     const int me = get_local_id(0) % TEAM;
@@ -118,7 +118,7 @@ kernel void reduce(SLICE, const Sizes sizes, ALL_TERMS(PARAMETERS), then_PARAMET
 #endif
         ROUND(terms, EARLIER_FOLDS)
 #if SPREADS
-        EACH_VECTOR(then, FINISH(row, column, LANES), FINISH(row, column, count))
+        EACH_VECTOR(epilogue, FINISH(row, column, LANES), FINISH(row, column, count))
 #else
         if (me == 0 && end_row) FINISH(part * sizes.kept_rows + kept, 0, 1)
 #endif

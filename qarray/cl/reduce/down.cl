@@ -8,7 +8,7 @@
 #define ADD_AT(i, T, FOLD, identity) totals##i[v % VECTORS] = FOLD(T, term##i, totals##i[v % VECTORS]);
 #define TOTAL_AT(i, T, FOLD, identity) , totals##i[v]
 
-kernel void reduce(SLICE, const Sizes sizes, terms_PARAMETERS, then_PARAMETERS) {
+kernel void reduce(SLICE, const Sizes sizes, terms_PARAMETERS, epilogue_PARAMETERS) {
     RETURN_IF_IDLE;
     const index band = QUOTIENT(GLOBAL_ID, sizes.spans);
     const index column = REMAINDER(GLOBAL_ID, sizes.spans) * (VECTORS * LANES);
@@ -41,6 +41,6 @@ kernel void reduce(SLICE, const Sizes sizes, terms_PARAMETERS, then_PARAMETERS) 
         }
     }
     for (int v = 0; v < VECTORS && v * LANES < width; v++)
-        then(then_ARGUMENTS, part * sizes.kept_rows + kept, column + v * LANES,
+        epilogue(epilogue_ARGUMENTS, part * sizes.kept_rows + kept, column + v * LANES,
              min(LANES, width - v * LANES) terms_FOLDS(TOTAL_AT));
 }

@@ -11,7 +11,7 @@ from ..._base.checks import Shape
 from ..._ir import expr as e
 from ..._ir import work
 from ..._ir.expr import Expr, names
-from ..._ir.primitives import Fold, Reduction, Stage
+from ..._ir.primitives import Elementwise, Fold, Reduction
 from ..._ir.view import View, inverse
 from ..codegen import geometry, writer
 from ..codegen.geometry import Axis, Bound, Slot, Slots
@@ -29,21 +29,21 @@ class _Plan(NamedTuple):
     launch: Work
     sizes: bytes
     rounds: tuple[Bound, ...]
-    then: Bound
+    epilogue: Bound
     parts: int
     order: Shape  # of the axes in the partial results
 
 
 def run(lowering: Lowering, op: str, reduction: Reduction, variant: str = "portable") -> None:
-    shape, axes, folds, inputs, then, earlier = reduction
+    shape, axes, folds, inputs, epilogue, earlier = reduction
     every = (*earlier, *folds)
     views = {name: inputs[name] for name in _read_by(earlier, tuple(fold.expr for fold in every))}
-    later = [then.inputs[name] for name in _read_by(every, then.exprs)]
-    operands = geometry.slots(views.values()), geometry.slots(later, then.outputs)
-    plan = _plan(lowering.tuning, shape, axes, earlier, folds, then.exprs, reduction.spreads, *operands)
+    later = [epilogue.inputs[name] for name in _read_by(every, epilogue.exprs)]
+    operands = geometry.slots(views.values()), geometry.slots(later, epilogue.outputs)
+    plan = _plan(lowering.tuning, shape, axes, earlier, folds, epilogue.exprs, reduction.spreads, *operands)
     if plan is None:
         for step in reduction.in_steps(lowering):
-            if isinstance(step, Stage):
+            if isinstance(step, Elementwise):
                 elementwise.run(lowering, op, step, variant)
             else:
                 run(lowering, op, step, variant)
@@ -52,25 +52,25 @@ def run(lowering: Lowering, op: str, reduction: Reduction, variant: str = "porta
     for bound in plan.rounds:
         arguments += bound.arguments([views[name] for name in _read_by(earlier, bound.function.exprs)])
     if plan.parts == 1:
-        arguments += plan.then.arguments([*later, *then.outputs])
-        lowering.run(op, variant, plan.launch, arguments, then.outputs)
+        arguments += plan.epilogue.arguments([*later, *epilogue.outputs])
+        lowering.run(op, variant, plan.launch, arguments, epilogue.outputs)
         return
-    kept = then.outputs[0].shape
+    kept = epilogue.outputs[0].shape
     walked = (plan.parts, *(kept[axis] for axis in plan.order))
     partials = [lowering.allocate(walked, fold.expr.dtype) for fold in folds]
-    lowering.run(op, variant, plan.launch, arguments + plan.then.arguments(partials), partials)
+    lowering.run(op, variant, plan.launch, arguments + plan.epilogue.arguments(partials), partials)
     back = [0, *(axis + 1 for axis in inverse(plan.order))]
-    join_parts(lowering, op, folds, [partial.transposed(back) for partial in partials], then, variant)
+    join_parts(lowering, op, folds, [partial.transposed(back) for partial in partials], epilogue, variant)
 
 
 def join_parts(
-    lowering: Lowering, op: str, folds: Sequence[Fold], partials: Sequence[View], then: Stage, variant: str
+    lowering: Lowering, op: str, folds: Sequence[Fold], partials: Sequence[View], epilogue: Elementwise, variant: str
 ) -> None:
-    """Folds each fold's partial results over their first axis, and hands the totals to `then`."""
+    """Folds each fold's partial results over their first axis, and hands the totals to `epilogue`."""
     again = tuple(fold._replace(expr=fold.result) for fold in folds)
     inputs = {fold.name: partial for fold, partial in zip(folds, partials)}
-    then = then._replace(outputs=tuple(output.broadcast_to((1, *output.shape)) for output in then.outputs))
-    run(lowering, op, Reduction(partials[0].shape, (0,), again, inputs, then), variant)
+    epilogue = epilogue._replace(outputs=tuple(output.broadcast_to((1, *output.shape)) for output in epilogue.outputs))
+    run(lowering, op, Reduction(partials[0].shape, (0,), again, inputs, epilogue), variant)
 
 
 def totals(
@@ -84,7 +84,7 @@ def totals(
 ) -> View:
     """A new array of the fold's totals, or of an expression in them. It keeps the axes at length 1."""
     out = lowering.allocate(tuple(1 if axis in axes else n for axis, n in enumerate(shape)), fold.expr.dtype)
-    run(lowering, op, Reduction(shape, axes, (fold,), inputs, Stage((result or fold.result,), (out,), {})))
+    run(lowering, op, Reduction(shape, axes, (fold,), inputs, Elementwise((result or fold.result,), (out,), {})))
     return out
 
 
@@ -155,26 +155,28 @@ def _plan(
     if parts == 1:
         rows = geometry.merged(axis.of(theirs) for axis in kept + folded * spreads)
         last = geometry.unit_axis(len(later)) if across and not spreads else column.of(theirs)
-        then = bind("then", later_exprs, _read_by(every_fold, later_exprs), later, rows, last, given=results)
+        epilogue = bind("epilogue", later_exprs, _read_by(every_fold, later_exprs), later, rows, last, given=results)
     else:
         width, ones = 1 if across else column.extent, (1,) * len(folds)
         partials = [Slot(result.dtype, (), (), 0, None, False) for result in results]
         rows = [Axis(parts * kept_rows, (width,) * len(folds), ones)]
-        then = bind("then", results, (), partials, rows, Axis(width, ones, ones), given=results)
+        epilogue = bind("epilogue", results, (), partials, rows, Axis(width, ones, ones), given=results)
 
     defines: dict[str, int | str] = {"EARLIER": len(earlier), "SPREADS": int(spreads), "SKEWED": int(is_skewed)}
     for bound, each in zip(bounds, rounds):
         defines[f"{bound.function.name}_FOLDS(X)"] = " ".join(_listed(every_fold.index(fold), fold) for fold in each)
     group = max(cut.team, min(tuning.group, 128)) if across else tuning.group
     defines |= {"GROUP": group, "TEAM": cut.team, "VECTORS": tuning.fold_vectors}
-    functions = (*(bound.function for bound in bounds), then.function)
+    functions = (*(bound.function for bound in bounds), epilogue.function)
     files = ("reduce/folds.cl", "reduce/across.cl" if across else "reduce/down.cl")
     program = writer.program("reduce", files, functions, None, **defines)
     kept_each = max(tuning.fold_span // (folded_rows * column.extent + 64), 1) if across and group == 1 else 1
     tasks = -(-kept_rows // kept_each) * row_parts * spans
     amount = work.of((*(fold.expr for fold in every_fold), *later_exprs * spreads), shape)
     sizes = geometry.struct_of(kept_rows, folded_rows, column.extent, cut.rows, row_parts, cut.span, spans, kept_each)
-    return _Plan(Work(program, -(-tasks * cut.team // group), group, amount), sizes, tuple(bounds), then, parts, order)
+    return _Plan(
+        Work(program, -(-tasks * cut.team // group), group, amount), sizes, tuple(bounds), epilogue, parts, order
+    )
 
 
 def _listed(number: int, fold: Fold) -> str:

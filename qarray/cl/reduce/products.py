@@ -7,7 +7,7 @@ from typing import Any
 from ..._ir import expr as e
 from ..._ir.elements import bits_of
 from ..._ir.expr import I32, I64
-from ..._ir.primitives import FloatProduct, Fold, Gemm, Product, Reduction, Stage
+from ..._ir.primitives import Elementwise, FloatProduct, Fold, Gemm, Product, Reduction
 from ..._ir.view import View
 from ..runtime.lowering import Lowering
 from . import folding
@@ -27,7 +27,7 @@ def claims(gemm: Gemm) -> bool:
 
 
 def run(lowering: Lowering, _: Any, op: str, gemm: Gemm) -> None:
-    product, then = gemm
+    product, epilogue = gemm
     *batch, rows, columns = product.shape
     shape, rows_first = (rows, *batch, product.depth, columns), [len(batch), *range(len(batch)), len(batch) + 1]
 
@@ -56,7 +56,9 @@ def run(lowering: Lowering, _: Any, op: str, gemm: Gemm) -> None:
         values, read = product.left
         inputs = {**product.inputs, **{name: left(read[name]) for name in e.names((values,))}}
         term = values.to(product.b.dtype) * product.b
-    then = Stage(then.exprs, tuple(map(kept, then.outputs)), {name: kept(view) for name, view in then.inputs.items()})
+    epilogue = Elementwise(
+        epilogue.exprs, tuple(map(kept, epilogue.outputs)), {name: kept(view) for name, view in epilogue.inputs.items()}
+    )
     folding.run(
-        lowering, op, Reduction(shape, (len(shape) - 2,), (Fold("acc", e.add, term),), inputs, then), "reduction"
+        lowering, op, Reduction(shape, (len(shape) - 2,), (Fold("acc", e.add, term),), inputs, epilogue), "reduction"
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..._ir import expr as e
 from ..._ir import work
 from ..._ir.expr import I32, I64
-from ..._ir.primitives import Count, Fold, Reduction, Sort, Stage
+from ..._ir.primitives import Count, Elementwise, Fold, Reduction, Sort
 from ..._ir.view import View
 from ..codegen import binding, geometry, writer
 from ..reduce import folding
@@ -79,7 +79,7 @@ def count(lowering: Lowering, op: str, primitive: Count) -> None:
     tasks, group = -(-pieces // each), tuning.group if is_shared or keys <= _KEYS else 1
     counts = lowering.allocate((1 if is_shared else tasks, keys), I32)
     if is_shared:
-        lowering.map(op, Stage((e.constant(0, I32),), (counts,), {}))
+        lowering.map(op, Elementwise((e.constant(0, I32),), (counts,), {}))
     slots = geometry.slots([codes])
     form = geometry.form_for(
         tuning,
@@ -98,5 +98,7 @@ def count(lowering: Lowering, op: str, primitive: Count) -> None:
     folding.run(
         lowering,
         op,
-        Reduction(counts.shape, (0,), (fold,), {"x": counts}, Stage((fold.result,), (out.reshape((1, keys)),), {})),
+        Reduction(
+            counts.shape, (0,), (fold,), {"x": counts}, Elementwise((fold.result,), (out.reshape((1, keys)),), {})
+        ),
     )

@@ -39,7 +39,7 @@ def suits(gemm: Any) -> bool:
 
 
 def lower(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
-    product, then = gemm
+    product, epilogue = gemm
     weights, a = _weights(product), product.a.broadcast_to((*product.shape[:-1], product.depth))
     assert weights is not None
     matrices = weights.matrices.extent
@@ -47,9 +47,9 @@ def lower(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
     if rows is None:
         rows, (inside,) = launch.padded(lowering, 1, a.shape, product.types[0], matrices)
         elementwise.copy(lowering, "pack_left", a, inside)
-    then = offsets.on_raw_sums(lowering, product, then, I32)
+    epilogue = offsets.on_raw_sums(lowering, product, epilogue, I32)
     warpgroups = "wgmma" in lowering.features and rows.shape[2] > 32
-    launch.run(lowering, op, "streamed", rows, weights, tiles.RAW, then, warpgroups=warpgroups)
+    launch.run(lowering, op, "streamed", rows, weights, tiles.RAW, epilogue, warpgroups=warpgroups)
 
 
 VARIANT = Variant("streamed", lower, frozenset({"mma"}), accepts, suits=suits)

@@ -14,7 +14,7 @@ from ..._formats.format import Format
 from ..._ir import expr as e
 from ..._ir.elements import BFLOAT, HALF, INT4, UINT4, bits_of, narrowed, on_host
 from ..._ir.expr import F32, DType, Expr
-from ..._ir.primitives import FloatProduct, Fold, Stage
+from ..._ir.primitives import Elementwise, FloatProduct, Fold
 from ..._ir.view import View
 from ..float_gemm import factors
 from ..map import elementwise
@@ -55,7 +55,7 @@ def _weights(product: FloatProduct, may_round: bool) -> Weights | None:
     return factors.unpacked(product)
 
 
-def _takes_thin(gemm: Any) -> bool:
+def _takes_gemv(gemm: Any) -> bool:
     """Planes of bfloat16 can hold any rows, but cannot meet float16 weights."""
     weights, left = _weights(gemm.product, gemm.product.is_half), _left_format(gemm.product)
     return weights is not None and (weights.codes.dtype != _F16 or (left is not None and left.dtype != _BF16))
@@ -69,7 +69,7 @@ def _takes_half(gemm: Any) -> bool:
 
 
 def _lower(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
-    (product, then), variant = gemm, chosen.variant.name
+    (product, epilogue), variant = gemm, chosen.variant.name
     product, form, warpgroups = _readable(lowering, product), factors.right_form(product), variant == "half"
     weights = factors.unpacked(product)
     assert form is not None and weights is not None
@@ -86,7 +86,7 @@ def _lower(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
         unit = _column_units(lowering, (*batch, 1, product.columns), headroom, weights)
     elif unit is not None:
         unit = unit.distinct()
-    then = factors.scaled(then, product.acc, row_unit=row_unit, column_unit=unit, table_unit=table_unit)
+    epilogue = factors.scaled(epilogue, product.acc, row_unit=row_unit, column_unit=unit, table_unit=table_unit)
     most_k, units = _MOST_K_HALF if warpgroups else _MOST_K, unit if weights.block else None
     launch.run(
         lowering,
@@ -95,7 +95,7 @@ def _lower(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
         rows,
         weights,
         product.acc,
-        then,
+        epilogue,
         warpgroups=warpgroups,
         most_k=most_k,
         units=units,
@@ -144,7 +144,7 @@ def _column_units(lowering: Lowering, shape: Shape, headroom: int, weights: Weig
         return units
     inputs = {"a": units, "b": lowering.derived(_units_of, (shape, 14), weights.intercept.stored())}
     larger, both = e.at_least(*(e.variable(name, F32) for name in inputs)), lowering.allocate(shape, F32)
-    elementwise.run(lowering, "pack_right", Stage((larger,), (both,), inputs))
+    elementwise.run(lowering, "pack_right", Elementwise((larger,), (both,), inputs))
     return both
 
 
@@ -176,7 +176,7 @@ def _rows(lowering: Lowering, product: FloatProduct, weights: Weights, in_halves
     else:
         planes = _bfloat_planes(value, 2 if product.is_half or (left is not None and left.dtype == _F16) else 3)
     rows, outputs = launch.padded(lowering, len(planes), a.shape, wanted, matrices)
-    elementwise.run(lowering, "pack_left", Stage(tuple(planes), tuple(outputs), inputs))
+    elementwise.run(lowering, "pack_left", Elementwise(tuple(planes), tuple(outputs), inputs))
     return rows, unit
 
 
@@ -192,5 +192,5 @@ def _bfloat_planes(value: Expr, count: int) -> list[Expr]:
 
 VARIANTS = [
     Variant("half", _lower, frozenset({"wgmma"}), _takes_half, {NO_TILE: ("float large",)}),
-    Variant("thin", _lower, frozenset({"mma"}), _takes_thin, {NO_TILE: ("float vector", "float thin", "float large")}),
+    Variant("thin", _lower, frozenset({"mma"}), _takes_gemv, {NO_TILE: ("float vector", "float thin", "float large")}),
 ]

@@ -12,7 +12,7 @@ from ..._base.checks import Shape
 from ..._ir import work
 from ..._ir.elements import on_host
 from ..._ir.expr import I32, DType, Expr
-from ..._ir.primitives import Stage
+from ..._ir.primitives import Elementwise
 from ..._ir.view import View
 from ..codegen import binding, geometry, hopper, writer
 from ..runtime.lowering import Lowering, Work
@@ -83,7 +83,7 @@ def run(
     a: View,
     weights: Weights,
     acc: Expr,
-    then: Stage,
+    epilogue: Elementwise,
     *,
     warpgroups: bool,
     most_k: int = 1 << 24,
@@ -95,7 +95,7 @@ def run(
     No task sums more than `most_k` terms. `units` are what the kernel divides each column's scales by.
     `decoding` has the defines for codes that are not integers.
     """
-    (planes, matrices, rows, depth), (out, *_) = a.shape, then.outputs
+    (planes, matrices, rows, depth), (out, *_) = a.shape, epilogue.outputs
     codes, scale, offset, intercept, batch, k, n, _ = weights
     tile = _tile(weights, a, warpgroups)
     tiles = matrices * -(-rows // tile.rows) * -(-n.extent // tile.columns)
@@ -105,14 +105,14 @@ def run(
     is_transposed = out.shape[-2] == rows > 1 and out.strides[-2] == 1 and out.strides[-1] != 1
     order = (*range(out.ndim - 2), out.ndim - 1, out.ndim - 2) if is_transposed else ()
     lanes = 4 if out.dtype.itemsize >= 4 else 8
-    epilogue = binding.epilogue(lowering.tuning, then, lanes, (acc,), order)
+    finish = binding.epilogue(lowering.tuning, epilogue, lanes, (acc,), order)
     files = ("codegen/hopper.cl",) * warpgroups + tuple(
         f"streamed/{name}.cl" for name in ("staging", "weights", "wgmma" if warpgroups else "mma", "streamed")
     )
     program = writer.program(
         "streamed",
         files,
-        (epilogue.function,),
+        (finish.function,),
         hopper.for_sm_90a if warpgroups else None,
         WARPGROUPS=int(warpgroups),
         ROWS=tile.rows,
@@ -146,11 +146,11 @@ def run(
     if parts > 1:
         shared = [lowering.allocate((parts, tiles, tile.rows, tile.columns), I32), View.of(np.zeros(tiles, I32))]
     read = [a, codes, scale if weights.block else None, offset, intercept, units, *(shared or (None, None))]
-    arguments = [sizes, *((view or codes).buffer for view in read), *epilogue.arguments]
-    amount = work.of(then.exprs, out.shape, planes * depth // _SPEED) + matrices * depth * n.extent
+    arguments = [sizes, *((view or codes).buffer for view in read), *finish.arguments]
+    amount = work.of(epilogue.exprs, out.shape, planes * depth // _SPEED) + matrices * depth * n.extent
     # A launch that stopped between slices would leave its counts unfinished.
     launch = Work(program, tiles * parts, tile.columns * (1 + warpgroups), amount, divisible=parts == 1)
-    lowering.run(op, variant, launch, arguments, [*then.outputs, *shared])
+    lowering.run(op, variant, launch, arguments, [*epilogue.outputs, *shared])
 
 
 def in_place(a: View, matrices: int) -> View | None:

@@ -80,9 +80,9 @@ def test_constant_nodes_transposes_and_branches(load):
         helper.make_node("Constant", [], ["s"], value_floats=[1.0, 2.0, 4.0]),
         helper.make_node("Constant", [], ["yes"], value=from_array(np.array(True))),
     ]
-    then = graph([node("Transpose", "w", "t"), node("DequantizeLinear", "t s", "a")], {}, outputs="a")
+    epilogue = graph([node("Transpose", "w", "t"), node("DequantizeLinear", "t s", "a")], {}, outputs="a")
     other = graph([node("DequantizeLinear", "v k", "b")], {"v": np.int8([[3]]), "k": np.float32(2)}, outputs="b")
-    built = model([*nodes, node("If", "yes", then_branch=then, else_branch=other)], {})
+    built = model([*nodes, node("If", "yes", then_branch=epilogue, else_branch=other)], {})
     loaded = load(built)
     assert list(loaded) == ["w", "v"] and loaded["w"].qtype.axis == 0 and loaded["v"][0, 0] == 6
     np.testing.assert_array_equal(loaded["w"].dequantize().T, run(built))

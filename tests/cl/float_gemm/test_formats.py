@@ -45,10 +45,10 @@ def devices_with(feature):
 cpu, hopper = devices_with("pocl"), devices_with("wgmma")
 
 
-def weights(rng, fields, depth, columns, is_down=True, batch=()):
-    shape, summed = ((*batch, columns, depth), -1) if is_down else ((*batch, depth, columns), -2)
+def weights(rng, fields, depth, columns, is_k_contiguous=True, batch=()):
+    shape, summed = ((*batch, columns, depth), -1) if is_k_contiguous else ((*batch, depth, columns), -2)
     q, x = drawn(rng, shape=shape, axis=summed if "block_size" in fields else -3 - summed, **fields)
-    return (q.mT, x.mT) if is_down else (q, x)
+    return (q.mT, x.mT) if is_k_contiguous else (q, x)
 
 
 def check(variant, a, b, expected, share, **options):
@@ -67,10 +67,10 @@ def test_few_rows_on_a_cpu(cpu, monkeypatch, kind):
     assert guards.are_whole()
 
 
-@pytest.mark.parametrize(("variant", "kind", "is_down"), [("panels", "q5_0", True), ("thin", "e4m3", False)])
-def test_any_format_on_a_cpu(cpu, variant, kind, is_down):
+@pytest.mark.parametrize(("variant", "kind", "is_k_contiguous"), [("panels", "q5_0", True), ("thin", "e4m3", False)])
+def test_any_format_on_a_cpu(cpu, variant, kind, is_k_contiguous):
     rng = np.random.default_rng(0)
-    (q, w), x = weights(rng, ON_TENSOR_CORES[kind], 301, 83, is_down), rng.normal(size=(21, 301)).astype(F32)
+    (q, w), x = weights(rng, ON_TENSOR_CORES[kind], 301, 83, is_k_contiguous), rng.normal(size=(21, 301)).astype(F32)
     check(variant, x, q, x.astype(float) @ w, 3e-6)
 
 
@@ -80,12 +80,12 @@ def test_odd_widths_are_exact(device):
     assert np.array_equal((a @ b).codes, (a.codes.astype(int) - a.offset) @ (b.codes.astype(int) - b.offset))
 
 
-@pytest.mark.parametrize("is_down", [False, True], ids=["across", "down"])
+@pytest.mark.parametrize("is_k_contiguous", [False, True], ids=["across", "down"])
 @pytest.mark.parametrize("kind", ON_TENSOR_CORES)
-def test_tensor_cores(hopper, monkeypatch, kind, is_down):
+def test_tensor_cores(hopper, monkeypatch, kind, is_k_contiguous):
     guards, rng = Guards(hopper, monkeypatch), np.random.default_rng(0)
     for rows, depth, columns, storage in [(3, 1024, 256, None), (13, 301, 83, "float16"), (150, 2112, 352, "float16")]:
-        (q, w), x = weights(rng, ON_TENSOR_CORES[kind], depth, columns, is_down), rng.normal(size=(rows, depth))
+        (q, w), x = weights(rng, ON_TENSOR_CORES[kind], depth, columns, is_k_contiguous), rng.normal(size=(rows, depth))
         x = qa.quantize(x, storage) if storage else x.astype(F32)
         is_half = rows > 64 or kind == "nf4"
         options = {"precision": "half"} if is_half else {}
@@ -118,13 +118,13 @@ def test_every_float8_code_on_tensor_cores(hopper, storage):
         assert np.array_equal(found[finite], expected[finite]) and not np.isfinite(found[~finite]).any()
 
 
-@pytest.mark.parametrize("is_down", [False, True], ids=["across", "down"])
+@pytest.mark.parametrize("is_k_contiguous", [False, True], ids=["across", "down"])
 @pytest.mark.parametrize(("left", "right"), [("e4m3fn", "e4m3fn"), ("e5m2", "e4m3fn"), ("e4m3fn", "e5m2")])
-def test_float8_times_float8(hopper, monkeypatch, left, right, is_down):
+def test_float8_times_float8(hopper, monkeypatch, left, right, is_k_contiguous):
     guards, rng = Guards(hopper, monkeypatch), np.random.default_rng(0)
     for batch, rows, depth, columns in [((), 1, 7, 2), ((3,), 131, 1501, 83), ((), 1700, 2176, 1900)]:
         a, x = drawn(rng, f"float8_{left}", (*batch, rows, depth), -2)
-        q, w = weights(rng, {"storage": f"float8_{right}"}, depth, columns, is_down, batch)
+        q, w = weights(rng, {"storage": f"float8_{right}"}, depth, columns, is_k_contiguous, batch)
         check("float8", a, q, x.astype(float) @ w, 1e-3)
     assert guards.are_whole()
 

@@ -28,14 +28,14 @@ def draw_shape(rng):
 
 
 def draw_weights(rng, storage, batch, depth, columns, skipped, block_size):
-    is_down = pick(rng, False, True)
-    shape = (*batch, columns + skipped, depth) if is_down else (*batch, depth, columns + skipped)
+    is_k_contiguous = pick(rng, False, True)
+    shape = (*batch, columns + skipped, depth) if is_k_contiguous else (*batch, depth, columns + skipped)
     if "float" in storage:
         w = untraced(lambda: qa.quantize(rng.normal(size=shape), storage))
     else:
-        axis = len(batch) + int(is_down == bool(block_size))
+        axis = len(batch) + int(is_k_contiguous == bool(block_size))
         w = random_qarray(rng, storage, shape, axis, block_size, pick(rng, False, True))
-    return (w.mT if is_down else w)[..., skipped:]
+    return (w.mT if is_k_contiguous else w)[..., skipped:]
 
 
 def real(x):
