@@ -14,7 +14,7 @@ from .._ir.buffer import Buffer
 from .._ir.fusion import fusing, memory
 from .._ir.graph import New
 from .._ir.plan import Allocate, Builder, Derive, Launch, Lowering, Placeholder, Run, picker
-from .._ir.primitives import Elementwise, Gemm, host_note
+from .._ir.primitives import Backend, Elementwise, Gemm, host_note
 from .._ir.view import View
 from .explanation import Explanation, Row
 from .recorder import Recorder
@@ -22,6 +22,7 @@ from .recorder import Recorder
 # Slots this small stay with the program. Larger ones go back to the device's pool after each call, which on a GPU
 # means setting every launch's arguments again.
 _KEPT_BYTES, _KEPT_ON_GPU = 1 << 20, 1 << 23
+_SMALL_BYTES = 1 << 18
 
 
 class Program:
@@ -43,8 +44,7 @@ class Program:
                 written.add(step.gives)
         hoisted = set(map(id, early))
         pairs = [pair for pair in pairs if id(pair[0]) not in hoisted]
-        lefts = [node.factors[0] if isinstance(node.primitive, Gemm) else None for _, node in pairs]
-        steps = memory.joined([step for step, _ in pairs if step], lefts)
+        steps = memory.joined([step for step, _ in pairs if step], [_kind(backend, node) for _, node in pairs])
         slot_of, slots = memory.shared(steps, sizes)
 
         numbers: dict[Any, int] = {place: place for place in range(self._given)}
@@ -116,6 +116,13 @@ class Program:
             raise type(error)(*error.args)
         if audit := self._audit:
             audit.counters.close((places[audit.page], places[audit.slot]), audit.notes, places[: self._given])
+
+
+def _kind(backend: Backend, node: fusing.Node) -> Any:
+    """Launches of one kind may run side by side: on a GPU all small ones, and anywhere products of one left factor."""
+    if backend.device.kind == "gpu" and node.outputs[0].nbytes <= _SMALL_BYTES:
+        return "small"
+    return node.factors[0] if isinstance(node.primitive, Gemm) else None
 
 
 def _number(value: Any, dtype: Any) -> Buffer:

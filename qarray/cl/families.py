@@ -18,7 +18,7 @@ from .streamed import exact, floats
 
 # One kernel serves both kinds of product. Only the depthwise variant goes before it.
 GEMM.variants.insert(1, exact.VARIANT)
-FLOAT_GEMM.variants[:0] = [float8.VARIANT, *floats.VARIANTS]
+FLOAT_GEMM.variants[-2:-2] = [float8.VARIANT, *floats.VARIANTS]  # before the two that take any product
 # These have one variant each, made of what the driver's trial has checked.
 MAP = Family(
     "elementwise", [Variant("portable", lambda lowering, _, op, kernel: elementwise.run(lowering, op, kernel))]

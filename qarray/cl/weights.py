@@ -46,8 +46,8 @@ class Weights(NamedTuple):
 
     @property
     def is_aligned(self) -> bool:
-        """Whether every line starts on a 16-byte boundary."""
-        return not any(at * self.bits % 128 for at in self.layout)
+        """Whether every line starts on a 16-byte boundary, and has nibbles or whole bytes."""
+        return self.bits % 4 == 0 and not any(at * self.bits % 128 for at in self.layout)
 
 
 def weights_of(

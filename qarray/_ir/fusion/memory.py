@@ -10,6 +10,7 @@ from typing import Any
 from ..plan import Derive, Launch
 
 Step = Launch | Derive
+_MOST_JOINED = 16
 
 
 def renumbered(step: Step, new: Any) -> Step:
@@ -51,15 +52,15 @@ def without_repeats(steps: Sequence[Step], private: Collection[int]) -> list[Ste
     return result
 
 
-def joined(steps: Sequence[Step], lefts: Sequence[Any]) -> list[Step]:
-    """Neighbouring products join if they have the same of the `lefts`, and none depends on another."""
+def joined(steps: Sequence[Step], kinds: Sequence[Any]) -> list[Step]:
+    """Neighbouring launches join if they have the same of the `kinds`, other than None, and none depends on another."""
     result, group = list(steps), list[Launch]()
     for i, step in enumerate(steps):
-        if not isinstance(step, Launch) or lefts[i] is None:
+        if not isinstance(step, Launch) or kinds[i] is None:
             group = []
             continue
         clashes = any({*step.writes} & {*other.takes} or {*other.writes} & {*step.takes} for other in group)
-        if group and lefts[i] == lefts[i - 1] and not clashes:
+        if group and kinds[i] == kinds[i - 1] and len(group) < _MOST_JOINED and not clashes:
             result[i] = dataclasses.replace(step, joins=True)
         else:
             group = []

@@ -25,7 +25,7 @@ _LONGEST_SPAN, _MOST_PARTS = 2048, 256
 def _few(lowering: Lowering, chosen: Choice, op: str, attention: Attention) -> None:
     tuning, (matrices, rows, keys, depth, width) = lowering.tuning, attention.sizes
     team = _WARP if "mma" in lowering.features else 1
-    lanes, least, group = (16, 64, 1) if tuning.group == 1 else (4, 4, _GROUP if team > 1 else min(tuning.group, 64))
+    lanes, least, group = (16, 64, 1) if tuning.group == 1 else (4, 4, min(tuning.group, 256 if team > 1 else 64))
     blocks = -(-rows // _FEW_ROWS)
     tasks, wanted = matrices * blocks, tuning.units * (2 if group == 1 else 512 // team)
     parts = max(min(-(-wanted // tasks), keys // (2 * least), _MOST_PARTS), -(-keys // _LONGEST_SPAN))
@@ -45,7 +45,7 @@ def _few(lowering: Lowering, chosen: Choice, op: str, attention: Attention) -> N
         fixed = {"HAS_BIAS": 0, "CAUSAL": 0, "LEAST_SPAN": least, "TEAM": team, "EACH": each}
         program = writer.program("join_parts", files, (finish.function,), None, (), **fixed)
         groups = -(-matrices * rows * vectors * team // (each * group))
-        launch = Work(program, groups, group, work.of(epilogue.exprs, stored.shape))
+        launch = Work(program, groups, group, work.of(epilogue.exprs, stored.shape), merges=True)
         lowering.run(op, "few", launch, [sizes, stored.buffer, *finish.arguments], epilogue.outputs)
 
 
@@ -110,7 +110,8 @@ def _run(
         **{"LEAST_SPAN": 1, "TEAM": 1, **defines},
     )
     amount = matrices * rows * keys * (depth + width + 16) // (16 if variant == "tensor" else 1)
-    lowering.run(op, variant, Work(program, groups, group, amount), arguments, attention.epilogue.outputs)
+    launch = Work(program, groups, group, amount, merges=variant == "few")
+    lowering.run(op, variant, launch, arguments, attention.epilogue.outputs)
     return sizes
 
 

@@ -68,7 +68,8 @@ def _plan(tuning: Tuning, exprs: tuple[Expr, ...], operands: Slots) -> tuple[Wor
         (0, tuning.ahead) if tuning.span or column.extent > 4 * tuning.ahead else (-(-tuning.ahead // column.extent), 0)
     )
     sizes = geometry.struct_of(row_count, column.extent, rows_each, span, spans, *ahead)
-    return Work(program, -(-items // tuning.group), tuning.group, work.of(exprs, shape)), bound, sizes
+    launch = Work(program, -(-items // tuning.group), tuning.group, work.of(exprs, shape), merges=True)
+    return launch, bound, sizes
 
 
 def converted(lowering: Lowering, dtype: DType, view: View) -> View:

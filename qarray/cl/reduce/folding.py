@@ -174,9 +174,8 @@ def _plan(
     tasks = -(-kept_rows // kept_each) * row_parts * spans
     amount = work.of((*(fold.expr for fold in every_fold), *later_exprs * spreads), shape)
     sizes = geometry.struct_of(kept_rows, folded_rows, column.extent, cut.rows, row_parts, cut.span, spans, kept_each)
-    return _Plan(
-        Work(program, -(-tasks * cut.team // group), group, amount), sizes, tuple(bounds), epilogue, parts, order
-    )
+    launch = Work(program, -(-tasks * cut.team // group), group, amount, merges=True)
+    return _Plan(launch, sizes, tuple(bounds), epilogue, parts, order)
 
 
 def _listed(number: int, fold: Fold) -> str:

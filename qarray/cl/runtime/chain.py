@@ -15,15 +15,14 @@ import pyopencl as cl
 from ..._ir.buffer import Element
 from ..codegen.geometry import Struct
 from . import team
-from .lowering import Pointer
+from .lowering import Pointer, Work
 
 
 class Link(NamedTuple):
     """A compiled launch. Its arguments number their buffers as `takes` does; `joins` is as in `plan.Launch`."""
 
     kernel: Any
-    groups: int
-    group: int
+    work: Work
     args: Sequence[Any]
     takes: Sequence[int]
     joins: bool
@@ -59,7 +58,7 @@ class Direct(Chain):
             tails = [b"" if type(x) is Pointer else x.rest if type(x) is Struct else x for x in link.args]
             heads = [self.entries(link, arg) for arg in link.args]
             sizes = [8 * len(head) + len(tail) for head, tail in zip(heads, tails)]
-            jobs += link.kernel.job(link.groups, sizes, link.joins)
+            jobs += link.kernel.job(link.work.groups, sizes, link.joins)
             for head, tail in zip(heads, tails):
                 changes += [(len(jobs) // 8 + i, entry) for i, entry in enumerate(head)]
                 jobs += bytes(8 * len(head)) + tail
@@ -74,6 +73,7 @@ class Queued(Chain):
     """For a driver's queue. Each launch has a kernel object of its own, which keeps the arguments that it was given."""
 
     def __init__(self, links: Sequence[Link], queue: Any) -> None:
+        links = [x._replace(kernel=cl.Kernel(x.kernel.program, x.kernel.function_name)) for x in links]
         super().__init__(links)
         self._table: list[Any] = [None] * len(self._entries)
         self._users: list[list[tuple[Any, int, Any, list[int]]]] = [[] for _ in self._table]
@@ -105,12 +105,13 @@ class Enqueue(NamedTuple):
 
 
 def _launch(queue: Any, link: Link) -> Enqueue:
-    items, function = link.groups * link.group, _enqueue_function()
-    usual = functools.partial(cl.enqueue_nd_range_kernel, queue, link.kernel, (items,), (link.group,))
+    group, function = link.work.group, _enqueue_function()
+    items = link.work.groups * group
+    usual = functools.partial(cl.enqueue_nd_range_kernel, queue, link.kernel, (items,), (group,))
     if function is None:
         return Enqueue(lambda: cl.status_code.INVALID_OPERATION, usual)
     handles = (ctypes.c_void_p(x.int_ptr) for x in (queue, link.kernel))
-    sizes = (ctypes.byref(ctypes.c_size_t(n)) for n in (items, link.group))
+    sizes = (ctypes.byref(ctypes.c_size_t(n)) for n in (items, group))
     return Enqueue(functools.partial(function, *handles, 1, None, *sizes, 0, None, None), usual)
 
 

@@ -13,14 +13,29 @@ from ..codegen.writer import Program
 from ..tuning import Tuning
 
 
+class Stream(NamedTuple):
+    """Work-group `i` reads the `step` bytes from `start + i * step` of that argument's buffer, up to `end`."""
+
+    argument: int
+    start: int
+    step: int
+    end: int
+
+
 class Work(NamedTuple):
-    """`amount` is as `_ir/work.py` counts it. Work that is not `divisible` is never cut into slices."""
+    """`amount` is as `_ir/work.py` counts it. Work that is not `divisible` is never cut into slices.
+
+    Work that `merges` may share a launch with its neighbours; see `persistent.cl`. In its kernel, no work-item returns
+    while another of its group has a barrier ahead, or another of its warp a shuffle.
+    """
 
     program: Program
     groups: int
     group: int
     amount: int
     divisible: bool = True
+    merges: bool = False
+    stream: Stream | None = None
 
 
 class Pointer(NamedTuple):

@@ -57,16 +57,20 @@ class Programs:
         else:
             with self._lock, warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # drivers log harmless lines, and pyopencl makes warnings of them
-                if key not in self.built:
-                    if len(self.built) >= _MOST_PROGRAMS:
-                        del self.built[next(iter(self.built))]
-                    self.built[key] = Task(lambda: self._compiled(program, group, sizes, direct))
-                found = self.built[key].result()
+                found = self.started(program, group, sizes, direct).result()
         if not isinstance(found, Exception):
             return found
         if not isinstance(found, BuildError):  # it may pass
             self.built.pop(key, None)
         raise found.with_traceback(None)
+
+    def started(self, program: Program, group: int, sizes: Sequence[int | None], direct: bool = False) -> Task[Any]:
+        """Its result is the kernel, or the error."""
+        if (task := self.built.get((program, group))) is None:
+            if len(self.built) >= _MOST_PROGRAMS:
+                self.built.pop(next(iter(self.built)), None)
+            task = self.built[program, group] = Task(lambda: self._compiled(program, group, sizes, direct))
+        return task
 
     def wait(self) -> None:
         """Before the process ends: it aborts if a compiler returns while Python shuts down, or is unloaded as it runs.

@@ -5,8 +5,9 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import itertools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from .. import tuning
 from ..codegen.geometry import Struct
 from ..drivers import threads
 from ..drivers.hardware import Hardware
-from . import chain, pinned, team
+from . import chain, persistent, pinned, team
 from .counters import SaturationCounters
 from .lowering import Kernel, Pointer, Work
 from .pool import Pool
@@ -219,18 +220,17 @@ class Runtime:
         work, (kernel, args, _, spilled) = launch.kernel.work, self._compiled(launch.kernel)
         if spilled or self._groups_in_slice(work) < work.groups:
             return None, 0
-        return chain.Link(kernel, work.groups, work.group, args, launch.takes, launch.joins), work.amount
+        return chain.Link(kernel, work, args, launch.takes, launch.joins), work.amount
 
     def _chain(self, launches: Sequence[Launch], links: list[chain.Link], work: int) -> Run:
         ready: chain.Direct | chain.Queued
-        if type(links[0].kernel) is team.Compiled:
-            ready = chain.Direct(links)
-        else:
-            own = [x._replace(kernel=cl.Kernel(x.kernel.program, x.kernel.function_name)) for x in links]
-            ready = chain.Queued(own, self._queue)
+        ready = chain.Direct(links) if type(links[0].kernel) is team.Compiled else chain.Queued(links, self._queue)
         pointers, written, in_flight = picker(ready.pointers), picker(ready.written), self._in_flight
+        better = self._merged(links) if "mma" in self.features else iter(())
 
         def run(places: Sequence[Buffer]) -> None:
+            nonlocal ready
+            ready = next(better, None) or ready
             if tracing.active.get():
                 for launch in launches:
                     launch.run_on(places)
@@ -252,6 +252,17 @@ class Runtime:
                 counted.update((launch.op, self.device, launch.variant) for launch in launches)
 
         return run
+
+    def _merged(self, links: list[chain.Link]) -> Iterator[chain.Queued | None]:
+        """A step for each replay. Once those recur, the links are compiled as few launches, while the replays go on."""
+        yield from itertools.repeat(None, persistent.HOT // len(links))
+        merger = persistent.Merger(links, self.tuning.units)
+        if merger.program is not None:
+            task = self.programs.started(merger.program, persistent.GROUP, persistent.SIZES)
+            while not task.done:
+                yield None
+            if not isinstance(kernel := task.result(), Exception):
+                yield chain.Queued(merger.merged(kernel, self._in_memory), self._queue)
 
     def _claimed(self, buffer: Buffer) -> Any:
         handle, buffer.home = buffer.on(self), buffer.home or self
@@ -297,7 +308,7 @@ class Runtime:
                 self._in_flight.append((kernel, values))
 
     def _in_memory(self, struct: bytes) -> Any:
-        flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
+        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
         return self._pool.patiently(lambda: cl.Buffer(self._context, flags, hostbuf=struct), "a kernel's arguments")
 
     def _at_exit(self) -> None:

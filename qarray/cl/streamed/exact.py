@@ -1,4 +1,4 @@
-"""The exact product of bytes with 4- or 8-bit weights, which are never packed."""
+"""The exact product of bytes with weights of 2 to 8 bits, which are never packed."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def _weights(product: Product) -> Weights | None:
 
 def accepts(gemm: Any) -> bool:
     product: Product = gemm.product
-    is_simple = product.depth_axes == 1 and product.acc.dtype == I32 and bits_of(product.b.dtype) % 4 == 0
+    is_simple = product.depth_axes == 1 and product.acc.dtype == I32 and bits_of(product.b.dtype) > 1
     return is_simple and _weights(product) is not None
 
 

@@ -12,7 +12,7 @@ from ..._formats import integers, scales
 from ..._formats.codebooks import Codebook, Minifloat
 from ..._formats.format import Format
 from ..._ir import expr as e
-from ..._ir.elements import BFLOAT, HALF, INT4, UINT4, bits_of, narrowed, on_host
+from ..._ir.elements import BFLOAT, HALF, narrowed
 from ..._ir.expr import F32, DType, Expr
 from ..._ir.primitives import Elementwise, FloatProduct, Fold
 from ..._ir.view import View
@@ -104,12 +104,8 @@ def _lower(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
 
 
 def _readable(lowering: Lowering, product: FloatProduct) -> FloatProduct:
-    """With codes of 4 or 8 bits, made for this call, and with scales and intercepts in float32, which are kept."""
+    """With scales and intercepts in float32, which are kept."""
     inputs = dict(product.inputs)
-    codes = inputs["b"]
-    if (bits := bits_of(codes.dtype)) % 4:
-        wider = on_host(codes.dtype) if bits > 4 else INT4 if on_host(codes.dtype).kind == "i" else UINT4
-        inputs["b"] = elementwise.converted(lowering, wider, codes)
     for name in ("b_scale", "b_intercept"):
         if (narrow := inputs.get(name)) is not None and narrow.dtype != F32:
             wide = lowering.derived(elementwise.converted, (F32,), narrow.stored())

@@ -35,9 +35,14 @@ class Tile(NamedTuple):
     resident: int
 
 
+def _bits(weights: Weights) -> int:
+    """Of a code in local memory."""
+    return -(-weights.bits // 4) * 4
+
+
 def _bytes(weights: Weights, rows: int, columns: int, step: int, row_bytes: int) -> tuple[int, int]:
     """Of a stage and of its parameters; see `staging.cl` and `weights.cl`."""
-    stage = rows * step * row_bytes + columns * step * weights.bits // 8
+    stage = rows * step * row_bytes + columns * step * _bits(weights) // 8
     stage += 0 if weights.is_aligned else 16 * (columns if weights.is_k_contiguous else step)
     runs = step // math.gcd(step, weights.block) if weights.block else 0
     return stage, (3 if weights.intercept else 2 if weights.offset else 1) * runs * 4 * (columns + 8)
@@ -52,7 +57,7 @@ def _tile(weights: Weights, a: View, warpgroups: bool) -> Tile:
         return Tile(tile_m, tile_n, step, min((hopper.LOCAL_BYTES // resident - 2048) // each, 8), resident)
     tile_m = even(rows, 64, 8)
     tile_m = tile_m if tile_m <= 32 else -(-tile_m // 16) * 16
-    if weights.bits == 4 and tile_m * row_bytes <= 32 and not (weights.intercept and weights.block % 32):
+    if _bits(weights) == 4 and tile_m * row_bytes <= 32 and not (weights.intercept and weights.block % 32):
         step = 128
     while True:
         stage, parameters = _bytes(weights, tile_m, 128, step, row_bytes)
@@ -124,7 +129,8 @@ def run(
         A_SIGNED=int(a.dtype == np.int8),
         BFLOAT=int(a.dtype == np.uint16),
         PLANES=planes,
-        BITS=weights.bits,
+        BITS=_bits(weights),
+        PACKED_BITS=weights.bits,
         SIGNED=int(on_host(codes.dtype).kind == "i"),
         K_CONTIGUOUS=int(weights.is_k_contiguous),
         ALIGNED=int(weights.is_aligned),

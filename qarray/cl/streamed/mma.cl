@@ -76,7 +76,7 @@ INLINE void multiply_task(SUM sums[2][ROWS / 2], uint base, const Sizes s, const
         const uint stage = base + now * STAGE_BYTES;
         const uint parameters = base + STAGES * STAGE_BYTES + (uint)k / STEP % 2 * PARAMETER_BYTES;
         if (BLOCK) store_parameters(parameters, &waiting), fetch_parameters(&waiting, s, task, k + STEP);
-        await(stage, source, STAGES - 2);
+        await(stage, s, source, k, STAGES - 2);
         meet();
         fetch(base + (now ? now - 1 : STAGES - 1) * STAGE_BYTES, s, task, source, k + (STAGES - 1) * STEP);
         UNROLL for (int span = 0; span < STEP; span += SPAN)

@@ -6,6 +6,7 @@
 //
 // Copies move whole 16-byte pieces. Unless the weights are ALIGNED, a line is copied from the boundary before its
 // start, with one further piece, and is shifted into place once it has come. What lies past the depth comes as zeros.
+// Codes that have fewer PACKED_BITS than BITS come that way too, and are widened as they are shifted.
 
 typedef struct {
     long a_start, a_step, a_plane, a_pitch;  // in pieces; a step leads to the next matrix
@@ -26,6 +27,7 @@ typedef struct { long matrix, row, column, first; int height, width, length; uin
 #define LINE ((K_CONTIGUOUS ? STEP : GROUP) * BITS / 8)
 #define LINES (K_CONTIGUOUS ? GROUP : STEP)
 #define PIECES (LINE / 16)
+#define WIDENS (PACKED_BITS < BITS)
 #define WEIGHTS_AT (SLABS * SLAB_BYTES)
 #define FURTHER_AT (WEIGHTS_AT + LINES * LINE)
 #define STAGE_BYTES (FURTHER_AT + (ALIGNED ? 0 : LINES * 16))
@@ -42,6 +44,12 @@ INLINE uint4 load_piece(uint address) {
     uint x, y, z, w;
     asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "r"(address));
     return (uint4)(x, y, z, w);
+}
+
+INLINE uint load_word(uint address) {
+    uint x;
+    asm volatile("ld.shared.b32 %0, [%1];" : "=r"(x) : "r"(address));
+    return x;
 }
 
 INLINE void store_word(uint address, uint x) { asm volatile("st.shared.b32 [%0], %1;" :: "r"(address), "r"(x)); }
@@ -78,7 +86,7 @@ typedef struct {
 } Source;
 
 INLINE long bit_of(const Sizes s, const Task task, int corner, int place) {
-    return corner + (K_CONTIGUOUS ? min(line_at(place), task.width - 1) : line_at(place)) * s.pitch * BITS;
+    return corner + (K_CONTIGUOUS ? min(line_at(place), task.width - 1) : line_at(place)) * s.pitch * PACKED_BITS;
 }
 
 // Where the depth goes on past the stage.
@@ -92,7 +100,7 @@ INLINE Source source_of(const Sizes s, const Task task, global const uint4 *a, g
     Source source;
     source.rows = a + s.a_start + task.matrix * s.a_step + (task.row + ME / 8) * s.a_pitch
                 + task.first * ROW_BYTES / 16 + ME % 8;
-    source.weights = codes + (corner * BITS >> 7), source.corner = ALIGNED ? 0 : corner * BITS & 127;
+    source.weights = codes + (corner * PACKED_BITS >> 7), source.corner = ALIGNED ? 0 : corner * PACKED_BITS & 127;
     UNROLL for (int i = 0; i < COPIES; i++) {
         const long bit = bit_of(s, task, source.corner, PLACE(i));
         source.pieces[i] = piece_of(task, bit, ME % PIECES), source.shifts[i] = bit;
@@ -124,19 +132,28 @@ INLINE void fetch_rows(uint stage, const Sizes s, const Task task, const Source 
     else if (rest > 0) EACH_ROW(ROLLED) copy_end(ROW_PIECE, rest - 128 * slab - 16 * piece);
 }
 
+#if WIDENS
+#define EACH_COPY UNROLL
+#else
+#define EACH_COPY ROLLED
+#endif
+
+// From the first stage to the one at `k`.
+INLINE long moved_bits(const Sizes s, int k) { return (uint)k / STEP * (K_CONTIGUOUS ? 1 : s.pitch) * (STEP * PACKED_BITS); }
+
 INLINE void fetch_weights(uint stage, const Sizes s, const Task task, const Source source, int k) {
     const int rest = task.length - k;
-    global const uint4 *from =
-        source.weights + (uint)k / STEP * (K_CONTIGUOUS ? PIECES : s.pitch * (STEP * BITS / 128));
-    if (rest >= STEP) {
+    global const uint4 *from = source.weights + (moved_bits(s, k) >> 7);
+    if (rest >= STEP && !WIDENS) {
         UNROLL for (int i = 0; i < COPIES; i++)
             copy_piece(stage + piece_at(PLACE(i), ME % PIECES), pieces_on(from, source.pieces[i]), true);
         if (!ALIGNED) copy_piece(stage + FURTHER_AT + 16 * FURTHER_PLACE, pieces_on(from, source.further), HAS_FURTHER);
     } else if (rest > 0) {
-        ROLLED for (int i = 0; i < COPIES + !ALIGNED; i++) {
+        EACH_COPY for (int i = 0; i < COPIES + !ALIGNED; i++) {
             const int place = i < COPIES ? PLACE(i) : FURTHER_PLACE, piece = i < COPIES ? ME % PIECES : PIECES;
-            const long bit = bit_of(s, task, source.corner, place);
-            const int bytes = (((int)bit & 127) + (K_CONTIGUOUS ? rest : task.width) * BITS + 7) / 8 - 16 * piece;
+            const long bit = bit_of(s, task, source.corner + (moved_bits(s, k) & 127), place);
+            const int codes = K_CONTIGUOUS ? min(rest, STEP) : task.width;
+            const int bytes = (((int)bit & 127) + codes * PACKED_BITS + 7) / 8 - 16 * piece;
             copy_end(stage + (i < COPIES ? piece_at(place, piece) : FURTHER_AT + 16 * place), from + (bit >> 7) + piece,
                      i < COPIES || HAS_FURTHER, K_CONTIGUOUS || line_at(place) < rest ? bytes : 0);
         }
@@ -155,25 +172,54 @@ INLINE uint either(uint condition, uint yes, uint no) {
     return no;
 }
 
+INLINE uint funnel(uint low, uint high, uint shift) {
+    asm("shf.r.wrap.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(shift));
+    return low;
+}
+
+// The codes at the bottom of `x`, each in BITS bits of its own. They move apart by halves.
+INLINE uint widened(uint x) {
+    UNROLL for (int n = 16 / BITS; n > 0; n /= 2) {
+        const uint mask = ((1u << n * PACKED_BITS) - 1) * (uint)(0xffffffffUL / ((1UL << 2 * n * BITS) - 1));
+        x = (x & mask) | (x << n * (BITS - PACKED_BITS) & mask << n * BITS);
+    }
+    const uint signs = x & 0xffffffffu / ((1 << BITS) - 1) << (PACKED_BITS - 1);
+    return SIGNED ? x + signs * ((2 << (BITS - PACKED_BITS)) - 2) : x;
+}
+
+// Where that piece of a line lies, or the further one.
+#define PIECE_OF_LINE(i, piece) (stage + ((piece) < PIECES ? piece_at(PLACE(i), piece) : FURTHER_AT + 16 * PLACE(i)))
+
 // One warp has copied all the pieces of a line, so no barrier is needed.
-INLINE void align_weights(uint stage, const Source source) {
+INLINE void align_weights(uint stage, const Sizes s, const Source source, int k) {
     PTX("bar.warp.sync -1;");
     UNROLL for (int i = 0; i < COPIES; i++) {
-        const uint at = stage + piece_at(PLACE(i), ME % PIECES), next = ME % PIECES + 1, shift = source.shifts[i];
-        const uint4 x = load_piece(at);
-        const uint4 y = load_piece(stage + (next < PIECES ? piece_at(PLACE(i), next) : FURTHER_AT + 16 * PLACE(i)));
+        const uint at = stage + piece_at(PLACE(i), ME % PIECES);
+#if WIDENS
+        const uint shift = ((source.shifts[i] + (uint)moved_bits(s, k)) & 127) + ME % PIECES * (128 / BITS * PACKED_BITS);
+        uint x[5], w[4];
+        UNROLL for (uint j = 0; j < 5; j++) {
+            const uint word = shift / 32 + min(j, (uint)CEIL_DIV(4 * PACKED_BITS, BITS));
+            x[j] = load_word(PIECE_OF_LINE(i, word / 4) + word % 4 * 4);
+        }
+        UNROLL for (int j = 0; j < 4; j++) x[j] = funnel(x[j], x[j + 1], shift);
+        UNROLL for (int j = 0, bit = 0; j < 4; j++, bit += 32 / BITS * PACKED_BITS)
+            w[j] = widened(funnel(x[bit / 32], x[bit / 32 + 1], bit));
+#else
+        const uint shift = source.shifts[i];
+        const uint4 x = load_piece(at), y = load_piece(PIECE_OF_LINE(i, ME % PIECES + 1));
         uint w[8] = {x.x, x.y, x.z, x.w, y.x, y.y, y.z, y.w};
         UNROLL for (int j = 0; j < 6; j++) w[j] = either(shift & 64, w[j + 2], w[j]);
         UNROLL for (int j = 0; j < 5; j++) w[j] = either(shift & 32, w[j + 1], w[j]);
-        UNROLL for (int j = 0; j < 4; j++)
-            asm("shf.r.wrap.b32 %0, %0, %1, %2;" : "+r"(w[j]) : "r"(w[j + 1]), "r"(shift));
+        UNROLL for (int j = 0; j < 4; j++) w[j] = funnel(w[j], w[j + 1], shift);
+#endif
         PTX("bar.warp.sync -1;");
         asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
                      :: "r"(at), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]) : "memory");
     }
 }
 
-// Waits for this thread's part of the stage, after which it has fetched so many `more`.
-#define await(stage, source, more)                                   \
+// Waits for this thread's part of the stage at `k`, after which it has fetched so many `more`.
+#define await(stage, s, source, k, more)                             \
     asm volatile("cp.async.wait_group %0;" :: "n"(more) : "memory"); \
-    if (!ALIGNED) align_weights(stage, source)
+    if (!ALIGNED) align_weights(stage, s, source, k)

@@ -67,7 +67,7 @@ INLINE void produce(uint base, const Sizes s, const Task task, const Factors f) 
     if (BLOCK) find_parameters(&waiting, s, task, f), fetch_parameters(&waiting, s, task, 0);
     Turn now = {0, 0}, later = {LEAD, 1};
     ROLLED for (int k = 0; k < task.length; k += STEP, now = next_turn(now), later = next_turn(later)) {
-        await(base + now.stage * STAGE_BYTES, source, LEAD - 1);
+        await(base + now.stage * STAGE_BYTES, s, source, k, LEAD - 1);
         if (BLOCK) store_parameters(PARAMETERS(now.stage), &waiting);
         PTX("fence.proxy.async.shared::cta;");
         arrive_if(FULL(now.stage), true);

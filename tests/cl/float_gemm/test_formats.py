@@ -26,6 +26,7 @@ ON_TENSOR_CORES = WEIGHTS | {
     "int8_shifted": {"storage": "int8", "block_size": 48, "offsets": False, "intercept": True},
     "uint8_shifted": {"storage": "uint8", "intercept": True},
     "q4_0": {"storage": "uint4", "block_size": 32, **HALF},
+    "int7": {"storage": "int7", "block_size": 64},
     "mxfp4": {"storage": "float4_e2m1fn", "block_size": 32, "scale_dtype": "float8_e8m0fnu"},
     "nf4": {"storage": "nf4", "block_size": 64, "scale_dtype": "bfloat16"},
     "e4m3": {"storage": "float8_e4m3fn"},
@@ -64,6 +65,20 @@ def test_few_rows_on_a_cpu(cpu, monkeypatch, kind):
     for depth, columns in [(264, 37), (576, 300), (4504, 19)]:
         (q, w), x = weights(rng, WEIGHTS[kind], depth, columns), rng.normal(size=(rows, depth)).astype(F32)
         check("nibbles", x, q, x.astype(float) @ w, 3e-6)
+    assert guards.are_whole()
+
+
+INTEGERS = {name: x for name, x in ON_TENSOR_CORES.items() if "table" not in x and "int" in x["storage"]}
+INTEGERS |= {"int2": {"storage": "int2", "block_size": 64}, "int4": {"storage": "int4"}, "int8": {"storage": "int8"}}
+
+
+@pytest.mark.parametrize("kind", INTEGERS)
+def test_a_row_or_two_from_whole_words(opencl, monkeypatch, kind):
+    guards, rng = Guards(opencl, monkeypatch), np.random.default_rng(0)
+    for rows, depth, columns, storage in [(1, 4512, 1037, "float16"), (2, 96, 5, None), (2, 1056, 304, "int8")]:
+        (q, w), x = weights(rng, INTEGERS[kind], depth, columns + 3), rng.normal(size=(rows, depth)).astype(F32)
+        x = qa.quantize(x, storage) if storage and (storage != "int8" or "block_size" in INTEGERS[kind]) else x
+        check("gemv", x, q[:, 3:], np.asarray(x, float) @ w[:, 3:], 3e-6)
     assert guards.are_whole()
 
 

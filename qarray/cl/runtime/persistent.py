@@ -1,0 +1,126 @@
+"""Makes one launch of many small ones on an NVIDIA GPU, which has no command buffers; see `persistent.cl`."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..codegen import geometry, writer
+from ..codegen.geometry import Struct
+from . import ptx
+from .chain import Chain, Link
+from .lowering import Pointer
+
+# A chain is merged once it has made this many launches.
+HOT = 2048
+GROUP, _RESIDENT = 256, 2
+_NUMBERS, _POINTERS, _WORDS, _LOCAL_BYTES = 64, 256, 512, 1 << 15
+_LEAST_LINKS, _MOST_MEMBERS = 4, 32
+# A task's start and end take a microsecond or two, which only so many rounds of brief tasks can afford.
+_MOST_ROUNDS = 2
+# Of 128 bytes. What all the groups fetch ahead must stay in the cache.
+_MOST_LINES = 1024
+_COUNTER_BYTES = 4 * 129
+SIZES = (8, 8 * (_NUMBERS + 1), *[None] * (3 + _POINTERS))
+
+
+class Merger:
+    """`program` runs the members, if any of the links are worth merging."""
+
+    def __init__(self, links: Sequence[Link], units: int) -> None:
+        self._links, self._groups = links, _RESIDENT * units
+        member = functools.cache(lambda kernel, group: ptx.member(kernel.program.binaries[0], group))
+        found = [member(x.kernel, x.work.group) if self._may_merge(x) else None for x in links]
+        found = [x if x and x.starts[-1] <= _WORDS and x.local_bytes <= _LOCAL_BYTES else None for x in found]
+        runs = [list(run) for merges, run in itertools.groupby(found, bool) if merges]
+        members = list(dict.fromkeys(x for run in runs if len(run) >= _LEAST_LINKS for x in run if x))[:_MOST_MEMBERS]
+        self._members, self._numbers = members, [members.index(x) if x in members else None for x in found]
+        self.program = _program(tuple(members)) if members else None
+
+    def _may_merge(self, link: Link) -> bool:
+        work = link.work
+        is_few = work.stream is not None or work.groups <= _MOST_ROUNDS * self._groups
+        return work.merges and is_few and work.group <= GROUP and work.group % 32 == 0
+
+    def merged(self, kernel: Any, upload: Callable[[bytes], Any]) -> list[Link]:
+        """The links, with one of that kernel in place of each run of members."""
+        links = []
+        for run in self._runs():
+            links += [self._link(run, kernel, upload)] if len(run) >= _LEAST_LINKS else [self._links[i] for i in run]
+        return links
+
+    def _runs(self) -> Iterator[list[int]]:
+        """Neighbours that are members, as many as one table has room for; and each other link by itself."""
+        run, pointers, elements = list[int](), set[Any](), set[Any]()
+        for i, link in enumerate(self._links):
+            own = Chain([link])
+            pointers, elements = pointers | {*own.pointers}, elements | {*own.elements}
+            is_full = len(pointers) > _POINTERS or len(elements) > _NUMBERS
+            if run and (is_full or self._numbers[i] is None or self._numbers[run[-1]] is None):
+                yield run
+                run, pointers, elements = [], {*own.pointers}, {*own.elements}
+            run.append(i)
+        yield run
+
+    def _link(self, run: list[int], kernel: Any, upload: Callable[[bytes], Any]) -> Link:
+        table = Chain([self._links[i] for i in run])
+        count, tasks, records, started, after = len(table.pointers), [], [], 0, 0
+
+        def entries(link: Link, arg: Any) -> list[int]:
+            return [i + _NUMBERS if i < count else i - count for i in table.entries(link, arg)]
+
+        for i in run:
+            link, number = self._links[i], self._numbers[i]
+            assert number is not None
+            starts, stream, groups = self._members[number].starts, link.work.stream, np.arange(link.work.groups)
+            words = np.tile(np.int64([0, -1]), (starts[-1], 1))
+            for arg, start in zip(link.args, starts[:-1], strict=True):
+                head = entries(link, arg)
+                tail = np.frombuffer(b"" if type(arg) is Pointer else getattr(arg, "rest", arg), np.int64)
+                words[start:][: len(head), 1], words[start + len(head) :][: len(tail), 0] = head, tail
+            fetched: Any = 0, 0, 0
+            if stream is not None:
+                first, end = (
+                    np.minimum(stream.start + n * stream.step, stream.end) // 128 for n in (groups, groups + 1)
+                )
+                fetched = *entries(link, link.args[1 + stream.argument]), first, np.minimum(end - first, _MOST_LINES)
+            after = after if link.joins else started
+            fields = np.broadcast_arrays(sum(map(len, records)), len(words), number, groups, after, *fetched)
+            tasks.append(np.stack(fields, 1).astype(np.uint32))
+            records.append(words)
+            started += len(groups)
+
+        takes = [*table.pointers, *(place for place, _ in table.elements)]
+        elements = [(count + i, element) for i, (_, element) in enumerate(table.elements)]
+        numbers = Struct(elements, bytes(8 * (_NUMBERS - len(elements))) + geometry.struct_of(started))
+        own = [upload(x) for x in (*(np.concatenate(x).tobytes() for x in (tasks, records)), bytes(_COUNTER_BYTES))]
+        pointers = [Pointer(i, place in table.written) for i, place in enumerate(table.pointers)]
+        args = [bytes(8), numbers, *own, *pointers, *[None] * (_POINTERS - count)]
+        work = table.links[0].work._replace(groups=min(self._groups, started), group=GROUP)
+        return Link(kernel, work, args, takes, False)
+
+
+def _program(members: tuple[ptx.Member, ...]) -> writer.Program:
+    lists = {
+        "MEMBERS(X)": " ".join(f"X({i}, {member.group})" for i, member in enumerate(members)),
+        "EACH_POINTER(X)": " ".join(f"X({i})" for i in range(_POINTERS)),
+    }
+    return writer.program(
+        "persistent",
+        ("runtime/persistent.cl",),
+        (),
+        ptx.Splice(members, _RESIDENT),
+        (),
+        LANES=4,
+        WIDE=0,
+        GROUP=GROUP,
+        NUMBERS=_NUMBERS,
+        POINTERS=_POINTERS,
+        WORDS=_WORDS,
+        LOCAL_BYTES=max(member.local_bytes for member in members),
+        **lists,
+    )
