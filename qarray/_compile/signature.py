@@ -119,8 +119,7 @@ class Call:
         """Gives the ndarrays buffers, and adds to the key which arrays share one."""
         codes = [tensor.codes[0] for tensor in self.tensors]
         if len(set(codes)) < len(codes):
-            first: dict[Buffer, int] = {}
-            self.key += [*(first.setdefault(buffer, i) for i, buffer in enumerate(codes)), self._identities()]
+            self.key += _last_places(codes), self._identities()
         if _are_apart(self.ndarrays):
             for x in self.ndarrays:
                 self.spans.append((len(self.buffers), 0))
@@ -130,8 +129,7 @@ class Call:
             self.key += [*self.spans, self._identities()]
 
     def _identities(self) -> tuple[int, ...]:
-        first: dict[int, int] = {}
-        return tuple(first.setdefault(id(x), i) for i, x in enumerate(self.arrays))
+        return _last_places(list(map(id, self.arrays)))
 
     def _share(self) -> None:
         """Arrays whose memory overlaps get one buffer."""
@@ -179,6 +177,11 @@ class Call:
                 view = View(shared.setdefault(own, Placeholder(own, home)), x.dtype, x.shape, strides, skipped // size)
                 found.append(AbstractValue(wrap(Tensor.plain(view)), x.flags.writeable))
         return found
+
+
+def _last_places(items: Sequence[Hashable]) -> tuple[int, ...]:
+    """For each item, where the last one that equals it is."""
+    return tuple(map(dict(zip(items, itertools.count())).__getitem__, items))
 
 
 def _are_apart(arrays: list[Array]) -> bool:

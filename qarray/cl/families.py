@@ -14,11 +14,11 @@ from .reduce import folding
 from .registry import Family, Variant
 from .scan import summing
 from .sort import counting, selection
-from .streamed import exact, floats
+from .streamed import exact, floats, gemv
 
 # One kernel serves both kinds of product. Only the depthwise variant goes before it.
 GEMM.variants.insert(1, exact.VARIANT)
-FLOAT_GEMM.variants[-2:-2] = [float8.VARIANT, *floats.VARIANTS]  # before the two that take any product
+FLOAT_GEMM.variants[:0] = [float8.VARIANT, gemv.VARIANT, *floats.VARIANTS]
 # These have one variant each, made of what the driver's trial has checked.
 MAP = Family(
     "elementwise", [Variant("portable", lambda lowering, _, op, kernel: elementwise.run(lowering, op, kernel))]

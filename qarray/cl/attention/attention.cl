@@ -41,13 +41,34 @@ INLINE float other(float x, int distance) {
     asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+f"(x) : "r"(distance));
     return x;
 }
-#define OVER_TEAM(fold, x)                                        \
-    UNROLL for (int distance = 1; distance < TEAM; distance *= 2) \
-        UNROLL for (int j = 0; j < LANES; j++)                    \
-            LANE(float, x, j) = fold(float, other(LANE(float, x, j), distance), LANE(float, x, j))
+#define OVER_TEAM(fold, x) \
+    UNROLL for (int distance = 1; distance < TEAM; distance *= 2) x = fold(float, other(x, distance), x)
 #else
 #define OVER_TEAM(fold, x)
 #endif
 
 // A row that sees no key gives zeros.
 INLINE V(float) share_of(V(float) total) { return total == 0 ? SPLAT(float, 0) : 1 / total; }
+
+// For the kernels whose lanes lie along the depth, which a TEAM shares. `me` is a work-item's place in that.
+#ifdef PARTS
+#define EACH(v, vectors) UNROLL for (int v = 0; v < vectors; v++)
+#define COLUMN(v) (((v) * TEAM + me) * LANES)
+// Reads a vector of a row of `extent` columns, which has `vectors` for each work-item. They are all WHOLE, or the last
+// may not be.
+#define READ(f, line, v, vectors, extent, x)                                \
+    if (WHOLE || v + 1 < vectors || COLUMN(v) + LANES <= (int)(extent))     \
+        f(f##_ARGUMENTS, line, COLUMN(v), LANES, &x);                       \
+    else if (COLUMN(v) < (int)(extent))                                     \
+        f(f##_ARGUMENTS, line, COLUMN(v), (extent) - COLUMN(v), &x)
+
+// Each of the PARTS is stored as row [matrix][row][part], followed by a vector of its peak and one of its total.
+INLINE void hand_over(const Sizes s, index out, int me, const V(float) *sums, V(float) peak, V(float) total,
+                      epilogue_PARAMETERS) {
+    EACH(v, WIDTH_VECTORS) if (COLUMN(v) < s.width)
+        epilogue(epilogue_ARGUMENTS, out, COLUMN(v), PARTS || WHOLE ? LANES : min(LANES, (int)s.width - COLUMN(v)),
+                 PARTS ? sums[v] : sums[v] * share_of(total));
+    UNROLL for (int i = 0; i < 2; i++) if (PARTS && me == 0)
+        epilogue(epilogue_ARGUMENTS, out, (CEIL_DIV(s.width, LANES) + i) * LANES, LANES, i ? total : peak);
+}
+#endif

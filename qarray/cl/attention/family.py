@@ -18,26 +18,32 @@ from ..registry import Choice, Family, Sample, Variant
 from ..runtime.lowering import Lowering, Work
 
 _FEW_ROWS, _WARP, _GROUP = 4, 32, 128
-# No task of `few.cl` sums more keys than this, which keeps its rounding error small.
+# No task of `few.cl` or `warps.cl` sums more keys than this, which keeps its rounding error small.
 _LONGEST_SPAN, _MOST_PARTS = 2048, 256
 
 
 def _few(lowering: Lowering, chosen: Choice, op: str, attention: Attention) -> None:
     tuning, (matrices, rows, keys, depth, width) = lowering.tuning, attention.sizes
-    team = _WARP if "mma" in lowering.features else 1
-    lanes, least, group = (16, 64, 1) if tuning.group == 1 else (4, 4, min(tuning.group, 256 if team > 1 else 64))
     blocks = -(-rows // _FEW_ROWS)
-    tasks, wanted = matrices * blocks, tuning.units * (2 if group == 1 else 512 // team)
-    parts = max(min(-(-wanted // tasks), keys // (2 * least), _MOST_PARTS), -(-keys // _LONGEST_SPAN))
+    tasks, is_warps = matrices * blocks, chosen.variant.name == "warps"
+    if is_warps:  # a task is a whole group, whose warps take eight keys each
+        team, lanes, least, group, wanted = _WARP, 4, 64, 256, 2 * tuning.units // tasks
+    elif tuning.group == 1:
+        team, lanes, least, group, wanted = 1, 16, 64, 1, -(-2 * tuning.units // tasks)
+    else:
+        team, lanes, least, group, wanted = 1, 4, 4, min(tuning.group, 64), -(-512 * tuning.units // tasks)
+    most = -(-keys // least) if is_warps else keys // (2 * least)
+    parts = max(min(wanted, most, _MOST_PARTS), -(-keys // _LONGEST_SPAN))
     epilogue, vectors = attention.epilogue, -(-width // lanes)
     if parts > 1:
         stored = lowering.allocate((matrices * rows * parts, (vectors + 2) * lanes), F32)
         attention = attention._replace(epilogue=Elementwise((attention.acc,), (stored,), {}))
     defines = {"ROWS": -(-rows // blocks), "TEAM": team, "PARTS": int(parts > 1), "LEAST_SPAN": least}
     defines["WHOLE"] = int(depth % (team * lanes) == width % (team * lanes) == 0)
-    each_key = '_Pragma("unroll 2")' if team == 1 else "UNROLL"
-    groups = -(-tasks * parts * team // group)
-    sizes = _run(lowering, op, "few", attention, lanes, groups, group, blocks, parts, EACH_KEY=each_key, **defines)
+    groups = tasks * parts if is_warps else -(-tasks * parts // group)
+    sizes = _run(
+        lowering, op, chosen.variant.name, attention, lanes, groups, group, blocks, parts, GROUP=group, **defines
+    )
     if parts > 1:
         each = 256 if group == 1 else 1
         finish = binding.epilogue(tuning, epilogue, lanes, (attention.acc,), wide=True)
@@ -46,7 +52,7 @@ def _few(lowering: Lowering, chosen: Choice, op: str, attention: Attention) -> N
         program = writer.program("join_parts", files, (finish.function,), None, (), **fixed)
         groups = -(-matrices * rows * vectors * team // (each * group))
         launch = Work(program, groups, group, work.of(epilogue.exprs, stored.shape), merges=True)
-        lowering.run(op, "few", launch, [sizes, stored.buffer, *finish.arguments], epilogue.outputs)
+        lowering.run(op, chosen.variant.name, launch, [sizes, stored.buffer, *finish.arguments], epilogue.outputs)
 
 
 def _many(lowering: Lowering, chosen: Choice, op: str, attention: Attention) -> None:
@@ -110,7 +116,7 @@ def _run(
         **{"LEAST_SPAN": 1, "TEAM": 1, **defines},
     )
     amount = matrices * rows * keys * (depth + width + 16) // (16 if variant == "tensor" else 1)
-    launch = Work(program, groups, group, amount, merges=variant == "few")
+    launch = Work(program, groups, group, amount, merges=variant == "warps")
     lowering.run(op, variant, launch, arguments, attention.epilogue.outputs)
     return sizes
 
@@ -131,6 +137,7 @@ ATTENTION = Family(
     [
         Variant("tensor", _tensor, frozenset({"mma"}), _is_for_tensor_cores, suits=lambda x: x.sizes[1] > 16),
         Variant("many", _many, frozenset({"cpu"}), suits=lambda attention: attention.sizes[1] > 8),
+        Variant("warps", _few, frozenset({"mma"}), lambda attention: max(attention.sizes[3:]) <= 256),
         Variant("few", _few),
     ],
     sample=_sample,

@@ -1,26 +1,16 @@
 // Attention for up to ROWS rows at a time, with lanes along the depth. See attention.cl.
 //
-// A TEAM of work-items shares the depth. With PARTS the keys are shared among tasks too, and the epilogue only stores
-// each part's sums as row [matrix][row][part], followed by a vector of its peak and one of its total; see join.cl.
+// With PARTS the keys are shared among work-items, and the epilogue only stores each part's sums; see join.cl.
 
 #define EACH_ROW UNROLL for (int r = 0; r < ROWS; r++)
-#define EACH(v, vectors) UNROLL for (int v = 0; v < vectors; v++)
-#define COLUMN(v) (((v) * TEAM + me) * LANES)
-// Reads a vector of a row of `extent` columns, which has `vectors` for each work-item. They are all WHOLE, or the last
-// may not be.
-#define READ(f, line, v, vectors, extent, x)                                \
-    if (WHOLE || v + 1 < vectors || COLUMN(v) + LANES <= (int)(extent))     \
-        f(f##_ARGUMENTS, line, COLUMN(v), LANES, &x);                       \
-    else if (COLUMN(v) < (int)(extent))                                     \
-        f(f##_ARGUMENTS, line, COLUMN(v), (extent) - COLUMN(v), &x)
+#define EACH_KEY _Pragma("unroll 2")
 
-// Lane j has the sum of x[j], over the whole team.
+// Lane j has the sum of x[j].
 INLINE V(float) sums_of(V(float) *x) {
     UNROLL for (int n = LANES / 2; n > 0; n /= 2)
         UNROLL for (int j = 0; j < LANES / 2; j++)
             if (j < n)
                 x[j] = (V(float))(x[2 * j].even, x[2 * j + 1].even) + (V(float))(x[2 * j].odd, x[2 * j + 1].odd);
-    OVER_TEAM(PLUS, x[0]);
     return x[0];
 }
 
@@ -31,8 +21,8 @@ INLINE V(float) sums_of(V(float) *x) {
 kernel void attend(SLICE, const Sizes s, OPERANDS(PARAMETERS)) {
     #pragma OPENCL FP_CONTRACT ON
     RETURN_IF_IDLE;
-    const index task = QUOTIENT(GLOBAL_ID, TEAM), layer = QUOTIENT(task, s.blocks), matrix = QUOTIENT(layer, s.parts);
-    const int me = GLOBAL_ID % TEAM, top = REMAINDER(task, s.blocks) * ROWS, part = REMAINDER(layer, s.parts);
+    const index task = GLOBAL_ID, layer = QUOTIENT(task, s.blocks), matrix = QUOTIENT(layer, s.parts);
+    const int me = 0, top = REMAINDER(task, s.blocks) * ROWS, part = REMAINDER(layer, s.parts);
     const int first = part * span_of(s);
     if (matrix >= s.matrices || (part && first >= s.length)) return;
     V(float) q[ROWS][DEPTH_VECTORS], sums[ROWS][WIDTH_VECTORS], peak[ROWS], total[ROWS];
@@ -81,12 +71,7 @@ kernel void attend(SLICE, const Sizes s, OPERANDS(PARAMETERS)) {
         }
     }
     EACH_ROW if (top + r < s.rows) {
-        const index out = row[r] * s.parts + part;
         OVER_LANES(PLUS, total[r]);
-        EACH(v, WIDTH_VECTORS) if (COLUMN(v) < s.width)
-            epilogue(epilogue_ARGUMENTS, out, COLUMN(v), PARTS ? LANES : min(LANES, (int)s.width - COLUMN(v)),
-                     PARTS ? sums[r][v] : sums[r][v] * share_of(total[r]));
-        UNROLL for (int i = 0; i < 2; i++) if (PARTS && me == 0)
-            epilogue(epilogue_ARGUMENTS, out, (CEIL_DIV(s.width, LANES) + i) * LANES, LANES, i ? total[r] : peak[r]);
+        hand_over(s, row[r] * s.parts + part, me, sums[r], peak[r], total[r], epilogue_ARGUMENTS);
     }
 }

@@ -15,7 +15,7 @@ from ..reduce import products
 from ..registry import ANY, Choice, Family, Sample, ShapeClass, Variant
 from ..runtime.lowering import Lowering
 from ..tuning import NO_TILE, Tile
-from . import blocks, decoding, nibbles, tiled, words
+from . import blocks, decoding, nibbles, tiled
 
 _CPU = frozenset({"cpu"})
 _CLASSES = {
@@ -36,7 +36,7 @@ def _sample(lowering: Lowering, chosen: Choice, _: Any) -> Sample:
     if name == "float8":
         return _float8_sample(lowering, chosen, rng)
     storage = FORMATS["int4"] if name in ("blocks", "nibbles", "gemv") else INT8
-    a = rng.uniform(-128, 128, (2 if name == "gemv" else 7, 96)).astype(np.int8 if name == "blocks" else F32)
+    a = rng.uniform(-128, 128, (1 if name == "gemv" else 7, 96)).astype(np.int8 if name == "blocks" else F32)
     codes, scale = rng.integers(storage.low, storage.high + 1, (96, 48)), rng.uniform(1, 2, (1, 48)).astype(F32)
     laid = View.of(codes.T, storage.dtype).swapped() if name in ("nibbles", "gemv") else View.of(codes, storage.dtype)
     weights = {"b": laid, "b_scale": View.of(scale)}
@@ -63,7 +63,6 @@ FLOAT_GEMM = Family(
         Variant("nibbles", nibbles.run, _CPU | {"pocl"}, nibbles.accepts, {NO_TILE: ("float vector", "float thin")}),
         Variant("thin", decoding.gemv, _CPU, tiles={NO_TILE: ("float vector", "float column", "float thin")}),
         Variant("panels", decoding.panels, _CPU, tiles={Tile(192, 256, 1, 16): ANY}),
-        Variant("gemv", words.run, accepts=words.accepts, tiles={NO_TILE: ("float vector",)}, suits=words.suits),
         Variant("reduction", products.run, tiles={NO_TILE: ("float vector", "float column")}, claims=products.claims),
         Variant("portable", tiled.run, usual_tile=lambda tuning: tuning.floating),
     ],

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
+import operator
 import struct
 import weakref
 from collections.abc import Callable, Sequence
@@ -90,7 +92,7 @@ class Queued(Chain):
         table = [*[handle.memory for handle in handles], *numbers]
         now = [*map(weakref.ref, handles), *numbers]  # an address could come to mean other memory
         before, self._table = self._table, [None] * len(now)
-        for entry in [i for i, (new, old) in enumerate(zip(now, before)) if new != old]:
+        for entry in itertools.compress(itertools.count(), map(operator.is_not, now, before)):
             for kernel, position, rest, entries in self._users[entry]:
                 kernel.set_arg(position, table[entry] if rest is None else b"".join([table[i] for i in entries]) + rest)
         self._table = now

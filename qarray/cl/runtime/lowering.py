@@ -35,7 +35,7 @@ class Work(NamedTuple):
     amount: int
     divisible: bool = True
     merges: bool = False
-    stream: Stream | None = None
+    streams: tuple[Stream, ...] = ()
 
 
 class Pointer(NamedTuple):

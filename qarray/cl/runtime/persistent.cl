@@ -1,4 +1,4 @@
-// Runs the work-groups of many launches in one, on an NVIDIA GPU. `persistent.py` puts in the MEMBERS' code.
+// Runs the work-groups of many launches in one, on an NVIDIA GPU. `ptx.py` puts in their kernels, the members.
 //
 // Each work-group of a launch is a task. A group of this kernel takes the next ticket, waits until the `after` tasks
 // that come before its phase are done, and runs its task. A ticket is only ever held by a group that is running, and
@@ -8,22 +8,24 @@
 // While a group waits, the weights that its task will stream travel to the cache.
 
 typedef struct { long x[NUMBERS], tasks; } Numbers;
-typedef struct __attribute__((aligned(16))) { uint records, words, member, group, after, stream, line, lines; } Task;
+typedef struct { uint entry, line, lines; } Stream;
+typedef struct __attribute__((aligned(16))) { uint records, words, member, group, after; Stream streams[2]; } Task;
 // They start at zero, and the last group to leave sets them back.
 typedef struct { uint tickets, apart[63], done, further[63], left; } Counters;
 
 #define PARAMETER(i) , global char *pointer##i
 #define ENTER(i) table[NUMBERS + i] = (long)pointer##i;
-#define RUN(i, size)                                                                     \
-    if (task.member == i && me < size)                                                   \
-        asm volatile("/*member " #i " %0 %1 %2*/" :: "r"(task.group), "r"((uint)(size_t)words), \
-                     "r"((uint)(size_t)pool) : "memory");
+#define RUN(i)                                                                                     \
+    case i:                                                                                        \
+        asm volatile("/*member " #i " %0 %1 %2*/"                                                  \
+                     :: "r"(task.group), "r"((uint)(size_t)words), "r"((uint)(size_t)pool) : "memory"); \
+        break;
 
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void persistent(
     SLICE, const Numbers numbers, global const Task *restrict tasks, global const long2 *restrict records,
     global Counters *counters EACH_POINTER(PARAMETER)) {
     local long table[NUMBERS + POINTERS];
-    local long2 words[WORDS / 2], pool[LOCAL_BYTES / 16 + 1];
+    local long2 words[WORDS / 2], pool[LOCAL_BYTES / 16];
     local uint next;
     const int me = get_local_id(0);
     const bool leads = me == GROUP - 1;
@@ -37,13 +39,17 @@ kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void persistent(
             const long2 record = records[task.records + i];
             ((local long *)words)[i] = record.y < 0 ? record.x : table[record.y];
         }
-        ROLLED for (uint i = me; i < task.lines; i += GROUP)
-            asm volatile("prefetch.global.L2 [%0];" :: "l"(table[task.stream] + 128L * (task.line + i)));
+        // The leader's warp fetches nothing, so that it does not wait for that.
+        UNROLL for (int n = 1; n >= 0; n--) {
+            const Stream stream = task.streams[n];
+            ROLLED for (uint i = me; i < stream.lines && me < GROUP - 32; i += GROUP - 32)
+                asm volatile("prefetch.global.L2 [%0];" :: "l"(table[stream.entry] + 128L * (stream.line + i)));
+        }
         while (leads && done < task.after)
             asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(done) : "l"((ulong)&counters->done) : "memory");
         barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
         if (leads) later = atomic_inc(&counters->tickets);
-        MEMBERS(RUN)
+        switch (task.member) { EACH_MEMBER(RUN) }
         if (leads) next = later;
         barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
         if (leads) asm volatile("red.release.gpu.global.add.u32 [%0], 1;" :: "l"((ulong)&counters->done) : "memory");

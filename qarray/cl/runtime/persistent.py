@@ -18,18 +18,18 @@ from .lowering import Pointer
 # A chain is merged once it has made this many launches.
 HOT = 2048
 GROUP, _RESIDENT = 256, 2
-_NUMBERS, _POINTERS, _WORDS, _LOCAL_BYTES = 64, 256, 512, 1 << 15
+_NUMBERS, _POINTERS, _WORDS, _LOCAL_BYTES = 64, 256, 512, 41 << 10
 _LEAST_LINKS, _MOST_MEMBERS = 4, 32
 # A task's start and end take a microsecond or two, which only so many rounds of brief tasks can afford.
 _MOST_ROUNDS = 2
 # Of 128 bytes. What all the groups fetch ahead must stay in the cache.
-_MOST_LINES = 1024
+_MOST_LINES = 2048
 _COUNTER_BYTES = 4 * 129
 SIZES = (8, 8 * (_NUMBERS + 1), *[None] * (3 + _POINTERS))
 
 
 class Merger:
-    """`program` runs the members, if any of the links are worth merging."""
+    """The `members` are the kernels of those links that are worth merging."""
 
     def __init__(self, links: Sequence[Link], units: int) -> None:
         self._links, self._groups = links, _RESIDENT * units
@@ -38,12 +38,15 @@ class Merger:
         found = [x if x and x.starts[-1] <= _WORDS and x.local_bytes <= _LOCAL_BYTES else None for x in found]
         runs = [list(run) for merges, run in itertools.groupby(found, bool) if merges]
         members = list(dict.fromkeys(x for run in runs if len(run) >= _LEAST_LINKS for x in run if x))[:_MOST_MEMBERS]
-        self._members, self._numbers = members, [members.index(x) if x in members else None for x in found]
-        self.program = _program(tuple(members)) if members else None
+        self.members, self._numbers = members, [members.index(x) if x in members else None for x in found]
+
+    def spliced(self, empty: Any) -> bytes:
+        """The binary of that kernel, which is `program`'s, with the members."""
+        return ptx.spliced(empty.program.binaries[0], self.members, _RESIDENT)
 
     def _may_merge(self, link: Link) -> bool:
         work = link.work
-        is_few = work.stream is not None or work.groups <= _MOST_ROUNDS * self._groups
+        is_few = bool(work.streams) or work.groups <= _MOST_ROUNDS * self._groups
         return work.merges and is_few and work.group <= GROUP and work.group % 32 == 0
 
     def merged(self, kernel: Any, upload: Callable[[bytes], Any]) -> list[Link]:
@@ -59,7 +62,8 @@ class Merger:
         for i, link in enumerate(self._links):
             own = Chain([link])
             pointers, elements = pointers | {*own.pointers}, elements | {*own.elements}
-            is_full = len(pointers) > _POINTERS or len(elements) > _NUMBERS
+            # The device is idle while the driver goes through the first launch's pointers.
+            is_full = len(pointers) > (_POINTERS if len(run) < i else _POINTERS // 4) or len(elements) > _NUMBERS
             if run and (is_full or self._numbers[i] is None or self._numbers[run[-1]] is None):
                 yield run
                 run, pointers, elements = [], {*own.pointers}, {*own.elements}
@@ -76,18 +80,17 @@ class Merger:
         for i in run:
             link, number = self._links[i], self._numbers[i]
             assert number is not None
-            starts, stream, groups = self._members[number].starts, link.work.stream, np.arange(link.work.groups)
+            starts, groups = self.members[number].starts, np.arange(link.work.groups)
             words = np.tile(np.int64([0, -1]), (starts[-1], 1))
             for arg, start in zip(link.args, starts[:-1], strict=True):
                 head = entries(link, arg)
                 tail = np.frombuffer(b"" if type(arg) is Pointer else getattr(arg, "rest", arg), np.int64)
                 words[start:][: len(head), 1], words[start + len(head) :][: len(tail), 0] = head, tail
-            fetched: Any = 0, 0, 0
-            if stream is not None:
-                first, end = (
-                    np.minimum(stream.start + n * stream.step, stream.end) // 128 for n in (groups, groups + 1)
-                )
-                fetched = *entries(link, link.args[1 + stream.argument]), first, np.minimum(end - first, _MOST_LINES)
+            fetched: list[Any] = [0] * 7  # two streams, and padding
+            for n, (argument, start, step, stop) in enumerate(link.work.streams):
+                first, end = (np.minimum(start + i * step, stop) // 128 for i in (groups, groups + 1))
+                lines = np.minimum(end - first, _MOST_LINES)
+                fetched[3 * n : 3 * n + 3] = *entries(link, link.args[1 + argument]), first, lines
             after = after if link.joins else started
             fields = np.broadcast_arrays(sum(map(len, records)), len(words), number, groups, after, *fetched)
             tasks.append(np.stack(fields, 1).astype(np.uint32))
@@ -104,23 +107,9 @@ class Merger:
         return Link(kernel, work, args, takes, False)
 
 
-def _program(members: tuple[ptx.Member, ...]) -> writer.Program:
-    lists = {
-        "MEMBERS(X)": " ".join(f"X({i}, {member.group})" for i, member in enumerate(members)),
-        "EACH_POINTER(X)": " ".join(f"X({i})" for i in range(_POINTERS)),
-    }
-    return writer.program(
-        "persistent",
-        ("runtime/persistent.cl",),
-        (),
-        ptx.Splice(members, _RESIDENT),
-        (),
-        LANES=4,
-        WIDE=0,
-        GROUP=GROUP,
-        NUMBERS=_NUMBERS,
-        POINTERS=_POINTERS,
-        WORDS=_WORDS,
-        LOCAL_BYTES=max(member.local_bytes for member in members),
-        **lists,
-    )
+def program() -> writer.Program:
+    """With places for members, and none in them."""
+    counts = {"EACH_MEMBER(X)": _MOST_MEMBERS, "EACH_POINTER(X)": _POINTERS}
+    defines: dict[str, Any] = {name: " ".join(map("X({})".format, range(count))) for name, count in counts.items()}
+    defines |= {"NUMBERS": _NUMBERS, "POINTERS": _POINTERS, "WORDS": _WORDS, "LOCAL_BYTES": _LOCAL_BYTES}
+    return writer.program("persistent", ("runtime/persistent.cl",), LANES=4, WIDE=0, GROUP=GROUP, **defines)

@@ -47,6 +47,7 @@ class Programs:
         self._lock = threading.Lock()
         self._calling: dict[frozenset[Call], Hardware | str] = {}
         self.built: dict[tuple[Program, int], Task[Any]] = {}
+        self._loading: list[Task[Any]] = []
 
     def kernel(self, program: Program, group: int, sizes: Sequence[int | None], direct: bool = False) -> Any:
         """`sizes` has the bytes of each argument, or None for a buffer. A failure is kept too."""
@@ -57,20 +58,26 @@ class Programs:
         else:
             with self._lock, warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # drivers log harmless lines, and pyopencl makes warnings of them
-                found = self.started(program, group, sizes, direct).result()
+                if key not in self.built:
+                    if len(self.built) >= _MOST_PROGRAMS:
+                        del self.built[next(iter(self.built))]
+                    self.built[key] = Task(lambda: self._compiled(program, group, sizes, direct))
+                found = self.built[key].result()
         if not isinstance(found, Exception):
             return found
         if not isinstance(found, BuildError):  # it may pass
             self.built.pop(key, None)
         raise found.with_traceback(None)
 
-    def started(self, program: Program, group: int, sizes: Sequence[int | None], direct: bool = False) -> Task[Any]:
-        """Its result is the kernel, or the error."""
-        if (task := self.built.get((program, group))) is None:
-            if len(self.built) >= _MOST_PROGRAMS:
-                self.built.pop(next(iter(self.built)), None)
-            task = self.built[program, group] = Task(lambda: self._compiled(program, group, sizes, direct))
-        return task
+    def loading(self, binary: bytes, name: str) -> Task[Any]:
+        """Starts making the kernel of that name, and does not wait for it."""
+
+        def load() -> Any:
+            return cl.Kernel(cl.Program(self._context, [self._hardware.handle], [binary]).build(), name)
+
+        with self._lock:
+            self._loading = [*(task for task in self._loading if not task.done), Task(load)]
+            return self._loading[-1]
 
     def wait(self) -> None:
         """Before the process ends: it aborts if a compiler returns while Python shuts down, or is unloaded as it runs.
@@ -79,7 +86,7 @@ class Programs:
         """
         is_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
         deadline = time.monotonic() + (_STUCK_SECONDS if is_interrupted else math.inf)
-        for task in list(self.built.values()):
+        for task in [*self.built.values(), *self._loading]:
             task.wait(deadline)
 
     def _compiled(self, program: Program, group: int, sizes: Sequence[int | None], direct: bool) -> Any:

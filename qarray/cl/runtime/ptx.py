@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
-_KERNEL = re.compile(r"\.address_size 64(.*?)(?:\.visible\s+)?\.entry \w+\((.*?)\)[^{]*\{(.*)\}", re.DOTALL)
+_KERNEL = re.compile(r"\.address_size 64(.*?)(?:\.visible\s+)?\.entry \w+\((.*?)\)[^{]*\{(.*?)\n\}\s*(?:\.metadata_section|[\0\s]*\Z)", re.DOTALL)
 _PARAMETER = re.compile(r"\.param\s[^,]*?(\w+)(?:\[(\d+)\])?\s*(?:,|$)")
 _SHARED = re.compile(r"\.shared\s+(?:\.align \d+\s+)?\.[a-z](\d+)\s+([\w$]+)(?:\[(\d+)\])?;")
-# Only these say the same in a member as in a launch of its own, once `_REPLACED` is applied.
+# Only these say the same in a member as in a launch of its own, once the group's number and size are put in.
 _SPECIAL = re.compile(r"%(?!(?:[a-z]{1,2}\d+|[a-z]{1,2}<|SPL?|tid\.x|laneid|envreg[03])\b)")
 _UNKNOWN = re.compile(r"\b(?:call|exit|cvta\.param|barrier|bar\.(?!sync\s+1,|warp))\b")
 _MEMBER = re.compile(r"/\*member (\d+) (\S+) (\S+) (\S+)\*/")
@@ -57,29 +58,30 @@ def member(binary: bytes, group: int) -> Member | None:
     return Member(code, group, tuple(starts), local_bytes)
 
 
-class Splice(NamedTuple):
-    """A `Program.rewrite` that puts in the members, for a kernel with `resident` groups on each multiprocessor."""
+def spliced(binary: bytes, members: Sequence[Member], resident: int) -> bytes:
+    """`persistent.cl` with its members, for `resident` groups on each multiprocessor."""
 
-    members: tuple[Member, ...]
-    resident: int
+    def block(marker: re.Match[str]) -> str:
+        number, group, words, pool = marker.groups()
+        if int(number) >= len(members):
+            return ""
+        return f"""{{
+            .reg .pred member_idle;
+            .reg .b32 member_group, member_words, member_pool;
+            .reg .b64 member_words64, member_pool64;
+            mov.b32 member_group, %tid.x;
+            setp.ge.u32 member_idle, member_group, {members[int(number)].group};
+            @member_idle bra member_end;
+            mov.b32 member_group, {group};
+            mov.b32 member_words, {words};
+            mov.b32 member_pool, {pool};
+            cvt.u64.u32 member_words64, member_words;
+            cvt.u64.u32 member_pool64, member_pool;
+            {{ {members[int(number)].code} }}
+            member_end:
+        }}"""
 
-    def __call__(self, binary: bytes) -> bytes:
-        def block(marker: re.Match[str]) -> str:
-            number, group, words, pool = marker.groups()
-            return f"""{{
-                .reg .b32 member_group, member_words, member_pool;
-                .reg .b64 member_words64, member_pool64;
-                mov.b32 member_group, {group};
-                mov.b32 member_words, {words};
-                mov.b32 member_pool, {pool};
-                cvt.u64.u32 member_words64, member_words;
-                cvt.u64.u32 member_pool64, member_pool;
-                {{ {self.members[int(number)].code} }}
-                member_end:
-            }}"""
-
-        ptx = re.sub(r"(\.reqntid[^\n]*\n)", rf"\1.minnctapersm {self.resident}\n", binary.decode())
-        ptx, count = _MEMBER.subn(block, ptx)
-        if count < len(self.members):
-            raise RuntimeError("the driver's PTX lacks the places of the kernel's members")
-        return ptx.encode()
+    ptx = re.sub(r"(\.reqntid[^\n]*\n)", rf"\1.minnctapersm {resident}\n", binary.decode())
+    if not {int(marker[0]) for marker in _MEMBER.findall(ptx)}.issuperset(range(len(members))):
+        raise RuntimeError("the driver's PTX lacks the places of the kernel's members")
+    return _MEMBER.sub(block, ptx).encode()

@@ -257,12 +257,13 @@ class Runtime:
         """A step for each replay. Once those recur, the links are compiled as few launches, while the replays go on."""
         yield from itertools.repeat(None, persistent.HOT // len(links))
         merger = persistent.Merger(links, self.tuning.units)
-        if merger.program is not None:
-            task = self.programs.started(merger.program, persistent.GROUP, persistent.SIZES)
-            while not task.done:
-                yield None
-            if not isinstance(kernel := task.result(), Exception):
-                yield chain.Queued(merger.merged(kernel, self._in_memory), self._queue)
+        if merger.members:
+            with contextlib.suppress(RuntimeError, cl.Error):  # the launches then stay as they are
+                empty = self.programs.kernel(persistent.program(), persistent.GROUP, persistent.SIZES)
+                task = self.programs.loading(merger.spliced(empty), empty.function_name)
+                while not task.done:
+                    yield None
+                yield chain.Queued(merger.merged(task.result(), self._in_memory), self._queue)
 
     def _claimed(self, buffer: Buffer) -> Any:
         handle, buffer.home = buffer.on(self), buffer.home or self

@@ -73,13 +73,26 @@ INTEGERS |= {"int2": {"storage": "int2", "block_size": 64}, "int4": {"storage": 
 
 
 @pytest.mark.parametrize("kind", INTEGERS)
-def test_a_row_or_two_from_whole_words(opencl, monkeypatch, kind):
-    guards, rng = Guards(opencl, monkeypatch), np.random.default_rng(0)
-    for rows, depth, columns, storage in [(1, 4512, 1037, "float16"), (2, 96, 5, None), (2, 1056, 304, "int8")]:
+def test_a_row_or_two_from_whole_words(hopper, monkeypatch, kind):
+    guards, rng = Guards(hopper, monkeypatch), np.random.default_rng(0)
+    for rows, depth, columns, storage in [(1, 17056, 137, None), (1, 96, 5, "bfloat16"), (2, 1056, 9000, "float16")]:
         (q, w), x = weights(rng, INTEGERS[kind], depth, columns + 3), rng.normal(size=(rows, depth)).astype(F32)
-        x = qa.quantize(x, storage) if storage and (storage != "int8" or "block_size" in INTEGERS[kind]) else x
+        x = qa.quantize(x, storage) if storage else x
         check("gemv", x, q[:, 3:], np.asarray(x, float) @ w[:, 3:], 3e-6)
     assert guards.are_whole()
+
+
+def test_a_row_keeps_its_range_and_its_infinities(hopper):
+    rng = np.random.default_rng(0)
+    codes = rng.integers(-8, 8, (40, 256), np.int8)
+    codes[:, 7] = 0
+    q, x = qa.QArray(codes, 1.0, storage="int4").T, rng.normal(size=(1, 256)).astype(F32)
+    x[0, 7] = 1e6
+    for size in (1, 1e30, 1e-33):
+        check("gemv", x * F32(size), q, (x * F32(size)).astype(float) @ codes.T, 3e-6)
+    x[0, 9] = np.inf
+    with qa.options(variant="gemv"), np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(x @ q, x @ codes.T)
 
 
 @pytest.mark.parametrize(("variant", "kind", "is_k_contiguous"), [("panels", "q5_0", True), ("thin", "e4m3", False)])
