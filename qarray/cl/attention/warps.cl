@@ -15,8 +15,10 @@ INLINE float from_thread(float x, int thread) {
 
 // Thread t gets the warp's sum of x[t]. In each round it keeps half of its values, and hands over the others.
 INLINE float own_sum(float *x, int me) {
-    UNROLL for (int n = 16; n > 0; n /= 2) UNROLL for (int i = 0; i < 16; i++)
-        if (i < n) x[i] = (me & n ? x[i + n] : x[i]) + other(me & n ? x[i] : x[i + n], n);
+    UNROLL for (int n = 16; n > 0; n /= 2) UNROLL for (int i = 0; i < 16; i++) if (i < n) {
+        const float low = x[i], high = x[i + n];
+        x[i] = (me & n ? high : low) + other(me & n ? low : high, n);
+    }
     return x[0];
 }
 

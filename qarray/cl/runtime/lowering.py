@@ -13,15 +13,6 @@ from ..codegen.writer import Program
 from ..tuning import Tuning
 
 
-class Stream(NamedTuple):
-    """Work-group `i` reads the `step` bytes from `start + i * step` of that argument's buffer, up to `end`."""
-
-    argument: int
-    start: int
-    step: int
-    end: int
-
-
 class Work(NamedTuple):
     """`amount` is as `_ir/work.py` counts it. Work that is not `divisible` is never cut into slices.
 
@@ -35,7 +26,6 @@ class Work(NamedTuple):
     amount: int
     divisible: bool = True
     merges: bool = False
-    streams: tuple[Stream, ...] = ()
 
 
 class Pointer(NamedTuple):

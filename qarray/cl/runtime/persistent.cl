@@ -5,11 +5,9 @@
 // waits only for lower ones. So the lowest can always go on, however few groups the device runs at once.
 //
 // A task's arguments are `words` records: each is a constant, or names an entry of the table of numbers and pointers.
-// While a group waits, the weights that its task will stream travel to the cache.
 
 typedef struct { long x[NUMBERS], tasks; } Numbers;
-typedef struct { uint entry, line, lines; } Stream;
-typedef struct __attribute__((aligned(16))) { uint records, words, member, group, after; Stream streams[2]; } Task;
+typedef struct __attribute__((aligned(16))) { uint records, words, member, group, after; } Task;
 // They start at zero, and the last group to leave sets them back.
 typedef struct { uint tickets, apart[63], done, further[63], left; } Counters;
 
@@ -33,20 +31,19 @@ kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void persistent(
     if (me == 0) UNROLL for (int i = 0; i < NUMBERS; i++) table[i] = numbers.x[i];
     if (me == 32) { EACH_POINTER(ENTER) }
     barrier(CLK_LOCAL_MEM_FENCE);
-    ROLLED for (uint done = 0, later = 0; next < (uint)numbers.tasks;) {
+    ROLLED for (uint later = 0; next < (uint)numbers.tasks;) {
         const Task task = tasks[next];
         ROLLED for (uint i = me; i < task.words; i += GROUP) {
             const long2 record = records[task.records + i];
             ((local long *)words)[i] = record.y < 0 ? record.x : table[record.y];
         }
-        // The leader's warp fetches nothing, so that it does not wait for that.
-        UNROLL for (int n = 1; n >= 0; n--) {
-            const Stream stream = task.streams[n];
-            ROLLED for (uint i = me; i < stream.lines && me < GROUP - 32; i += GROUP - 32)
-                asm volatile("prefetch.global.L2 [%0];" :: "l"(table[stream.entry] + 128L * (stream.line + i)));
-        }
-        while (leads && done < task.after)
+        // Acquiring empties the first cache, which the group beside this one is using. So that is done just once.
+        if (leads && task.after) {
+            uint done;
+            do asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(done) : "l"((ulong)&counters->done) : "memory");
+            while (done < task.after);
             asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(done) : "l"((ulong)&counters->done) : "memory");
+        }
         barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
         if (leads) later = atomic_inc(&counters->tickets);
         switch (task.member) { EACH_MEMBER(RUN) }

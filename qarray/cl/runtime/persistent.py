@@ -22,8 +22,6 @@ _NUMBERS, _POINTERS, _WORDS, _LOCAL_BYTES = 64, 256, 512, 41 << 10
 _LEAST_LINKS, _MOST_MEMBERS = 4, 32
 # A task's start and end take a microsecond or two, which only so many rounds of brief tasks can afford.
 _MOST_ROUNDS = 2
-# Of 128 bytes. What all the groups fetch ahead must stay in the cache.
-_MOST_LINES = 2048
 _COUNTER_BYTES = 4 * 129
 SIZES = (8, 8 * (_NUMBERS + 1), *[None] * (3 + _POINTERS))
 
@@ -46,7 +44,7 @@ class Merger:
 
     def _may_merge(self, link: Link) -> bool:
         work = link.work
-        is_few = bool(work.streams) or work.groups <= _MOST_ROUNDS * self._groups
+        is_few = work.groups <= _MOST_ROUNDS * self._groups
         return work.merges and is_few and work.group <= GROUP and work.group % 32 == 0
 
     def merged(self, kernel: Any, upload: Callable[[bytes], Any]) -> list[Link]:
@@ -86,13 +84,8 @@ class Merger:
                 head = entries(link, arg)
                 tail = np.frombuffer(b"" if type(arg) is Pointer else getattr(arg, "rest", arg), np.int64)
                 words[start:][: len(head), 1], words[start + len(head) :][: len(tail), 0] = head, tail
-            fetched: list[Any] = [0] * 7  # two streams, and padding
-            for n, (argument, start, step, stop) in enumerate(link.work.streams):
-                first, end = (np.minimum(start + i * step, stop) // 128 for i in (groups, groups + 1))
-                lines = np.minimum(end - first, _MOST_LINES)
-                fetched[3 * n : 3 * n + 3] = *entries(link, link.args[1 + argument]), first, lines
             after = after if link.joins else started
-            fields = np.broadcast_arrays(sum(map(len, records)), len(words), number, groups, after, *fetched)
+            fields = np.broadcast_arrays(sum(map(len, records)), len(words), number, groups, after, 0, 0, 0)
             tasks.append(np.stack(fields, 1).astype(np.uint32))
             records.append(words)
             started += len(groups)

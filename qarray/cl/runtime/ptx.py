@@ -6,12 +6,16 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_KERNEL = re.compile(r"\.address_size 64(.*?)(?:\.visible\s+)?\.entry \w+\((.*?)\)[^{]*\{(.*?)\n\}\s*(?:\.metadata_section|[\0\s]*\Z)", re.DOTALL)
+_KERNEL = re.compile(
+    r"\.address_size 64(.*?)(?:\.visible\s+)?\.entry \w+\((.*?)\)[^{]*\{(.*?)\n\}\s*(?:\.metadata_section|[\0\s]*\Z)",
+    re.DOTALL,
+)
 _PARAMETER = re.compile(r"\.param\s[^,]*?(\w+)(?:\[(\d+)\])?\s*(?:,|$)")
 _SHARED = re.compile(r"\.shared\s+(?:\.align \d+\s+)?\.[a-z](\d+)\s+([\w$]+)(?:\[(\d+)\])?;")
 # Only these say the same in a member as in a launch of its own, once the group's number and size are put in.
 _SPECIAL = re.compile(r"%(?!(?:[a-z]{1,2}\d+|[a-z]{1,2}<|SPL?|tid\.x|laneid|envreg[03])\b)")
 _UNKNOWN = re.compile(r"\b(?:call|exit|cvta\.param|barrier|bar\.(?!sync\s+1,|warp))\b")
+_REGISTERS = re.compile(r"\.reg\s+\.(\w+)\s+(%\w+)<(\d+)>;")
 _MEMBER = re.compile(r"/\*member (\d+) (\S+) (\S+) (\S+)\*/")
 
 
@@ -55,7 +59,14 @@ def member(binary: bytes, group: int) -> Member | None:
         code = re.sub(old, new, code)
     if _SPECIAL.search(code) or _UNKNOWN.search(code) or re.search(rf"(?:{names})\b", code):
         return None
-    return Member(code, group, tuple(starts), local_bytes)
+    # A register that some path leaves unset would count as in use all round the loop, and crowd out other members'.
+    return Member(_REGISTERS.sub(_cleared, code), group, tuple(starts), local_bytes)
+
+
+def _cleared(declaration: re.Match[str]) -> str:
+    kind, name, count = declaration.groups()
+    zero = "0.0" if kind[0] == "f" else "0"
+    return declaration[0] + "".join(f"mov.{kind} {name}{i}, {zero};" for i in range(int(count)))
 
 
 def spliced(binary: bytes, members: Sequence[Member], resident: int) -> bytes:

@@ -2,21 +2,24 @@
 //
 //     epilogue(i, j, sum over k of left(i, k) * (scale * (codes[j][k] - offset) + intercept))
 //
-// The weights go from memory straight to the tensor cores' registers. A warp has 32 columns, and a TEAM of warps shares
-// their depth. Thread 4 * g + q has four of the columns, and every fourth chunk of 32 codes. The `parameters` hold for
-// each RUN of a chunk.
+// The weights go from memory straight to the tensor cores' registers. A warp has 16 columns, and a TEAM of warps shares
+// their depth. In each turn, thread 4 * g + q has two chunks of 32 codes from each of two columns, and is fetching those
+// of the next turns, AHEAD in all. The `parameters` hold for each RUN of a chunk.
 //
 // An instruction would add up the products of four threads, whose scales differ. So each q gets two of its eight
 // rows to itself, which are zero for the others. Those two SLOTS hold the ROWS, or the two PLANES of float16 whose sum
 // is a float row, in a power of two for each chunk. The rows wait in local memory, a K_BLOCK at a time.
+// If WHOLE, the columns come in fours and the chunks in pairs; with LONG_RUNS a pair also shares its parameters.
 
 typedef struct { long start, pitch, rows, columns, chunks; } Sizes;  // the first two are in pieces
 
 #define SLOTS (ROWS * PLANES)
 #define K_BLOCK (512 / SLOTS)  // in chunks
 #define RUNS (32 / RUN)
-#define EACH_SLOT UNROLL for (int r = 0; r < SLOTS; r++)
-#define EACH_COLUMN UNROLL for (int j = 0; j < 4; j++)
+#define AHEAD 2
+#define EACH_ROW UNROLL for (int r = 0; r < ROWS; r++)
+#define EACH_COLUMN UNROLL for (int j = 0; j < 2; j++)
+#define EACH_HALF UNROLL for (int half_turn = 0; half_turn < 2; half_turn++)
 #define EACH_RUN UNROLL for (int run = 0; run < RUNS; run++)
 
 #if BITS % 4 == 0
@@ -28,7 +31,7 @@ typedef uint Piece;
 #endif
 #define PIECES (int)(4 * BITS / sizeof(Piece))
 
-typedef struct { Piece codes[4][PIECES]; V(float) scale[RUNS], offset[RUNS], intercept[RUNS]; } Chunk;
+typedef struct { Piece codes[2][PIECES]; V(float) scale[RUNS], offset[RUNS], intercept[RUNS]; } Chunk;
 // Of 16 values of a row: their pairs (k, k + 8) in each plane, their power of two, and their sum.
 typedef struct { uint4 pairs[2 * K_BLOCK][2][SLOTS]; float2 units_and_sums[2 * K_BLOCK][ROWS]; } Rows;
 
@@ -62,7 +65,7 @@ INLINE uint steps_at(const Piece *pieces, const int k, int offset) {
 
 // Every warp goes round equally often, since neighbours find their chunk's peak together.
 INLINE void stage_rows(local Rows *to, const Sizes s, int first, int chunks, left_PARAMETERS) {
-    ROLLED for (int at = get_local_id(0); at / 32 * 32 < 2 * chunks; at += GROUP) UNROLL for (int r = 0; r < ROWS; r++) {
+    ROLLED for (int at = get_local_id(0); at / 32 * 32 < 2 * chunks; at += GROUP) EACH_ROW {
         float x[16], peak = 0, sum = 0, unit = 1;
         UNROLL for (int i = 0; i < 16; i += 4)
             left(left_ARGUMENTS, r, 32 * first + 16 * min(at, 2 * chunks - 1) + i, 4, (V(float) *)(x + i));
@@ -89,7 +92,7 @@ INLINE void stage_rows(local Rows *to, const Sizes s, int first, int chunks, lef
 }
 
 // `x` stays zero in the threads that hold no row.
-INLINE void add_chunk(const Chunk *w, local const Rows *rows, int chunk, uint x[16], float totals[SLOTS][4]) {
+INLINE void add_chunk(const Chunk *w, local const Rows *rows, int chunk, bool counts, uint x[16], float totals[ROWS][2]) {
     const int g = get_local_id(0) % 32 / 4;
     UNROLL for (int i = 0; i < 16; i += 4)
         asm volatile("{.reg .pred p; setp.ne.s32 p, %5, 0; @p ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];}"
@@ -97,34 +100,41 @@ INLINE void add_chunk(const Chunk *w, local const Rows *rows, int chunk, uint x[
                      : "r"((uint)(size_t)&rows->pairs[2 * chunk + i / 8][i / 4 % 2][g % 2]),
                        "r"((int)(g / 2 == get_local_id(0) % 4 && g % 2 < SLOTS)));
     EACH_RUN {
-        float sums[4][2];
+        float sums[2][2];
         EACH_COLUMN sums[j][0] = sums[j][1] = 0;
-        UNROLL for (int i = run * RUN / 2; i < (run + 1) * RUN / 2; i += 2) UNROLL for (int j = 0; j < 4; j += 2) {
+        UNROLL for (int i = run * RUN / 2; i < (run + 1) * RUN / 2; i += 2) {
 #define STEPS(j, i) "r"(steps_at(w->codes[j], (i) / 8 * 16 + (i) % 8, (int)LANE(float, w->offset[run], j)))
             asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
                          "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-                         : "+f"(sums[j][0]), "+f"(sums[j][1]), "+f"(sums[j + 1][0]), "+f"(sums[j + 1][1])
-                         : STEPS(j, i), STEPS(j + 1, i), STEPS(j, i + 1), STEPS(j + 1, i + 1), "r"(x[i]), "r"(x[i + 1]));
+                         : "+f"(sums[0][0]), "+f"(sums[0][1]), "+f"(sums[1][0]), "+f"(sums[1][1])
+                         : STEPS(0, i), STEPS(1, i), STEPS(0, i + 1), STEPS(1, i + 1), "r"(x[i]), "r"(x[i + 1]));
         }
-        UNROLL for (int r = 0; r < ROWS; r++) {
+        EACH_ROW {
             const float2 early = rows->units_and_sums[2 * chunk + run][r], late = rows->units_and_sums[2 * chunk + 1][r];
-            EACH_COLUMN {
+            if (counts) EACH_COLUMN {
                 const float sum = PLANES > 1 ? (sums[j][0] + sums[j][1]) * early.x : sums[j][r];
                 totals[r][j] = fma(sum, LANE(float, w->scale[run], j), totals[r][j]);
-                if (HAS_INTERCEPT)
-                    totals[r][j] = fma(RUNS > 1 ? early.y : early.y + late.y, LANE(float, w->intercept[run], j), totals[r][j]);
+                const float plain = RUNS > 1 ? early.y : early.y + late.y;
+                if (HAS_INTERCEPT) totals[r][j] = fma(plain, LANE(float, w->intercept[run], j), totals[r][j]);
             }
         }
     }
 }
 
-// Columns past the last are copies of it.
-INLINE void fetch(Chunk *w, const Sizes s, global const Piece *codes, index column, int chunk, parameters_PARAMETERS) {
-    const int count = WHOLE ? 4 : min(4, (int)(s.columns - column));
-    EACH_COLUMN UNROLL for (int i = 0; i < PIECES; i++)
-        w->codes[j][i] = codes[(uint)(min(j, count - 1) * (int)s.pitch + chunk * PIECES) + (long)i];
-    EACH_RUN parameters(parameters_ARGUMENTS, 32 * chunk + RUN * run, column, count, w->scale + run, w->offset + run,
-                        w->intercept + run);
+// A turn's two chunks, from `chunk` on. Any past the `last`, and a column past the last, are copies of that.
+INLINE void fetch(Chunk *w, const Sizes s, global const Piece *codes, index column, int chunk, int last,
+                  parameters_PARAMETERS) {
+    const int count = WHOLE ? 2 : min(2, (int)(s.columns - column));
+    EACH_HALF {
+        const uint at = WHOLE ? min(chunk, last - 1) + half_turn : min(chunk + half_turn, last);
+        global const Piece *from = WHOLE ? codes + min(chunk, last - 1) * PIECES + half_turn * PIECES : codes + at * PIECES;
+        Chunk *to = w + half_turn;
+        EACH_COLUMN UNROLL for (int i = 0; i < PIECES; i++) to->codes[j][i] = from[min(j, count - 1) * s.pitch + i];
+        if (half_turn && LONG_RUNS)
+            to->scale[0] = w->scale[0], to->offset[0] = w->offset[0], to->intercept[0] = w->intercept[0];
+        else EACH_RUN parameters(parameters_ARGUMENTS, 32 * at + RUN * run, column, count, to->scale + run,
+                                 to->offset + run, to->intercept + run);
+    }
 }
 
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void gemv(
@@ -132,44 +142,44 @@ kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void gemv(
     epilogue_PARAMETERS) {
     local Rows rows;
     const int me = get_local_id(0), q = me % 4, member = me / 32 % TEAM;
-    const index wanted = (GROUP_ID * (GROUP / 32 / TEAM) + me / 32 / TEAM) * 32 + me % 32 / 4 * 4;
-    const index column = min(wanted, ((index)s.columns - 1) / 4 * 4);
+    const index corner = (GROUP_ID * (GROUP / 32 / TEAM) + me / 32 / TEAM) * 16;
+    const index column = min(corner + me % 32 / 4 * 2, ((index)s.columns - 1) / 2 * 2);
     codes += s.start + column * s.pitch;
-    global const char *ahead = (global const char *)(codes + min(q, (int)(s.columns - column) - 1) * s.pitch);
-    float totals[SLOTS][4];
+    float totals[ROWS][2];
     uint x[16];
-    EACH_SLOT EACH_COLUMN totals[r][j] = 0;
+    EACH_ROW EACH_COLUMN totals[r][j] = 0;
     UNROLL for (int i = 0; i < 16; i++) x[i] = 0;
     ROLLED for (int first = 0; first < (int)s.chunks; first += K_BLOCK) {
-        const int chunks = min(K_BLOCK, (int)s.chunks - first), share = CEIL_DIV(chunks, 4 * TEAM) * 4;
-        const int start = member * share, end = min(start + share, chunks);
-        Chunk next;
-        fetch(&next, s, codes, column, first + min(start + q, chunks - 1), parameters_ARGUMENTS);
+        const int chunks = min(K_BLOCK, (int)s.chunks - first);
+        Chunk turns[AHEAD][2];
+#define FETCH(i, chunk)   \
+    if ((chunk) < chunks) \
+    fetch(turns[i], s, codes, column, first + (chunk) + 2 * q, first + chunks - 1, parameters_ARGUMENTS)
+        UNROLL for (int i = 0; i < AHEAD; i++) FETCH(i, 8 * (member + i * TEAM));
         if (first) barrier(CLK_LOCAL_MEM_FENCE);
         stage_rows(&rows, s, first, chunks, left_ARGUMENTS);
         barrier(CLK_LOCAL_MEM_FENCE);
-        ROLLED for (int chunk = start; chunk < end; chunk += 4) {
-            const Chunk now = next;
-            if (chunk + 4 < end)
-                fetch(&next, s, codes, column, first + min(chunk + 4 + q, end - 1), parameters_ARGUMENTS);
-            asm volatile("prefetch.global.L2 [%0];" :: "l"((ulong)(ahead + (first + min(chunk + 16, end - 1)) * 4 * BITS)));
-            float added[SLOTS][4];
-            EACH_SLOT EACH_COLUMN added[r][j] = totals[r][j];
-            add_chunk(&now, &rows, min(chunk + q, end - 1), x, added);
-            if (chunk + q < end) EACH_SLOT EACH_COLUMN totals[r][j] = added[r][j];
+        ROLLED for (int start = 8 * member; start < chunks; start += 8 * TEAM * AHEAD) UNROLL for (int i = 0; i < AHEAD; i++) {
+            const int chunk = start + 8 * TEAM * i;
+            if (chunk < chunks) EACH_HALF {
+                const int own = chunk + 2 * q + half_turn;
+                add_chunk(turns[i] + half_turn, &rows, own, own < chunks, x, totals);
+            }
+            FETCH(i, chunk + 8 * TEAM * AHEAD);
         }
     }
 
-    local float4 *shared = (local float4 *)&rows;
+    local float *shared = (local float *)&rows;
     barrier(CLK_LOCAL_MEM_FENCE);
-    UNROLL for (int r = 0; r < ROWS; r++) {
-        UNROLL for (int distance = 1; distance < 4; distance *= 2) EACH_COLUMN totals[r][j] += other(totals[r][j], distance);
-        if (q == 0) shared[r * (GROUP / 4) + me / 4] = vload4(0, totals[r]);
+    EACH_ROW EACH_COLUMN {
+        UNROLL for (int distance = 1; distance < 4; distance *= 2) totals[r][j] += other(totals[r][j], distance);
+        if (q == 0) shared[r * (GROUP / 2) + me / 2 + j] = totals[r][j];
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-    if (member == 0 && q < ROWS && wanted < s.columns) {
+    const int row = me % 32 / 4, count = min((index)4, (index)s.columns - corner - 4 * q);
+    if (member == 0 && row < ROWS && count > 0) {
         float4 sums = 0;
-        UNROLL for (int i = 0; i < TEAM; i++) sums += shared[q * (GROUP / 4) + me / 4 + 8 * i];
-        epilogue(epilogue_ARGUMENTS, q, column, WHOLE ? 4 : min(4, (int)(s.columns - column)), sums);
+        UNROLL for (int i = 0; i < TEAM; i++) sums += ((local float4 *)shared)[row * (GROUP / 8) + (me / 32 + i) * 4 + q];
+        epilogue(epilogue_ARGUMENTS, row, corner + 4 * q, WHOLE ? 4 : count, sums);
     }
 }

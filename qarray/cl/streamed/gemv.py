@@ -8,15 +8,13 @@ from typing import Any
 import numpy as np
 
 from ..._ir import work
-from ..._ir.elements import bits_of
 from ..._ir.expr import F32
 from ..._ir.primitives import FloatProduct
-from ..._ir.view import View
 from ..codegen import binding, geometry, writer
 from ..float_gemm import factors
 from ..float_gemm.tiled import matrices_and_rows, weights_shape
 from ..registry import Choice, Variant
-from ..runtime.lowering import Lowering, Stream, Work
+from ..runtime.lowering import Lowering, Work
 from ..tuning import NO_TILE
 
 _GROUP, _LANES, _CHUNK = 256, 4, 32
@@ -46,10 +44,10 @@ def _lower(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
     rows, columns, chunks = matrices_and_rows(product)[1], product.columns, product.depth // _CHUNK
 
     def cost(team: int) -> float:
-        """Two groups fit on a unit, and a group's start and end take about as long as two turns of a warp."""
-        return -(-columns * team // (2 * _GROUP * tuning.units)) * (-(-chunks // (4 * team)) + 2)
+        """Two groups fit on a unit. A group's start and end take as long as three turns, so fewer than four gain little."""
+        return -(-columns * team // (_GROUP * tuning.units)) * (max(-(-chunks // (8 * team)), 4) + 3)
 
-    team = min((8, 4, 2, 1), key=cost)
+    team, is_whole = min((1, 2, 4, 8), key=cost), columns % _LANES == chunks % 2 == 0
     views = [view for view in (*product.inputs.values(), *inputs.values()) if view is not weights.codes]
     reading = geometry.form_for(tuning, _LANES, product.shape, geometry.slots(views))
     finish = binding.epilogue(tuning, epilogue, _LANES, (product.acc,), wide=reading.wide)
@@ -57,7 +55,9 @@ def _lower(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
     parameters = form.scale, (form.offset - storage.low).to(F32), form.intercept
     uses = [
         binding.reader("left", (values.to(F32),), inputs, product.a.shape, reading),
-        binding.reader("parameters", parameters, product.inputs, weights_shape(product, 1), reading),
+        binding.reader(
+            "parameters", parameters, product.inputs, weights_shape(product, 1), reading._replace(aligns=False)
+        ),
         finish,
     ]
     program = writer.program(
@@ -70,7 +70,8 @@ def _lower(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
         PLANES=_planes(product),
         BITS=bits,
         RUN=math.gcd(weights.block, _CHUNK),
-        WHOLE=int(columns % _LANES == 0),
+        WHOLE=int(is_whole),
+        LONG_RUNS=int(weights.block % (2 * _CHUNK) == 0),
         SIGNED=int(storage.low < 0),
         HAS_INTERCEPT=int(storage.has_intercept),
     )
@@ -79,19 +80,8 @@ def _lower(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
         weights.codes.start * bits // piece, weights.pitch * bits // piece, rows, columns, chunks
     )
     arguments = [sizes, weights.codes.buffer, *(argument for use in uses for argument in use.arguments)]
-    each = _GROUP // team
-
-    def stream(view: View | None, stride: int) -> list[Stream]:
-        """If a group's columns of that view are a stretch of their own."""
-        found = [i for i, argument in enumerate(arguments) if view and argument is view.buffer]
-        if view is None or not found or stride < max(view.strides):
-            return []
-        low, high, step = (n * bits_of(view.dtype) // 8 for n in (*view.stored().extent, stride * each))
-        return [Stream(found[0], low, step, high)]
-
-    streams = (*stream(weights.codes, weights.pitch), *stream(weights.scale, weights.columns.strides[1]))
     amount = work.of(epilogue.exprs, product.shape, product.depth)
-    launch = Work(program, -(-columns // each), _GROUP, amount, merges=True, streams=streams)
+    launch = Work(program, -(-2 * columns * team // _GROUP), _GROUP, amount, merges=True)
     lowering.run(op, "gemv", launch, arguments, epilogue.outputs)
 
 

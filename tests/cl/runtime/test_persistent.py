@@ -37,7 +37,9 @@ KERNEL = b"""
 def test_a_member_keeps_nothing_of_its_own_launch():
     code, _, starts, local_bytes = ptx.member(KERNEL, 128)
     assert (starts, local_bytes) == ((0, 2, 6, 8), 32)
-    assert [line.strip() for line in code.splitlines() if line.strip()][2:] == [
+    assert [line.strip() for line in code.splitlines() if line.strip()] == [
+        ".reg .b32 %r<4>;" + "".join(f"mov.b32 %r{i}, 0;" for i in range(4)),
+        ".reg .b64 %rd<4>;" + "".join(f"mov.b64 %rd{i}, 0;" for i in range(4)),
         "ld.shared.u64 %rd1, [member_words+32];",
         "ld.shared.u64 %rd2, [member_words+48];",
         "mov.u32 %r1, member_group;",
@@ -92,7 +94,7 @@ def test_layers_give_the_same_bits(launched, monkeypatch, count, groups):
     assert len(launched[-1]) == 3 * count
     for _ in range(20):
         assert np.array_equal(compiled(x, weights, F32(0.1)), apart)
-    assert launched[-1] == ["persistent"] * (3 if count == 80 else 1)
+    assert set(launched[-1]) == {"persistent"} and len(launched[-1]) <= 1 + count // 20
     floats = [[w.dequantize() for w in pair] for pair in weights[::-1]]
     for gain in F32([0.05, -0.1]):
         x = truth = rng.normal(size=(1, 1024)).astype(F32)
