@@ -18,7 +18,7 @@ from . import gpu
 from .cases import Dice
 
 FAMILIES = {
-    "cpu": ["exact", "int8_rows", "int4_rows", "floats", "blocks", "named", "fitted", "defaults"],
+    "cpu": ["exact", "int8_rows", "int4_rows", "floats", "halves", "blocks", "named", "fitted", "defaults"],
     "gpu": gpu.FAMILIES,
 }
 

@@ -11,7 +11,7 @@ import qarray as qa
 
 from .cases import Case, Dice
 
-TITLE, PEER, TARGETS = "8-bit x int4 blocks", "ONNX Runtime MatMulNBits", (1.1, 0.8)
+TITLE, PEER, TARGETS = "8-bit x int4 blocks", "ONNX Runtime MatMulNBits", (1.3, 0.8)
 
 
 def draw(dice: Dice) -> Case:

@@ -11,7 +11,7 @@ import qarray as qa
 
 from .cases import Case, Dice
 
-TITLE, PEER, TARGETS = "exact 8-bit product", "ONNX Runtime, exact", (1.0, 0.7)
+TITLE, PEER, TARGETS = "exact 8-bit product", "ONNX Runtime, exact", (1.15, 0.85)
 
 
 def draw(dice: Dice) -> Case:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._base import settings
+from .._ir import packings
 from .._ir.buffer import Buffer
 from .._ir.fusion import fusing, memory
 from .._ir.graph import New
@@ -37,13 +38,16 @@ class Program:
         written = {place for step, _ in pairs if isinstance(step, Launch) for place in step.writes}
         # What is derived from arrays that the program never writes is ready before its first launch.
         early: list[Derive] = []
-        for step, _ in pairs:
-            if isinstance(step, Derive) and not written.intersection(step.takes) and not sizes.keys() & step.takes:
+        absent: dict[int, Buffer] = {}  # weights that change are never packed to be kept
+        for step in [step for step, _ in pairs if isinstance(step, Derive)]:
+            if not written.intersection(step.takes) and not sizes.keys() & step.takes:
                 early.append(step)
-            elif isinstance(step, Derive):
+            elif step.optional_bytes:
+                absent[step.gives] = packings.ABSENT.buffer
+            else:
                 written.add(step.gives)
-        hoisted = set(map(id, early))
-        pairs = [pair for pair in pairs if id(pair[0]) not in hoisted]
+        hoisted = {*absent, *(step.gives for step in early)}
+        pairs = [(step, node) for step, node in pairs if step and step.gives not in hoisted]
         steps = memory.joined([step for step, _ in pairs if step], [_kind(backend, node) for _, node in pairs])
         slot_of, slots = memory.shared(steps, sizes)
 
@@ -69,7 +73,7 @@ class Program:
         own = [(numbers["slot", slot], backend.allocator(nbytes)) for slot, nbytes in enumerate(slots)]
         self._audit = (audit := builder.audit) and audit._replace(page=new(audit.page), slot=new(audit.slot))
         self.kept = list(map(self.place, kept))
-        constants = {new(place): buffer for place, buffer in builder.constants.items()}
+        constants = {new(place): buffer for place, buffer in (builder.constants | absent).items()}
         if sum(slots) <= (_KEPT_ON_GPU if backend.device.kind == "gpu" else _KEPT_BYTES):
             constants |= {place: allocate(()) for place, allocate in own}
         else:

@@ -33,8 +33,8 @@ def matmul(job: Job, a: Tensor, b: Tensor, shape: Shape, how: Epilogue) -> Tenso
     a, b, how = factors(a, b, how)
     left, right = matrices(a, b)
     last = len(left.shape) - 1
-    if right.format is SIGNS and (found := _by_signs(job, left, right, shape)):
-        return epilogue.rounded(job, found, how)
+    if right.format is SIGNS and meets_signs(left, right, shape):
+        return epilogue.rounded(job, by_signs(job, left, right, shape), how)
     if not is_exact(a, b) or last in left.varying or last in right.varying or _suits_floats(left, right, how):
         return epilogue.rounded(job, _float_product(job, left, right, shape, how), how)
 
@@ -63,14 +63,18 @@ def matmul(job: Job, a: Tensor, b: Tensor, shape: Shape, how: Epilogue) -> Tenso
     return epilogue.rounded(job, expanded(acc, terms[0], terms[1], View.of(left.shape[-1], F32)), how)
 
 
-def _by_signs(job: Job, left: Tensor, right: Tensor, shape: Shape) -> Formula | None:
-    """A sign is twice its bit, less one. So integers, or other signs, meet signs on the exact product's kernels."""
+def meets_signs(left: Tensor, right: Tensor, shape: Shape) -> bool:
+    """Whether `by_signs` takes those `matrices`, of which the right one is signs."""
     last, storage = len(left.shape) - 1, left.format
     is_exact = storage is SIGNS or (storage.is_affine and storage.bits <= 8)
     if not is_exact or any(last in x.varying or max(x.grid.blocks, default=0) > 1 for x in (left, right)):
-        return None
-    if not 0 < left.shape[-1] <= INT32_DEPTH // 2 or 0 in shape:
-        return None
+        return False
+    return 0 < left.shape[-1] <= INT32_DEPTH // 2 and 0 not in shape
+
+
+def by_signs(job: Job, left: Tensor, right: Tensor, shape: Shape) -> Formula:
+    """A sign is twice its bit, less one. So integers, or other signs, meet signs on the exact product's kernels."""
+    last, storage = len(left.shape) - 1, left.format
     if storage is SIGNS:
         signs = job.part("unpack").compute(plain(left.codes).then(plain(left.codes).expr * 2 - 1), PACKED["int2"])
         left = Tensor(signs, left.grid._replace(storage=FORMATS["int2"]))

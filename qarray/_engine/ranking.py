@@ -36,14 +36,27 @@ def keys_of(
     source: Formula, axes: Shape, largest: bool, nan_wins: bool = False, first: int = 0, dtype: DType = I64
 ) -> Formula:
     """For int32 or floats, whose indices start at `first`."""
-    rank = source.expr
-    if rank.dtype != I32:
-        real, nan = rank.to(F32), -1 if nan_wins and not largest else 0x7FC00000
-        bits = e.select(e.equal(real, real), e.bits_of(real + 0), nan)  # adding 0 turns -0 into 0
-        rank = e.select(bits < 0, e.bitwise_xor(bits, 2**31 - 1), bits)
     layout, step = tuple(n if axis in axes else 1 for axis, n in enumerate(source.shape)), 1 << _INDEX_BITS[dtype]
-    key = (rank if largest else ~rank).to(dtype) * step + (step - 1 - e.variable("index", I64).to(dtype))
+    key = _rank_of(source.expr, largest, nan_wins).to(dtype) * step + (step - 1 - e.variable("index", I64).to(dtype))
     return source.then(key, {"index": View.counting(layout, dense_strides(layout))._replace(start=first)})
+
+
+def _rank_of(value: e.Expr, largest: bool, nan_wins: bool = False) -> e.Expr:
+    """An int32 that is the greater, the more the value is wanted."""
+    if value.dtype != I32:
+        real, nan = value.to(F32), -1 if nan_wins and not largest else 0x7FC00000
+        value = _in_order(e.select(e.equal(real, real), e.bits_of(real + 0), nan))  # adding 0 turns -0 into 0
+    return value if largest else ~value
+
+
+def float_of(key: e.Expr, largest: bool) -> e.Expr:
+    """The value that an int64 key was made of."""
+    rank = (key >> 32).to(I32)
+    return e.from_bits(_in_order(rank if largest else ~rank))
+
+
+def _in_order(bits: e.Expr) -> e.Expr:
+    return e.select(bits < 0, e.bitwise_xor(bits, 2**31 - 1), bits)
 
 
 def index(key: e.Expr) -> e.Expr:

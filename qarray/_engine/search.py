@@ -6,11 +6,12 @@ import math
 
 from .._base import checks
 from .._base.checks import Shape
-from .._formats.table import INT32
+from .._formats.table import INT32, SIGNS
 from .._ir import expr as e
+from .._ir import graph
 from .._ir.expr import BOOL, F32, I32, I64, Expr
 from .._ir.fixedpoint import INT32_MAX
-from .._ir.primitives import Elementwise
+from .._ir.primitives import Elementwise, Product, Select
 from .._ir.view import View
 from . import product, ranking, results, rules
 from .epilogue import Epilogue
@@ -37,6 +38,8 @@ def best(job: Job, a: Tensor, b: Tensor, mask: View | None, indices: View, large
     if exact:
         a, b = a.unblocked(range(last)), b.unblocked([*range(last - 1), last])
     codes = job.allocate(indices.shape, I32 if exact else grid.storage.dtype)
+    if codes.dtype == F32 and _from_signs(job, a, b, mask, indices, codes, largest):
+        return Tensor(codes, grid)
     room = (_GPU_BOX if job.backend.device.kind == "gpu" else _BOX) // max(math.prod(batch), 1)
     tile_m = _whole_blocks(a, last - 1, min(max(room // min(columns, max(_LEAST_WIDTH, 8 * k)), 1), max(rows, 1)))
     tile_n = _whole_blocks(b, last, -(-max(room // tile_m, _LEAST_WIDTH, 8 * k) // 256) * 256)
@@ -61,6 +64,28 @@ def best(job: Job, a: Tensor, b: Tensor, mask: View | None, indices: View, large
             job.store(ranking.picked(part, position, known), held.sliced(*place))
         _finish(job, keys, held, indices.sliced(last - 1, top, bottom), codes.sliced(last - 1, top, bottom))
     return Tensor(codes, _grid_of_sums(job, a.grid.scale, b.grid.scale, indices) if exact else grid)
+
+
+def _from_signs(job: Job, a: Tensor, b: Tensor, mask: View | None, indices: View, found: View, largest: bool) -> bool:
+    """Whether the backend has picked the best as it multiplied. With signs, storing the scores would take longer."""
+    (left, right), shape = product.matrices(a, b), (*indices.shape[:-1], b.shape[-1])
+    if right.format is not SIGNS or not indices.size or not product.meets_signs(left, right, shape):
+        return False
+    if not job.backend.selects(Product(left.codes, right.codes), indices.shape[-1]):
+        return False
+    scores, keys = product.by_signs(job.part("matmul"), left, right, shape), job.allocate(indices.shape, I64)
+    ranked, key = ranking.keys_of(scores, (len(shape) - 1,), largest), e.variable("key", I64)
+    if mask is not None:
+        ranked = _masked(ranked, e.variable("allowed", BOOL), {"allowed": mask})
+    sums = scores.sums and scores.sums.product
+    assert isinstance(sums, Product)
+    graph.add(
+        job.backend,
+        job.op,
+        Select(ranked.expr, ranked.inputs, shape, keys, sums, scores.expr if largest else -scores.expr),
+    )
+    job.map(job.op, Elementwise((ranking.index(key), ranking.float_of(key, largest)), (indices, found), {"key": keys}))
+    return True
 
 
 def _whole_blocks(x: Tensor, axis: int, size: int) -> int:

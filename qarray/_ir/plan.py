@@ -5,6 +5,7 @@ A plan holds no operand. Its buffers have numbered places: first those that it i
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from .._base.checks import Shape
 from .._base.lru import token
+from . import packings
 from .buffer import Buffer
 from .elements import DType, bytes_for
 from .losses import Note
@@ -84,19 +86,30 @@ class Launch:
 
 @dataclass(frozen=True)
 class Derive:
-    """The `result` place of an inner plan, such as packed weights. It is kept until the first buffer is written."""
+    """What an inner plan makes, such as packed weights. It is kept until the first buffer is written.
+
+    `planned` gives that plan, and the place of its result. One with `optional_bytes` is left to `packings`.
+    """
 
     name: Hashable = field(compare=False, repr=False)
-    plan: Plan
-    result: int
+    planned: Callable[[], tuple[Plan, int]] = field(compare=False, repr=False)
+    plan: Plan | None  # if it is sure to be needed
     takes: tuple[int, ...]
     gives: int
+    optional_bytes: int = 0
 
     def run(self, buffers: Sequence[Buffer]) -> Buffer:
         key = (self.name, *buffers[1:]) if len(buffers) > 1 else self.name
         if entry := buffers[0].derived.get(key):
             return entry[0]
-        return buffers[0].remember(key, lambda: self.plan.run(buffers)[self.result], lambda made: made.nbytes)
+
+        def make() -> Any:
+            plan, result = self.planned()
+            return plan.run(buffers)[result]
+
+        if self.optional_bytes:
+            return packings.found(buffers[0], key, self.optional_bytes, make)
+        return buffers[0].remember(key, make, lambda made: made.nbytes)
 
 
 Step = Allocate | Launch | Derive
@@ -234,11 +247,26 @@ class Lowering:
 
     def derived(self, make: Callable[..., View], details: tuple[Hashable, ...], *views: View) -> View:
         """`make(lowering, *details, *views)`, done once. The views after the first change only with it."""
-        inner = Builder(len(views), len(views))
-        operands = [View(Placeholder(i), *view[1:]) for i, view in enumerate(views)]
-        made = make(type(self)(self._backend, inner), *details, *operands)
-        name = token(make, self._backend, details, *(view[1:] for view in views))
-        result, place = inner.place(made.buffer), self._builder.new_place()
+        plan, result, made = _inner(type(self), self._backend, make, details, [view[1:] for view in views])
+        return made._replace(buffer=self._derive(make, details, views, lambda: (plan, result), plan))
+
+    def packing(self, nbytes: int, make: Callable[..., View], details: tuple[Hashable, ...], *views: View) -> Buffer:
+        """The same for what a kernel can do without, and so may get `packings.ABSENT` for."""
+        inner = functools.partial(_inner, type(self), self._backend, make, details, [view[1:] for view in views])
+        return self._derive(make, details, views, functools.cache(lambda: inner()[:2]), None, nbytes)
+
+    def _derive(
+        self, make: Any, details: Any, views: Sequence[View], planned: Any, plan: Any, nbytes: int = 0
+    ) -> Buffer:
+        name, place = token(make, self._backend, details, *(view[1:] for view in views)), self._builder.new_place()
         takes = tuple(self._builder.place(view.buffer) for view in views)
-        self._builder.steps.append(Derive(name, inner.plan([result]), result, takes, place))
-        return made._replace(buffer=Placeholder(place))
+        self._builder.steps.append(Derive(name, planned, plan, takes, place, nbytes))
+        return Placeholder(place)
+
+
+def _inner(
+    lowering: type[Lowering], backend: Backend, make: Callable[..., View], details: Any, layouts: Sequence[Any]
+) -> tuple[Plan, int, View]:
+    inner = Builder(len(layouts), len(layouts))
+    made = make(lowering(backend, inner), *details, *(View(Placeholder(i), *x) for i, x in enumerate(layouts)))
+    return inner.plan([result := inner.place(made.buffer)]), result, made

@@ -136,12 +136,17 @@ class Select(NamedTuple):
     """The greatest keys along the last axis of `shape`, in descending order, as many as `out` has room for.
 
     The keys are integers, and no two in a row are equal. The rows of `out` are evenly spaced, and dense.
+
+    Where a backend `selects` from a `product`, the keys may read its sums, which are then never stored. They come with
+    float32 `scores`. A key's upper half is no more than its score's place in the order of all floats.
     """
 
     keys: Expr
     inputs: Mapping[str, View]
     shape: Shape
     out: View
+    product: Product | None = None
+    scores: Expr | None = None
 
 
 class Sort(NamedTuple):
@@ -383,6 +388,9 @@ class Backend(Hashable, Protocol):
 
     def joins(self, launch: Any) -> bool:
         """Whether `chained` makes it one launch with the one before."""
+
+    def selects(self, product: Product, k: int) -> bool:
+        """Whether it takes a `Select` of `k` keys from that product."""
 
     def check_room(self, nbytes: int) -> None:
         """Raises MemoryError if no array can be that large."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -348,6 +349,12 @@ def _per_scale(qtype: QType) -> QType:
 def _completed(qtype: Any, keywords: dict[str, Any]) -> QType:
     """`qtype` with the keywords that it leaves open filled in."""
     given: dict[str, Any] = {name: value for name, value in keywords.items() if value is not None}
+    if given and type(qtype) is str and {int, bool}.issuperset(map(type, given.values())):
+        return _named(qtype, **given)
+    return _with_keywords(qtype, **given)
+
+
+def _with_keywords(qtype: Any, /, **given: Any) -> QType:
     base = as_qtype(qtype)
     if not given:
         return base
@@ -376,6 +383,9 @@ def _completed(qtype: Any, keywords: dict[str, Any]) -> QType:
         if not is_open or (name in fields and not np.array_equal(fields[name], given[name])):
             raise ValueError(f"{name} cannot be given beside qtype={base}, which already settles it")
     return QType(base.storage, **(fields | given))
+
+
+_named = functools.lru_cache(maxsize=256, typed=True)(_with_keywords)
 
 
 def _quantized(q: Any) -> QArray:

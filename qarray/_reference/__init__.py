@@ -33,6 +33,9 @@ class Reference:
     def allocator(self, nbytes: int) -> Callable[[Sequence[Buffer]], Buffer]:
         return lambda _: Buffer(nbytes, np.empty(nbytes, np.uint8), None, None, self.home)
 
+    def selects(self, product: object, k: int) -> bool:
+        return False
+
     def check_room(self, nbytes: int) -> None:
         if nbytes > _memory():
             raise MemoryError(f"an array of {nbytes:,} bytes cannot fit in this machine's {_memory():,}")

@@ -47,7 +47,7 @@ def bound(primitive: Primitive) -> Run:
     if isinstance(primitive, Reduction):
         return _reducing(primitive)
     if isinstance(primitive, Select):
-        return functools.partial(_select, *primitive)
+        return functools.partial(_select, *primitive[:4])
     if isinstance(primitive, Sort):
         return lambda buffers: _sort(*placed(primitive, buffers))
     if isinstance(primitive, Count):

@@ -11,13 +11,16 @@ import numpy as np
 from .._base import notices, settings
 from .._ir import work
 from .._ir.plan import Builder
-from .._ir.primitives import Backend, Primitive
+from .._ir.primitives import Backend, Elementwise, Gemm, Primitive, Product
 from . import families, registry, tuned
 from .drivers.hardware import Hardware
+from .gemm import popcount
+from .gemm.family import GEMM
 from .registry import Choice, Family
 from .runtime.lowering import Lowering
 from .runtime.programs import BuildError, GroupTooLargeError
 from .runtime.queue import Runtime
+from .sort.selection import FEW_ALONE
 from .tuning import NO_TILE
 
 
@@ -46,6 +49,11 @@ class OpenCL(Runtime):
                 raise
             self._warn(f"NumPy for some work, which is slower. {error}")
             self._fallback.lower(builder, op, primitive)
+
+    def selects(self, product: Product, k: int) -> bool:
+        gemm = Gemm(product, Elementwise((), (), {}))
+        is_taken = "pocl" in self.features and self.tuning.group == 1 and k <= FEW_ALONE and popcount.accepts(gemm)
+        return is_taken and self.choose(GEMM, gemm).variant.name == "popcount"
 
     def synchronize(self) -> None:
         self.finish()

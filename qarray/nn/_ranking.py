@@ -24,6 +24,8 @@ from .._ops.gathers import ranked
 from .._ops.matmul import result_shape
 from ._normalization import dim_of
 
+_GATHERED = 1 << 16
+
 
 class TopK(NamedTuple):
     values: Any
@@ -151,12 +153,22 @@ def _rescored(a: Any, b: Any, k: Any, largest: bool, where: Any, rescore: Any, o
         and a.size
         and not (is_quantized(a) and a._tensor.format.bits <= 4)
     ):
-        rough = quantize(a.reshape(-1, a.shape[-1]), "int4", axis=0)  # each of its bits takes a pass over b
+        rough = quantize(a.reshape(-1, a.shape[-1]), "int4", axis=0)  # more bits would take more passes over b
         where = where if where is None else np.broadcast_to(where, shape).reshape(-1, shape[-1])
     found = matmul_topk(rough, b, min(k * oversample, room), largest=largest, where=where).indices
     candidates = np.sort(found.reshape(*shape[:-1], found.shape[-1]))  # so that ties go to the lower index
-    values, places = topk((rescore.T[candidates] @ a[..., None])[..., 0], k, largest=largest)
+    values, places = topk(_scores(a, rescore.T, candidates), k, largest=largest)
     return TopK(values, np.take_along_axis(candidates, places, -1))
+
+
+def _scores(a: Any, vectors: Any, candidates: Any) -> Any:
+    """Of each query with its candidates. ndarrays are gathered a cache's worth at a time, since NumPy copies them."""
+    each = _GATHERED // max(candidates.shape[-1] * a.shape[-1], 1) + 1
+    if type(a) is not np.ndarray or is_quantized(vectors) or a.size <= each * a.shape[-1] or graph.recorder():
+        return (vectors[candidates] @ a[..., None])[..., 0]
+    rows, chosen = a.reshape(-1, a.shape[-1], 1), candidates.reshape(-1, candidates.shape[-1])
+    found = [vectors[chosen[i : i + each]] @ rows[i : i + each] for i in range(0, len(rows), each)]
+    return np.concatenate(found).reshape(candidates.shape)
 
 
 def _best(a: Tensor, b: Tensor, mask: View | None, indices: View, largest: bool, exact: bool, backend: Any) -> Tensor:

@@ -23,7 +23,11 @@ from ..primitives import (
 )
 from ..view import View
 
-_OPAQUE = (Scan, Sort, Count)  # nothing is fused into these
+_OPAQUE = (Scan, Sort, Count)  # nothing is fused into these, nor into a selection that has a product
+
+
+def _has_product(primitive: Primitive) -> bool:
+    return isinstance(primitive, Select) and primitive.product is not None
 
 
 class Body(NamedTuple):
@@ -55,7 +59,7 @@ def _spliced(exprs: tuple[Expr, ...], variable: Expr, value: Expr) -> tuple[Expr
 
 def body_of(primitive: Primitive) -> Body:
     """What is evaluated element by element: an elementwise kernel, or a primitive's terms and epilogue."""
-    if isinstance(primitive, _OPAQUE):
+    if isinstance(primitive, _OPAQUE) or _has_product(primitive):
         return Body((), {})
     if isinstance(primitive, Select):
         return _used((primitive.keys,), primitive.inputs, "")
@@ -89,7 +93,7 @@ def _used(
 
 
 def with_body(primitive: Primitive, body: Body, outputs: tuple[View, ...]) -> Primitive:
-    if isinstance(primitive, _OPAQUE):
+    if isinstance(primitive, _OPAQUE) or _has_product(primitive):
         return primitive
     if isinstance(primitive, Select):
         return primitive._replace(keys=body.exprs[0], inputs=dict(body.inputs))
@@ -113,6 +117,8 @@ def factors_of(primitive: Primitive) -> list[View]:
         return list(note.views)
     if isinstance(primitive, Scan):
         return [*primitive.terms.views, *primitive.epilogue.inputs.values()]
+    if isinstance(primitive, Select) and primitive.product:
+        return [*(view for view in primitive.product[:4] if view), *primitive.inputs.values()]
     if not isinstance(primitive, Gemm):
         return [primitive.codes] if isinstance(primitive, (Sort, Count)) else []
     product = primitive.product

@@ -24,11 +24,17 @@ class Use(NamedTuple):
 
 
 def reader(
-    name: str, exprs: tuple[Expr, ...], inputs: Mapping[str, View], shape: Shape, form: Form, swapped: bool = False
+    name: str,
+    exprs: tuple[Expr, ...],
+    inputs: Mapping[str, View],
+    shape: Shape,
+    form: Form,
+    swapped: bool = False,
+    given: tuple[Expr, ...] = (),
 ) -> Use:
     """Its lanes run along the last axis of `shape`, or if `swapped` along the one before."""
-    views = [inputs[variable] for variable in names(exprs)]
-    bound = _reader(name, exprs, geometry.slots(views), shape, form, swapped)
+    views = [inputs[variable] for variable in _read_by(exprs, given)]
+    bound = _reader(name, exprs, geometry.slots(views), shape, form, swapped, given)
     return Use(bound.function, bound.arguments(views))
 
 
@@ -36,7 +42,7 @@ def epilogue(
     tuning: Tuning, epilogue: Elementwise, lanes: int, given: tuple[Expr, ...], order: Shape = (), wide: bool = False
 ) -> Use:
     """It goes over the result's axes in `order`. The kernel has the `given` variables at hand."""
-    variables = tuple(name for name in names(epilogue.exprs) if all(name != x.name for x in given))
+    variables = _read_by(epilogue.exprs, given)
     views = [epilogue.inputs[name] for name in variables]
     bound = _epilogue(
         tuning, epilogue.exprs, variables, geometry.slots(views, epilogue.outputs), lanes, given, order, wide
@@ -44,11 +50,25 @@ def epilogue(
     return Use(bound.function, bound.arguments([*views, *epilogue.outputs]))
 
 
+def _read_by(exprs: tuple[Expr, ...], given: tuple[Expr, ...]) -> tuple[str, ...]:
+    return tuple(name for name in names(exprs) if all(name != x.name for x in given))
+
+
 @functools.lru_cache(maxsize=1024)
-def _reader(name: str, exprs: tuple[Expr, ...], operands: Slots, shape: Shape, form: Form, swapped: bool) -> Bound:
+def _reader(
+    name: str,
+    exprs: tuple[Expr, ...],
+    operands: Slots,
+    shape: Shape,
+    form: Form,
+    swapped: bool,
+    given: tuple[Expr, ...],
+) -> Bound:
     rows = geometry.axes_of(shape, operands)
     column = rows.pop(-2 if swapped else -1)
-    return geometry.bind(name, exprs, names(exprs), operands, geometry.merged(rows), column, form=form)
+    return geometry.bind(
+        name, exprs, _read_by(exprs, given), operands, geometry.merged(rows), column, form=form, given=given
+    )
 
 
 @functools.lru_cache(maxsize=4096)

@@ -52,6 +52,7 @@ def instructions() -> frozenset[str]:
         "vnni": has.get("AVX512VNNI") or avx_vnni,
         "amx": "amx_int8" in flags and has.get("AVX512VNNI") and is_x86_linux() and may_use_tiles(),
         "popcount": has.get("AVX512VPOPCNTDQ"),
+        "vbmi": has.get("AVX512VBMI"),
         "neon": has.get("ASIMDDP"),
     }
     return frozenset(name for name, present in found.items() if present)

@@ -77,6 +77,11 @@ def column_share(columns: int, tasks: int) -> int:
     return even(columns, min(max(columns // tasks, LANES), 256), LANES)
 
 
+def nibble_dots(lowering: Lowering) -> tuple[str, ...]:
+    """The files that multiply bytes by nibbles, on a CPU with AVX2."""
+    return (*["gemm/vnni.cl"] * ("vnni" in lowering.features), "float_gemm/nibble_dots.cl")
+
+
 def launch(lowering: Lowering, op: str, gemm: Any, cut: Cut, kernel: Kernel, **defines: Any) -> None:
     """Where the depth is cut, the epilogue is in the pass that adds up its parts."""
     (product, epilogue), acc, parts = gemm, gemm.product.acc, -(-cut.depth // cut.tile_k)

@@ -45,8 +45,14 @@ def panels(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
     cut = cut.evenly(tile.rows, tile.columns, lowering.tuning.units)
     defines = {"TILE_ROWS": tile.rows, "TILE_COLUMNS": tile.columns, "CODES_CACHE": 1}
     readers = [_reader("weights", product.b, product, cut)]
-    kernel = cpu.Kernel("panels", ("float_gemm/cpu.cl", "float_gemm/panels.cl"), [cut.left.buffer], readers, (2, 4))
+    files, name = ("float_gemm/cpu.cl", "float_gemm/panels.cl"), chosen.variant.name
+    defines["WORD_PAIRS"] = int(name == "int16")
+    kernel = cpu.Kernel(name, ("gemm/vnni.cl",) * (name == "int16") + files, [cut.left.buffer], readers, (2, 4))
     cpu.launch(lowering, op, gemm, cut, kernel, K_CONTIGUOUS=int(_is_k_contiguous(product)), **defines)
+
+
+def may_round(gemm: Any) -> bool:
+    return bool(gemm.product.is_half and gemm.product.b.dtype == e.F32)
 
 
 def _codes(product: FloatProduct) -> View:

@@ -40,7 +40,9 @@ def _sample(lowering: Lowering, chosen: Choice, _: Any) -> Sample:
     codes, scale = rng.integers(storage.low, storage.high + 1, (96, 48)), rng.uniform(1, 2, (1, 48)).astype(F32)
     laid = View.of(codes.T, storage.dtype).swapped() if name in ("nibbles", "gemv") else View.of(codes, storage.dtype)
     weights = {"b": laid, "b_scale": View.of(scale)}
-    product = FloatProduct(View.of(a), decode(GridForm("b", storage, False)), weights, 48, is_half=name == "half")
+    product = FloatProduct(
+        View.of(a), decode(GridForm("b", storage, False)), weights, 48, is_half=name in ("half", "int16")
+    )
     if name == "blocks":
         product = product._replace(a_values=decode(GridForm("a", INT8, False)), a_inputs={"a_scale": View.of(1, F32)})
     out = chosen.sums(lowering, product)
@@ -62,6 +64,7 @@ FLOAT_GEMM = Family(
         Variant("blocks", blocks.run, frozenset({"avx2"}), blocks.accepts),
         Variant("nibbles", nibbles.run, _CPU | {"pocl"}, nibbles.accepts, {NO_TILE: ("float vector", "float thin")}),
         Variant("thin", decoding.gemv, _CPU, tiles={NO_TILE: ("float vector", "float column", "float thin")}),
+        Variant("int16", decoding.panels, frozenset({"vnni"}), decoding.may_round, {Tile(192, 256, 1, 16): ANY}),
         Variant("panels", decoding.panels, _CPU, tiles={Tile(192, 256, 1, 16): ANY}),
         Variant("reduction", products.run, tiles={NO_TILE: ("float vector", "float column")}, claims=products.claims),
         Variant("portable", tiled.run, usual_tile=lambda tuning: tuning.floating),

@@ -1,17 +1,20 @@
 // Many rows. See cpu.cl.
 //
 // For each K_BLOCK, the task's rows are copied into `left`, and a SLAB of columns at a time is dequantized
-// into panels [k][PANELS vectors]. A microkernel then keeps ROWS x PANELS vectors of sums in registers.
+// into panels [k][PANELS vectors]. A microkernel then keeps HELD_ROWS x PANELS vectors of sums in registers.
 // Each K block is summed by itself, which keeps the rounding error of a long sum small.
+//
+// With WORD_PAIRS, a block of each row and column is then rounded to int16, in the unit that gives it a length of about
+// 2**15, and VNNI multiplies twice as many at once. No sum can overflow, and the error is about 1.3e-5 of the product
+// of the lengths. Should the task's results turn out small beside that, or not finite, it is done again in floats.
 
-#ifdef __AVX512F__
-#define ROWS 12
-#define PANELS 2
-#else
-#define ROWS 6
-#define PANELS 1
+#if !defined(HELD_ROWS) && defined(__AVX512F__)
+#define HELD_ROWS 12
+#elif !defined(HELD_ROWS)
+#define HELD_ROWS 6
 #endif
-#define THIRD (ROWS / 3)
+#define PANELS (HELD_ROWS / 6)
+#define THIRD (HELD_ROWS / 3)
 #define WIDTH (PANELS * LANES)
 #define K_BLOCK 256
 // The extra vector keeps the rows out of each other's cache sets.
@@ -84,38 +87,127 @@ INLINE void dequantize(weights_PARAMETERS, const Task task, index first, int len
 INLINE void multiply(const int height, const REAL *left, const Panel panel, long length, bool adds,
                      V(REAL) (*totals)[PANELS]) {
     #pragma OPENCL FP_CONTRACT ON
-    V(REAL) sums[ROWS][PANELS];
-#define EACH_SUM UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int p = 0; p < PANELS; p++) if (r < height)
+    V(REAL) sums[HELD_ROWS][PANELS];
+#define EACH_SUM UNROLL for (int r = 0; r < HELD_ROWS; r++) UNROLL for (int p = 0; p < PANELS; p++) if (r < height)
     EACH_SUM sums[r][p] = 0;
     _Pragma("unroll 4") for (long k = 0; k < length; k++) EACH_SUM sums[r][p] += left[r * A_PITCH + k] * panel[k][p];
     if (adds) EACH_SUM sums[r][p] += totals[r][p];
     EACH_SUM totals[r][p] = sums[r][p];
 }
 
+#if WORD_PAIRS
+#define EACH_PANEL UNROLL for (int p = 0; p < PANELS; p++)
+
+// The square of a length, which is never so small that squares were lost.
+#define LEAST_SQUARE 0x1p-60f
+
+INLINE V(float) unit_of(V(float) square) { return SQRT_float(square) * (1.0f / 32700); }
+
+// In the low half of each lane.
+INLINE V(int) rounded(V(float) x, V(float) factor) {
+    #pragma OPENCL FP_CONTRACT ON
+    return AS(int, x * factor + 0x1.8p23f);
+}
+
+INLINE float greatest(V(float) x) {
+    UNROLL for (int n = 1; n < LANES; n *= 2) x = MAXIMUM(float, (V(float))(x.even, x.even), (V(float))(x.odd, x.odd));
+    return x.s0;
+}
+
+// Both round in place, and give the greatest square of a length. A row's zeros go on to a whole vector.
+INLINE float round_rows(float *left, int rows, int length, float *units) {
+    #pragma OPENCL FP_CONTRACT ON
+    V(float) most = 0;
+    ROLLED for (int i = 0; i < CEIL_DIV(rows, THIRD) * THIRD; i++) {
+        V(float) *row = (V(float) *)(left + i * A_PITCH), square = LEAST_SQUARE;
+        if (length % LANES) row[length / LANES] = first_lanes(row[length / LANES], length % LANES);
+        _Pragma("unroll 4") for (int v = 0; v * LANES < length; v++) square += row[v] * row[v];
+        UNROLL for (int n = 1; n < LANES; n *= 2) square = (V(float))(square.even, square.even) + (V(float))(square.odd, square.odd);
+        const V(float) unit = unit_of(square), factor = 1 / unit.s0;
+        _Pragma("unroll 4") for (int v = 0; v * LANES < length; v++) ((V(short) *)row)[v] = CONVERT(short, rounded(row[v], factor));
+        units[i] = unit.s0, most = MAXIMUM(float, square, most);
+    }
+    return most.s0;
+}
+
+INLINE float round_columns(Panel panel, int length, V(float) *units) {
+    #pragma OPENCL FP_CONTRACT ON
+    V(float) squares[2][PANELS], factors[PANELS], most = 0;
+    EACH_PANEL squares[0][p] = squares[1][p] = LEAST_SQUARE, panel[length][p] = 0;
+    ROLLED for (int k = 0; k < length; k += 2)
+        UNROLL for (int h = 0; h < 2; h++) EACH_PANEL squares[h][p] += panel[k + h][p] * panel[k + h][p];
+    EACH_PANEL {
+        const V(float) square = squares[0][p] + squares[1][p];
+        units[p] = unit_of(square), factors[p] = 1 / units[p], most = MAXIMUM(float, square, most);
+    }
+    ROLLED for (int k = 0; k < length; k += 2) EACH_PANEL
+        panel[k / 2][p] = AS(float, (rounded(panel[k][p], factors[p]) & 0xffff) | rounded(panel[k + 1][p], factors[p]) << 16);
+    return greatest(most);
+}
+
+INLINE void multiply_pairs(const int height, const REAL *left, const Panel panel, long length, bool adds,
+                           V(REAL) (*totals)[PANELS], const float *row_units, const V(float) *column_units) {
+    #pragma OPENCL FP_CONTRACT ON
+    V(int) sums[HELD_ROWS][PANELS];
+    EACH_SUM sums[r][p] = 0;
+    _Pragma("unroll 4") for (long k = 0; k < (length + 1) / 2; k++)
+        EACH_SUM sums[r][p] = add_dots(sums[r][p], as_int(left[r * A_PITCH + k]), AS(int, panel[k][p]));
+    EACH_SUM totals[r][p] = CONVERT(float, sums[r][p]) * (column_units[p] * row_units[r]) + (adds ? totals[r][p] : SPLAT(float, 0));
+}
+#define MULTIPLY(height) multiply_pairs(height, rows, slab[at], length, adds, total, row_units + i, column_units)
+#else
+#define MULTIPLY(height) multiply(height, rows, slab[at], length, adds, total)
+#endif
+
 kernel void float_matmul(SLICE, const Sizes s, global const REAL *restrict a, weights_PARAMETERS, epilogue_PARAMETERS) {
     RETURN_IF_IDLE;
     const Task task = task_at(s, GROUP_ID);
     V(REAL) left[TILE_ROWS * A_PITCH / LANES], totals[TILE_COLUMNS / WIDTH][TILE_ROWS][PANELS];
     Panel slab[SLAB / WIDTH];
-    ROLLED for (index first = task.first; first < task.end; first += K_BLOCK) {
-        const int length = min((index)K_BLOCK, task.end - first);
-        const bool adds = first > task.first;
-        copy_rows(s, a + task.a + first * s.depth_stride, task.rows, length, (REAL *)left);
-        ROLLED for (int j = 0; j < task.columns; j += WIDTH) {
-            if (j % SLAB == 0)
-                dequantize(weights_ARGUMENTS, task, first, length, task.column + j, min(SLAB, task.columns - j), slab);
-            const int at = j % SLAB / WIDTH;
-            ROLLED for (int i = 0, height; i < task.rows; i += height) {
-                // A lone third keeps too few sums in flight, so four thirds go as two and two.
-                const int thirds = CEIL_DIV(task.rows - i, THIRD);
-                height = THIRD * (thirds == 4 ? 2 : min(thirds, 3));
-                const REAL *rows = (const REAL *)left + i * A_PITCH;
-                V(REAL) (*total)[PANELS] = totals[j / WIDTH] + i;
-                if (height == ROWS) multiply(ROWS, rows, slab[at], length, adds, total);
-                else if (height > THIRD) multiply(2 * THIRD, rows, slab[at], length, adds, total);
-                else multiply(THIRD, rows, slab[at], length, adds, total);
+    ROLLED for (bool rounds = WORD_PAIRS;; rounds = false) {
+#if WORD_PAIRS
+        float row_units[TILE_ROWS], squares = 0;
+        V(float) column_units[PANELS];
+#endif
+        ROLLED for (index first = task.first; first < task.end; first += K_BLOCK) {
+            const int length = min((index)K_BLOCK, task.end - first);
+            const bool adds = first > task.first;
+            copy_rows(s, a + task.a + first * s.depth_stride, task.rows, length, (REAL *)left);
+#if WORD_PAIRS
+            float row_square = rounds ? round_rows((float *)left, task.rows, length, row_units) : 0, column_square = 0;
+#endif
+            ROLLED for (int j = 0; j < task.columns; j += WIDTH) {
+                if (j % SLAB == 0)
+                    dequantize(weights_ARGUMENTS, task, first, length, task.column + j, min(SLAB, task.columns - j), slab);
+                const int at = j % SLAB / WIDTH;
+#if WORD_PAIRS
+                const float square = rounds ? round_columns(slab[at], length, column_units) : 0;
+                column_square = MAXIMUM(float, square, column_square);
+#endif
+                ROLLED for (int i = 0, height; i < task.rows; i += height) {
+                    // A lone third keeps too few sums in flight, so four thirds go as two and two.
+                    const int thirds = CEIL_DIV(task.rows - i, THIRD);
+                    height = THIRD * (WORD_PAIRS && !rounds ? 1 : thirds == 4 ? 2 : min(thirds, 3));
+                    const REAL *rows = (const REAL *)left + i * A_PITCH;
+                    V(REAL) (*total)[PANELS] = totals[j / WIDTH] + i;
+                    if (WORD_PAIRS && !rounds) multiply(THIRD, rows, slab[at], length, adds, total);
+                    else if (height == HELD_ROWS) MULTIPLY(HELD_ROWS);
+                    else if (height > THIRD) MULTIPLY(2 * THIRD);
+                    else MULTIPLY(THIRD);
+                }
             }
+#if WORD_PAIRS
+            squares += row_square * column_square;
+#endif
         }
+        if (!rounds) break;
+#if WORD_PAIRS
+        // The errors' standard deviation is then at most 2e-4 of the largest result.
+        V(float) peak = 0;
+        ROLLED for (int j = 0; j < task.columns; j += WIDTH) ROLLED for (int i = 0; i < task.rows; i++)
+            EACH_PANEL peak = AT_LEAST(float, ABS_float(totals[j / WIDTH][i][p]), peak);
+        if (256 * greatest(peak * peak) >= squares && squares < INFINITY) break;
+#endif
     }
     ROLLED for (int i = 0; i < task.rows; i++) {
 #define FINISH(count) \

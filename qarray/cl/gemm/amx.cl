@@ -3,7 +3,7 @@
 // Tiles 0 to 3 hold 32 x 32 sums, 4 and 5 their rows, and 6 and 7 their two panels.
 
 #define RUN 4
-#define ROWS 32
+#define HELD_ROWS 32
 #define FEW 16
 #define PANELS 2
 #define SPARE 15
@@ -38,8 +38,8 @@ INLINE void start_tiles(uint16 *earlier) {
     {                                            \
         DO(0, &result[0][0]);                    \
         DO(1, &result[0][1]);                    \
-        if (height == ROWS) DO(2, &result[16][0]); \
-        if (height == ROWS) DO(3, &result[16][1]); \
+        if (height == HELD_ROWS) DO(2, &result[16][0]); \
+        if (height == HELD_ROWS) DO(3, &result[16][1]); \
     }
 
 // As in microkernel.cl. Rows and panels go on to a multiple of TILE_WORDS.
@@ -52,7 +52,7 @@ INLINE void multiply(const int height, const int *a, long pitch, B_SPACE const B
         DOT(0, 4, 6);
         LOAD_TILE(7, panel + apart + 64 * k, 64);
         DOT(1, 4, 7);
-        if (height < ROWS) continue;
+        if (height < HELD_ROWS) continue;
         LOAD_TILE(5, a + 16 * pitch + k, 4 * pitch);
         DOT(2, 5, 6);
         DOT(3, 5, 7);

@@ -5,7 +5,7 @@
 // of rows, and two are left for a broadcast pair of `a` and a product.
 
 #define RUN 2
-#define ROWS 6
+#define HELD_ROWS 6
 
 typedef struct { short16 left, right; } Columns;
 typedef short shorts __attribute__((vector_size(32)));

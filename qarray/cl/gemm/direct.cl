@@ -1,9 +1,10 @@
 // The 8-bit product of a few rows with a matrix as it lies, on the step of microkernel.cl. Nothing is packed: with so
-// few rows, that would take longer than multiplying. See panels.cl for the layouts.
+// few rows, that would take longer than multiplying. See panels.cl for the layouts,
+// and for panels that are `kept`.
 //
 // Rows go HEIGHT at a time. Any past the last are multiplied too, and their sums dropped.
 
-#define HEIGHT (TILE_ROWS > 2 * ROWS ? ROWS : TILE_ROWS > ROWS ? TILE_ROWS / 2 : TILE_ROWS)
+#define HEIGHT (TILE_ROWS > 2 * HELD_ROWS ? HELD_ROWS : TILE_ROWS > HELD_ROWS ? TILE_ROWS / 2 : TILE_ROWS)
 // The values of k that one pass over the columns takes.
 #define SWEPT (K_CONTIGUOUS ? K_BLOCK : HEIGHT > 4 || PACKS_LINES ? 16 : 8)
 #define EACH_ROW UNROLL for (int r = 0; r < HEIGHT; r++)
@@ -12,18 +13,19 @@
 
 #if K_CONTIGUOUS
 // Each output has a vector of sums along the depth. With 32 registers two columns go side by side.
-#define SIDE (ROWS > 6 || HEIGHT <= 2 ? 2 : 1)
+#define SIDE (HELD_ROWS > 6 || HEIGHT <= 2 ? 2 : 1)
 #define EACH_SIDE UNROLL for (int c = 0; c < SIDE; c++)
 #define SPAN (RUN * LANES)
 typedef uchar __attribute__((ext_vector_type(SPAN))) Span;
-typedef Span __attribute__((aligned(1))) UnalignedSpan;
+DEFINE_UNPACKING(span_of_codes, Span, SPAN)
 
 INLINE void add_span(V(int) sums[HEIGHT][SIDE], const int *rows, global const B_CODE *b, const long *lines, long k,
                      long count) {
     EACH_SIDE {
         Span codes;
-        if (B_BITS == 8 && (count == SPAN || IS_WITHIN_PAGE(b + lines[c] + k, SPAN)))
-            codes = *(global const UnalignedSpan *)(b + lines[c] + k);
+        global const uchar *from = (global const uchar *)b + BYTE_OF(lines[c]) + BYTE_OF(k);
+        if ((B_BITS != 4 || lines[c] % 2 == 0) && (count == SPAN || IS_WITHIN_PAGE(from, SPAN)))
+            codes = span_of_codes(from);
         else
             UNROLL for (int i = 0; i < SPAN; i += 16)
                 LANE(uchar16, codes, i / 16) = i < count ? codes_at(b, lines[c] + k + i, count - i) : (uchar16)0;
@@ -51,13 +53,14 @@ INLINE V(int) sums_of(const V(int) *x) {
 INLINE void add_pass(const Problem p, const int *rows, global const B_CODE *b, long corner, long count, int width,
                      bool adds, V(int) *totals) {
     V(int) along[HEIGHT][LANES];
+    const long ahead = p.b_pitch * (BYTE_OF(p.b_pitch) < 1024 ? 32 : 4);
     ROLLED for (int j = 0; j < width; j += SIDE) {
         V(int) sums[HEIGHT][SIDE];
         long lines[SIDE], k = 0;
         EACH_SIDE lines[c] = corner + min(j + c, width - 1) * p.b_pitch;
         EACH_SIDE EACH_ROW sums[r][c] = 0;
         ROLLED for (; k + 64 <= count; k += 64) {
-            EACH_SIDE FETCH_CODES(lines[c] + 4 * p.b_pitch + k);
+            EACH_SIDE FETCH_CODES(lines[c] + ahead + k);
             UNROLL for (int i = 0; i < 64; i += SPAN) add_span(sums, rows, b, lines, k + i, SPAN);
         }
         ROLLED for (; k < count; k += SPAN) add_span(sums, rows, b, lines, k, min(count - k, (long)SPAN));
@@ -116,8 +119,24 @@ INLINE void add_lines(const Problem p, const int *rows, int height, global const
 }
 #endif
 
+// So many kept panels go side by side.
+#define ABREAST ((HELD_ROWS > 6 ? 24 : 6) / HEIGHT >= 4 ? 4 : (HELD_ROWS > 6 ? 24 : 6) / HEIGHT >= 2 ? 2 : 1)
+#define EACH_PANEL UNROLL for (int c = 0; c < ABREAST; c++)
+
+INLINE void add_panels(const int *rows, const B_CODE *panel, long apart, long words, bool adds,
+                       V(int) (*totals)[TILE_ROWS], int top) {
+    V(int) sums[ABREAST][HEIGHT];
+    EACH_PANEL EACH_ROW sums[c][r] = 0;
+    ROLLED for (long k = 0; k < words; k++) EACH_PANEL {
+        PREFETCH(panel + c * apart + RUN * LANES * k + 1024);
+        const Columns columns = load_columns(panel + c * apart + RUN * LANES * k);
+        EACH_ROW sums[c][r] = add_dots(sums[c][r], rows[r * A_PITCH + k], columns);
+    }
+    EACH_PANEL EACH_ROW totals[c][top + r] = adds ? totals[c][top + r] + sums[c][r] : sums[c][r];
+}
+
 kernel void matmul(SLICE, const Problem p, global const A_CODE *restrict a, global const B_CODE *restrict b,
-                   epilogue_PARAMETERS) {
+                   KEPT_PARAMETERS epilogue_PARAMETERS) {
     RETURN_IF_IDLE;
     const Tile tile = tile_at(p, GROUP_ID);
     V(int) totals[TILE_COLUMNS / LANES][TILE_ROWS];
@@ -125,7 +144,11 @@ kernel void matmul(SLICE, const Problem p, global const A_CODE *restrict a, glob
     ROLLED for (int first = 0; first < p.depth; first += K_BLOCK) {
         const int count = min((long)K_BLOCK, p.depth - first);
         gather_rows(p, tile, a, first, count, left, row_sums);
-        ROLLED for (int k = 0; k < count; k += SWEPT)
+        ROLLED for (int j = 0; IS_KEPT(kept) && j < tile.columns; j += ABREAST * LANES)
+            ROLLED for (int i = 0; i < (TILE_ROWS > HEIGHT ? tile.rows : 1); i += HEIGHT)
+                add_panels(left + i * A_PITCH, kept_panel(p, kept, tile, j, first), KEPT_PITCH, CEIL_DIV(count, RUN),
+                           first, totals + j / LANES, i);
+        ROLLED for (int k = 0; !IS_KEPT(kept) && k < count; k += SWEPT)
             ROLLED for (int j = 0; j < tile.columns; j += LANES) {
                 const long column = tile.column + j;
                 const long corner = K_CONTIGUOUS ? column * p.b_pitch + first + k : (first + k) * p.b_pitch + column;

@@ -135,7 +135,7 @@ GEMM = Family(
         WGMMA,
         _MMA,
         replace(_on_a_cpu("amx", 4), words=16, rows=32, suits=lambda gemm: _size(gemm)[0] > 8),
-        _on_a_cpu("vnni", 4, "unlike", most_panels=2),
+        _on_a_cpu("vnni", 4, "unlike", most_panels=4),
         _on_a_cpu("avx2", 2),
         _on_a_cpu("neon", 4, "alike"),
         _DOT,

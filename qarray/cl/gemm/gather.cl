@@ -26,17 +26,31 @@ INLINE void move(global const A_CODE *from, long count, GATHERED *to) {
     }
 }
 
-// `count` codes of one row, from depth `first` on, and 64 zeros.
-INLINE void gather(const Problem p, global const A_CODE *a, const Row row, int first, int count, GATHERED *to) {
-    const int length = p.length;
-    int segment = first < length ? 0 : first / length, within = first - segment * length;
-    for (; count > 0; segment++, within = 0) {
-        const int n = min(length - within, count), along = row.along + within;
-        const int skipped = max(-along, 0), end = (ulong)(row.line + segment * p.segment_step) < p.lines
-                                                ? min((long)n, p.line_length - along) : 0;
-        if (skipped || end < n)
+// The same in whole cache lines, which may read and write up to 63 codes more.
+INLINE void move_lines(global const A_CODE *from, long count, GATHERED *to) {
+    typedef A_CODE __attribute__((ext_vector_type(64))) Line;
+    typedef GATHERED __attribute__((ext_vector_type(64))) Wide;
+    typedef Line __attribute__((aligned(1))) From;
+    typedef Wide __attribute__((aligned(1))) To;
+    long i = 0;
+    ROLLED do *(To *)(to + i) = __builtin_convertvector(*(global const From *)(from + i), Wide) + (GATHERED)A_SHIFT;
+    while ((i += 64) < count);
+}
+
+// `count` codes of one row, from `within` that segment on, and 64 zeros.
+INLINE void gather(const Problem p, global const A_CODE *a, const Row row, long segment, long within, long count,
+                   GATHERED *to) {
+    ROLLED for (; count > 0; segment++, within = 0) {
+        const long n = min(p.length - within, count), along = row.along + within;
+        const long at = row.start + segment * p.segment_stride + within;
+        const bool is_on_a_line = (ulong)(row.line + segment * p.segment_step) < p.lines;
+        if (__builtin_expect(is_on_a_line && along >= 0 && along + n <= p.line_length && at + n + 64 <= p.a_end, 1)) {
+            move_lines(a + at, n, to);
+        } else {
+            const long skipped = max(-along, 0L), end = is_on_a_line ? min(n, p.line_length - along) : 0;
             ROLLED for (int i = 0; i < n; i += LANES) *(Gathered *)(to + i) = (GATHERED)(p.fill + A_SHIFT);
-        move(a + row.start + segment * p.segment_stride + within + skipped, end - skipped, to + skipped);
+            move(a + at + skipped, end - skipped, to + skipped);
+        }
         to += n, count -= n;
     }
     UNROLL for (int i = 0; i < 64; i += LANES) *(Gathered *)(to + i) = 0;
@@ -54,11 +68,14 @@ INLINE int sum_of(const GATHERED *row, int count) {
 
 INLINE void gather_rows(const Problem p, const Tile tile, global const A_CODE *a, int first, int count, int *left,
                         int *row_sums) {
-    ROLLED for (int i = 0; i < tile.rows; i++) {
+    const int segment = first < p.length ? 0 : first / (int)p.length, within = first - segment * p.length;
+    Row from;
+    ROLLED for (int i = 0, further = 0; i < tile.rows; i++, further--) {
         GATHERED *row = (GATHERED *)(left + i * A_PITCH);
-        const Row from = row_at(p, tile.a_row + i);
+        if (further) from.start += p.a_pitch, from.along += p.x_step;
+        else from = row_at(p, tile.a_row + i), further = p.width - REMAINDER(tile.a_row + i, p.width);
         if (PACKS) ROLLED for (int k = 0; k < count; k += 64) PREFETCH(a + from.start + 3 * p.a_pitch + first + k);
-        gather(p, a, from, first, count, row);
+        gather(p, a, from, segment, within, count, row);
         if (ROW_SUMS) row_sums[i] = (first ? row_sums[i] : 0) + sum_of(row, count);
     }
 }

@@ -9,11 +9,12 @@
 // With PATCHES, `a` is a convolution's view of images. Its rows are then [n][height][width], and each is made of
 // segments of `length` codes, segment_stride apart. Code w of segment s in row (n, y, x) lies on the image's line
 // y * y_step + s * segment_step - top, at x * x_step + w - left. Outside `lines` x line_length it counts as `fill`.
+// Its buffer may be read up to a_end.
 
 typedef struct {
     int fill;
     long a_start, a_pitch, length, width, y_stride, height, n_stride, segment_stride;
-    long top, y_step, segment_step, lines, left, x_step, line_length;
+    long top, y_step, segment_step, lines, left, x_step, line_length, a_end;
     long b_start, b_pitch, b_step, rows, columns, depth, first_row, tile_rows, tile_columns, tiles;
 } Problem;
 
@@ -31,13 +32,17 @@ typedef struct {
 // A kernel that PACKS makes its own panels.
 #if PACKS
 #define B_SPACE
+#define KEPT_PARAMETERS global const uchar *restrict kept,
+#define KEPT_ARGUMENTS kept,
 #else
 #define B_SPACE global
+#define KEPT_PARAMETERS
+#define KEPT_ARGUMENTS
 #endif
 
 typedef struct {
     index a_row;        // the tile's first row of `a`
-    long b;             // where its matrix of `b` starts
+    long matrix, b;     // its matrix of `b`, and where that starts
     index row, column;  // of its first output
     int rows, columns;  // that lie inside the result
 } Tile;
@@ -74,7 +79,7 @@ INLINE Tile tile_at(const Problem p, uint number) {
     const long row = (long)(top + within % height) * TILE_M;
     Tile tile;
     tile.a_row = matrix * p.rows + row;
-    tile.b = p.b_start + matrix * p.b_step;
+    tile.matrix = matrix, tile.b = p.b_start + matrix * p.b_step;
     tile.row = p.first_row + tile.a_row;
     tile.column = (index)(within / height) * TILE_N;
     tile.rows = min((long)TILE_M, p.rows - row);

@@ -3,7 +3,7 @@
 // As for VNNI, the host gives `a` the sign that `b` lacks.
 
 #define RUN 4
-#define ROWS 6
+#define HELD_ROWS 6
 
 typedef V(uint) Columns;
 

@@ -4,7 +4,7 @@
 // 6 x 16 sums, four hold the panel's next rows, and one a broadcast word of `a`.
 
 #define RUN 4
-#define ROWS 6
+#define HELD_ROWS 6
 
 typedef int16 Columns;
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ..._ir import expr as e
 from ..._ir import work
 from ..._ir.buffer import Buffer
-from ..._ir.elements import bits_of
+from ..._ir.elements import bits_of, on_host
 from ..._ir.expr import I32
 from ..._ir.primitives import Elementwise, Product
 from ..._ir.view import View
@@ -52,6 +54,7 @@ class Left(NamedTuple):
     left: int = 0
     x_step: int = 0
     line_length: int = _FAR
+    end: int = 0
 
     @property
     def is_plain(self) -> bool:
@@ -76,11 +79,12 @@ def left_in_place(variant: GemmVariant, a: View, depth_axes: int) -> Left | None
     if inner != 1 or (not variant.gathers and any(n % variant.run for n in (a.start, length, *strides))):
         return None
     if len(rows) <= 1 and not segments:
-        return Left(a.buffer, a.start, strides[0] if strides else 0, length)
+        return Left(a.buffer, a.start, strides[0] if strides else 0, length, end=a.extent[1])
     if not variant.reads_patches or len(rows) > 3 or len(segments) > 1 or length < _SHORTEST_SEGMENT:
         return None
     (_, n_stride), (height, y_stride), (width, pitch) = [(1, 0)] * (3 - len(rows)) + rows
-    return Left(a.buffer, a.start, pitch, length, width, y_stride, height, n_stride, segments[0][1] if segments else 0)
+    walk = (width, y_stride, height, n_stride, segments[0][1] if segments else 0)
+    return Left(a.buffer, a.start, pitch, length, *walk, end=a.extent[1])
 
 
 def left_in_border(variant: GemmVariant, product: Product) -> Left | None:
@@ -99,7 +103,7 @@ def left_in_border(variant: GemmVariant, product: Product) -> Left | None:
         return None
     start, x_step = images.start - top * line_stride - left * channels, a.strides[3]
     walk = (width, y_step * line_stride, height, n_stride, segment_step * line_stride)
-    bounds = (top, y_step, segment_step, lines, left * channels, x_step, columns * channels)
+    bounds = (top, y_step, segment_step, lines, left * channels, x_step, columns * channels, images.extent[1])
     return Left(images.buffer, start, x_step, window_width * channels, *walk, *bounds)
 
 
@@ -111,19 +115,21 @@ def left(lowering: Lowering, variant: GemmVariant, a: View, depth: int, shift: i
     elementwise.run(lowering, "pack_left", Elementwise((codes + shift if shift else codes,), (inside,), {"x": a}))
     if variant.pads_left and pitch > depth:
         elementwise.copy(lowering, "pack_left", View.of(0, a.dtype), packed.sliced(1, depth, pitch))
-    return Left(packed.buffer, packed.start, pitch, depth)
+    return Left(packed.buffer, packed.start, pitch, depth, end=packed.size)
 
 
 def right_in_place(variant: GemmVariant, b: View, depth_axes: int) -> Right | None:
-    """For a kernel that packs what it needs, so that no second copy of the weights is kept."""
-    is_taken = variant.gathers and depth_axes == 1 and bits_of(b.dtype) % 4 == 0
+    """For a kernel that packs what it needs, and so can do without a second copy of the weights."""
+    is_taken = variant.gathers and depth_axes == 1 and bits_of(b.dtype) in (2, 4, 8)
     found = b.try_reshape((math.prod(b.shape[:-2]), *b.shape[-2:])) if is_taken else None
     if found is None:
         return None
     (_, columns, depth), (step, across, down) = found.shape, found.strides
-    if down == 1 or depth == 1:
-        return Right(b.buffer, b.start, across, step, True)
-    return Right(b.buffer, b.start, down, step, False) if across == 1 or columns == 1 else None
+    is_k_contiguous = down == 1 or depth == 1
+    place = b.start, across if is_k_contiguous else down, step
+    if not (is_k_contiguous or across == 1 or columns == 1) or (bits_of(b.dtype) == 2 and any(n % 4 for n in place)):
+        return None
+    return Right(b.buffer, *place, is_k_contiguous)
 
 
 def right(lowering: Lowering, variant: GemmVariant, lanes: int, b: View, depth_axes: int) -> Right:
@@ -132,17 +138,26 @@ def right(lowering: Lowering, variant: GemmVariant, lanes: int, b: View, depth_a
     packed = b.try_reshape((math.prod(b.shape[: -depth_axes - 1]), columns, depth))
     if variant.panels or packed is None or not is_readable(packed, variant.run):
         packed = lowering.derived(
-            _pack, (lanes if variant.panels else 1, variant.run, _padded(depth, variant), depth_axes), b
+            _pack,
+            (
+                lanes if variant.panels else 1,
+                4 if variant.gathers else 1,
+                variant.run,
+                _padded(depth, variant),
+                depth_axes,
+            ),
+            b,
         )
     return Right(packed.buffer, packed.start, packed.strides[1], packed.strides[0])
 
 
-def _pack(lowering: Lowering, width: int, run: int, length: int, depth_axes: int, b: View) -> View:
-    """`(matrices, panels, width * length)`."""
+def _pack(lowering: Lowering, width: int, abreast: int, run: int, length: int, depth_axes: int, b: View) -> View:
+    """`(matrices, panels, width * length)`, and room for a kernel to read so many panels `abreast`."""
     columns, depth_shape = b.shape[-depth_axes - 1], b.shape[-depth_axes:]
     matrices, panels = math.prod(b.shape[: -depth_axes - 1]), -(-columns // width)
     source = elementwise.reshaped(lowering, "pack_right", b, (matrices, columns, *(1, 1, *depth_shape)[-3:]))
-    packed = lowering.allocate((matrices, panels, width * length), b.dtype)
+    room = lowering.allocate((matrices * panels + abreast - 1, width * length), b.dtype)
+    packed = room.sliced(0, 0, matrices * panels).reshape((matrices, panels, width * length))
     span, group = lowering.tuning.pack_span, lowering.tuning.group
     program = writer.program("pack", ("gemm/pack.cl",), LANES=4, WIDE=1, WIDTH=width, RUN=run)
     sizes = geometry.struct_of(
@@ -151,6 +166,35 @@ def _pack(lowering: Lowering, width: int, run: int, length: int, depth_axes: int
     launch = Work(program, -(-matrices * panels * -(-length // span) // group), group, work.of((), packed.shape))
     lowering.run("pack_right", "portable", launch, [sizes, source.buffer, packed.buffer], [packed])
     return packed
+
+
+def kept(lowering: Lowering, variant: GemmVariant, b: View) -> Buffer:
+    """The `kept` argument of a kernel that packs those weights as it goes; see `keep.cl`."""
+    return lowering.packing(_kept_bytes(b), _kept, (variant,), b)
+
+
+def _kept_bytes(b: View) -> int:
+    *matrices, columns, depth = b.shape
+    return 64 + math.prod(matrices) * -(-columns // 64) * 4 * (16 * -(-depth // 64) * 64 + 64)
+
+
+def _kept(lowering: Lowering, variant: GemmVariant, b: View) -> View:
+    found, (*matrices, columns, depth) = right_in_place(variant, b, 1), b.shape
+    assert found is not None
+    packed, tiles = lowering.allocate((_kept_bytes(b),), np.dtype("uint8")), math.prod(matrices) * -(-columns // 128)
+    defines: dict[str, Any] = {"GROUP": 1, "PACKS": 1, "K_BLOCK": 0, "RUN": variant.run, "LANES": 16, "WIDE": 1}
+    defines |= {"K_CONTIGUOUS": int(bool(found.is_k_contiguous)), **right_defines(b)}
+    program = writer.program(
+        "keep", ("gemm/gemm.cl", "codegen/transpose.cl", "gemm/panels.cl", "gemm/keep.cl"), **defines
+    )
+    sizes = geometry.struct_of(0, *Left(b.buffer, 0, 0, 0)[1:], *found[1:4], 1, columns, depth, 0, 1, 128, tiles)
+    launch = Work(program, tiles, 1, work.of((), b.shape))
+    lowering.run("pack_right", variant.name, launch, [sizes, b.buffer, packed.buffer], [packed])
+    return packed
+
+
+def right_defines(b: View) -> dict[str, int]:
+    return {"B_SIGNED": int(on_host(b.dtype).kind == "i"), "B_BITS": bits_of(b.dtype)}
 
 
 def is_readable(view: View, run: int) -> bool:

@@ -3,30 +3,62 @@
 // With K_CONTIGUOUS a column's codes lie side by side, and columns are b_pitch apart; otherwise rows do and are. Codes
 // have B_BITS bits. What a slab has past the matrix's last column or row is any code: it meets zeros, or is dropped.
 
-typedef uchar16 __attribute__((aligned(1))) Sixteen;
 typedef ulong __attribute__((aligned(1))) EightBytes;
 
-// Sixteen codes from `at` on, of which `count` must be there to read.
+#define BYTE_OF(at) ((at) * B_BITS >> 3)
+#define SIGN_EXTENDED(x) (B_BITS < 8 && B_SIGNED ? (x ^ (uchar)(1 << B_BITS - 1)) - (uchar)(1 << B_BITS - 1) : x)
+
+// `name` gives the `n` codes from a byte on, each in a byte of its own. Codes that share a byte move apart by halves.
+#if B_BITS == 2
+#define SPREAD uint
+#else
+#define SPREAD ushort
+#endif
+#define DEFINE_UNPACKING(name, T, n)                                                   \
+    INLINE T name(global const uchar *p) {                                             \
+        typedef uchar __attribute__((ext_vector_type(n / sizeof(SPREAD)))) Bytes;      \
+        typedef SPREAD __attribute__((ext_vector_type(n / sizeof(SPREAD)))) Spread;    \
+        typedef Bytes __attribute__((aligned(1))) UnalignedBytes;                      \
+        typedef T __attribute__((aligned(1))) Unaligned;                               \
+        if (B_BITS == 8) return *(global const Unaligned *)p;                          \
+        Spread x = __builtin_convertvector(*(global const UnalignedBytes *)p, Spread); \
+        if (B_BITS == 2) x = (x | x << (SPREAD)12) & (SPREAD)0x000f000f;               \
+        x = (x | x << (SPREAD)(8 - B_BITS)) & (SPREAD)(0x01010101u * ((1 << B_BITS) - 1)); \
+        return SIGN_EXTENDED(__builtin_astype(x, T));                                  \
+    }
+DEFINE_UNPACKING(sixteen_codes, uchar16, 16)
+
+// Sixteen codes from `at` on, of which `count` must be there to read. Only nibbles may start inside a byte.
 INLINE uchar16 codes_at(global const B_CODE *b, long at, long count) {
-    global const uchar *p = (global const uchar *)b + (B_BITS == 4 ? at >> 1 : at);
+    global const uchar *p = (global const uchar *)b + BYTE_OF(at);
     uchar16 x = 0;
     if (count < 16 && !IS_WITHIN_PAGE(p, 16)) {
         ROLLED for (int i = 0; i < count; i++)
-            LANE(uchar, x, i) = B_BITS == 4 ? (uchar)b[(at + i) >> 1] >> 4 * ((at + i) & 1) & 15 : p[i];
+            LANE(uchar, x, i) = (uchar)b[BYTE_OF(at + i)] >> ((at + i) * B_BITS & 7) & (1 << B_BITS) - 1;
     } else if (B_BITS == 4) {
         const ulong word = *(global const EightBytes *)p;
         const uchar8 even = as_uchar8(at & 1 ? word >> 4 | (ulong)p[8] << 60 : word), odd = even >> (uchar)4;
         x.even = even & (uchar)15, x.odd = odd;
     } else {
-        x = *(global const Sixteen *)p;
+        return sixteen_codes(p);
     }
-    return B_BITS == 4 && B_SIGNED ? (x ^ (uchar)8) - (uchar)8 : x;
+    return SIGN_EXTENDED(x);
 }
 
 #define PANEL_CODES (LANES * K_BLOCK + 64)
+
+// Weights that are used again and again come packed as well, by keep.cl. Their panels come in fours.
+#define IS_KEPT(kept) (*(global const int *)(kept) != 0)
+#define KEPT_PITCH (LANES * CEIL_DIV(p.depth, 64) * 64 + 64)
+
+INLINE const B_CODE *kept_panel(const Problem p, global const uchar *kept, const Tile tile, int j, int first) {
+    const long panel = tile.matrix * CEIL_DIV(p.columns, 4 * LANES) * 4 + (tile.column + j) / LANES;
+    return (const B_CODE *)(size_t)(kept + 64 + panel * KEPT_PITCH + first * LANES);
+}
+
 // Rows of weights may all fall in one set of the first cache, so they are fetched into the second.
 #define FETCH_CODES(at) \
-    __builtin_prefetch((const char *)(size_t)(b + (B_BITS == 4 ? (at) >> 1 : (at))), 0, 2 + K_CONTIGUOUS)
+    __builtin_prefetch((const char *)(size_t)(b + BYTE_OF(at)), 0, 2 + K_CONTIGUOUS)
 
 #if K_CONTIGUOUS
 #define PACKS_LINES 0
@@ -47,9 +79,10 @@ INLINE void pack_square(global const B_CODE *b, const long *lines, long k, long 
     }
 }
 
-INLINE void pack_slab(const Problem p, global const B_CODE *b, long corner, int length, int width, uchar *slab) {
+INLINE void pack_slab(const Problem p, global const B_CODE *b, long corner, int length, int width, uchar *slab,
+                      long apart) {
     ROLLED for (int j = 0; j < width; j += 8) {
-        uchar *to = slab + j / LANES * PANEL_CODES + j % LANES * RUN;
+        uchar *to = slab + j / LANES * apart + j % LANES * RUN;
         long lines[8], k = 0;
         UNROLL for (int i = 0; i < 8; i++) lines[i] = corner + min(j + i, width - 1) * p.b_pitch;
         ROLLED for (; k + 32 <= length; k += 32) {
@@ -106,7 +139,8 @@ INLINE void pack_words(global const B_CODE *b, const long *lines, long j, V(int)
 // Rows are fetched this many ahead.
 #define AHEAD 16
 
-INLINE void pack_slab(const Problem p, global const B_CODE *b, long corner, int length, int width, uchar *slab) {
+INLINE void pack_slab(const Problem p, global const B_CODE *b, long corner, int length, int width, uchar *slab,
+                      long apart) {
     ROLLED for (int k = 0; k < length; k += RUN) {
         uchar *to = slab + k * LANES;
         long lines[RUN], j = 0;
@@ -114,13 +148,13 @@ INLINE void pack_slab(const Problem p, global const B_CODE *b, long corner, int 
         ROLLED for (; j + 4 * LANES <= width; j += 4 * LANES) {
             UNROLL for (int i = 0; i < RUN; i++) FETCH_CODES(lines[i] + AHEAD * p.b_pitch + j);
 #if PACKS_LINES
-            pack_words(b, lines, j, (V(int) *)to, PANEL_CODES / 64), to += 4 * PANEL_CODES;
+            pack_words(b, lines, j, (V(int) *)to, apart / 64), to += 4 * apart;
 #else
-            UNROLL for (int i = 0; i < 4; i++, to += PANEL_CODES) pack_word(b, lines, j + i * LANES, LANES, to);
+            UNROLL for (int i = 0; i < 4; i++, to += apart) pack_word(b, lines, j + i * LANES, LANES, to);
 #endif
         }
         UNROLL for (int i = 0; i < RUN; i++) FETCH_CODES(lines[i] + AHEAD * p.b_pitch + width - 1);
-        ROLLED for (; j < width; j += LANES, to += PANEL_CODES) pack_word(b, lines, j, width - j, to);
+        ROLLED for (; j < width; j += LANES, to += apart) pack_word(b, lines, j, width - j, to);
     }
 }
 #endif

@@ -6,8 +6,7 @@ import math
 from typing import Any
 
 from ..._ir import expr as e
-from ..._ir import work
-from ..._ir.elements import bits_of, on_host
+from ..._ir import packings, work
 from ..._ir.expr import I32
 from ..._ir.primitives import Elementwise, Product
 from ..._ir.view import boxes
@@ -21,6 +20,8 @@ from .variant import GemmVariant
 
 RAW, ROW_SUMS = e.variable("raw", I32), e.variable("a_sums", I32)
 _LEAST_PACKED_BYTES = 1 << 17
+# Of more steps than this, a CPU's kernel has one copy, which takes less time to compile.
+_SHORT_EPILOGUE = 48
 _FEW_ROWS = (1, 2, 3, 4, 6, 8, 12, 24)
 
 
@@ -41,7 +42,11 @@ def run(lowering: Lowering, chosen: Choice, op: str, product: Product, epilogue:
     b = product.b.broadcast_to(shape[:distinct] + product.b.shape[distinct:])
     right = packing.right_in_place(variant, b, product.depth_axes)
     right = right or packing.right(lowering, variant, tile.lanes, b, product.depth_axes)
-    tile, files, walk = _walk(variant, tile, right.is_k_contiguous, rows, depth)
+    panels = _panels(variant.most_panels, -(-columns // tile.lanes))
+    tile, files, walk = _walk(variant, tile, right.is_k_contiguous, rows, depth, panels)
+    kept = (
+        [packing.kept(lowering, variant, b) if op != "code_sums" else packings.ABSENT.buffer] if walk["PACKS"] else []
+    )
     a = product.a.broadcast_to(shape[:-1] + depth_shape)
 
     kernel_shift, shift = (shift, 0) if variant.gathers else (0, shift)
@@ -66,13 +71,13 @@ def run(lowering: Lowering, chosen: Choice, op: str, product: Product, epilogue:
         TILE_COLUMNS=tile.columns,
         STAGES=tile.stages,
         PATCHES=int(variant.gathers or bool(in_place and not in_place.is_plain)),
-        MOST_PANELS=min(variant.most_panels, -(-columns // tile.lanes)),
+        MOST_PANELS=panels,
+        ACROSS="UNROLL" if len(e.ordered(epilogue.exprs)) <= _SHORT_EPILOGUE else "ROLLED",
         GATHERS=int(variant.gathers),
         ROW_SUMS=int(row_sums),
         A_SHIFT=kernel_shift,
         A_SIGNED=int(variant.left_type is None and a.dtype.kind == "i"),
-        B_SIGNED=int(on_host(b.dtype).kind == "i"),
-        B_BITS=bits_of(b.dtype),
+        **packing.right_defines(b),
         **walk,
         **variant.defines(tile),
     )
@@ -88,12 +93,18 @@ def run(lowering: Lowering, chosen: Choice, op: str, product: Product, epilogue:
         left = in_place or packing.left(lowering, variant, a.indexed([*box, *map(range, depth_shape)]), depth, shift)
         count = math.prod(map(len, box))
         height = min(count, rows)
-        cut = _cut(tile, variant.rows, count // height, height, columns, lowering.tuning.units)
+        cut = _cut(tile, variant.rows, count // height, height, columns, lowering.tuning.units, 16 * max(panels, 2))
         b_start = right.start + first // rows * right.step
         if left.is_plain:
             left = left._replace(width=count)
         sizes = geometry.struct_of(*left[1:], b_start, right.pitch, right.step, height, columns, depth, first, *cut)
-        arguments = [Struct(fill, sizes) if fill else bytes(8) + sizes, left.buffer, right.buffer, *finish.arguments]
+        arguments = [
+            Struct(fill, sizes) if fill else bytes(8) + sizes,
+            left.buffer,
+            right.buffer,
+            *kept,
+            *finish.arguments,
+        ]
         effort = work.of(epilogue.exprs, (count, columns), depth // variant.speed)
         launch = Work(program, int(min(cut[2], resident)), tile.group, effort, divisible=resident == math.inf)
         lowering.run(op, variant.name, launch, arguments, epilogue.outputs)
@@ -101,8 +112,13 @@ def run(lowering: Lowering, chosen: Choice, op: str, product: Product, epilogue:
         del left, arguments  # so that the next piece takes the same memory
 
 
+def _panels(most: int, count: int) -> int:
+    """How many go side by side. Four are a little faster than two, unless much of the last four is wasted."""
+    return min(most, count if count <= 4 else 4 if -count % 4 < 2 or count > 24 else 2)
+
+
 def _walk(
-    variant: GemmVariant, tile: Tile, is_k_contiguous: bool | None, rows: int, depth: int
+    variant: GemmVariant, tile: Tile, is_k_contiguous: bool | None, rows: int, depth: int, panels: int
 ) -> tuple[Tile, tuple[str, ...], dict[str, Any]]:
     """The kernel's tile, files and defines. On a CPU those say how much of the depth and columns it takes at a time."""
     if not variant.gathers:
@@ -115,19 +131,19 @@ def _walk(
     if variant.step and rows <= (24 if is_k_contiguous and depth >= 1024 else 12):
         tile = tile._replace(rows=next(n for n in _FEW_ROWS if n >= rows), columns=256 if is_k_contiguous else 4096)
         return tile, (*start, "gemm/direct.cl"), layout | {"K_BLOCK": 2048, "SLAB": 0}
-    k_block, slab = (1024, 32) if is_k_contiguous else (512, 128)
+    k_block, slab = (1024, 16 * max(panels, 2)) if is_k_contiguous else (1024, 128 if panels != 3 else 48)
     return tile, (*start, variant.files[-1]), layout | {"K_BLOCK": k_block, "SLAB": slab}
 
 
-def _cut(tile: Tile, step: int, matrices: int, rows: int, columns: int, units: int) -> tuple[int, int, int]:
+def _cut(tile: Tile, step: int, matrices: int, rows: int, columns: int, units: int, wide: int) -> tuple[int, int, int]:
     """The rows and columns of a tile, and the number of tiles. On a CPU they are even, and fill every core."""
     down, across = -(-rows // tile.rows), -(-columns // tile.columns)
     if tile.group > 1:
         return tile.rows, tile.columns, matrices * down * across
     while True:
-        tile_m, tile_n = min(-(-rows // (step * down)) * step, tile.rows), -(-columns // (32 * across)) * 32
+        tile_m, tile_n = min(-(-rows // (step * down)) * step, tile.rows), -(-columns // (wide * across)) * wide
         tiles = matrices * -(-rows // tile_m) * -(-columns // tile_n)
-        if -tiles % units * 8 <= tiles or (tile_m <= max(step, 24) and tile_n <= 32):
+        if -tiles % units * 8 <= tiles or (tile_m <= max(step, 24) and tile_n <= wide):
             return tile_m, tile_n, tiles
-        is_tall = tile_m > max(step, 24) and (2 * tile_m > tile_n or tile_n <= 32)
+        is_tall = tile_m > max(step, 24) and (2 * tile_m > tile_n or tile_n <= wide)
         down, across = (down + 1, across) if is_tall else (down, across + 1)

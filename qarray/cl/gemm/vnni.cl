@@ -4,6 +4,16 @@
 // as assembly because PoCL compiles for a generic CPU, which need not have it.
 
 #define RUN 4
+#ifndef B_CODE  // any other kernel has its own panels, of unsigned bytes
+#define B_CODE uchar
+#define B_SPACE
+#endif
+// With WORD_PAIRS it is vpdpwssd, which multiplies pairs of int16.
+#if WORD_PAIRS
+#define MNEMONIC "vpdpwssd"
+#else
+#define MNEMONIC "vpdpbusd"
+#endif
 
 typedef int16 Columns;
 
@@ -16,21 +26,21 @@ INLINE Columns load_columns(B_SPACE const B_CODE *p) { return *(B_SPACE const in
 #endif
 
 #if defined(HAS_AVX512_VNNI) && defined(__AVX512F__)
-#define ROWS 12
+#define HELD_ROWS 12
 #define PANELS MOST_PANELS
 #define REGISTER "v"
 
 INLINE int16 add_lanes(int16 sums, int16 words, Columns columns) {
-    DOT("vpdpbusd", sums, words, columns);
+    DOT(MNEMONIC, sums, words, columns);
     return sums;
 }
 #else
-#define ROWS 6
+#define HELD_ROWS 6
 #define REGISTER "x"
 #ifdef HAS_AVX512_VNNI
-#define INSTRUCTION "vpdpbusd"
+#define INSTRUCTION MNEMONIC
 #else
-#define INSTRUCTION "%{vex%} vpdpbusd"
+#define INSTRUCTION "%{vex%} " MNEMONIC
 #endif
 
 INLINE int16 add_lanes(int16 sums, int16 words, Columns columns) {

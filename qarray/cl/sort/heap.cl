@@ -13,10 +13,10 @@ INLINE void sink(KEY *heap, int size, KEY key) {
 }
 
 INLINE void offer(KEY *heap, int size, V(KEY) x, int count) {
-    const V(char) beats = CONVERT(char, x > heap[0]);
-    if (as_ulong2(beats).x | as_ulong2(beats).y)
-        ROLLED for (int i = 0; i < count; i++)
-            if (LANE(KEY, x, i) > heap[0]) sink(heap, size, LANE(KEY, x, i));
+    ROLLED for (uint lanes = LANES_THAT(x > heap[0]) & (1 << count) - 1; lanes; lanes &= lanes - 1) {
+        const KEY key = LANE(KEY, x, __builtin_ctz(lanes));
+        if (key > heap[0]) sink(heap, size, key);
+    }
 }
 
 kernel void select_keys(SLICE, const Sizes s, global KEY *restrict best, keys_PARAMETERS) {

@@ -9,17 +9,21 @@ from ..._ir import work
 from ..._ir.primitives import Select
 from ..._ir.view import View
 from ..codegen import binding, geometry, writer
+from ..gemm import popcount
 from ..runtime.lowering import Lowering, Work
 
-_FEW, _FEW_ALONE, _LONGEST_SPAN = 128, 1024, 1 << 16
+_FEW, FEW_ALONE, _LONGEST_SPAN = 128, 1024, 1 << 16
 # The keys of one work-item, where a group sorts a whole span.
 _EACH = 16
 
 
 def run(lowering: Lowering, op: str, select: Select) -> None:
     tuning, (*outer, n), k = lowering.tuning, select.shape, select.out.shape[-1]
-    rows, few = math.prod(outer), _FEW if tuning.group > 1 else _FEW_ALONE
+    rows, few = math.prod(outer), _FEW if tuning.group > 1 else FEW_ALONE
     out = select.out.reshape((rows, k))
+    if select.product is not None:
+        found = popcount.best_of_spans(lowering, op, select)
+        return run(lowering, op, Select(e.variable("x", out.dtype), {"x": found}, found.shape, out))
     if k <= few:
         wanted = -(-4 * tuning.units // rows) if tuning.group > 1 else -(-tuning.units // rows)
         span = min(max(-(-n // wanted), 16 * k, 8192), _LONGEST_SPAN * (1 if tuning.group > 1 else 16))
@@ -44,7 +48,7 @@ def run(lowering: Lowering, op: str, select: Select) -> None:
 
 
 def _best_of_parts(lowering: Lowering, op: str, select: Select, span: int, most: int, out: View) -> None:
-    (keys, inputs, shape, _), tuning = select, lowering.tuning
+    (keys, inputs, shape, *_), tuning = select, lowering.tuning
     operands = geometry.slots(inputs[name] for name in e.names((keys,)))
     column = geometry.axes_of(shape, operands)[-1]
     length, parts = min(span, column.extent), -(-column.extent // span)
@@ -54,8 +58,9 @@ def _best_of_parts(lowering: Lowering, op: str, select: Select, span: int, most:
     lanes = 16 if group == 1 else geometry.lanes_for(tuning.vector_bytes, operands, column)
     lanes = lanes if group == 1 or length >= 2 * lanes * group else 4
     reader = binding.reader("keys", (keys,), inputs, shape, geometry.form_for(tuning, lanes, shape, operands))
-    room = span if is_sorted else _FEW_ALONE if group == 1 else max(4 * group, 2 * _FEW)
-    files = ("sort/select.cl", f"sort/{'spans' if is_sorted else 'heap' if group == 1 else 'bound'}.cl")
+    room = span if is_sorted else FEW_ALONE if group == 1 else max(4 * group, 2 * _FEW)
+    parts_of = ("spans",) if is_sorted else ("lanes", "heap") if group == 1 else ("bound",)
+    files = tuple(f"sort/{name}.cl" for name in ("select", *parts_of))
     key = writer.computed_type(keys.dtype)
     program = writer.program("select_keys", files, (reader.function,), KEY=key, GROUP=group, ROOM=room)
     count, each = out.shape[0], max(tuning.span // (length + 16 * most), 1)
