@@ -15,7 +15,7 @@ from timing import median_seconds
 import qarray as qa
 
 WIDTH, K, RECALL = 384, 10, 0.97
-OVERSAMPLES = (2, 4, 7, 10, 15, 25, 40, 60, 100)
+OVERSAMPLES = (2, 4, 7, 10, 15, 20, 25, 30, 40, 50, 60, 100)
 INDEXES = ("LSH", "RaBitQfs", "PQ96x4fs", "PQ192x4fs")
 Search = Callable[[Any, int], Any]  # from the queries and the oversampling to the indices
 

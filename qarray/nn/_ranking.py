@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +24,7 @@ from .._ir.view import View
 from .._ops.creation import quantize
 from .._ops.gathers import ranked
 from .._ops.matmul import result_shape
+from ..cl.drivers import threads
 from ._normalization import dim_of
 
 _GATHERED = 1 << 16
@@ -167,7 +170,15 @@ def _scores(a: Any, vectors: Any, candidates: Any) -> Any:
     if type(a) is not np.ndarray or is_quantized(vectors) or a.size <= each * a.shape[-1] or graph.recorder():
         return (vectors[candidates] @ a[..., None])[..., 0]
     rows, chosen = a.reshape(-1, a.shape[-1], 1), candidates.reshape(-1, candidates.shape[-1])
-    found = [vectors[chosen[i : i + each]] @ rows[i : i + each] for i in range(0, len(rows), each)]
+    gather = functools.partial(vectors.take, axis=0) if vectors.flags.c_contiguous else vectors.__getitem__
+
+    def scores(starts: range) -> Array:
+        return np.concatenate([gather(chosen[i : i + each]) @ rows[i : i + each] for i in starts])
+
+    starts = range(0, len(rows), each)
+    share = max(-(-len(starts) // threads.allowed()), 8)
+    with ThreadPoolExecutor(-(-len(starts) // share)) as pool:  # the time goes on waiting for memory
+        found = list(pool.map(scores, [starts[i : i + share] for i in range(0, len(starts), share)]))
     return np.concatenate(found).reshape(candidates.shape)
 
 

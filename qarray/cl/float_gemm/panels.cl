@@ -36,8 +36,20 @@ INLINE void copy_rows(const Sizes s, global const REAL *restrict a, int rows, in
             ROLLED for (; k < length; k++) left[i * A_PITCH + k] = from[k];
         }
     } else {
+        // Rows that lie side by side go through the registers in squares, and the rest one at a time.
+        const int squared = s.row_stride == 1 ? rows / 8 * 8 : 0;
+        ROLLED for (int k = 0; k + 8 <= length; k += 8) ROLLED for (int i = 0; i < squared; i += 8) {
+            EIGHT x[8];
+            UNROLL for (int j = 0; j < 8; j++) {
+                global const REAL *from = a + i + (k + j) * s.depth_stride;
+                PREFETCH(from + 8 * s.depth_stride);
+                x[j] = (EIGHT)(from[0], from[1], from[2], from[3], from[4], from[5], from[6], from[7]);
+            }
+            transpose(x);
+            UNROLL for (int j = 0; j < 8; j++) *(EIGHT *)(left + (i + j) * A_PITCH + k) = x[j];
+        }
         ROLLED for (int k = 0; k < length; k++)
-            _Pragma("unroll 4") for (int i = 0; i < rows; i++)
+            _Pragma("unroll 4") for (int i = k < length / 8 * 8 ? squared : 0; i < rows; i++)
                 left[i * A_PITCH + k] = a[i * s.row_stride + k * s.depth_stride];
     }
     ROLLED for (int i = rows; i % THIRD; i++)
