@@ -5,6 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -23,17 +24,25 @@ from .onnx_peer import ORT
 from .resnet18 import float_model, int8_model
 
 
-def _row(setup: Setup, work: str, path: str | Path, *inputs: np.ndarray, mask: np.ndarray | None = None) -> Row:
-    """With a `mask`, the results are compared as embeddings: each text's sum over its tokens."""
+def _row(
+    setup: Setup, work: str, path: str | Path, *inputs: np.ndarray, mask: np.ndarray | None = None, truth: Any = None
+) -> Row:
+    """With a `mask`, the results are compared as embeddings: each text's sum over its tokens.
+
+    Under run-time scales, one value that rounds the other way at a tie changes ever more codes in the layers after it.
+    So those are held to the float model's `truth`, which they must be as near as the peer's are.
+    """
     model, settings = qa.load_model(path), onnxruntime.SessionOptions()
     settings.intra_op_num_threads = CORES
     session = onnxruntime.InferenceSession(path, settings, ["CPUExecutionProvider"])
     feeds = {tensor.name: x for tensor, x in zip(model.inputs, inputs)}
     rivals = {QARRAY: lambda: model(*inputs).dequantize(), ORT: lambda: session.run(None, feeds)[0]}
     require(QARRAY, work, not model.explain(*inputs).runs_python, "the graph is not compiled whole")
-    cosine = least_cosine(*(call() if mask is None else (call() * mask[..., None]).sum(1) for call in rivals.values()))
-    note = f"least cosine with its results {cosine:.4f}"
-    require(QARRAY, work, cosine >= 0.99, note)  # with run-time scales, one different code changes all later ones
+    found = [call() for call in rivals.values()] + [truth] * (mask is not None)
+    ours, theirs, *floats = (x if mask is None else (x * mask[..., None]).sum(1) for x in found)
+    note = f"least cosine with its results {(cosine := least_cosine(ours, theirs)):.4f}"
+    is_as_near = bool(floats) and least_cosine(ours, *floats) >= least_cosine(theirs, *floats) - 0.002
+    require(QARRAY, work, cosine >= 0.999 or (cosine >= 0.99 and is_as_near), note)
     return beside(work, ORT, median_seconds(rivals, setup.budget(4)), 1.0, note=note)
 
 
@@ -47,8 +56,11 @@ def measure(setup: Setup) -> Iterator[Row]:
             yield _row(setup, f"ResNet-18 in QDQ form, batch {batch}", path, images[:batch])
 
     encoder, file = Encoder.load(), hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
+    unquantized = onnxruntime.InferenceSession(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
     for batch in setup.size((1, 32), (2,)):
         batches = list(encoder.batches(list(documentation().values()), batch))
         ids = batches[len(batches) // 2][1].astype(np.int64)
         mask, work = (ids > 0).astype(np.int64), f"MiniLM's quantized file, {batch} x {ids.shape[1]} tokens"
-        yield _row(setup, work, file, ids, mask, np.zeros_like(ids), mask=mask)
+        inputs = ids, mask, np.zeros_like(ids)
+        truth = unquantized.run(None, {tensor.name: x for tensor, x in zip(unquantized.get_inputs(), inputs)})[0]
+        yield _row(setup, work, file, *inputs, mask=mask, truth=truth)

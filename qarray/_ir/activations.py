@@ -26,6 +26,9 @@ _TAIL = {
         0.13307650057801154, 0.15383860995001258,
     ),
 }
+# Below 3.92, erf(x) is x * P(x²) / Q(x²) within 2e-8, and past that it rounds to 1 in float32. These are minimax fits.
+_ERF_P = (2.05008294e-06, 0.000284883888, 0.00376565834, 0.0527488505, 0.1904074, 1.12837915)
+_ERF_Q = (3.80917313e-05, 0.001162546, 0.0149692989, 0.114109501, 0.502076905, 1.0)
 # fmt: on
 
 
@@ -38,11 +41,21 @@ def _sigmoid(x: Expr) -> Expr:
     return e.divide(1, e.exp(-x) + 1)
 
 
+def _polynomial(coefficients: tuple[float, ...], x: Expr) -> Expr:
+    return functools.reduce(lambda total, c: total * x + c, coefficients[1:], e.constant(coefficients[0], x.dtype))
+
+
 def _normal_cdf(x: Expr) -> Expr:
-    t, (first, *rest) = e.divide(5, abs(x) + 5), _TAIL[x.dtype]
-    polynomial = functools.reduce(lambda total, c: total * (t * 2 - 1) + c, rest, e.constant(first, x.dtype))
-    tail = e.exp(x * x * -0.5) * t * polynomial
+    t = e.divide(5, abs(x) + 5)
+    tail = e.exp(x * x * -0.5) * t * _polynomial(_TAIL[x.dtype], t * 2 - 1)
     return e.select(x < 0, tail, 1 - tail)
+
+
+def _erf(x: Expr) -> Expr:
+    if x.dtype != F32:
+        return _normal_cdf(x * math.sqrt(2)) * 2 - 1
+    near = e.divide(x * _polynomial(_ERF_P, x * x), _polynomial(_ERF_Q, x * x))
+    return e.select(abs(x) > 3.92, e.clamp(x, -1, 1), near)
 
 
 def _gelu_by_tanh(x: Expr) -> Expr:
@@ -53,7 +66,7 @@ def _gelu_by_tanh(x: Expr) -> Expr:
 SIGMOID = Operation("sigmoid", _sigmoid, basic=False)
 LEAKY_RELU = Operation("leaky_relu", lambda x, slope: e.select(x < 0, x * slope, x))
 HARDSWISH = Operation("hardswish", lambda x: _gated(x, e.clamp(x + 3, 0, 6)) / 6)
-ERF = Operation("erf", lambda x: _normal_cdf(x * math.sqrt(2)) * 2 - 1, basic=False)
+ERF = Operation("erf", _erf, basic=False)
 SILU = Operation("silu", lambda x: _gated(x, _sigmoid(x)), basic=False)
 GELU = {
     "none": Operation("gelu", lambda x: _gated(x, _normal_cdf(x)), basic=False),

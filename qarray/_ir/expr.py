@@ -246,6 +246,16 @@ def _cast(dtype: DType) -> Op:
     return Op(f"to_{dtype}", operator.methodcaller("astype", dtype), "CONVERT({T}, {0})", dtype)
 
 
+def _fma(a: Any, b: Any, c: Any) -> Any:
+    """float64 holds the product exactly. An inexact sum takes the odd neighbour, which then rounds as the exact would."""
+    product, addend = np.multiply(a, b, dtype=F64), np.asarray(c, F64)
+    total = np.asarray(product + addend)
+    part = total - product
+    lost = (product - (total - part)) + (addend - part)
+    is_moved = (abs(lost) > 0) & (total.view(I64) & 1 == 0)
+    return np.where(is_moved, np.nextafter(total, np.copysign(np.inf, lost)), total).astype(F32)[()]
+
+
 def _nan_to_zero(x: Any) -> Any:
     is_nan = x != x
     return np.where(is_nan, x.dtype.type(0), x)[()] if np.count_nonzero(is_nan) else x
@@ -272,6 +282,7 @@ absolute = Op("absolute", np.absolute, "ABS_{T}({0})")
 maximum = Op("maximum", np.maximum, "MAXIMA_{T}({0}, {1})")
 minimum = Op("minimum", np.minimum, "(({0} < {1}) | ({0} != {0})) ? {0} : {1}")
 sqrt = Op("sqrt", np.sqrt, "SQRT_{T}({0})")
+fma = Op("fma", _fma, "FMA({0}, {1}, {2})")  # float32 `a * b + c`, rounded once
 exp = library(np.exp, "exp")
 
 # Cheaper than maximum and minimum: the bound must not be NaN, and a NaN first argument gives the bound.

@@ -14,7 +14,7 @@ import numpy as np
 from ..._base.checks import Array, Shape
 from ..._formats.format import Format
 from ..._ir import expr as e
-from ..._ir.expr import F32, F64, I32, I64, Expr
+from ..._ir.expr import F32, I32, I64, Expr
 
 # Gives the result of `add` or `at_least` over a row or a window. Floats are added in order.
 Folder = Callable[[e.Op, Expr], Expr]
@@ -136,10 +136,8 @@ def nearest_away(t: Expr) -> Expr:
 
 
 def fused(a: Any, b: Any, c: Any) -> Any:
-    """`a * b + c` in float32 with one rounding, of arrays or expressions. float64 holds the product exactly."""
-    if isinstance(a, Expr):
-        return (a.to(F64) * b.to(F64) + c.to(F64)).to(F32)
-    return (np.asarray(a, F64) * b + c).astype(F32)
+    """`a * b + c` in float32 with one rounding, of arrays or expressions."""
+    return e.fma(a, b, c) if isinstance(a, Expr) else e.fma.numpy(a, b, c)
 
 
 def by_ratio(types: str, check: Callable[[Side, Side, Side], None] = lambda *_: None) -> Method:

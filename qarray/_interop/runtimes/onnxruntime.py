@@ -104,9 +104,7 @@ ONNXRUNTIME = Runtime(
             )
         ],
         **dict.fromkeys(("conv2d", "linear", "matmul"), _PRODUCTS),
-        "add": [
-            Method(alike(_BOTH, 2), "Fused multiply-adds of codes", _of_sum, _sum, needs_float64=True, broadcasts=False)
-        ],
+        "add": [Method(alike(_BOTH, 2), "Fused multiply-adds of codes", _of_sum, _sum, broadcasts=False)],
         "multiply": [
             Method(
                 alike(_BOTH, 2),

@@ -92,12 +92,8 @@ PYTORCH = Runtime(
         "conv2d": [
             Method("uint8 int8 uint8", "float32 values and bias", _of_convolution, _convolution, takes_bias=True)
         ],
-        "linear": [
-            Method(
-                "uint8 int8 uint8", "float32 ratio and bias", _of_linear, _linear, needs_float64=True, takes_bias=True
-            )
-        ],
-        "add": [Method(alike(_BOTH, 2), "float32 values", _of_sum, _sum, needs_float64=True)],
+        "linear": [Method("uint8 int8 uint8", "float32 ratio and bias", _of_linear, _linear, takes_bias=True)],
+        "add": [Method(alike(_BOTH, 2), "float32 values", _of_sum, _sum)],
         "multiply": [
             Method(
                 alike(_BOTH, 2),

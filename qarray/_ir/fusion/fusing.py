@@ -65,7 +65,7 @@ class Node:
 
 def fused(nodes: Sequence[Node], sizes: Mapping[Buffer, int], kept: Collection[Buffer]) -> list[Node]:
     """`sizes` has the bytes of each array that the function makes, of which the `kept` are read afterwards."""
-    return _with_products_together(_Pass(nodes, sizes, kept).run())
+    return _with_products_together(_with_folds_together(_Pass(nodes, sizes, kept).run()))
 
 
 class _Pass:
@@ -343,6 +343,36 @@ def _is_sound(primitive: Primitive, body: Body, outputs: tuple[View, ...]) -> bo
             (low, high), (first, last) = view.extent, out.extent
             if not (high <= first or last <= low or remap.is_same(view, out, out.shape)):
                 return False
+    return True
+
+
+def _with_folds_together(nodes: list[Node]) -> list[Node]:
+    """Neighbouring reductions of the same arrays, such as a minimum and a maximum, become one pass."""
+    result: list[Node] = []
+    for node in nodes:
+        if not result or not _joined_folds(result[-1], node):
+            result.append(node)
+    return result
+
+
+def _joined_folds(node: Node, later: Node) -> bool:
+    first, second = node.primitive, later.primitive
+    if not (isinstance(first, Reduction) and isinstance(second, Reduction)) or first.earlier or second.earlier:
+        return False
+    if first[:2] != second[:2] or {view.shape for view in node.outputs + later.outputs} != {first.kept}:
+        return False
+    is_apart = not (node.writes & (later.reads | later.writes) or later.writes & node.reads)
+    if not is_apart or node.body.inputs != later.body.inputs or node.origin.options != later.origin.options:
+        return False
+    count, own = len(first.folds), later.body.exprs
+    moved = e.renamed(own, tuple(x if x in later.body.inputs else f"r{int(x[1:]) + count}" for x in e.names(own)))
+    terms = len(second.folds)
+    exprs = (*node.body.exprs[:count], *moved[:terms], *node.body.exprs[count:], *moved[terms:])
+    merged, body = first._replace(folds=first.folds + second.folds), Body(exprs, node.body.inputs)
+    if not _is_sound(merged, body, node.outputs + later.outputs) or any(x.op is e.SHIFTED for x in exprs):
+        return False
+    node.primitive, node.body, node.outputs = merged, body, node.outputs + later.outputs
+    node.fused = node.fused + later.fused
     return True
 
 

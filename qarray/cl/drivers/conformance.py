@@ -107,6 +107,7 @@ def _vectors(features: frozenset[str]) -> Iterator[Check]:
     yield _of("converting integers to floats", i.to(F32) + (i.to(I64) * j.to(I64)).to(F32), _drawn(I32), _drawn(I32, 1))
     yield _of("rounding floats to integers", e.nearest(x) + y.to(I32), ties, _drawn(F32))
     yield _of("rounding each float operation", x * y + x, _drawn(F32), _drawn(F32, 1))
+    yield _of("fused multiply-adds", e.fma(x, y, -(x * y)), _drawn(F32), _drawn(F32, 1))
     odd = np.resize(F32.type([np.nan, np.inf, -np.inf, 0, 1.5]), _COUNT)
     yield _of("infinities and NaN", e.select(e.equal(x, x), e.clamp(x, -9, 9), e.maximum(abs(y), 1)), odd, _drawn(F32))
     yield _of("float16", x * y, _drawn("float16"), np.full(_COUNT, 0.3, F32), stored="float16")

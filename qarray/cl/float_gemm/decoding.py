@@ -51,6 +51,11 @@ def panels(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
     cpu.launch(lowering, op, gemm, cut, kernel, K_CONTIGUOUS=int(_is_k_contiguous(product)), **defines)
 
 
+def suits_gemv(gemm: Any) -> bool:
+    """With short sums and more than two passes, adding up each one's lanes takes longer than making panels."""
+    return gemm.product.depth > 64 or gemm.product.columns == 1 or matrices_and_rows(gemm.product)[1] <= 2 * _GEMV_ROWS
+
+
 def may_round(gemm: Any) -> bool:
     return bool(gemm.product.is_half and gemm.product.b.dtype == e.F32)
 

@@ -63,7 +63,13 @@ FLOAT_GEMM = Family(
     [
         Variant("blocks", blocks.run, frozenset({"avx2"}), blocks.accepts),
         Variant("nibbles", nibbles.run, _CPU | {"pocl"}, nibbles.accepts, {NO_TILE: ("float vector", "float thin")}),
-        Variant("thin", decoding.gemv, _CPU, tiles={NO_TILE: ("float vector", "float column", "float thin")}),
+        Variant(
+            "thin",
+            decoding.gemv,
+            _CPU,
+            tiles={NO_TILE: ("float vector", "float column", "float thin")},
+            suits=decoding.suits_gemv,
+        ),
         Variant("int16", decoding.panels, frozenset({"vnni"}), decoding.may_round, {Tile(288, 512, 1, 16): ANY}),
         Variant("panels", decoding.panels, _CPU, tiles={Tile(192, 256, 1, 16): ANY}),
         Variant("reduction", products.run, tiles={NO_TILE: ("float vector", "float column")}, claims=products.claims),

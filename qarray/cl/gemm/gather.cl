@@ -26,18 +26,22 @@ INLINE void move(global const A_CODE *from, long count, GATHERED *to) {
     }
 }
 
+#define MOVE_AS(n, from, to)                                                                        \
+    {                                                                                               \
+        typedef A_CODE __attribute__((ext_vector_type(n))) Narrow;                                  \
+        typedef GATHERED __attribute__((ext_vector_type(n))) Wide;                                  \
+        typedef Narrow __attribute__((aligned(1))) From;                                            \
+        typedef Wide __attribute__((aligned(1))) To;                                                \
+        *(To *)(to) = __builtin_convertvector(*(global const From *)(from), Wide) + (GATHERED)A_SHIFT; \
+    }
+
 // The same in whole cache lines, which may read and write up to 63 codes more.
 INLINE void move_lines(global const A_CODE *from, long count, GATHERED *to) {
-    typedef A_CODE __attribute__((ext_vector_type(64))) Line;
-    typedef GATHERED __attribute__((ext_vector_type(64))) Wide;
-    typedef Line __attribute__((aligned(1))) From;
-    typedef Wide __attribute__((aligned(1))) To;
     long i = 0;
-    ROLLED do *(To *)(to + i) = __builtin_convertvector(*(global const From *)(from + i), Wide) + (GATHERED)A_SHIFT;
-    while ((i += 64) < count);
+    ROLLED do MOVE_AS(64, from + i, to + i) while ((i += 64) < count);
 }
 
-// `count` codes of one row, from `within` that segment on, and 64 zeros.
+// `count` codes of one row, from `within` that segment on.
 INLINE void gather(const Problem p, global const A_CODE *a, const Row row, long segment, long within, long count,
                    GATHERED *to) {
     ROLLED for (; count > 0; segment++, within = 0) {
@@ -53,7 +57,14 @@ INLINE void gather(const Problem p, global const A_CODE *a, const Row row, long 
         }
         to += n, count -= n;
     }
-    UNROLL for (int i = 0; i < 64; i += LANES) *(Gathered *)(to + i) = 0;
+}
+
+// All of a row that lies inside its image. The segments of a first layer are short, since it has so few channels.
+INLINE void gather_whole(const Problem p, global const A_CODE *from, GATHERED *to) {
+    if (p.length <= 2 * LANES)
+        ROLLED for (long k = 0; k < p.depth; k += p.length, from += p.segment_stride) MOVE_AS(32, from, to + k)
+    else
+        ROLLED for (long k = 0; k < p.depth; k += p.length, from += p.segment_stride) move_lines(from, p.length, to + k);
 }
 
 // A lane's share of a K block fits a short.
@@ -66,16 +77,23 @@ INLINE int sum_of(const GATHERED *row, int count) {
     return four.x + four.y + four.z + four.w - A_SHIFT * count;
 }
 
+// Each row is followed by 64 zeros.
 INLINE void gather_rows(const Problem p, const Tile tile, global const A_CODE *a, int first, int count, int *left,
                         int *row_sums) {
     const int segment = first < p.length ? 0 : first / (int)p.length, within = first - segment * p.length;
+    const long last_segment = (int)p.depth / (int)p.length - 1;
+    const long reach = max(last_segment * p.segment_stride, 0L) + p.length + 64;
     Row from;
     ROLLED for (int i = 0, further = 0; i < tile.rows; i++, further--) {
         GATHERED *row = (GATHERED *)(left + i * A_PITCH);
         if (further) from.start += p.a_pitch, from.along += p.x_step;
         else from = row_at(p, tile.a_row + i), further = p.width - REMAINDER(tile.a_row + i, p.width);
         if (PACKS) ROLLED for (int k = 0; k < count; k += 64) PREFETCH(a + from.start + 3 * p.a_pitch + first + k);
-        gather(p, a, from, segment, within, count, row);
+        const bool is_inside = from.line >= 0 && from.line + last_segment * p.segment_step < p.lines && from.along >= 0
+                            && from.along + p.length <= p.line_length && from.start + reach <= p.a_end;
+        if (count == p.depth && is_inside) gather_whole(p, a + from.start, row);
+        else gather(p, a, from, segment, within, count, row);
+        UNROLL for (int j = 0; j < 64; j += LANES) *(Gathered *)(row + count + j) = 0;
         if (ROW_SUMS) row_sums[i] = (first ? row_sums[i] : 0) + sum_of(row, count);
     }
 }
