@@ -15,7 +15,7 @@ from .bench import Bench
 
 SCALED, HALVES = "torch._scaled_mm", "PyTorch float16"
 ROWS = qa.QType("float8_e4m3fn", axis=0)
-WEIGHTS = {name: name for name in ("q4_0", "q4_1", "q5_0", "mxfp4", "mxfp8")} | {"float8": ROWS}
+WEIGHTS = {name: name for name in ("q4_0", "q4_1", "q5_0", "q8_0", "mxfp4", "mxfp8")} | {"float8": ROWS}
 WEIGHTS["nf4"] = qa.QType("nf4", axis=1, block_size=64)
 
 
@@ -58,7 +58,7 @@ def weights(bench: Bench, name: str, w: np.ndarray, rows: int) -> Row:
     require(QARRAY, work, error(bench.tensor(ours()), x.double() @ real.double().T) < 2e-3, "it is far off")
     rivals = {QARRAY: ours, HALVES: lambda: x @ halves.T}
     rivals[HALVES]()
-    return beside(work, HALVES, bench.seconds(rivals))
+    return beside(work, HALVES, bench.seconds(rivals), {("q5_0", 1): 1.6, ("q4_0", 512): 0.85}.get((name, rows)))
 
 
 def measure(setup: Setup) -> Iterator[Row]:
@@ -68,5 +68,5 @@ def measure(setup: Setup) -> Iterator[Row]:
     w = np.random.default_rng(0).standard_normal(setup.size((28672, 8192), (96, 128)), np.float32)
     for name in WEIGHTS:
         yield weights(bench, name, w, 1)
-    for name in ("q4_0", "q4_1"):
+    for name in ("q4_0", "q4_1", "q5_0"):
         yield weights(bench, name, w, 512)

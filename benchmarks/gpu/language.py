@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -86,7 +87,7 @@ def measure(setup: Setup) -> Iterator[Row]:
     cache = [[qa.zeros(shape, qa.QType("float16")) for _ in "kv"] for _ in range(count)]
     their_cache = [[torch.zeros(shape, dtype=torch.float16, device=bench.where) for _ in "kv"] for _ in range(count)]
 
-    for work, length, position, target in ((f"{prompt:,}-token prompt", prompt, 0, 0.8), ("decode", 1, prompt, 2)):
+    for work, length, position, target in ((f"{prompt:,}-token prompt", prompt, 0, 0.9), ("decode", 1, prompt, 2.3)):
         tokens = bench.integers(0, words, length, dtype=torch.int64)
 
         def compiled(given: Any = tokens.cpu().numpy(), position: int = position) -> np.ndarray:  # noqa: B008
@@ -98,6 +99,9 @@ def measure(setup: Setup) -> Iterator[Row]:
 
         replay = graphed(plain) if bench.cuda else plain
         rivals = {QARRAY: compiled, PEER: lambda replay=replay: replay().float().cpu().numpy()}
+        warm = time.perf_counter() + setup.budget(4 if position else 0)
+        while time.perf_counter() < warm:  # a step that recurs becomes a few launches, in the background
+            compiled()
         cosine = least_cosine(rivals[QARRAY](), rivals[PEER]())
         require(QARRAY, work, cosine > 0.999, note := f"the logits' cosine is {cosine:.5f}")
         yield beside(f"Llama-3-8B int4, {work}", PEER, bench.seconds(rivals, 0.05), target, note=note)

@@ -247,7 +247,7 @@ def _cast(dtype: DType) -> Op:
 
 
 def _fma(a: Any, b: Any, c: Any) -> Any:
-    """float64 holds the product exactly. An inexact sum takes the odd neighbour, which then rounds as the exact would."""
+    """float64 holds the product. An inexact sum takes its odd neighbour, which then rounds as the exact one would."""
     product, addend = np.multiply(a, b, dtype=F64), np.asarray(c, F64)
     total = np.asarray(product + addend)
     part = total - product

@@ -177,3 +177,15 @@ def test_4_bit_arrays_take_rows_and_products(device):
         for found, expected in zip(compiled(*ours, np.int64(i), x), function(*theirs, i, x)):
             close(found, expected)
         assert [q.codes.tolist() for q in ours] == [q.codes.tolist() for q in theirs]
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1])
+def test_neighbouring_reductions_of_one_array_are_one_pass(opencl, axis):
+    x, y = np.random.default_rng(0).normal(size=(2, 301, 403)).astype(np.float32)
+    together = qa.compile(lambda x, y: ((x + y).min(axis), (x + y).max(axis) * 2, y.max(axis)), strict=True)
+    for found, expected in zip(together(x, y), together.__wrapped__(x, y)):
+        assert np.array_equal(found, expected)
+    launches = [
+        qa.compile(f).explain(x).launches for f in (lambda x: x.min(axis), lambda x: (x.min(axis), x.max(axis)))
+    ]
+    assert launches[0] == launches[1]

@@ -65,7 +65,7 @@ def test_population_counts_are_exact(opencl, storage, depth):
 
 
 def test_population_counts_without_the_instruction(without):
-    without("popcount")
+    without("popcount", "vbmi")
     a, bits = random_qarray(RNG, "uint8", (3, 1056)), np.r_[RNG.integers(0, 2, (20, 1056)), np.ones((1, 1056), int)]
     with qa.options(variant="popcount"):
         assert_equal((a @ qa.QArray(bits, 1, storage="uint1").T).codes, steps(a) @ bits.T)
@@ -102,3 +102,29 @@ def test_rescoring(device, tmp_path, kind, largest):
 def test_rescoring_names_a_wrong_shape():
     with pytest.raises(ValueError, match=r"finer copy of the matrix b, of shape \(32, 9\); got \(9, 32\)"):
         qa.matmul_topk(np.ones(32), qa.quantize(np.ones((9, 32)), "binary").T, 1, rescore=np.ones((9, 32)))
+
+
+@pytest.mark.parametrize("lacks", [(), ("vbmi",)], ids=["tables", "counts"])
+@pytest.mark.parametrize(("left", "largest"), [("int4", True), ("uint8", False), ("binary", True)])
+def test_the_best_signs_are_picked_as_they_are_multiplied(without, left, largest, lacks):
+    """The scores are whole numbers, so that many are equal; those go to the lower index."""
+    backend, rng = without(*lacks), np.random.default_rng(0)
+    for rows, depth, columns, k in [(1, 32, 7, 7), (131, 96, 5003, 40), (3, 160, 70001, 1000)]:
+        signs = rng.choice([-1, 1], (columns, depth)) * rng.choice([1, 2], (columns, 1))
+        codes = rng.integers(0, 8, (rows, depth))
+        a = qa.quantize(codes // 4 * 2.0 - 1, left) if left == "binary" else qa.QArray(codes, 1, 3, storage=left)
+        b, scores = qa.quantize(signs.astype(F32), "binary").T, np.asarray(a, float) @ signs.T
+        for where in (None, np.arange(columns) % 9 > (0 if columns > k else -1)):
+            with qa.trace() as ran:
+                found = qa.matmul_topk(a, b, k, largest=largest, where=where)
+            ranked = np.where(True if where is None else where, -scores if largest else scores, np.inf)
+            assert_equal(found.indices, np.argsort(ranked, kind="stable")[:, :k])
+            assert_equal(np.asarray(found.values, float), np.take_along_axis(scores, found.indices, 1))
+            assert ("matmul" not in {event.op for event in ran.events}) == ("pocl" in backend.features)
+
+
+def test_many_queries_are_rescored_in_pieces(host):
+    x, queries = RNG.normal(size=(300, 512)).astype(F32), RNG.normal(size=(2, 21, 512)).astype(F32)
+    for vectors in (x.T, np.ascontiguousarray(x.T)):
+        found = qa.matmul_topk(queries, qa.quantize(x, "binary").T, 3, rescore=vectors, oversample=100)
+        assert_equal(found.indices, np.argsort(-queries @ x.T)[..., :3])

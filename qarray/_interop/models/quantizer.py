@@ -136,6 +136,8 @@ def _float_network(given: Any, batches: Iterable[Any]) -> tuple[Network, list[Ba
         network = tracing.traced(given, listed := samples.listed(batches))
     else:
         raise TypeError(f"network must be a function, or the path of an ONNX file; got {type(given).__name__}")
+    if not any(x.any() for batch in listed for x in batch):
+        raise ValueError("the batches are all zeros, which tell nothing of any tensor's range; give real samples")
     network = steps.simplified(network, {})
     network = folding.with_explicit_padding(network)
     return folding.folded(network, kinds_of(network)), listed
@@ -209,6 +211,9 @@ class QuantizedModel(OnnxModel):
         self._placement, self._grids, self._rounded, self._owned = placement, grids, rounded, owned
 
     def __call__(self, *inputs: Any, rounding: Any = None) -> Any:
+        for tensor, x in zip(self.inputs, inputs):
+            if isinstance(x, np.ndarray) and x.dtype.kind == "f" and np.isnan(x.min(initial=0)):
+                raise ValueError(f"input {tensor.name!r} holds NaN, which the network's integers have no code for")
         if self._placement.network.needs_its_batch and len(self._samples(inputs, rounding or "onnxruntime")) > 1:
             raise ValueError(
                 f"the function's results depend on its batch's size, so the model takes only {self.inputs[0].shape}; "

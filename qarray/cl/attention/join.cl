@@ -13,7 +13,8 @@ kernel void join_parts(SLICE, const Sizes s, global const V(float) *restrict sto
         V(float) sums = 0;
         ROLLED for (int part = me; part < parts; part += TEAM) {
             const float own = mine[part * pitch + vectors].s0, higher = AT_LEAST(float, own, peak);
-            const float kept = weight_of(SPLAT(float, peak - higher)).s0, weight = weight_of(SPLAT(float, own - higher)).s0;
+            const float kept = weight_of(SPLAT(float, peak - higher)).s0;
+            const float weight = weight_of(SPLAT(float, own - higher)).s0;
             total = total * kept + mine[part * pitch + vectors + 1].s0 * weight;
             sums = sums * kept + mine[part * pitch + v] * weight, peak = higher;
         }

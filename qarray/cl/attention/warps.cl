@@ -66,7 +66,8 @@ kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void attend(SLICE, con
         const float sum = own_sum(products, me), score = key < seen ? sum + added.s0 : -INFINITY;
         float higher = fmax(score, peak);
         UNROLL for (int distance = 1; distance < 8; distance *= 2) higher = fmax(other(higher, distance), higher);
-        const float kept = weight_of(SPLAT(float, peak - higher)).s0, weight = weight_of(SPLAT(float, score - higher)).s0;
+        const float kept = weight_of(SPLAT(float, peak - higher)).s0;
+        const float weight = weight_of(SPLAT(float, score - higher)).s0;
         peak = higher, total = total * kept + weight;
         EACH_ROW {
             const float share = from_thread(kept, 8 * r);

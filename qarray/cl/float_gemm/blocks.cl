@@ -5,8 +5,9 @@
 // A run is BLOCK values of k, and its sum is exact. The instructions multiply unsigned bytes by signed ones, so `b`
 // counts from 0 and `a` from -128. What that leaves out comes in through the sums of each.
 // The task's rows are copied a K_BLOCK at a time, each 8 values of k as 0, 2, 4, 6, 1, 3, 5, 7. Of the weights, SLAB
-// columns by SLAB_K values of k at a time become panels, unless those are kept; see nibble_panels.cl. Scales and offsets
-// that lie along the depth may be kept too, as floats [matrix][block][column] after a line like the panels' first.
+// columns by SLAB_K values of k at a time become panels, unless those are kept; see nibble_panels.cl. Scales and
+// offsets that lie along the depth may be kept too, as floats [matrix][block][column] after a line like the panels'
+// first.
 
 #define A_PITCH (K_BLOCK + 64)
 #define SLAB_K 512
@@ -54,12 +55,14 @@ INLINE void multiply_run(const int height, const char *rows, const float *sums, 
             UNROLL for (int h = 0; h < 2; h++) {
                 V(int) codes[PANELS];
                 EACH_PANEL codes[c] = AS(int, panel[c * apart + i / 8] >> 4 * h & 0x0f0f0f0fu);
-                EACH_ROW EACH_PANEL dots[r][c] = add_dots(dots[r][c], *(const int *)(rows + r * A_PITCH + i + 4 * h), codes[c]);
+                EACH_ROW EACH_PANEL
+                    dots[r][c] = add_dots(dots[r][c], *(const int *)(rows + r * A_PITCH + i + 4 * h), codes[c]);
             }
         }
         EACH_ROW EACH_PANEL whole[r][c] = k ? whole[r][c] + WHOLE(dots[r][c]) : WHOLE(dots[r][c]);
     }
-    EACH_ROW EACH_PANEL exact[r][c] = CONVERT(float, whole[r][c]) - OFFSET(run->offset[c]) * sums[r * (K_BLOCK / BLOCK)];
+    EACH_ROW EACH_PANEL
+        exact[r][c] = CONVERT(float, whole[r][c]) - OFFSET(run->offset[c]) * sums[r * (K_BLOCK / BLOCK)];
 }
 
 INLINE void multiply(const int height, const char *rows, const float *sums, const float *centres, const V(uint) *panel,
@@ -144,7 +147,8 @@ kernel void float_matmul(SLICE, const Sizes s, const Codes codes, global const u
     }
     ROLLED for (int i = 0; i < task.rows; i++) {
 #define FINISH(count) \
-    epilogue(epilogue_ARGUMENTS, task.row + i, task.column + j, count, totals[j / LANES / PANELS][i][j / LANES % PANELS])
+    epilogue(epilogue_ARGUMENTS, task.row + i, task.column + j, count, \
+             totals[j / LANES / PANELS][i][j / LANES % PANELS])
         uint j = 0;
         ROLLED for (; j + LANES <= task.columns; j += LANES) FINISH(LANES);
         if (j < task.columns) FINISH(task.columns - j);

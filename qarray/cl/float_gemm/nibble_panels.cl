@@ -38,7 +38,8 @@ INLINE void pack_square(global const uchar *b, const long *lines, long k, long c
 }
 
 // The panels are `apart`.
-INLINE void pack_slab(global const uchar *b, long corner, long pitch, long length, int width, V(uint) *slab, long apart) {
+INLINE void pack_slab(global const uchar *b, long corner, long pitch, long length, int width, V(uint) *slab,
+                      long apart) {
     ROLLED for (int j = 0; j < width; j += 8) {
         uint8 *to = (uint8 *)(slab + j / LANES * apart) + j / 8 % 2;
         long lines[8], k = 0;
@@ -66,7 +67,8 @@ INLINE void pack_words(global const uchar *b, const long *lines, long j, long co
     to[0] = ((uint16)(even.lo, odd.lo)).s08192a3b4c5d6e7f, to[apart] = ((uint16)(even.hi, odd.hi)).s08192a3b4c5d6e7f;
 }
 
-INLINE void pack_slab(global const uchar *b, long corner, long pitch, long length, int width, V(uint) *slab, long apart) {
+INLINE void pack_slab(global const uchar *b, long corner, long pitch, long length, int width, V(uint) *slab,
+                      long apart) {
     ROLLED for (long k = 0; k < length; k += 8) {
         long lines[8];
         UNROLL for (int i = 0; i < 8; i++) lines[i] = corner + min(k + i, length - 1) * pitch, FETCH(lines[i] + 256);

@@ -3,8 +3,9 @@
 // A vector of words holds a CHUNK of one column, PER_LANE codes to a lane, and the rows are copied into the same order.
 // A code becomes a float where it lies: masked into the fraction of a power of two whose last bit there is worth 1.
 // Subtracting that power and the offset leaves its exact step. With a TABLE it picks its value instead. A scale, an
-// offset and an intercept hold for each BLOCK of the depth, and the last multiplies the sum of a lane's part of the row.
-// If the columns are short and their parameters lie in one stretch, that IS_FLAT, and is read for LANES columns at once.
+// offset and an intercept hold for each BLOCK of the depth, and the last multiplies the sum of a lane's part of the
+// row. If the columns are short and their parameters lie in one stretch, that IS_FLAT, and is read for LANES columns at
+// once.
 //
 // With DIGITS, a lane's eight values of a row become integers of 24 bits, in the power of two that suits the largest.
 // Their three bytes meet the codes on the integer units, which takes half the instructions. That is as accurate as
@@ -58,7 +59,8 @@ typedef char Bytes __attribute__((vector_size(64)));
 
 INLINE V(int) words_at(global const uchar *p) {
     const Bytes x = (Bytes)(int16)(QUARTER(0), QUARTER(1), QUARTER(2), QUARTER(3));
-    const Bytes y = __builtin_shufflevector(x, x, QUARTER_BYTES(0), QUARTER_BYTES(1), QUARTER_BYTES(2), QUARTER_BYTES(3));
+    const Bytes y =
+        __builtin_shufflevector(x, x, QUARTER_BYTES(0), QUARTER_BYTES(1), QUARTER_BYTES(2), QUARTER_BYTES(3));
     return BITS % 2 ? as_int16(y) >> (LANE_NUMBERS & 1) * 4 : as_int16(y);
 }
 #endif
@@ -109,7 +111,8 @@ INLINE void add_chunk(const bool in_digits, V(int) words, const V(float) (*x)[RO
 #endif
         EACH_ROW parts[h][r] = i ? parts[h][r] + x[4 * h + i][r] * w : x[4 * h][r] * w;
     }
-    EACH_ROW sums[r] += (PER_LANE == 4 ? parts[0][r] : parts[0][r] + parts[PER_LANE / 8][r]) * SPREAD(of.scales + block);
+    EACH_ROW
+        sums[r] += (PER_LANE == 4 ? parts[0][r] : parts[0][r] + parts[PER_LANE / 8][r]) * SPREAD(of.scales + block);
 }
 
 typedef V(float) Chunk[PER_LANE + HAS_INTERCEPT][ROWS];
@@ -134,7 +137,8 @@ INLINE void add_columns(const bool in_digits, global const uchar **p, long ahead
         V(float) added[ROWS];
         EACH_ROW added[r] = sums[j][r];
         PREFETCH(p[j] + c * CHUNK_BYTES + ahead);
-        add_chunk(in_digits, last_words(p[j] + c * CHUNK_BYTES, depth % CHUNK), x[c], of[j], c * (CHUNK / BLOCK), added);
+        add_chunk(in_digits, last_words(p[j] + c * CHUNK_BYTES, depth % CHUNK), x[c], of[j], c * (CHUNK / BLOCK),
+                  added);
         EACH_ROW sums[j][r] = LANE_NUMBERS * PER_LANE < depth % CHUNK ? added[r] : sums[j][r];
     }
 }
@@ -223,7 +227,8 @@ kernel void float_matmul(SLICE, const Sizes s, const Codes codes, global const f
     bool in_digits = DIGITS;
 #if DIGITS
     ROLLED for (int r = 0; r < ROWS; r++) in_digits &= suit_digits(x, CEIL_DIV(depth, CHUNK), r);
-    ROLLED for (int c = 0; in_digits && c * CHUNK < depth; c++) ROLLED for (int r = 0; r < ROWS; r++) make_digits(x[c], r);
+    ROLLED for (int c = 0; in_digits && c * CHUNK < depth; c++) ROLLED for (int r = 0; r < ROWS; r++)
+        make_digits(x[c], r);
 #endif
     const long ahead = codes.ahead * codes.pitch * BITS / 8;
     const long corner = codes.start + task.b / s.columns * codes.step + task.column * codes.pitch + task.first;
@@ -245,7 +250,8 @@ kernel void float_matmul(SLICE, const Sizes s, const Codes codes, global const f
                 const long column = min(i + j, width - 1), at = IS_FLAT ? column * blocks : 0;
                 const Found *own = found[IS_FLAT ? 0 : j];
                 p[j] = b + ((corner + (left + column) * codes.pitch) * BITS >> 3);
-                of[j] = (Parameters){(const float *)own[0] + at, (const float *)own[1] + at, (const float *)own[2] + at};
+                of[j] =
+                    (Parameters){(const float *)own[0] + at, (const float *)own[1] + at, (const float *)own[2] + at};
                 EACH_ROW sums[j][r] = 0;
             }
             if (in_digits) add_columns(true, p, ahead, depth, x, of, sums);

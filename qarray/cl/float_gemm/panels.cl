@@ -134,9 +134,11 @@ INLINE float round_rows(float *left, int rows, int length, float *units) {
         V(float) *row = (V(float) *)(left + i * A_PITCH), square = LEAST_SQUARE;
         if (length % LANES) row[length / LANES] = first_lanes(row[length / LANES], length % LANES);
         _Pragma("unroll 4") for (int v = 0; v * LANES < length; v++) square += row[v] * row[v];
-        UNROLL for (int n = 1; n < LANES; n *= 2) square = (V(float))(square.even, square.even) + (V(float))(square.odd, square.odd);
+        UNROLL for (int n = 1; n < LANES; n *= 2)
+            square = (V(float))(square.even, square.even) + (V(float))(square.odd, square.odd);
         const V(float) unit = unit_of(square), factor = 1 / unit.s0;
-        _Pragma("unroll 4") for (int v = 0; v * LANES < length; v++) ((V(short) *)row)[v] = CONVERT(short, rounded(row[v], factor));
+        _Pragma("unroll 4") for (int v = 0; v * LANES < length; v++)
+            ((V(short) *)row)[v] = CONVERT(short, rounded(row[v], factor));
         units[i] = unit.s0, most = MAXIMUM(float, square, most);
     }
     return most.s0;
@@ -153,7 +155,8 @@ INLINE float round_columns(Panel panel, int length, V(float) *units) {
         units[p] = unit_of(square), factors[p] = 1 / units[p], most = MAXIMUM(float, square, most);
     }
     ROLLED for (int k = 0; k < length; k += 2) EACH_PANEL
-        panel[k / 2][p] = AS(float, (rounded(panel[k][p], factors[p]) & 0xffff) | rounded(panel[k + 1][p], factors[p]) << 16);
+        panel[k / 2][p] =
+            AS(float, (rounded(panel[k][p], factors[p]) & 0xffff) | rounded(panel[k + 1][p], factors[p]) << 16);
     return greatest(most);
 }
 
@@ -164,7 +167,10 @@ INLINE void multiply_pairs(const int height, const REAL *left, const Panel panel
     EACH_SUM sums[r][p] = 0;
     _Pragma("unroll 4") for (long k = 0; k < (length + 1) / 2; k++)
         EACH_SUM sums[r][p] = add_dots(sums[r][p], as_int(left[r * A_PITCH + k]), AS(int, panel[k][p]));
-    EACH_SUM totals[r][p] = CONVERT(float, sums[r][p]) * (column_units[p] * row_units[r]) + (adds ? totals[r][p] : SPLAT(float, 0));
+    EACH_SUM {
+        const V(float) before = adds ? totals[r][p] : SPLAT(float, 0);
+        totals[r][p] = CONVERT(float, sums[r][p]) * (column_units[p] * row_units[r]) + before;
+    }
 }
 #define MULTIPLY(height) multiply_pairs(height, rows, slab[at], length, adds, total, row_units + i, column_units)
 #else
@@ -190,7 +196,8 @@ kernel void float_matmul(SLICE, const Sizes s, global const REAL *restrict a, we
 #endif
             ROLLED for (int j = 0; j < task.columns; j += WIDTH) {
                 if (j % SLAB == 0)
-                    dequantize(weights_ARGUMENTS, task, first, length, task.column + j, min(SLAB, task.columns - j), slab);
+                    dequantize(weights_ARGUMENTS, task, first, length, task.column + j, min(SLAB, task.columns - j),
+                               slab);
                 const int at = j % SLAB / WIDTH;
 #if WORD_PAIRS
                 const float square = rounds ? round_columns(slab[at], length, column_units) : 0;

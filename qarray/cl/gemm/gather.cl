@@ -64,7 +64,8 @@ INLINE void gather_whole(const Problem p, global const A_CODE *from, GATHERED *t
     if (p.length <= 2 * LANES)
         ROLLED for (long k = 0; k < p.depth; k += p.length, from += p.segment_stride) MOVE_AS(32, from, to + k)
     else
-        ROLLED for (long k = 0; k < p.depth; k += p.length, from += p.segment_stride) move_lines(from, p.length, to + k);
+        ROLLED for (long k = 0; k < p.depth; k += p.length, from += p.segment_stride)
+            move_lines(from, p.length, to + k);
 }
 
 // A lane's share of a K block fits a short.

@@ -102,7 +102,8 @@ kernel void matmul(SLICE, const Problem p, global const A_CODE *restrict a, glob
                     EACH_PANEL epilogue_ahead(epilogue_ARGUMENTS, tile.row + r, tile.column + j + c * LANES);
 #endif
                 if (height == HEIGHT) multiply(HEIGHT, rows, A_PITCH, panel, apart, words, first, made);
-                else if (height == FEW || SPARE + 1 == FEW) multiply(FEW, rows, A_PITCH, panel, apart, words, first, made);
+                else if (height == FEW || SPARE + 1 == FEW)
+                    multiply(FEW, rows, A_PITCH, panel, apart, words, first, made);
                 else multiply(1, rows, A_PITCH, panel, apart, words, first, made);
 #define FINISH(count) \
     epilogue(epilogue_ARGUMENTS, tile.row + r, tile.column + j + c * LANES, count, made[r - i][c] ROW_SUM(r))

@@ -92,7 +92,8 @@ INLINE uint other_word(uint x, int distance) {
 #define EARLIER_FOLDS NO_FOLDS
 #define ALL_TERMS(X) terms_##X
 #endif
-#define FINISH(row, column, count) epilogue(epilogue_ARGUMENTS, row, column, count EARLIER_FOLDS(SINGLE) terms_FOLDS(SINGLE));
+#define FINISH(row, column, count) \
+    epilogue(epilogue_ARGUMENTS, row, column, count EARLIER_FOLDS(SINGLE) terms_FOLDS(SINGLE));
 
 kernel void reduce(SLICE, const Sizes sizes, ALL_TERMS(PARAMETERS), epilogue_PARAMETERS) {
     RETURN_IF_IDLE;

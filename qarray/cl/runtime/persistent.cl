@@ -40,9 +40,10 @@ kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void persistent(
         // Acquiring empties the first cache, which the group beside this one is using. So that is done just once.
         if (leads && task.after) {
             uint done;
-            do asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(done) : "l"((ulong)&counters->done) : "memory");
+#define READ(how) asm volatile(how " %0, [%1];" : "=r"(done) : "l"((ulong)&counters->done) : "memory")
+            do READ("ld.relaxed.gpu.global.u32");
             while (done < task.after);
-            asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(done) : "l"((ulong)&counters->done) : "memory");
+            READ("ld.acquire.gpu.global.u32");
         }
         barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
         if (leads) later = atomic_inc(&counters->tickets);

@@ -26,6 +26,6 @@ static __attribute__((noinline)) void raise_floor(List *list, global long *keys,
 
 INLINE void append(List *list, global long *keys, int most, V(long) x, int count) {
     ROLLED for (uint lanes = LANES_THAT(x > list->floor) & (1 << count) - 1; lanes; lanes &= lanes - 1)
-        keys[list->count++] = LANE(long, x, __builtin_ctz(lanes));
+        keys[list->count++] = LANE(long, x, LOWEST_BIT(lanes));
     if (list->count > ROOM(most) - LANES) raise_floor(list, keys, most);
 }

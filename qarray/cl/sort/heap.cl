@@ -14,7 +14,7 @@ INLINE void sink(KEY *heap, int size, KEY key) {
 
 INLINE void offer(KEY *heap, int size, V(KEY) x, int count) {
     ROLLED for (uint lanes = LANES_THAT(x > heap[0]) & (1 << count) - 1; lanes; lanes &= lanes - 1) {
-        const KEY key = LANE(KEY, x, __builtin_ctz(lanes));
+        const KEY key = LANE(KEY, x, LOWEST_BIT(lanes));
         if (key > heap[0]) sink(heap, size, key);
     }
 }

@@ -10,3 +10,9 @@ INLINE uint top_bits(V(char) x) {
 }
 #define LANES_THAT(holds) top_bits(CONVERT(char, holds))
 #endif
+
+#ifdef HAS_POCL
+#define LOWEST_BIT __builtin_ctz
+#else
+#define LOWEST_BIT(x) (31 - clz(x & -x))
+#endif

@@ -3,8 +3,8 @@
 //     epilogue(i, j, sum over k of left(i, k) * (scale * (codes[j][k] - offset) + intercept))
 //
 // The weights go from memory straight to the tensor cores' registers. A warp has 16 columns, and a TEAM of warps shares
-// their depth. In each turn, thread 4 * g + q has two chunks of 32 codes from each of two columns, and is fetching those
-// of the next turns, AHEAD in all. The `parameters` hold for each RUN of a chunk.
+// their depth. In each turn, thread 4 * g + q has two chunks of 32 codes from each of two columns, and is fetching
+// those of the next turns, AHEAD in all. The `parameters` hold for each RUN of a chunk.
 //
 // An instruction would add up the products of four threads, whose scales differ. So each q gets two of its eight
 // rows to itself, which are zero for the others. Those two SLOTS hold the ROWS, or the two PLANES of float16 whose sum
@@ -20,6 +20,7 @@ typedef struct { long start, pitch, rows, columns, chunks; } Sizes;  // the firs
 #define EACH_ROW UNROLL for (int r = 0; r < ROWS; r++)
 #define EACH_COLUMN UNROLL for (int j = 0; j < 2; j++)
 #define EACH_HALF UNROLL for (int half_turn = 0; half_turn < 2; half_turn++)
+#define EACH_TURN UNROLL for (int i = 0; i < AHEAD; i++)
 #define EACH_RUN UNROLL for (int run = 0; run < RUNS; run++)
 
 #if BITS % 4 == 0
@@ -92,7 +93,8 @@ INLINE void stage_rows(local Rows *to, const Sizes s, int first, int chunks, lef
 }
 
 // `x` stays zero in the threads that hold no row.
-INLINE void add_chunk(const Chunk *w, local const Rows *rows, int chunk, bool counts, uint x[16], float totals[ROWS][2]) {
+INLINE void add_chunk(const Chunk *w, local const Rows *rows, int chunk, bool counts, uint x[16],
+                      float totals[ROWS][2]) {
     const int g = get_local_id(0) % 32 / 4;
     UNROLL for (int i = 0; i < 16; i += 4)
         asm volatile("{.reg .pred p; setp.ne.s32 p, %5, 0; @p ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];}"
@@ -110,7 +112,8 @@ INLINE void add_chunk(const Chunk *w, local const Rows *rows, int chunk, bool co
                          : STEPS(0, i), STEPS(1, i), STEPS(0, i + 1), STEPS(1, i + 1), "r"(x[i]), "r"(x[i + 1]));
         }
         EACH_ROW {
-            const float2 early = rows->units_and_sums[2 * chunk + run][r], late = rows->units_and_sums[2 * chunk + 1][r];
+            const float2 early = rows->units_and_sums[2 * chunk + run][r];
+            const float2 late = rows->units_and_sums[2 * chunk + 1][r];
             if (counts) EACH_COLUMN {
                 const float sum = PLANES > 1 ? (sums[j][0] + sums[j][1]) * early.x : sums[j][r];
                 totals[r][j] = fma(sum, LANE(float, w->scale[run], j), totals[r][j]);
@@ -127,7 +130,8 @@ INLINE void fetch(Chunk *w, const Sizes s, global const Piece *codes, index colu
     const int count = WHOLE ? 2 : min(2, (int)(s.columns - column));
     EACH_HALF {
         const uint at = WHOLE ? min(chunk, last - 1) + half_turn : min(chunk + half_turn, last);
-        global const Piece *from = WHOLE ? codes + min(chunk, last - 1) * PIECES + half_turn * PIECES : codes + at * PIECES;
+        global const Piece *from =
+            WHOLE ? codes + min(chunk, last - 1) * PIECES + half_turn * PIECES : codes + at * PIECES;
         Chunk *to = w + half_turn;
         EACH_COLUMN UNROLL for (int i = 0; i < PIECES; i++) to->codes[j][i] = from[min(j, count - 1) * s.pitch + i];
         if (half_turn && LONG_RUNS)
@@ -155,11 +159,11 @@ kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void gemv(
 #define FETCH(i, chunk)   \
     if ((chunk) < chunks) \
     fetch(turns[i], s, codes, column, first + (chunk) + 2 * q, first + chunks - 1, parameters_ARGUMENTS)
-        UNROLL for (int i = 0; i < AHEAD; i++) FETCH(i, 8 * (member + i * TEAM));
+        EACH_TURN FETCH(i, 8 * (member + i * TEAM));
         if (first) barrier(CLK_LOCAL_MEM_FENCE);
         stage_rows(&rows, s, first, chunks, left_ARGUMENTS);
         barrier(CLK_LOCAL_MEM_FENCE);
-        ROLLED for (int start = 8 * member; start < chunks; start += 8 * TEAM * AHEAD) UNROLL for (int i = 0; i < AHEAD; i++) {
+        ROLLED for (int start = 8 * member; start < chunks; start += 8 * TEAM * AHEAD) EACH_TURN {
             const int chunk = start + 8 * TEAM * i;
             if (chunk < chunks) EACH_HALF {
                 const int own = chunk + 2 * q + half_turn;
@@ -179,7 +183,8 @@ kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void gemv(
     const int row = me % 32 / 4, count = min((index)4, (index)s.columns - corner - 4 * q);
     if (member == 0 && row < ROWS && count > 0) {
         float4 sums = 0;
-        UNROLL for (int i = 0; i < TEAM; i++) sums += ((local float4 *)shared)[row * (GROUP / 8) + (me / 32 + i) * 4 + q];
+        UNROLL for (int i = 0; i < TEAM; i++)
+            sums += ((local float4 *)shared)[row * (GROUP / 8) + (me / 32 + i) * 4 + q];
         epilogue(epilogue_ARGUMENTS, row, corner + 4 * q, WHOLE ? 4 : count, sums);
     }
 }

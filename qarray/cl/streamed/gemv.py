@@ -44,7 +44,7 @@ def _lower(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
     rows, columns, chunks = matrices_and_rows(product)[1], product.columns, product.depth // _CHUNK
 
     def cost(team: int) -> float:
-        """Two groups fit on a unit. A group's start and end take as long as three turns, so fewer than four gain little."""
+        """Two groups fit on a unit. Starting and ending one takes three turns, so fewer than four gain little."""
         return -(-columns * team // (_GROUP * tuning.units)) * (max(-(-chunks // (8 * team)), 4) + 3)
 
     team, is_whole = min((1, 2, 4, 8), key=cost), columns % _LANES == chunks % 2 == 0

@@ -139,7 +139,9 @@ INLINE void fetch_rows(uint stage, const Sizes s, const Task task, const Source 
 #endif
 
 // From the first stage to the one at `k`.
-INLINE long moved_bits(const Sizes s, int k) { return (uint)k / STEP * (K_CONTIGUOUS ? 1 : s.pitch) * (STEP * PACKED_BITS); }
+INLINE long moved_bits(const Sizes s, int k) {
+    return (uint)k / STEP * (K_CONTIGUOUS ? 1 : s.pitch) * (STEP * PACKED_BITS);
+}
 
 INLINE void fetch_weights(uint stage, const Sizes s, const Task task, const Source source, int k) {
     const int rest = task.length - k;
@@ -196,7 +198,8 @@ INLINE void align_weights(uint stage, const Sizes s, const Source source, int k)
     UNROLL for (int i = 0; i < COPIES; i++) {
         const uint at = stage + piece_at(PLACE(i), ME % PIECES);
 #if WIDENS
-        const uint shift = ((source.shifts[i] + (uint)moved_bits(s, k)) & 127) + ME % PIECES * (128 / BITS * PACKED_BITS);
+        const uint shift =
+            ((source.shifts[i] + (uint)moved_bits(s, k)) & 127) + ME % PIECES * (128 / BITS * PACKED_BITS);
         uint x[5], w[4];
         UNROLL for (uint j = 0; j < 5; j++) {
             const uint word = shift / 32 + min(j, (uint)CEIL_DIV(4 * PACKED_BITS, BITS));

@@ -1,10 +1,15 @@
 """The elementary functions over all of float32, beside NumPy's in float64."""
 
+import math
+
 import numpy as np
 import pytest
 from truth import F32
 
 import qarray as qa
+from qarray._ir import expr as e
+from qarray._ir.activations import ERF
+from qarray._ops.elementwise import evaluate
 
 NAMES = "exp exp2 expm1 log log2 log10 log1p power cbrt sin cos tan sinh cosh tanh arctan arctan2 arctanh".split()  # noqa: SIM905
 SPECIAL = F32(
@@ -33,3 +38,15 @@ def test_function(opencl, name):
     is_same = (found == exact.astype(F32)) | (np.isnan(found) & np.isnan(exact))
     assert (abs(found - exact) / np.spacing(abs(exact.astype(F32))) <= MOST[opencl[:3]])[~is_same].all()
     assert (np.signbit(found) == np.signbit(exact))[exact == exact].all()
+
+
+def test_erf(device):
+    x = np.r_[np.random.default_rng(0).normal(0, 2, 20_000), 2.0 ** np.arange(-60, 9), SPECIAL].astype(F32)
+    found = np.asarray(evaluate(ERF, {"x": qa.quantize(x, "float32")}))
+    np.testing.assert_allclose(found, list(map(math.erf, x)), rtol=5e-7, atol=1e-44)
+
+
+def test_the_reference_rounds_a_multiply_add_once():
+    """These sums lie a hair beside halfway between two floats, where float64 would round them onto it."""
+    a, b = F32([1 + 2**-23, 1 + 2**-23, 3]), F32([2**-24 * (1 - 2**-23), -(2**-24) * (1 - 2**-23), 5])
+    assert e.fma.numpy(a, b, F32([1 + 2**-23, 1 + 3 * 2**-23, 7])).tolist() == [1 + 2**-23, 1 + 3 * 2**-23, 22]

@@ -18,7 +18,7 @@ from qarray._tools.selftest.families import FAMILIES, products
 from qarray.cl.codegen import writer
 from qarray.cl.codegen.outline import outlined
 from qarray.cl.drivers import conformance
-from qarray.cl.gemm.family import GEMM, dense
+from qarray.cl.gemm.family import dense
 from qarray.cl.runtime.lowering import Lowering
 
 CLANG = shutil.which("clang") or max(glob.glob("/usr/bin/clang-[0-9]*"), default=None)
@@ -44,10 +44,12 @@ def sources():
 
     backend, found = _devices.named(OPENCL[0]), {}
 
+    needs = {variant.name: variant.needs for variant in dense(frozenset({"avx2", "vnni", "neon"}))}
+
     def note(_, op, variant, launch, *rest):
         source = (outlined(launch.program) if launch.group == 1 else launch.program).source
-        found[source] = next((v.needs for v in GEMM.variants if v.name == variant), set())
-        found[source] |= {"avx2", "vnni"} if variant == "blocks" else set()
+        found[source] = needs.get(variant, set())
+        found[source] |= {"avx2", "vnni"} if "add_dots" in source and variant not in needs else set()
 
     with pytest.MonkeyPatch.context() as patch, qa.options(device=OPENCL[0]), np.errstate(all="ignore"):
         patch.setattr(Lowering, "run", note)

@@ -10,16 +10,17 @@ from truth import F32, assert_within_half_a_step, random_qarray, values
 
 import qarray as qa
 from qarray import _devices
+from qarray._ir import packings
 from qarray.cl.float_gemm.family import FLOAT_GEMM
 
 VARIANTS = [(d, v.name) for d in OPENCL for v in FLOAT_GEMM.variants if v.supports(_devices.named(d).features)]
-ANY_ROWS = [(device, name) for device, name in VARIANTS if name not in ("blocks", "nibbles", "float8")]
+ANY_ROWS = [(device, name) for device, name in VARIANTS if name not in ("blocks", "nibbles", "float8", "gemv")]
 
 
 @pytest.fixture(params=ANY_ROWS, ids="-".join)
 def forced(request):
     """Gives the error to allow."""
-    is_half = request.param[1] == "half"
+    is_half = request.param[1] in ("half", "int16")
     with qa.options(precision="half" if is_half else "highest"):
         for _ in only_on(*request.param, request):
             yield 2e-3 if is_half else 1e-5
@@ -49,12 +50,12 @@ def test_a_product_into_its_own_factor(forced):
 
 @pytest.mark.parametrize("transposed", [False, True], ids=["across", "down"])
 @pytest.mark.parametrize(("storage", "block_size"), [("int8", None), ("uint4", 32), ("int4", 24), ("float16", None)])
-@pytest.mark.parametrize("variant", ["thin", "panels"])
+@pytest.mark.parametrize("variant", ["thin", "panels", "int16"])
 def test_any_shape_on_a_cpu(opencl, monkeypatch, variant, storage, block_size, transposed):
     """Odd pitches and starts, ragged edges, several stretches, a depth that is cut, and batches of weights."""
-    if "cpu" not in _devices.named(opencl).features:
+    if "cpu" not in _devices.named(opencl).features or (opencl, variant) not in VARIANTS:
         pytest.skip("about CPUs")
-    guards, rng = Guards(opencl, monkeypatch), np.random.default_rng(0)
+    guards, rng, is_half = Guards(opencl, monkeypatch), np.random.default_rng(0), variant == "int16"
     shapes = [(4, 7, 5), (7, 4501, 37), (8, 70001, 3), (12, 37, 8501), (199, 533, 291), (2, 3, 4, 301, 83)]
     for *batch, m, k, n in shapes:
         shape, summed = ((*batch, n + 2, k), -1) if transposed else ((*batch, k, n + 2), -2)
@@ -64,12 +65,40 @@ def test_any_shape_on_a_cpu(opencl, monkeypatch, variant, storage, block_size, t
             w = random_qarray(rng, storage, shape, len(shape) + (summed if block_size else -3 - summed), block_size)
         w, x = (w.mT if transposed else w)[..., 1:-1], rng.normal(size=(*batch, m, k + 1)).astype(F32)[..., 1:]
         x = np.asfortranarray(x) if n > 100 else x
-        with qa.options(variant=variant), qa.trace() as ran:
+        with qa.options(variant=variant, precision="half" if is_half else "highest"), qa.trace() as ran:
             found = np.asarray(x @ w)
         expected = x.astype(float) @ (w.codes if storage == "float16" else values(w))
         assert {event.variant for event in ran.events if event.op == "matmul"} - {"portable"} == {variant}
-        np.testing.assert_allclose(found, expected, rtol=0, atol=3e-6 * np.abs(expected).max())
+        np.testing.assert_allclose(found, expected, rtol=0, atol=(1e-3 if is_half else 3e-6) * np.abs(expected).max())
     assert guards.are_whole()
+
+
+def hard_rows(rng, rows, depth):
+    """Value 7 of each meets only zeros."""
+    x = rng.normal(size=(rows, depth)).astype(F32)
+    yield from (x, x * F32(1e30), x * F32(1e-33), x * 0, np.rint(x * 9))
+    for special in (300, 1e4, 1e9, np.inf, np.nan):
+        for place in (7, 9):
+            yield np.where((np.arange(depth) == place) & (np.arange(rows)[:, None] == 0), F32(special), x)
+
+
+@pytest.mark.parametrize(
+    ("variant", "rows", "share"), [("int16", 30, 2e-3), ("nibbles", 1, 1e-5), ("nibbles", 2, 1e-5)]
+)
+def test_rows_that_integers_would_not_hold(opencl, variant, rows, share):
+    """Both kernels round rows to integers where that is accurate enough, and must see where it is not."""
+    if (opencl, variant) not in VARIANTS:
+        pytest.skip("it is PoCL's")
+    rng = np.random.default_rng(0)
+    codes = rng.integers(-8, 8, (40, 576), np.int8)
+    codes[:, 7] = 0
+    w = qa.QArray(codes, 1.0, storage="int4").T
+    for x in hard_rows(rng, rows, 576):
+        with qa.options(variant=variant, precision="half"), np.errstate(invalid="ignore"):
+            found, expected = x @ w, (x[:, None].astype(float) * codes).sum(-1)
+        is_exact = variant == "nibbles" and np.array_equal(x, np.rint(x)) and abs(x).max() < 99
+        largest = abs(expected[np.isfinite(expected)]).max(initial=0)
+        np.testing.assert_allclose(found, expected, rtol=0, atol=0 if is_exact else share * largest)
 
 
 @pytest.mark.parametrize("transposed", [False, True], ids=["across", "down"])
@@ -91,22 +120,28 @@ def test_8_bit_rows_times_4_bit_blocks(name, monkeypatch, left, right, block_siz
             (w.mT if transposed else w)[..., 1:-1],
             random_qarray(rng, left, (*batch, m, k), len(batch), None, offset),
         )
-        with qa.options(device=name, result="float32"), qa.trace() as ran:
-            found = np.asarray(x @ w)
         expected = values(x).astype(float) @ values(w)
-        assert {event.variant for event in ran.events if event.op == "matmul"} == {"blocks"}
-        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-6 * np.abs(expected).max())
+        for is_packed in (False, True):
+            monkeypatch.setattr(packings, "USES", 1 if is_packed else 99)
+            with qa.options(device=name, result="float32"), qa.trace() as ran:
+                found = np.asarray(x @ w)
+            assert {event.variant for event in ran.events if event.op == "matmul"} == {"blocks"}
+            assert ("pack_right" in {event.op for event in ran.events}) == is_packed
+            np.testing.assert_allclose(found, expected, rtol=0, atol=1e-6 * np.abs(expected).max())
     assert guards.are_whole()
 
 
-@pytest.mark.parametrize(("storage", "block_size"), [("int4", 32), ("uint4", 64), ("uint4", 384), ("int4", None)])
+@pytest.mark.parametrize(
+    ("storage", "block_size"),
+    [("int4", 32), ("uint4", 64), ("uint4", 384), ("int4", None), ("int2", 16), ("uint2", None)],
+)
 def test_a_few_rows_times_nibbles_along_the_depth(opencl, monkeypatch, storage, block_size):
     if not {"cpu", "pocl"} <= _devices.named(opencl).features:
         pytest.skip("it is PoCL's")
     guards, rng = Guards(opencl, monkeypatch), np.random.default_rng(0)
     for *batch, m, k, n in [(1, 2, 2), (1, 577, 211), (1, 17001, 19), (3, 5506, 35), (2, 3, 130, 83)]:
-        shape, axis = (*batch, n + 1, k + k % 2), len(batch) + bool(block_size)
-        w = random_qarray(rng, storage, shape, axis, block_size, storage == "uint4")[..., 1:, :k].mT
+        shape, axis = (*batch, n + 1, k + -k % 4), len(batch) + bool(block_size)
+        w = random_qarray(rng, storage, shape, axis, block_size, storage[0] == "u")[..., 1:, :k].mT
         x = rng.normal(size=(*batch, m, k)).astype(F32)
         with qa.options(variant="nibbles"):
             found = x @ w
