@@ -19,7 +19,8 @@ from .lowering import Pointer
 HOT = 2048
 GROUP, _RESIDENT = 256, 2
 _NUMBERS, _POINTERS, _WORDS, _LOCAL_BYTES = 64, 256, 512, 41 << 10
-_LEAST_LINKS, _MOST_MEMBERS = 4, 32
+# A launch with so many pointers takes the driver as long as several of the usual kind.
+_LEAST_LINKS, _MOST_MEMBERS = 8, 32
 # A task's start and end take a microsecond or two, which only so many rounds of brief tasks can afford.
 _MOST_ROUNDS = 2
 _COUNTER_BYTES = 4 * 129

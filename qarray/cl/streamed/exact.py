@@ -33,6 +33,8 @@ def suits(gemm: Any) -> bool:
     product: Product = gemm.product
     if tiles.rows_of(product) <= _FEW_ROWS:
         return True
+    if bits_of(product.b.dtype) % 4:  # it would widen them again for each tile of rows
+        return False
     return product.shape[-1] >= _LEAST_COLUMNS and (
         is_packed(product.b.dtype) or not packing.is_readable(product.b, 16)
     )

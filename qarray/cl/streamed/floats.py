@@ -12,11 +12,12 @@ from ..._formats import integers, scales
 from ..._formats.codebooks import Codebook, Minifloat
 from ..._formats.format import Format
 from ..._ir import expr as e
-from ..._ir.elements import BFLOAT, HALF, narrowed
+from ..._ir.elements import BFLOAT, HALF, INT4, UINT4, bits_of, narrowed, on_host
 from ..._ir.expr import F32, DType, Expr
 from ..._ir.primitives import Elementwise, FloatProduct, Fold
 from ..._ir.view import View
 from ..float_gemm import factors
+from ..float_gemm.tiled import matrices_and_rows
 from ..map import elementwise
 from ..reduce import folding
 from ..registry import Choice, Variant
@@ -104,8 +105,14 @@ def _lower(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
 
 
 def _readable(lowering: Lowering, product: FloatProduct) -> FloatProduct:
-    """With scales and intercepts in float32, which are kept."""
-    inputs = dict(product.inputs)
+    """With scales and intercepts in float32, which are kept.
+
+    The kernel widens codes of odd widths for each tile of rows. For several tiles it is quicker to do that once.
+    """
+    inputs, codes = dict(product.inputs), product.inputs["b"]
+    if (bits := bits_of(codes.dtype)) % 4 and matrices_and_rows(product)[1] > launch.MOST_TILE_ROWS:
+        wider = on_host(codes.dtype) if bits > 4 else INT4 if on_host(codes.dtype).kind == "i" else UINT4
+        inputs["b"] = elementwise.converted(lowering, wider, codes)
     for name in ("b_scale", "b_intercept"):
         if (narrow := inputs.get(name)) is not None and narrow.dtype != F32:
             wide = lowering.derived(elementwise.converted, (F32,), narrow.stored())

@@ -9,9 +9,9 @@
 // An instruction would add up the products of four threads, whose scales differ. So each q gets two of its eight
 // rows to itself, which are zero for the others. Those two SLOTS hold the ROWS, or the two PLANES of float16 whose sum
 // is a float row, in a power of two for each chunk. The rows wait in local memory, a K_BLOCK at a time.
-// If WHOLE, the columns come in fours and the chunks in pairs; with LONG_RUNS a pair also shares its parameters.
+// If WHOLE, the columns come in fours and the chunks in aligned pairs; with LONG_RUNS a pair also shares its parameters.
 
-typedef struct { long start, pitch, rows, columns, chunks; } Sizes;  // the first two are in pieces
+typedef struct { long start, pitch, rows, columns, chunks; } Sizes;  // the first two are in words
 
 #define SLOTS (ROWS * PLANES)
 #define K_BLOCK (512 / SLOTS)  // in chunks
@@ -23,16 +23,11 @@ typedef struct { long start, pitch, rows, columns, chunks; } Sizes;  // the firs
 #define EACH_TURN UNROLL for (int i = 0; i < AHEAD; i++)
 #define EACH_RUN UNROLL for (int run = 0; run < RUNS; run++)
 
-#if BITS % 4 == 0
-typedef uint4 Piece;
-#elif BITS % 2 == 0
-typedef uint2 Piece;
-#else
-typedef uint Piece;
-#endif
-#define PIECES (int)(4 * BITS / sizeof(Piece))
+// The words that are loaded at once.
+#define PIECE (BITS * (1 + WHOLE) % 4 == 0 ? 4 : BITS * (1 + WHOLE) % 2 == 0 ? 2 : 1)
 
-typedef struct { Piece codes[2][PIECES]; V(float) scale[RUNS], offset[RUNS], intercept[RUNS]; } Chunk;
+typedef struct { V(float) scale[RUNS], offset[RUNS], intercept[RUNS]; } Parameters;
+typedef struct { uint codes[2][2 * BITS]; Parameters of[2]; } Turn;
 // Of 16 values of a row: their pairs (k, k + 8) in each plane, their power of two, and their sum.
 typedef struct { uint4 pairs[2 * K_BLOCK][2][SLOTS]; float2 units_and_sums[2 * K_BLOCK][ROWS]; } Rows;
 
@@ -48,8 +43,7 @@ INLINE float other(float x, int distance) {
 
 // `code - offset` of codes k and k + 8, exactly. Each is masked into the fraction of a power of two whose last bit
 // there is worth 1. `k` is a constant wherever this is inlined.
-INLINE uint steps_at(const Piece *pieces, const int k, int offset) {
-    const uint *words = (const uint *)pieces;
+INLINE uint steps_at(const uint *words, const int k, int offset) {
     const int byte = k * BITS / 8, shift = k * BITS % 8, place = shift + BITS > 10 ? 0 : shift;
     uint x[2], selector = 0;
     UNROLL for (int h = 0; h < 2; h++) {
@@ -93,8 +87,9 @@ INLINE void stage_rows(local Rows *to, const Sizes s, int first, int chunks, lef
 }
 
 // `x` stays zero in the threads that hold no row.
-INLINE void add_chunk(const Chunk *w, local const Rows *rows, int chunk, bool counts, uint x[16],
+INLINE void add_chunk(const Turn *turn, const int half_turn, local const Rows *rows, int chunk, bool counts, uint x[16],
                       float totals[ROWS][2]) {
+    const Parameters *w = turn->of + half_turn;
     const int g = get_local_id(0) % 32 / 4;
     UNROLL for (int i = 0; i < 16; i += 4)
         asm volatile("{.reg .pred p; setp.ne.s32 p, %5, 0; @p ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];}"
@@ -105,7 +100,8 @@ INLINE void add_chunk(const Chunk *w, local const Rows *rows, int chunk, bool co
         float sums[2][2];
         EACH_COLUMN sums[j][0] = sums[j][1] = 0;
         UNROLL for (int i = run * RUN / 2; i < (run + 1) * RUN / 2; i += 2) {
-#define STEPS(j, i) "r"(steps_at(w->codes[j], (i) / 8 * 16 + (i) % 8, (int)LANE(float, w->offset[run], j)))
+#define STEPS(j, i) \
+    "r"(steps_at(turn->codes[j] + BITS * half_turn, (i) / 8 * 16 + (i) % 8, (int)LANE(float, w->offset[run], j)))
             asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
                          "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
                          : "+f"(sums[0][0]), "+f"(sums[0][1]), "+f"(sums[1][0]), "+f"(sums[1][1])
@@ -124,25 +120,37 @@ INLINE void add_chunk(const Chunk *w, local const Rows *rows, int chunk, bool co
     }
 }
 
+// Weights are read once, so they are the first to leave the caches. That keeps the rows there, and the kernels' code.
+INLINE void load_piece(uint *x, global const uint *p) {
+#if PIECE == 4
+    asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "l"((ulong)p));
+#elif PIECE == 2
+    asm volatile("ld.global.cs.v2.u32 {%0, %1}, [%2];" : "=r"(x[0]), "=r"(x[1]) : "l"((ulong)p));
+#else
+    asm volatile("ld.global.cs.u32 %0, [%1];" : "=r"(x[0]) : "l"((ulong)p));
+#endif
+}
+
 // A turn's two chunks, from `chunk` on. Any past the `last`, and a column past the last, are copies of that.
-INLINE void fetch(Chunk *w, const Sizes s, global const Piece *codes, index column, int chunk, int last,
+INLINE void fetch(Turn *turn, const Sizes s, global const uint *codes, index column, int chunk, int last,
                   parameters_PARAMETERS) {
     const int count = WHOLE ? 2 : min(2, (int)(s.columns - column));
+    const int at[2] = {min(chunk, last - WHOLE), min(chunk + 1, last)};
+    EACH_COLUMN UNROLL for (int i = 0; i < 2 * BITS; i += PIECE) {
+        global const uint *line = codes + min(j, count - 1) * s.pitch;
+        load_piece(turn->codes[j] + i, WHOLE || i < BITS ? line + at[0] * BITS + i : line + at[1] * BITS + i - BITS);
+    }
     EACH_HALF {
-        const uint at = WHOLE ? min(chunk, last - 1) + half_turn : min(chunk + half_turn, last);
-        global const Piece *from =
-            WHOLE ? codes + min(chunk, last - 1) * PIECES + half_turn * PIECES : codes + at * PIECES;
-        Chunk *to = w + half_turn;
-        EACH_COLUMN UNROLL for (int i = 0; i < PIECES; i++) to->codes[j][i] = from[min(j, count - 1) * s.pitch + i];
-        if (half_turn && LONG_RUNS)
-            to->scale[0] = w->scale[0], to->offset[0] = w->offset[0], to->intercept[0] = w->intercept[0];
-        else EACH_RUN parameters(parameters_ARGUMENTS, 32 * at + RUN * run, column, count, to->scale + run,
+        Parameters *to = turn->of + half_turn;
+        if (half_turn && LONG_RUNS) *to = turn->of[0];
+        else EACH_RUN parameters(parameters_ARGUMENTS, 32 * at[half_turn] + RUN * run, column, count, to->scale + run,
                                  to->offset + run, to->intercept + run);
     }
 }
 
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void gemv(
-    SLICE, const Sizes s, global const Piece *restrict codes, left_PARAMETERS, parameters_PARAMETERS,
+    SLICE, const Sizes s, global const uint *restrict codes, left_PARAMETERS, parameters_PARAMETERS,
     epilogue_PARAMETERS) {
     local Rows rows;
     const int me = get_local_id(0), q = me % 4, member = me / 32 % TEAM;
@@ -155,10 +163,10 @@ kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void gemv(
     UNROLL for (int i = 0; i < 16; i++) x[i] = 0;
     ROLLED for (int first = 0; first < (int)s.chunks; first += K_BLOCK) {
         const int chunks = min(K_BLOCK, (int)s.chunks - first);
-        Chunk turns[AHEAD][2];
+        Turn turns[AHEAD];
 #define FETCH(i, chunk)   \
     if ((chunk) < chunks) \
-    fetch(turns[i], s, codes, column, first + (chunk) + 2 * q, first + chunks - 1, parameters_ARGUMENTS)
+    fetch(turns + i, s, codes, column, first + (chunk) + 2 * q, first + chunks - 1, parameters_ARGUMENTS)
         EACH_TURN FETCH(i, 8 * (member + i * TEAM));
         if (first) barrier(CLK_LOCAL_MEM_FENCE);
         stage_rows(&rows, s, first, chunks, left_ARGUMENTS);
@@ -167,7 +175,7 @@ kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void gemv(
             const int chunk = start + 8 * TEAM * i;
             if (chunk < chunks) EACH_HALF {
                 const int own = chunk + 2 * q + half_turn;
-                add_chunk(turns[i] + half_turn, &rows, own, own < chunks, x, totals);
+                add_chunk(turns + i, half_turn, &rows, own, own < chunks, x, totals);
             }
             FETCH(i, chunk + 8 * TEAM * AHEAD);
         }

@@ -47,7 +47,8 @@ def _lower(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
         """Two groups fit on a unit. Starting and ending one takes three turns, so fewer than four gain little."""
         return -(-columns * team // (_GROUP * tuning.units)) * (max(-(-chunks // (8 * team)), 4) + 3)
 
-    team, is_whole = min((1, 2, 4, 8), key=cost), columns % _LANES == chunks % 2 == 0
+    team, start = min((1, 2, 4, 8), key=cost), weights.codes.start
+    is_whole = columns % _LANES == 0 and not any(n % (2 * _CHUNK) for n in (product.depth, start, weights.pitch))
     views = [view for view in (*product.inputs.values(), *inputs.values()) if view is not weights.codes]
     reading = geometry.form_for(tuning, _LANES, product.shape, geometry.slots(views))
     finish = binding.epilogue(tuning, epilogue, _LANES, (product.acc,), wide=reading.wide)
@@ -75,10 +76,7 @@ def _lower(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
         SIGNED=int(storage.low < 0),
         HAS_INTERCEPT=int(storage.has_intercept),
     )
-    piece = _CHUNK * math.gcd(bits, 4)  # in bits
-    sizes = geometry.struct_of(
-        weights.codes.start * bits // piece, weights.pitch * bits // piece, rows, columns, chunks
-    )
+    sizes = geometry.struct_of(start * bits // 32, weights.pitch * bits // 32, rows, columns, chunks)
     arguments = [sizes, weights.codes.buffer, *(argument for use in uses for argument in use.arguments)]
     amount = work.of(epilogue.exprs, product.shape, product.depth)
     launch = Work(program, -(-2 * columns * team // _GROUP), _GROUP, amount, merges=True)

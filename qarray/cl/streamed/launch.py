@@ -20,7 +20,7 @@ from ..tuning import even
 from ..weights import FAR, Weights
 
 _PLAIN_LOCAL_BYTES = 48 * 1024
-_MOST_PARTS = 64
+_MOST_PARTS, MOST_TILE_ROWS = 64, 128
 # Multiply-adds to a unit of work; see `_ir/work.py`.
 _SPEED = 32
 
@@ -52,7 +52,7 @@ def _tile(weights: Weights, a: View, warpgroups: bool) -> Tile:
     planes, _, rows, _ = a.shape
     step, row_bytes = 128 // a.dtype.itemsize, planes * a.dtype.itemsize
     if warpgroups:
-        tile_m, tile_n = even(rows, 128, 32), 256 if rows > 64 and weights.columns.extent > 128 else 128
+        tile_m, tile_n = even(rows, MOST_TILE_ROWS, 32), 256 if rows > 64 and weights.columns.extent > 128 else 128
         each, resident = sum(_bytes(weights, tile_m, tile_n, step, a.dtype.itemsize)) + 16, 256 // tile_n
         return Tile(tile_m, tile_n, step, min((hopper.LOCAL_BYTES // resident - 2048) // each, 8), resident)
     tile_m = even(rows, 64, 8)

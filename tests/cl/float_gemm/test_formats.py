@@ -75,7 +75,7 @@ INTEGERS |= {"int2": {"storage": "int2", "block_size": 64}, "int4": {"storage": 
 @pytest.mark.parametrize("kind", INTEGERS)
 def test_a_row_or_two_from_whole_words(hopper, monkeypatch, kind):
     guards, rng = Guards(hopper, monkeypatch), np.random.default_rng(0)
-    for rows, depth, columns, storage in [(1, 17056, 137, None), (1, 96, 5, "bfloat16"), (2, 1056, 9000, "float16")]:
+    for rows, depth, columns, storage in [(1, 17056, 137, None), (1, 96, 5, "bfloat16"), (2, 1152, 9000, "float16")]:
         (q, w), x = weights(rng, INTEGERS[kind], depth, columns + 3), rng.normal(size=(rows, depth)).astype(F32)
         x = qa.quantize(x, storage) if storage else x
         check("gemv", x, q[:, 3:], np.asarray(x, float) @ w[:, 3:], 3e-6)
@@ -102,9 +102,11 @@ def test_any_format_on_a_cpu(cpu, variant, kind, is_k_contiguous):
     check(variant, x, q, x.astype(float) @ w, 3e-6)
 
 
-def test_odd_widths_are_exact(device):
+@pytest.mark.parametrize(("right", "rows"), [("int6", 5), ("uint3", 50), ("int2", 9)])
+def test_odd_widths_are_exact(device, right, rows):
     rng = np.random.default_rng(0)
-    a, b = (drawn(rng, storage, shape)[0] for storage, shape in (("uint3", (5, 301)), ("int6", (301, 37))))
+    a, b = drawn(rng, "uint3", (rows, 301))[0], drawn(rng, right, (301, 37) if rows < 9 else (37, 301))[0]
+    b = b if rows < 9 else b.T
     assert np.array_equal((a @ b).codes, (a.codes.astype(int) - a.offset) @ (b.codes.astype(int) - b.offset))
 
 
@@ -112,7 +114,12 @@ def test_odd_widths_are_exact(device):
 @pytest.mark.parametrize("kind", ON_TENSOR_CORES)
 def test_tensor_cores(hopper, monkeypatch, kind, is_k_contiguous):
     guards, rng = Guards(hopper, monkeypatch), np.random.default_rng(0)
-    for rows, depth, columns, storage in [(3, 1024, 256, None), (13, 301, 83, "float16"), (150, 2112, 352, "float16")]:
+    for rows, depth, columns, storage in [
+        (3, 1024, 256, None),
+        (13, 301, 83, "float16"),
+        (99, 333, 140, "float16"),
+        (150, 2112, 352, "float16"),
+    ]:
         (q, w), x = weights(rng, ON_TENSOR_CORES[kind], depth, columns, is_k_contiguous), rng.normal(size=(rows, depth))
         x = qa.quantize(x, storage) if storage else x.astype(F32)
         is_half = rows > 64 or kind == "nf4"
