@@ -92,12 +92,15 @@ class Model(NamedTuple):
         }[self.cache]
         return [(make(), make()) for _ in self.weights["layers"]]
 
+    def logits(self, tokens: Sequence[int], position: int, cache: Any, wanted: int = 1) -> np.ndarray:
+        """Those that follow each of the last `wanted` tokens. Half precision loses far less than quantizing has."""
+        with qa.options(precision="half"):
+            return self.forward(np.array(tokens), np.int64(position), self.weights, cache, wanted)
+
     def read(self, tokens: Sequence[int], position: int, cache: Any) -> np.ndarray:
         """The logits that follow those tokens."""
         for start in range(0, len(tokens), CHUNK):
-            logits = self.forward(
-                np.array(tokens[start : start + CHUNK]), np.int64(position + start), self.weights, cache
-            )
+            logits = self.logits(tokens[start : start + CHUNK], position + start, cache)
         return logits[0]
 
     def generate(self, prompt: Sequence[int], most: int) -> Iterator[int]:

@@ -41,7 +41,7 @@ def options(**changes: Any) -> contextlib.AbstractContextManager[None]:
         The kernel for the products that have one of that name. None takes the best that the device has.
     precision
         Of products with a float factor. ``"highest"`` is within 1e-5 of the largest result. ``"half"`` is within 2e-3:
-        factors may be rounded as float16 would round them, but never overflow.
+        factors may be rounded to 16 bits, but never overflow.
 
     Examples
     --------

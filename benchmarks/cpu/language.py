@@ -39,7 +39,7 @@ def perplexity(logits_of: Callable[[list[int]], np.ndarray], texts: list[list[in
 
 def own_perplexity(model: llama.Model, texts: list[list[int]]) -> float:
     cache = model.new_cache()
-    return perplexity(lambda x: model.forward(np.array(x), np.int64(0), model.weights, cache, len(x)), texts)
+    return perplexity(lambda x: model.logits(x, 0, cache, len(x)), texts)
 
 
 def measure(setup: Setup) -> Iterator[Row]:
@@ -66,8 +66,8 @@ def measure(setup: Setup) -> Iterator[Row]:
 
     with tempfile.TemporaryDirectory() as folder:
         compress.export(source := Path(folder, "float32.gguf"), floats.config, floats.weights)
-        for scheme, kind in (("int8", "Q8_0"), ("int4", "Q4_0")):
-            yield from rows(scheme, scheme, llama_peer.quantized(source, kind), f"llama.cpp {kind}", (1.1, 1.1))
+        for scheme, kind, target in (("int8", "Q8_0", 1.1), ("int4", "Q4_0", 1.5)):
+            yield from rows(scheme, scheme, llama_peer.quantized(source, kind), f"llama.cpp {kind}", (target, target))
         for kind in ("Q4_K_M", "IQ4_NL"):
             path = llama_peer.quantized(source, kind)
             yield from rows(kind, str(path), path, "llama.cpp", (None, 0.8))

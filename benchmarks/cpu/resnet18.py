@@ -87,7 +87,7 @@ def measure(setup: Setup) -> Iterator[Row]:
         require(QARRAY, work, ours >= 0.995, note)
         seconds = median_seconds(rivals, setup.budget(4))
         yield beside(work, FLOATS, seconds, 1.2, note=note)
-        yield beside(work, INT8, seconds, 1.0, note=f"its least cosine is {theirs:.4f}")
+        yield beside(work, INT8, seconds, 1.2, note=f"its least cosine is {theirs:.4f}")
 
     for batch in setup.size((1, 8), (1,)):
         yield from one_batch(photographs[:batch])

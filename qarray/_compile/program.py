@@ -39,13 +39,13 @@ class Program:
         # What is derived from arrays that the program never writes is ready before its first launch.
         early: list[Derive] = []
         absent: dict[int, Buffer] = {}  # weights that change are never packed to be kept
-        for step in [step for step, _ in pairs if isinstance(step, Derive)]:
-            if not written.intersection(step.takes) and not sizes.keys() & step.takes:
-                early.append(step)
-            elif step.optional_bytes:
-                absent[step.gives] = packings.ABSENT.buffer
+        for derive in [step for step, _ in pairs if isinstance(step, Derive)]:
+            if not written.intersection(derive.takes) and not sizes.keys() & derive.takes:
+                early.append(derive)
+            elif derive.optional_bytes:
+                absent[derive.gives] = packings.ABSENT.buffer
             else:
-                written.add(step.gives)
+                written.add(derive.gives)
         hoisted = {*absent, *(step.gives for step in early)}
         pairs = [(step, node) for step, node in pairs if step and step.gives not in hoisted]
         steps = memory.joined([step for step, _ in pairs if step], [_kind(backend, node) for _, node in pairs])

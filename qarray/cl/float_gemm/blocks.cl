@@ -11,6 +11,9 @@
 
 #define A_PITCH (K_BLOCK + 64)
 #define SLAB_K 512
+// Few rows go along few rows of weights at a time, which are then read in long pieces. Runs are added one after
+// another, so that kept panels give the same bits.
+#define SWEEPS (!K_CONTIGUOUS && TILE_ROWS < 24)
 #define SLAB (K_CONTIGUOUS ? PANELS * LANES : 128)
 #define OFFSET(x) ((HAS_OFFSETS ? (x) : SPLAT(float, 0)) + (NIBBLES_SIGNED ? 8.0f : 0.0f))
 #define PANEL_WORDS (SLAB_K / 8 + 1)
@@ -69,13 +72,13 @@ INLINE void multiply(const int height, const char *rows, const float *sums, cons
                      long apart, const Run *runs, int length, bool adds, V(float) (*totals)[PANELS]) {
     #pragma OPENCL FP_CONTRACT ON
     V(float) parts[HEIGHT][PANELS], exact[HEIGHT][PANELS];
-    EACH_ROW EACH_PANEL parts[r][c] = 0;
+    EACH_ROW EACH_PANEL parts[r][c] = SWEEPS && adds ? totals[r][c] : SPLAT(float, 0);
     ROLLED for (long i = 0; i * BLOCK < length; i++) {
         multiply_run(height, rows + i * BLOCK, sums + i, panel + i * (BLOCK / 8), apart, runs + i, exact);
         if (A_CENTRED) EACH_ROW EACH_PANEL exact[r][c] += centres[r] * runs[i].steps[c];
         EACH_ROW EACH_PANEL parts[r][c] += exact[r][c] * runs[i].scale[c];
     }
-    EACH_ROW EACH_PANEL totals[r][c] = adds ? totals[r][c] + parts[r][c] : parts[r][c];
+    EACH_ROW EACH_PANEL totals[r][c] = adds && !SWEEPS ? totals[r][c] + parts[r][c] : parts[r][c];
 }
 
 // One parameter of each run, for the `width` columns from `column` on.
@@ -99,8 +102,7 @@ kernel void float_matmul(SLICE, const Sizes s, const Codes codes, global const u
     RETURN_IF_IDLE;
     const Task task = task_at(s, GROUP_ID);
     const long matrix = task.b / (K_CONTIGUOUS ? s.columns : s.depth);
-    // Few rows go along few rows of weights at a time, which are then read in long pieces.
-    const int swept = K_CONTIGUOUS || IS_KEPT(kept) || TILE_ROWS >= 24 ? K_BLOCK : 64;
+    const int swept = SWEEPS && !IS_KEPT(kept) ? 64 : K_BLOCK;
     // The row after the last is ones.
     char left[(TILE_ROWS + 1) * A_PITCH] __attribute__((aligned(64)));
     Sums sums[TILE_ROWS + 1];

@@ -20,8 +20,8 @@ from .tiled import weights_shape
 
 _PANELS = "float_gemm/nibble_panels.cl"
 _FEW_ROWS = 8
-# Past this depth, a float32 total of the shortest passes would lose accuracy.
-_MOST_K = 1 << 14
+# Past this depth, a float32 total of runs would lose accuracy.
+_MOST_K = 1 << 13
 
 
 def accepts(gemm: Any) -> bool:

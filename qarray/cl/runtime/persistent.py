@@ -71,7 +71,7 @@ class Merger:
 
     def _link(self, run: list[int], kernel: Any, upload: Callable[[bytes], Any]) -> Link:
         table = Chain([self._links[i] for i in run])
-        count, tasks, records, started, after = len(table.pointers), [], [], 0, 0
+        count, tasks, records, started, after = len(table.pointers), list[Any](), list[Any](), 0, 0
 
         def entries(link: Link, arg: Any) -> list[int]:
             return [i + _NUMBERS if i < count else i - count for i in table.entries(link, arg)]
@@ -80,7 +80,7 @@ class Merger:
             link, number = self._links[i], self._numbers[i]
             assert number is not None
             starts, groups = self.members[number].starts, np.arange(link.work.groups)
-            words = np.tile(np.int64([0, -1]), (starts[-1], 1))
+            words = np.tile(np.array([0, -1], np.int64), (starts[-1], 1))
             for arg, start in zip(link.args, starts[:-1], strict=True):
                 head = entries(link, arg)
                 tail = np.frombuffer(b"" if type(arg) is Pointer else getattr(arg, "rest", arg), np.int64)

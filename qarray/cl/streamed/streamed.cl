@@ -3,7 +3,8 @@
 //     epilogue(matrix * rows + i, j,
 //              sum over k of a[i][k] * scale[k / BLOCK][j] * (codes[k][j] - offset[k / BLOCK][j]))
 //
-// Codes have BITS bits; 16 are floats. With K_CONTIGUOUS a column's lie side by side and columns are `pitch` apart;
+// Codes have PACKED_BITS bits in memory, and BITS in local memory; 16 are floats.
+// With K_CONTIGUOUS a column's lie side by side and columns are `pitch` apart;
 // otherwise rows do and are. A row of `a` is the sum of PLANES rows of float16, or with BFLOAT of bfloat16. Without a
 // BLOCK the scale is the epilogue's business. With EXACT, `a` is bytes, and the sums are those of the raw codes, in
 // int32. With HAS_INTERCEPT, each weight also has intercept[k / BLOCK][j] added.

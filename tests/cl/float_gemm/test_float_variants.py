@@ -120,14 +120,15 @@ def test_8_bit_rows_times_4_bit_blocks(name, monkeypatch, left, right, block_siz
             (w.mT if transposed else w)[..., 1:-1],
             random_qarray(rng, left, (*batch, m, k), len(batch), None, offset),
         )
-        expected = values(x).astype(float) @ values(w)
+        expected, results = values(x).astype(float) @ values(w), []
         for is_packed in (False, True):
             monkeypatch.setattr(packings, "USES", 1 if is_packed else 99)
             with qa.options(device=name, result="float32"), qa.trace() as ran:
-                found = np.asarray(x @ w)
+                results.append(np.asarray(x @ w))
             assert {event.variant for event in ran.events if event.op == "matmul"} == {"blocks"}
             assert ("pack_right" in {event.op for event in ran.events}) == is_packed
-            np.testing.assert_allclose(found, expected, rtol=0, atol=1e-6 * np.abs(expected).max())
+        np.testing.assert_allclose(results[0], expected, rtol=0, atol=1e-6 * np.abs(expected).max())
+        assert np.array_equal(*results)
     assert guards.are_whole()
 
 
