@@ -31,6 +31,7 @@ from .reach import Unproved
 from .signature import Call, is_array
 
 _MISSING = object()
+_IMMUTABLE_TYPE = 1 << 8
 _LIBRARIES = {"numpy", "qarray", "ml_dtypes", "math", "cmath", "operator", "_operator", "itertools", "_functools"}
 _BUILTINS = """abs all any bool complex dict divmod enumerate filter float frozenset int isinstance iter len list map
     max min next pow range reversed round set slice sorted str sum super tuple zip"""
@@ -221,17 +222,14 @@ class Proof:
         if not self._is_new(kind, "called" if is_called else "class") or issubclass(kind, BaseException):
             return
         bases = [x for x in kind.__mro__ if x not in _PLAIN and x.__module__ not in ("enum", "typing")]
-        if any(
-            x.__module__ == "builtins" and x.__name__ in vars(builtins) and not issubclass(kind, enum.Enum)
-            for x in bases
-        ):
+        if any(_is_builtin(x) and x.__name__ in vars(builtins) for x in bases) and not issubclass(kind, enum.Enum):
             raise Unproved(kind.__name__)
         members = {name: x for base in bases[::-1] for name, x in vars(base).items()}
         special = {name for name, x in members.items() if name[:2] == "__" and (callable(x) or type(x) is staticmethod)}
         if "__del__" in special or type(kind) not in (type, abc.ABCMeta, enum.EnumMeta):
             raise Unproved(f"a {kind.__name__}, which has a finalizer or a metaclass")
         used = {*self._named(members)} | special - _NEVER_CALLED - (set() if is_called else _MAKERS)
-        for base, name in ((base, name) for base in bases if base.__module__ != "builtins" for name in sorted(used)):
+        for base, name in ((base, name) for base in bases if not _is_builtin(base) for name in sorted(used)):
             member = self._guarded(functools.partial(vars(base).get, name, _MISSING))
             if type(member) is types.FunctionType and issubclass(kind, enum.Enum) and _scanned(member.__code__).stored:
                 raise Unproved(f"an assignment to a member of {kind.__name__}")  # which is not copied
@@ -241,6 +239,11 @@ class Proof:
                 self._class(kind, is_called=True)
         for field in dataclasses.fields(kind) if is_called and dataclasses.is_dataclass(kind) else ():
             self._fixed(None if field.default_factory is dataclasses.MISSING else field.default_factory)
+
+
+def _is_builtin(kind: type) -> bool:
+    """A class from `exec` may have that module too, but can be changed."""
+    return kind.__module__ == "builtins" and bool(kind.__flags__ & _IMMUTABLE_TYPE)
 
 
 def _is_generated(kind: type, name: str, member: Any) -> bool:
@@ -255,7 +258,7 @@ def _is_generated(kind: type, name: str, member: Any) -> bool:
 
 def _is_known(x: Any) -> bool:
     """Whether it is a library's function or type that has no effect but on its arguments."""
-    if id(x) in _KNOWN or (isinstance(x, type) and issubclass(x, Exception) and x.__module__ == "builtins"):
+    if id(x) in _KNOWN or (isinstance(x, type) and issubclass(x, Exception) and _is_builtin(x)):
         return True
     name = getattr(x, "__name__", None) if callable(x) else None
     if not isinstance(name, str) or not isinstance(getattr(x, "__self__", None), (types.ModuleType, type(None))):

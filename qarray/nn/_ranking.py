@@ -28,6 +28,7 @@ from ..cl.drivers import threads
 from ._normalization import dim_of
 
 _GATHERED = 1 << 16
+_INFINITE = 1e30  # in the search for candidates, where sums of it must still be finite
 
 
 class TopK(NamedTuple):
@@ -156,7 +157,8 @@ def _rescored(a: Any, b: Any, k: Any, largest: bool, where: Any, rescore: Any, o
         and a.size
         and not (is_quantized(a) and a._tensor.format.bits <= 4)
     ):
-        rough = quantize(a.reshape(-1, a.shape[-1]), "int4", axis=0)  # more bits would take more passes over b
+        rows = np.nan_to_num(a.reshape(-1, a.shape[-1]), posinf=_INFINITE, neginf=-_INFINITE)
+        rough = quantize(rows, "int4", axis=0)  # more bits would take more passes over b
         where = where if where is None else np.broadcast_to(where, shape).reshape(-1, shape[-1])
     found = matmul_topk(rough, b, min(k * oversample, room), largest=largest, where=where).indices
     candidates = np.sort(found.reshape(*shape[:-1], found.shape[-1]))  # so that ties go to the lower index

@@ -319,6 +319,15 @@ def test_a_wrapper_with_numpys_name_is_not_trusted(host):
     assert compiled(np.zeros(2))[0] == 5
 
 
+def test_a_class_of_no_module_is_read_again(host):
+    names = {}
+    exec("class Gain:\n    value = 1.0\ngain = Gain()\ndef scaled(x): return x * gain.value", names)
+    compiled = qa.compile(names["scaled"], strict=True)
+    for value in (1.0, 2.0, 3.0):
+        names["Gain"].value = value
+        assert np.all(compiled(np.ones(40_000, F32)) == value)
+
+
 class Solver:
     def __init__(self, make):
         self.u, self.old, self.time, self.n = make(F32([0, 4, 8, 0])), make(np.zeros(4, F32)), 0.0, 0

@@ -99,6 +99,16 @@ def test_rescoring(device, tmp_path, kind, largest):
     assert_equal(found.indices, np.argsort(np.where(allowed, -scores[0, 0], np.inf))[:5])
 
 
+def test_a_query_that_is_not_finite_spoils_no_other(device):
+    x = np.random.default_rng(0).normal(size=(500, 64)).astype(F32)
+    queries = x[:4].copy()
+    queries[1, 3], queries[2, 5] = np.nan, np.inf
+    with np.errstate(invalid="ignore"):
+        values, found = qa.matmul_topk(queries, qa.quantize(x, "binary").T, 1, rescore=x.T)
+    assert_equal(found[[0, 3], 0], [0, 3])
+    assert np.isnan(values[1, 0]) and values[2, 0] == np.inf
+
+
 def test_rescoring_names_a_wrong_shape():
     with pytest.raises(ValueError, match=r"finer copy of the matrix b, of shape \(32, 9\); got \(9, 32\)"):
         qa.matmul_topk(np.ones(32), qa.quantize(np.ones((9, 32)), "binary").T, 1, rescore=np.ones((9, 32)))

@@ -3,13 +3,13 @@
 // A vector of words holds a CHUNK of one column, PER_LANE codes to a lane, and the rows are copied into the same order.
 // A code becomes a float where it lies: masked into the fraction of a power of two whose last bit there is worth 1.
 // Subtracting that power and the offset leaves its exact step. With a TABLE it picks its value instead. A scale, an
-// offset and an intercept hold for each BLOCK of the depth, and the last multiplies the sum of a lane's part of the
-// row. If the columns are short and their parameters lie in one stretch, that IS_FLAT, and is read for LANES columns at
-// once.
+// offset and an intercept hold for each BLOCK of the depth. If the columns are short and their parameters lie in one
+// stretch, that IS_FLAT, and is read for LANES columns at once.
 //
 // With DIGITS, a lane's eight values of a row become integers of 24 bits, in the power of two that suits the largest.
 // Their three bytes meet the codes on the integer units, which takes half the instructions. That is as accurate as
-// float32, unless a few lanes dwarf the others or are not finite; such rows stay floats.
+// float32, unless a few lanes dwarf the others or are not finite; such rows stay floats. Only with digits does an
+// intercept multiply the sum of a lane's values, since an infinity would then cancel itself.
 
 #define CHUNK (PER_LANE * LANES)
 // Codes of 2 bits are spread into nibbles, the even ones first.
@@ -81,9 +81,6 @@ INLINE void add_chunk(const bool in_digits, V(int) words, const V(float) (*x)[RO
     #pragma OPENCL FP_CONTRACT ON
     if (SIGNED) words ^= (int)((((1L << PER_LANE * FIELD) - 1) / ((1 << FIELD) - 1)) << BITS - 1);
     const V(int) whole_offset = AS(int, OFFSETS_VARY ? SPREAD(of.offsets + block) : SPLAT(float, *of.offsets));
-#if HAS_INTERCEPT
-    EACH_ROW sums[r] += x[PER_LANE][r] * SPREAD(of.intercepts + block);
-#endif
 #if DIGITS
     if (in_digits) {
         EACH_ROW {
@@ -95,6 +92,9 @@ INLINE void add_chunk(const bool in_digits, V(int) words, const V(float) (*x)[RO
                 whole = (whole << 8) + WHOLE(dots);
             }
             sums[r] += CONVERT(float, whole - whole_offset * AS(int, x[6][r])) * x[7][r] * SPREAD(of.scales + block);
+#if HAS_INTERCEPT
+            sums[r] += x[PER_LANE][r] * SPREAD(of.intercepts + block);
+#endif
         }
         return;
     }
@@ -103,19 +103,20 @@ INLINE void add_chunk(const bool in_digits, V(int) words, const V(float) (*x)[RO
     V(float) parts[PER_LANE / 4][ROWS];
     UNROLL for (int i = 0; i < 4; i++) UNROLL for (int h = 0; h < PER_LANE / 4; h++) {
 #ifdef TABLE
-        const V(float) w = picked(TABLE, words >> FIELD * (4 * h + i));
+        V(float) w = picked(TABLE, words >> FIELD * (4 * h + i));
 #else
         const int place = i % IN_FRACTION;
         const V(int) code = words >> FIELD * (4 * h + i - place) & (1 << BITS) - 1 << FIELD * place;
-        const V(float) w = AS(float, code | as_int(POWER(place))) - (offset + POWER(place));
+        V(float) w = AS(float, code | as_int(POWER(place))) - (offset + POWER(place));
 #endif
+        if (HAS_INTERCEPT) w = w * SPREAD(of.scales + block) + SPREAD(of.intercepts + block);
         EACH_ROW parts[h][r] = i ? parts[h][r] + x[4 * h + i][r] * w : x[4 * h][r] * w;
     }
-    EACH_ROW
-        sums[r] += (PER_LANE == 4 ? parts[0][r] : parts[0][r] + parts[PER_LANE / 8][r]) * SPREAD(of.scales + block);
+    const V(float) scale = HAS_INTERCEPT ? SPLAT(float, 1) : SPREAD(of.scales + block);
+    EACH_ROW sums[r] += (PER_LANE == 4 ? parts[0][r] : parts[0][r] + parts[PER_LANE / 8][r]) * scale;
 }
 
-typedef V(float) Chunk[PER_LANE + HAS_INTERCEPT][ROWS];
+typedef V(float) Chunk[PER_LANE + (HAS_INTERCEPT && DIGITS)][ROWS];
 
 // So many columns go side by side, and share the rows' loads. One past the last is a copy of it.
 #if DIGITS && ROWS == 1 && HELD_ROWS > 6
@@ -218,7 +219,7 @@ kernel void float_matmul(SLICE, const Sizes s, const Codes codes, global const f
         UNROLL for (int i = 0; i < 4; i++) x[k / CHUNK][i][r].even = square[i], x[k / CHUNK][i][r].odd = square[i + 4];
 #endif
     }
-#if HAS_INTERCEPT
+#if HAS_INTERCEPT && DIGITS
     ROLLED for (int c = 0; c * CHUNK < depth; c++) EACH_ROW {
         x[c][PER_LANE][r] = 0;
         UNROLL for (int i = 0; i < PER_LANE; i++) x[c][PER_LANE][r] += x[c][i][r];

@@ -68,6 +68,16 @@ def test_few_rows_on_a_cpu(cpu, monkeypatch, kind):
     assert guards.are_whole()
 
 
+@pytest.mark.parametrize("kind", ["q4_1", "q5_1"])
+@pytest.mark.parametrize(("variant", "rows"), [("nibbles", 1), ("panels", 17)])
+def test_an_infinity_does_not_cancel_with_an_intercept(cpu, variant, rows, kind):
+    rng = np.random.default_rng(0)
+    (q, w), x = weights(rng, ON_TENSOR_CORES[kind], 384, 131), rng.normal(size=(rows, 384)).astype(F32)
+    x[0, 3] = np.inf
+    with qa.options(variant=variant), np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal((x @ q)[0], np.inf * w[3])
+
+
 INTEGERS = {name: x for name, x in ON_TENSOR_CORES.items() if "table" not in x and "int" in x["storage"]}
 INTEGERS |= {"int2": {"storage": "int2", "block_size": 64}, "int4": {"storage": "int4"}, "int8": {"storage": "int8"}}
 
