@@ -146,7 +146,7 @@ INLINE void add_columns(const bool in_digits, global const uchar **p, long ahead
 
 #if DIGITS
 // Of each lane's largest value, or of a hundredth more, which leaves room for the top digit's sign.
-INLINE V(int) exponents_of(const Chunk chunk, int r) {
+INLINE V(int) exponents_of(const V(float) (*chunk)[ROWS], int r) {
     V(int) peak = 0;
     UNROLL for (int i = 0; i < 8; i++) peak = AT_LEAST(int, AS(int, chunk[i][r]) & 0x7fffffff, peak);
     return AS(int, AS(float, peak) * 1.01f) >> 23 & 255;
@@ -168,7 +168,7 @@ INLINE bool suit_digits(const Chunk *x, int chunks, int r) {
 }
 
 // In place: the even and the odd values' bytes for each digit, the sum of the integers, and their unit.
-INLINE void make_digits(Chunk chunk, int r) {
+INLINE void make_digits(V(float) (*chunk)[ROWS], int r) {
     const V(int) exponents = AT_LEAST(int, exponents_of(chunk, r), SPLAT(int, 23));
     V(int) digits[6] = {0, 0, 0, 0, 0, 0}, total = 0;
     UNROLL for (int i = 0; i < 8; i++) {
