@@ -110,7 +110,7 @@ def faults(geometry, device, variant, traced):
         found = call(0)
     with qa.options(device="numpy"):
         if traced:
-            yield from against_trace(ran.events, device, variant)
+            yield from against_trace(ran.events, device, variant if geometry.identical else None)
         if known:
             yield from against_truth(found, known, "qtype" in operands or "out" in operands)
         if geometry.identical:

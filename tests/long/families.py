@@ -24,9 +24,11 @@ UNARY = [np.exp, np.negative, np.tanh, np.abs, np.sqrt, np.square, np.log, np.fl
 REDUCTIONS = ["sum", "max", "argmax", "mean", "var", "min", "argmin", "count_nonzero", "sum", "norm", "ptp", "any"]
 FACTORS = [("uint8", "int8"), ("int8", "int8"), ("uint8", "uint8"), ("int8", "uint8"), ("uint8", "int8")]
 ODD_FACTORS = [("uint8", "int4"), ("uint4", "uint4"), ("int16", "int8"), ("uint8", "uint16"), ("int32", "int8")]
+ODD_FACTORS += [("uint1", "uint1"), ("int8", "uint1"), ("int8", "int2")]
+ODD_WIDTHS = ["int2", "uint2", "int3", "uint3", "int5", "uint5", "int6", "uint6", "int7"]
 ACTIVATIONS = {None: (-np.inf, np.inf), "relu": (0, np.inf), "relu6": (0, 6)}
 WRITABLE = [kind for kind in LAYOUTS if kind != "broadcast"]
-FLOAT_SUMS = 1e-5  # of the largest result: docs/results.md
+FLOAT_SUMS, HALF_SUMS = 1e-5, 2e-3  # of the largest result: `precision` in docs/devices.md
 
 
 class Truth(NamedTuple):
@@ -276,11 +278,23 @@ class Ending:
 
 
 def factor_storages(f, turn):
-    return ODD_FACTORS[turn // 4 % 5] if turn % 4 == 3 else pick(f, FACTORS)
+    return ODD_FACTORS[turn // 4 % len(ODD_FACTORS)] if turn % 4 == 3 else pick(f, FACTORS)
 
 
-def exact_or_real(ending, operands, combine, one_sided, trailing=0):
+def may_be_floats(storages, side):
+    """Whether docs/results.md lets a product of such factors, with that shorter side, be summed in float32."""
+    return "int32" in storages or (side <= 4 and any("16" in storage for storage in storages))
+
+
+def float_sums(ending, operands, combine, trailing=0, share=FLOAT_SUMS):
+    x, w = (factor.real() for factor in list(operands.values())[:2])
+    return ending.truth(operands, combine(x, w), share, np.sqrt(combine(x * x, w * w)), trailing)
+
+
+def exact_or_real(ending, operands, combine, one_sided, in_floats, trailing=0):
     a, b = list(operands.values())[:2]
+    if in_floats:
+        return float_sums(ending, operands, combine, trailing)
     if ending.bare and one_sided:
         sums = combine(a.steps().astype(np.float64), b.steps().astype(np.float64))
         if np.abs(sums).max() < 2**31 - 1:
@@ -326,9 +340,10 @@ def product(f, turn, rows=None):
         a_shape, b_shape, shape = stacked(g, batch, m, k, n)
         a, b = Array(g, left, a_shape), Array(g, right, b_shape)
         operands = {"a": a, "b": b, **ending.operands(g, a, b, shape, n, k)}
-        expected = None if "int32" in storages else lambda: exact_or_real(ending, operands, np.matmul, one_sided)
+        in_floats = may_be_floats(storages, min(m, n))
+        expected = functools.partial(exact_or_real, ending, operands, np.matmul, one_sided, in_floats)
         call = functools.partial(qa.matmul, rounding=ending.rule)
-        return Geometry("matmul, few rows" if rows else "matmul", call, operands, expected)
+        return Geometry("matmul, few rows" if rows else "matmul", call, operands, expected, not in_floats)
 
     return draw
 
@@ -340,7 +355,7 @@ def float_product(f, turn):
     left = Form.random(f, "uint8" if turn % 7 == 6 else "float32", ranks[0], varying=0)
     axis, block_size = [(-2, 32), (-1, None), (-2, pick(f, [5, 16, 64])), (None, None), (-1, 32), (-2, None)][turn % 6]
     axis = -2 if left.storage == "uint8" else axis
-    storage = pick(f, ["int4", "int4", "uint4", "int8", "int8", "uint8", "int16"])
+    storage = pick(f, ["int4", "int4", "uint4", "int8", "int8", "uint8", "int16", pick(f, ODD_WIDTHS)])
     right = Form.random(f, storage, ranks[1], varying=0, kinds=[["dense", "transposed"][(turn + turn // 6) % 2]])
     right = right._replace(axis=axis and axis + ranks[1], block_size=block_size)
     ending = Ending(f, pick(f, [0, 0, 1]), max(ranks), [], ["named", "floats", None], FLOAT_RULES)
@@ -354,12 +369,30 @@ def float_product(f, turn):
         a_shape, b_shape, shape = stacked(g, batch, m, k, n)
         a, b = Array(g, left, a_shape), Array(g, right, b_shape)
         operands = {"a": a, "b": b, **ending.operands(g, a, b, shape, n, k)}
-
-        def expected():
-            x, w = a.real(), b.real()
-            return ending.truth(operands, x @ w, FLOAT_SUMS, np.sqrt((x * x) @ (w * w)))
-
+        expected = functools.partial(float_sums, ending, operands, np.matmul)
         return Geometry("float matmul", call, operands, expected, identical=False)
+
+    return draw
+
+
+def linear_layer(f, turn):
+    """Weights as a language model has them, which the tuned kernels read as they lie, at either precision."""
+    precision, share = [("highest", FLOAT_SUMS), ("half", HALF_SUMS)][turn % 2]
+    left = Form.random(f, ["float32", "float32", "int8"][turn % 3], 2, axes=[0], blocks=False, kinds=["dense"])
+    right = Form.random(f, pick(f, ["int4", "uint4", "int8", pick(f, ODD_WIDTHS)]), 2, varying=0, kinds=["transposed"])
+    right = right._replace(axis=0, block_size=pick(f, [32, 32, 64]))
+    ending = Ending(f, pick(f, [0, 1]), 2, [], ["floats", None], FLOAT_RULES)
+
+    def call(a, b, **more):
+        with qa.options(precision=precision):
+            return qa.matmul(a, b, **more)
+
+    def draw(g):
+        m, k, n = pick(g, [1, 1, 2, extent(g, 16), extent(g, 200, 17)]), 64 * extent(g, 20, 1), extent(g, 300)
+        a, b = Array(g, left, (m, k)), Array(g, right, (k, n))
+        operands = {"a": a, "b": b, **ending.operands(g, a, b, (m, n), n, k)}
+        expected = functools.partial(float_sums, ending, operands, np.matmul, share=share)
+        return Geometry(f"linear, {precision}", call, operands, expected, identical=False)
 
     return draw
 
@@ -405,12 +438,11 @@ def convolution(f, turn, depthwise=False):
             sums = w.reshape(groups, outputs, -1) @ patches.reshape(count, groups, -1, math.prod(positions))
             return sums.reshape(shape).transpose(order)
 
-        def expected():
-            return exact_or_real(ending, operands, combine, True, trailing=3 - order.index(1))
-
+        in_floats = may_be_floats(storages, min(outputs, count * math.prod(positions)))
+        expected = functools.partial(exact_or_real, ending, operands, combine, True, in_floats, 3 - order.index(1))
         call = functools.partial(qa.nn.conv2d, groups=groups, layout=layout, rounding=ending.rule, **geometry)
         op = "conv2d, depthwise" if depthwise else "conv2d"
-        return Geometry(op, call, operands, None if "int32" in storages else expected)
+        return Geometry(op, call, operands, expected, not in_floats)
 
     return draw
 
@@ -446,6 +478,6 @@ def kinds(variants):
     named = bind(elementwise, named=True)
     general = [bind(quantize, kind="named"), bind(quantize, kind="fitted"), dequantize, requantize, named, named]
     general += [bind(elementwise, named=False), unary, fused, reduction, reduction, float_product, float_product]
-    general += [pooling, bind(convolution, depthwise=True)]
+    general += [linear_layer, linear_layer, pooling, bind(convolution, depthwise=True)]
     products = [product, bind(product, rows=16), convolution]
     return [(kind, None) for kind in general] + [(kind, variant) for variant in (None, *variants) for kind in products]

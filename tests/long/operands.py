@@ -95,7 +95,7 @@ def grid(rng, form, shape, reach=8.0):
 
 def codes(rng, storage, shape):
     low, high = truth.limits(storage)
-    dtype = storage.replace("4", "8")
+    dtype = np.min_scalar_type(low or high)
     if chance(rng, 0.1):
         return np.array([low, high], dtype)[rng.integers(0, 2, shape, np.uint8)]
     if storage == "int32" and chance(rng, 0.8):
