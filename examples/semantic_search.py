@@ -46,7 +46,7 @@ class Index:
 
     def add(self, vectors: np.ndarray) -> None:
         while self._count + len(vectors) > len(self._rows):
-            self._rows = np.concatenate([self._rows, np.zeros_like(self._rows)])
+            self._rows = np.concatenate([self._rows, qa.zeros(self._rows.shape, "int8", axis=0)])
         self._rows[self._count : self._count + len(vectors)] = vectors
         self._count += len(vectors)
 

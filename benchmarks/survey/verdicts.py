@@ -41,8 +41,8 @@ def agrees(line: str, found: Any, expected: Any, values: dict[str, Any]) -> bool
 
 
 def _rounding(line: str, found: Any) -> float:
-    """Values that are written to an array, or that fill one, are rounded to its storage. Two writes round twice."""
+    """Values that are written to an array are rounded to its storage. Two writes round twice."""
     if not isinstance(found, qa.QArray) or found.qtype.storage == "float32":
         return 0
-    is_written = "_like" in line or not {"t"}.isdisjoint(compile(line, "", "exec").co_names)
+    is_written = not {"t"}.isdisjoint(compile(line, "", "exec").co_names)
     return float(np.abs(found.scale).max()) * (1 + line.count(";")) if is_written else 0

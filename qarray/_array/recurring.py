@@ -65,23 +65,11 @@ def _stand_in(x: Any, numbers: tuple[type, ...] | None, given: Iterator[Tensor])
 def _finish(x: QArray) -> Callable[[Any], Any] | None:
     if isinstance(x, Plain):
         return None if x._held.codes.is_dense else np.ascontiguousarray if x.shape else None
-    if x._owner is not None and x._owner.is_blank and x._version:
-        return _blank
     if x._version:
         raise Untraceable("an array that has been written")
     if x._held.format.is_float and x._held.buffers[0].is_writable:
         return wrap
     return _wrapping(x.elastic, x._held.buffers[0].is_writable)
-
-
-def _blank(tensor: Tensor) -> QArray:
-    """Its parameters are new, and so its own."""
-    array = wrap(tensor)
-    assert array._owner is not None
-    array._owner.is_blank = True
-    for buffer in tensor.buffers[1:]:
-        buffer.owner = tensor.buffers[0].owner
-    return array
 
 
 @functools.cache

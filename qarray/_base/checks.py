@@ -99,7 +99,7 @@ def integer_array(name: str, value: Any, low: int, high: int, owner: str) -> Arr
 def finite(name: str, array: Array, or_nan: bool = False) -> Array:
     if (bad := np.isinf(array) if or_nan else ~np.isfinite(array)).any():
         index = first_index(bad)
-        cure = "; missing=True reserves a code for NaN" * bool(np.isnan(array[index]))
+        cure = "; with 2 bits or more, missing=True reserves a code for NaN" * bool(np.isnan(array[index]))
         raise ValueError(f"cannot fit a scale to {name}: it holds {array[index]} (as float32) at index {index}{cure}")
     return array
 

@@ -135,7 +135,7 @@ class Plans:
             raise
         except (Untraceable, Exception) as error:
             is_fault = isinstance(error, Exception)
-            cause = f"what raises {type(error).__name__}: {error}" if is_fault else str(error)
+            cause = f"an operation that raised {type(error).__name__}: {error}" if is_fault else str(error)
             if key is not None and not is_fault:
                 self._traces.put(key, (cause, self._line(error)), 1)
             raise Refusal(cause, self._line(error), error if isinstance(error, Exception) else None) from None

@@ -71,11 +71,12 @@ class Pending(QArray):
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function not in _NEED_NO_VALUE and (node := self._node):
-            options = [*args[1:], *kwargs.values()]
+            options, name = [*args[1:], *kwargs.values()], f"{function.__module__}.{function.__name__}"
+            name = name.replace("numpy.", "np.")
             if function in _REDUCTIONS and args[:1] and all(x is None or type(x) in (int, bool) for x in options):
                 step = _with_keywords(function, tuple(kwargs))
-                return node.queue.finish(step, [*args, *kwargs.values()], f"np.{function.__name__}")
-            node.queue.flush(f"np.{function.__name__}")
+                return node.queue.finish(step, [*args, *kwargs.values()], name)
+            node.queue.flush(name)
         return QArray.__array_function__(self, function, types, args, kwargs)
 
     @staticmethod

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from .._array import Plain, QArray, is_quantized, lifted, wrap
-from .._array.handlers import COMPILED, REARRANGING, Handler, handles_each, holds_nan, stand_in
+from .._array.handlers import COMPILED, REARRANGING, Handler, handles_each, stand_in
 from .._base import checks
 from .._base.checks import Shape
-from .._engine import fitting, owners, results
+from .._engine import owners, results
 from .._engine.grid import Grid
 from .._engine.job import Job, order_of
 from .._engine.tensor import Tensor
+from .._formats.table import FLOAT32
 from .._ir import graph
-from .._ir.recording import StandIn
 from . import ndarrays
 
 _FILLS: dict[Any, int] = {np.zeros: 0, np.zeros_like: 0, np.ones: 1, np.ones_like: 1}
@@ -50,27 +50,23 @@ def _options(function: Handler, names: tuple[str, ...], args: Any, kwargs: Any) 
     REARRANGING, "empty_like zeros_like ones_like full_like", "prototype fill_value dtype order subok shape device"
 )
 def _like(function: Handler, a: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """Of an elastic array, an elastic one. Of a fixed one, zeros on the same parameters. Otherwise an ndarray."""
+    """Of a fixed array, zeros on the same parameters or else an ndarray.
+
+    Of an elastic one, floats: what is written there, such as squares of gradients, may need any number of bits.
+    """
     a = lifted(kwargs.pop("prototype", a))
     fill, given = _options(function, ("dtype", "order", "subok", "shape"), args, kwargs)
     shape = a.shape if given.get("shape") is None else checks.shape_of(given["shape"])
     dtype, order, is_blank = given.get("dtype"), given.get("order", "K"), function in (np.empty_like, np.zeros_like)
-    if (
-        is_quantized(a)
-        and dtype is None
-        and given.get("subok", True)
-        and (shape == a.shape or not a._tensor.grid.blocks)
-    ):
+    if is_quantized(a) and dtype is None and given.get("subok", True):
         grid, job = a._tensor.grid, Job.on(function.__name__, [a._tensor], math.prod(shape))
-        if a.elastic and (
-            is_blank or isinstance(fill, (QArray, StandIn)) or np.all(np.isfinite(fill) | np.isnan(fill) & holds_nan(a))
-        ):
-            if is_blank:
-                return blank(job, fitting.blank(fitting.like(grid), shape), shape, True)
-            result = np.zeros_like(a, shape=shape)
-            result[...] = fill
+        if a.elastic:
+            result = blank(job, Grid.unit(FLOAT32), shape, False)
+            if not is_blank:
+                result[...] = fill
             return result
-        if not a.elastic and is_blank and not (grid.storage.is_shifted and function is np.zeros_like):
+        lacks_zero = grid.storage.is_shifted and function is np.zeros_like
+        if is_blank and (shape == a.shape or not grid.blocks) and not lacks_zero:
             return blank(job, grid, shape, False)
     if not graph.recorder():
         return function(

@@ -244,8 +244,10 @@ def test_functions_that_write_files_or_leave_memory_unset(host, tmp_path):
         assert_equal(loaded if isinstance(loaded, np.ndarray) else loaded["arr_0"], values(q))
     q.tofile(tmp_path / "raw")
     assert_equal(np.fromfile(tmp_path / "raw", F32, like=q), values(q).ravel())
-    assert np.empty_like(q).qtype.axis == 0 and np.empty(3, like=q).shape == (3,)
-    assert type(np.empty_like(q, np.float64)) is type(np.zeros_like(q, shape=3)) is np.ndarray
+    fixed = qa.quantize(q, q.qtype)
+    assert np.empty_like(fixed).qtype == q.qtype and np.empty(3, like=q).shape == (3,)
+    assert np.empty_like(q).qtype.storage == np.zeros_like(q, shape=3).qtype.storage == "float32"
+    assert type(np.empty_like(q, np.float64)) is type(np.zeros_like(fixed, shape=3)) is np.ndarray
 
 
 @pytest.mark.parametrize("function", sorted(TABLES["refused"], key=lambda f: f.__name__), ids=lambda f: f.__name__)

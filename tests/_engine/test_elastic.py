@@ -251,7 +251,7 @@ def test_compiled_writes(host, layout, traits):
         a[1:-1] *= 30
         a[i, 2, 3] = 500
         a[0, :n] = kept[4, :n] * 3
-        made = np.zeros_like(a)
+        made = qa.zeros(a.shape, "int16", **layout, **traits)
         made[2] += view * 1e-3
         return kept, made, view + 0
 
@@ -305,3 +305,24 @@ def test_many_small_compiled_writes_are_rounded_once(device, layout):
     assert np.shares_memory(found[0], q) and q.elastic
     assert_equal(values(view), values(q)[1])
     assert str(compiled.explain(q, np.int64(2))).count("host") == 3
+
+
+@pytest.mark.parametrize("wrapped", [lambda step: step, qa.compile], ids=["eager", "compiled"])
+def test_adam_keeps_its_moments_in_arrays_like_the_weights(device, wrapped):
+    rng = np.random.default_rng(0)
+    x = (rng.normal(size=(64, 16)) * np.logspace(-2, 1, 16)).astype(np.float32)
+    y, start = x @ rng.normal(size=(16, 4)).astype(np.float32), qa.quantize(rng.normal(size=(16, 4)), "int16")
+
+    def step(w, m, v, t):
+        g = x.T @ (x @ w - y)
+        m += 0.1 * (g - m)
+        v += 0.001 * (g * g - v)
+        w -= 0.05 * m / (1 - 0.9**t) / (np.sqrt(v / (1 - 0.999**t)) + 1e-8)
+
+    def trained(w, step):
+        m, v = np.zeros_like(w), np.zeros_like(w)
+        for t in range(1, 21):
+            step(w, m, v, t)
+        return w
+
+    np.testing.assert_allclose(trained(start.copy(), wrapped(step)), trained(start.dequantize(), step), atol=5e-3)
