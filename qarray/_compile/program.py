@@ -17,6 +17,7 @@ from .._ir.graph import New
 from .._ir.plan import Allocate, Builder, Derive, Launch, Lowering, Placeholder, Run, picker
 from .._ir.primitives import Backend, Elementwise, Gemm, host_note
 from .._ir.view import View
+from .decisions import Decisions, Placed
 from .explanation import Explanation, Row
 from .recorder import Recorder
 
@@ -59,8 +60,8 @@ class Program:
         self.place: Callable[[Buffer], int] = lambda buffer: new(builder.place(buffer))
         self.written = [place for place in range(self._given) if place in written]
         self._numbers = [(self.place(view.buffer), *key) for key, view in recorder.numbers.items()]
-        self._decisions = [
-            (call, picker(list(map(self.place, call.buffers))), outcome, list(map(new, gives)))
+        decisions = [
+            Placed(call, outcome, list(map(self.place, call.buffers)), list(map(new, gives)))
             for call, outcome, gives in recorder.decisions.values()
         ]
         self._early = [(step.run, picker(list(map(new, step.takes))), new(step.gives)) for step in early]
@@ -78,6 +79,7 @@ class Program:
             constants |= {place: allocate(()) for place, allocate in own}
         else:
             self._fresh += own
+        self._decisions = Decisions(decisions, constants)
         self._others = [constants.get(place) for place in range(self._given, len(numbers))]
         self._lock = threading.RLock()
         del self.place
@@ -95,13 +97,7 @@ class Program:
         places: list[Any] = [*buffers, *self._others]
         for place, number, dtype in self._numbers:
             places[place] = _number(values[number], dtype)
-        for call, pick, outcome, gives in self._decisions:
-            found, made = call.run(pick(places))
-            if found != outcome:
-                return None
-            for place, buffer in zip(gives, made):
-                places[place] = buffer
-        return places
+        return places if self._decisions.hold(places) else None
 
     def run(self, places: list[Any]) -> None:
         for derive, pick, place in self._early:

@@ -21,7 +21,7 @@ from .view import View, dense_strides
 
 # The answers of host calls are kept, by the bytes of inputs up to this size. So fixed scales cost nothing after the
 # first call, and what was made of them stays on its device.
-_REMEMBERED_INPUT = 1 << 18
+REMEMBERED_INPUT = 1 << 18
 _answers: LRU[tuple[Outcome, list[Buffer]]] = LRU(1 << 23)
 
 
@@ -59,12 +59,12 @@ class HostCall:
         self.function, self.buffers = function, [arg.buffer for arg in args if type(arg) is View]
         self.args = tuple(Layout(arg[1:]) if type(arg) is View else arg for arg in args)
         self._readers = [_reader(arg) for arg in args if type(arg) is View]
-        self._name = token(function, self.args) if remembers else None
+        self.remembers, self._name = remembers, token(function, self.args) if remembers else None
 
     def run(self, buffers: Sequence[Buffer]) -> tuple[Outcome, list[Buffer]]:
         contents = []
         for buffer in buffers:
-            if buffer.nbytes > _REMEMBERED_INPUT or not self._name:
+            if buffer.nbytes > REMEMBERED_INPUT or not self.remembers:
                 return self.answer(buffers)
             contents.append(buffer.content())
         key = (self._name, *contents)
@@ -82,7 +82,7 @@ class HostCall:
     def is_light(self, most: int) -> bool:
         """Whether its answers are remembered, and none of its views has more bytes than that."""
         views = [View(self.buffers[0], *arg.fields) for arg in self.args if type(arg) is Layout]
-        return self._name is not None and all(view.nbytes <= most for view in views)
+        return self.remembers and all(view.nbytes <= most for view in views)
 
     def answer(self, buffers: Sequence[Buffer]) -> tuple[Outcome, list[Buffer]]:
         layouts = (arg.fields for arg in self.args if type(arg) is Layout)
@@ -110,7 +110,7 @@ def _shifted(call: HostCall, shifts: tuple[int, ...]) -> HostCall:
         View(buffer, *arg.fields) for buffer, arg in zip(call.buffers, [x for x in call.args if type(x) is Layout])
     ]
     moved = iter([view._replace(start=view.start + shift) for view, shift in zip(views, shifts)])
-    return HostCall(call.function, [next(moved) if type(x) is Layout else x for x in call.args], bool(call._name))
+    return HostCall(call.function, [next(moved) if type(x) is Layout else x for x in call.args], call.remembers)
 
 
 def _reader(view: View) -> Callable[[bytes], Any]:

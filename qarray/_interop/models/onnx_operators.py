@@ -18,7 +18,10 @@ import numpy as np
 from ... import nn
 from ..._array import QArray
 from ..._formats.qtype import QType
+from ..._ir import expr as e
 from ..._ir.activations import ERF
+from ..._ir.expr import Expr
+from ..._ir.operations import Operation
 from ..._ir.recording import StandIn
 from ..._ops import founding
 from ..._ops.elementwise import evaluate
@@ -29,7 +32,6 @@ Operator = Callable[..., Any]
 
 TYPES = {1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64", 9: "bool"}
 TYPES |= {10: "float16", 11: "float64", 12: "uint32", 13: "uint64"}
-_SUMS: dict[str, Any] = {"qtype": QType("int32", 1)}
 _NEAREST: dict[str, Operator] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
     "round_prefer_ceil": lambda x: np.floor(x + 0.5),
@@ -169,13 +171,19 @@ def _scalar(x: Any, dtype: Any) -> Any:
     return (x.reshape(()) if x.ndim else x).astype(dtype)
 
 
+def _sums(weights: Any, offset: Any, axis: int) -> QType:
+    """The accumulators' own grid. Onto any other, even one of equal scales, they would go through float32."""
+    is_per_channel = isinstance(weights, QArray) and offset is not None and offset.size > 1
+    return QType("int32", np.ones(offset.size), axis=axis) if is_per_channel else QType("int32", 1)
+
+
 def _matmul_integer(a: Any, b: Any, a_offset: Any = None, b_offset: Any = None) -> Any:
-    return codes_of(matmul(_shifted(a, a_offset, (-1, 1)), _shifted(b, b_offset, (-1,)), **_SUMS))
+    return codes_of(matmul(_shifted(a, a_offset, (-1, 1)), _shifted(b, b_offset, (-1,)), qtype=_sums(b, b_offset, -1)))
 
 
 def _conv_integer(x: Any, w: Any, x_offset: Any = None, w_offset: Any = None, **attributes: Any) -> Any:
-    w = _shifted(w, w_offset, (-1, *[1] * (w.ndim - 1)))
-    return codes_of(_conv(_shifted(x, x_offset, ()), w, **attributes, how=_SUMS))
+    weights, how = _shifted(w, w_offset, (-1, *[1] * (w.ndim - 1))), {"qtype": _sums(w, w_offset, 1)}
+    return codes_of(_conv(_shifted(x, x_offset, ()), weights, **attributes, how=how))
 
 
 def _along(x: Any, parameter: Any, axis: int, block_size: int = 0) -> Any:
@@ -208,11 +216,24 @@ def _dequantize(x: Any, scale: Any, offset: Any = None, *, axis: int = 1, block_
     return (steps * _along(x, scale, axis, block_size)).astype(scale.dtype)
 
 
+def _scale_of_range(low: Expr, high: Expr) -> Expr:
+    width = e.maximum(high, 0) - e.minimum(low, 0)
+    return e.select(e.equal(width, 0), 1, width / 255)
+
+
+def _rounded_within(x: Expr, low: Any, high: Any) -> Expr:
+    return e.nearest(e.clamp(x, low, high)).to(x.dtype)
+
+
+_SCALE = Operation("scale", _scale_of_range)
+_OFFSET = Operation("offset", lambda low, high: _rounded_within(-low / _scale_of_range(low, high), 0, 255))
+_CODES = Operation("quantize", lambda x, scale, offset: _rounded_within(x / scale, -offset, 255 - offset) + offset)
+
+
 def _quantize_dynamically(x: Any) -> tuple[Any, ...]:
-    low, high = np.minimum(x.min(), 0), np.maximum(x.max(), 0)
-    scale = np.where(high == low, 1, (high - low) / 255)
-    offset = np.rint(np.clip(-low / scale, 0, 255))
-    return np.clip(np.rint(x / scale) + offset, 0, 255).astype(np.uint8), scale, offset.astype(np.uint8)
+    ends = {"low": x.min(), "high": x.max()}
+    scale, offset = evaluate(_SCALE, ends), evaluate(_OFFSET, ends)
+    return evaluate(_CODES, {"x": x, "scale": scale, "offset": offset}).astype(np.uint8), scale, offset.astype(np.uint8)
 
 
 def _max_pool(

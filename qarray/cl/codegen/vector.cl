@@ -143,6 +143,8 @@ INLINE V(float) MAXIMA_float(V(float) x, V(float) y) {
         asm("max.NaN.f32 %0, %0, %1;" : "+f"(LANE(float, x, i)) : "f"(LANE(float, y, i)));
     return x;
 }
+#elif defined(HAS_AVX2) && defined(__AVX512F__) && LANES == 16
+INLINE V(float) MAXIMA_float(V(float) x, V(float) y) { return x != x ? x : __builtin_ia32_maxps512(x, y, 4); }
 #else
 #define MAXIMA_float MAXIMA_int
 #endif

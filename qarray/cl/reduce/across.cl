@@ -5,7 +5,15 @@
 // ones are given; and if it SPREADS, a last time for `epilogue`.
 
 #define START(i, T, FOLD, identity) V(T) total##i = SPLAT(T, identity), term##i;
+#ifdef HAS_POCL  // where each step waits for the one before it
+#define WHOLE_MAXIMUM(T, x, y) MAXIMA_##T(x, y)
+#define WHOLE_PLUS PLUS
+#define WHOLE_AT_LEAST AT_LEAST
+#define WHOLE_AT_MOST AT_MOST
+#define ADD(i, T, FOLD, identity) total##i = WHOLE_##FOLD(T, term##i, total##i);
+#else
 #define ADD(i, T, FOLD, identity) total##i = FOLD(T, term##i, total##i);
+#endif
 #define ADD_INSIDE(i, T, FOLD, identity) total##i = SELECT(T, inside, FOLD(T, term##i, total##i), total##i);
 #define SINGLE(i, T, FOLD, identity) , SPLAT(T, single##i)
 
