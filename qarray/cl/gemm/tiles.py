@@ -143,7 +143,7 @@ def _cut(tile: Tile, step: int, matrices: int, rows: int, columns: int, units: i
     while True:
         tile_m, tile_n = min(-(-rows // (step * down)) * step, tile.rows), -(-columns // (wide * across)) * wide
         tiles = matrices * -(-rows // tile_m) * -(-columns // tile_n)
-        if -tiles % units * 8 <= tiles or (tile_m <= max(step, 24) and tile_n <= wide):
+        if -tiles % units * 16 <= tiles or (tile_m <= max(step, 24) and tile_n <= wide):
             return tile_m, tile_n, tiles
         is_tall = tile_m > max(step, 24) and (2 * tile_m > tile_n or tile_n <= wide)
         down, across = (down + 1, across) if is_tall else (down, across + 1)
