@@ -30,6 +30,18 @@ def test_contents_scales_and_floats_are_run_time_values(device, runs):
     assert len(runs) == 1
 
 
+def test_what_the_host_made_of_scales_follows_them(device):
+    """Scales stay for some calls, come back, and change in place; the smallest have no float32 product."""
+    compiled, q = qa.compile(lambda a, b: a @ b, strict=True), qa.quantize(floats(4, 9))
+    weights = [qa.quantize(floats(9, 5) * size, axis=1) for size in (1, 3, 1e-35)]
+    for step, i in enumerate([0, 0, 1, 1, 0, 2, 2, 0, 0, 0, 0]):
+        if step == 9:
+            q[0] *= 5
+        found, expected = compiled(q, weights[i]), q @ weights[i]
+        assert found.qtype.storage == expected.qtype.storage == ("float32" if i == 2 else "int32")
+        assert_equal(values(found), values(expected))
+
+
 @pytest.mark.launches_nothing
 def test_shapes_layouts_formats_and_python_values_are_the_signature(host, runs):
     compiled = qa.compile(lambda x, n: x * n, strict=True)

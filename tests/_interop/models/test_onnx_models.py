@@ -96,6 +96,31 @@ def test_dynamic_quantization(make, x, tmp_path):
     assert not model.explain(x).runs_python
 
 
+@pytest.mark.parametrize(
+    "x", [IMAGES[0], IMAGES[0] * 0, abs(IMAGES[0]) + 1, -abs(IMAGES[0]) - 1, IMAGES[0] * 1e30, IMAGES[0] * 1e-30]
+)
+def test_run_time_scales_of_any_range(device, x, tmp_path):
+    b = models.Builder()
+    path = b.save(tmp_path / "q.onnx", {"x": x}, names := list(b.DynamicQuantizeLinear("x", outputs=3)))
+    model, theirs = qa.load_model(path), models.run(path, {"x": x})
+    for found in (model(x), model.tensors(x).values()):
+        for name, ours in zip(names, found, strict=True):
+            np.testing.assert_array_equal(ours, theirs[name])
+
+
+@pytest.mark.parametrize("op", ["MatMulInteger", "ConvInteger"])
+@pytest.mark.parametrize("offsets", [np.int8(-3), np.int8([0] * 5), np.int8([-9, 4, 0, 1, 2])])
+def test_integer_sums_are_exact_beyond_float32(device, op, offsets, tmp_path):
+    b, rng = models.Builder(), np.random.default_rng(0)
+    x, w = rng.integers(200, 256, (6, 4099), np.uint8), rng.integers(100, 128, (4099, 5), np.int8)
+    expected = (x.astype(int) - 7) @ (w.astype(int) - offsets)
+    if op == "ConvInteger":
+        x, w, expected = (a[..., None, None] for a in (x, w.T, expected))
+    model = qa.load_model(b.save(tmp_path / "q.onnx", {"x": x}, [getattr(b, op)("x", w, np.uint8(7), offsets)]))
+    assert (expected.astype(f32).astype(int) != expected).any()
+    np.testing.assert_array_equal(model(x), expected)
+
+
 def test_shapes_that_keep_changing(tmp_path):
     """Past the first dozen, a shape has no plan, and the layers run one by one."""
     quantization.quantize_dynamic(models.encoder(tmp_path / "e.onnx"), tmp_path / "d.onnx", reduce_range=True)
