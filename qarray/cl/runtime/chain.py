@@ -29,6 +29,11 @@ class Link(NamedTuple):
     takes: Sequence[int]
     joins: bool
 
+    @property
+    def elements(self) -> list[tuple[int, Element]]:
+        """The numbers that the host reads for it."""
+        return [(self.takes[i], key) for arg in self.args if type(arg) is Struct for i, key in arg.elements]
+
 
 class Chain:
     """What may change between replays is a table: the memory of each of the `pointers`, and then the `elements`."""
@@ -39,8 +44,7 @@ class Chain:
         pointers = [(link.takes[arg.buffer], arg.writes) for link, arg in found if type(arg) is Pointer]
         self.written = sorted({place for place, writes in pointers if writes})
         self.pointers = sorted({place for place, _ in pointers})
-        elements = [(link.takes[i], key) for link, arg in found if type(arg) is Struct for i, key in arg.elements]
-        self.elements: list[tuple[int, Element]] = list(dict.fromkeys(elements))
+        self.elements = list(dict.fromkeys(element for link in links for element in link.elements))
         self._entries: dict[Any, int] = {x: i for i, x in enumerate([*self.pointers, *self.elements])}
 
     def entries(self, link: Link, arg: Any) -> list[int]:

@@ -194,17 +194,23 @@ class Runtime:
         return step
 
     def chained(self, launches: Sequence[Launch]) -> list[Run]:
-        """Each chain has a moment's work at most."""
+        """Each chain has a moment's work at most. It reads its numbers before it starts, so it makes none of them."""
         runs: list[Run] = []
         links: list[chain.Link] = []
-        work = 0
+        work, written = 0, set[int]()
         for i, launch in enumerate([*launches, None]):
             link, amount = self._link(launch)
-            if links and (not link or work + amount > self.most_work or type(link.kernel) is not type(links[0].kernel)):
+            if links and (
+                not link
+                or work + amount > self.most_work
+                or type(link.kernel) is not type(links[0].kernel)
+                or any(place in written for place, _ in link.elements)
+            ):
                 runs.append(self._chain(launches[i - len(links) : i], links, work))
-                links, work = [], 0
-            if link:
+                links, work, written = [], 0, set()
+            if link and launch:
                 links.append(link)
+                written.update(launch.writes)
                 work += amount
             elif launch:
                 runs.append(launch.run_on)
