@@ -15,7 +15,7 @@ from ..._tools.display.text import printable
 from ...testing import _suspects
 from . import arithmetic
 from .graph import Tensor
-from .layer import Layer, Values, batch_of
+from .layer import Layer, Values, batch_of, flattened
 from .operands import count_of, has_scale
 
 _MOST_ELEMENTS = 1 << 20  # of the samples in which a cause is sought
@@ -108,7 +108,9 @@ def compared(layers: Sequence[Layer], values: Values, theirs: Mapping[str, Any],
     doubtful, given, faults = set[Tensor](), {}, dict[Layer, str]()
     for layer in layers:
         doubtful.update(layer.outputs if layer.unsupported or doubtful.intersection(layer.inputs) else ())
-    for x in (x for x in made if x.name in theirs):
+    free = (x for x in made if x.name in theirs and not x._is_fixed and x.shape != (None,))
+    flat = {x for x in free if np.ndim(theirs[x.name]) == 1}
+    for x in (x for x in made if x.name in theirs and x not in flat):
         try:
             given[x] = _theirs(x, theirs[x.name], count)
         except ValueError as error:
@@ -117,7 +119,7 @@ def compared(layers: Sequence[Layer], values: Values, theirs: Mapping[str, Any],
             faults[made[x]] = str(error)
     rows, skipped, unseen = list[Difference](), dict[Layer, str](), dict[Tensor, set[int]]()
     for layer, rounding in zip(layers, roundings):
-        wanted, ours = [x for x in layer.outputs if x in given], dict[Tensor, Any]()
+        ours: Values = {}
         lacking = [f"its input {x.name!r} was neither given nor computed" for x in layer.inputs if x not in values]
         if layer.unsupported or lacking:
             faults[layer] = layer.unsupported or lacking[0]
@@ -128,6 +130,8 @@ def compared(layers: Sequence[Layer], values: Values, theirs: Mapping[str, Any],
                 if not doubtful.intersection(layer.inputs) and not any(row.differing for row in rows):
                     raise
                 faults[layer] = str(error)
+        given |= {x: _theirs(x, theirs[x.name], count, ours[x]) for x in ours if x in flat}
+        wanted = [x for x in layer.outputs if x in given]
         earlier = set[int]().union(*(unseen.get(x, ()) for x in layer.inputs))
         if wanted and ours:
             rows.append(_row(layer, values, [(ours[x], given[x]) for x in wanted], rounding, earlier))
@@ -147,13 +151,17 @@ def compared(layers: Sequence[Layer], values: Values, theirs: Mapping[str, Any],
     return Differences(rows, skipped, unchecked, [f"Not in the model: {', '.join(unknown[:8])}"] * bool(unknown))
 
 
-def _theirs(tensor: Tensor, given: Any, count: int) -> Any:
-    """A flat dump will do."""
+def _theirs(tensor: Tensor, given: Any, count: int, ours: Any = None) -> Any:
+    """A flat dump will do. Where the file leaves a length free, that takes the shape of `ours`."""
     x = given.codes if isinstance(given, QArray) else checks.real_array(f"theirs[{tensor.name!r}]", given)
     is_other = x.dtype != tensor.storage and x.dtype.itemsize <= np.dtype(tensor.storage).itemsize
     if (x.dtype.kind == "f") != tensor.storage.startswith("float") or (is_other and x.dtype.kind != "f"):
         raise TypeError(f"theirs[{tensor.name!r}] must hold {tensor.storage} codes; got {x.dtype}")
-    found = batch_of(tensor, x.reshape(count, *tensor.shape) if x.shape == (count * tensor.size,) else x, "litert")
+    if tensor._is_fixed and x.shape == (count * tensor.size,):
+        x = x.reshape(count, *tensor.shape)
+    elif ours is not None and x.size == ours.size:
+        x = x.reshape(flattened(tensor, ours).shape if ours.ndim > 1 else ())
+    found = batch_of(tensor, x, "litert")
     if len(found) != count and (len(found) != 1 or (tensor.qtype and tensor.codes is None)):
         raise ValueError(f"theirs[{tensor.name!r}] has {len(found)} samples, and the inputs have {count}")
     return found

@@ -137,10 +137,15 @@ class OnnxModel(Model):
         ]
         self._weights = [layer._prepared[i] for layer, places in zip(self._steps, self._places) for i in places]
         self._is_whole = not any(layer.unsupported or layer._step.is_custom for layer in self._steps)
+        used = {node.op for node in network.nodes}
+        self._refuses_nan = "QuantizeLinear" in used and "IsNaN" not in used
         self._compiled = compile(program.trusted(self._forward))
 
     def __call__(self, *inputs: Any, rounding: Any = None) -> Any:
         rounding = ROUNDING if rounding is None else rounding
+        for tensor, x in zip(self.inputs, inputs if self._refuses_nan else ()):
+            if isinstance(x, np.ndarray) and x.dtype.kind == "f" and np.isnan(x.min(initial=0)):
+                raise ValueError(f"input {tensor.name!r} holds NaN, which the network's integers have no code for")
         if not (self._is_whole and isinstance(rounding, str)):
             return super().__call__(*inputs, rounding=rounding)
         runs = [self._compiled(arrays, self._weights, rounding) for arrays in self._samples(inputs, rounding)]
@@ -207,4 +212,5 @@ class OnnxModel(Model):
 
 def _is_argument(step: Step, index: int, x: Any) -> bool:
     """A table that is looked up at traced indices must be traced too."""
-    return x.size > _MOST_COPIED or (step.node.op == "Gather" and index == 0) or (isinstance(x, QArray) and x.ndim > 1)
+    is_table = step.node.op.startswith("Gather") and index == 0
+    return x.size > _MOST_COPIED or is_table or (isinstance(x, QArray) and x.ndim > 1)

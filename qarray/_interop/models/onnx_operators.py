@@ -50,6 +50,7 @@ CHOICES: dict[str, Any] = {
     "auto_pad": ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"),
     "to": TYPES,
     "output_dtype": (0, 1, 2, 3, 4, 5),
+    "reduction": ("none",),
     "approximate": ("none", "tanh"),
     "Pad.mode": ("constant", "reflect", "edge", "wrap"),
     "Resize.mode": ("nearest", "linear"),
@@ -420,6 +421,38 @@ def _resize(
     return x if x.dtype == dtype else x.astype(dtype)
 
 
+def _positions(shape: Any, rank: int) -> list[Any]:
+    """Along each of those leading axes, in shapes of that rank."""
+    return [np.arange(n).reshape(-1, *[1] * (rank - 1 - axis)) for axis, n in enumerate(shape)]
+
+
+def _columns(indices: Any) -> list[Any]:
+    return [indices[..., i] for i in range(indices.shape[-1])]
+
+
+def _gather_nd(x: Any, indices: Any, *, batch_dims: int = 0) -> Any:
+    return x[(*_positions(x.shape[:batch_dims], indices.ndim - 1), *_columns(indices))]
+
+
+def _gather_elements(x: Any, indices: Any, *, axis: int = 0) -> Any:
+    key = _positions(indices.shape, indices.ndim)
+    key[axis] = indices
+    return x[tuple(key)]
+
+
+def _scatter_nd(x: Any, indices: Any, updates: Any, *, reduction: str = "none") -> Any:
+    """Only the positions are scattered, which with constant indices happens once."""
+    source = np.full(x.shape, -1)
+    source[tuple(_columns(indices))] = np.arange(updates.size).reshape(updates.shape)
+    return np.where(source < 0, x, updates.reshape(-1)[source]) if updates.size else x
+
+
+def _local_response_norm(x: Any, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1) -> Any:
+    squares = np.pad(x * x, [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * (x.ndim - 2)])
+    total = functools.reduce(np.add, [squares[:, i : i + x.shape[1]] for i in range(size)])
+    return x / (total * (alpha / size) + bias) ** beta
+
+
 def _depth_to_space(x: Any, *, blocksize: int, mode: str = "DCR") -> Any:
     (n, c, h, w), k = x.shape, blocksize
     if mode == "DCR":
@@ -468,6 +501,8 @@ MOVES: dict[str, Operator] = {
     "Tile": lambda x, repeats: np.tile(x, ints(repeats)),
     "Slice": _slice,
     "Gather": lambda x, indices, *, axis=0: x[(*[slice(None)] * range(x.ndim)[axis], _short(indices))],
+    "GatherElements": _gather_elements,
+    "GatherND": _gather_nd,
     "DepthToSpace": _depth_to_space,
     "MaxPool": _max_pool,
 }
@@ -501,6 +536,7 @@ OPERATORS: dict[str, Operator] = {
     "PRelu": lambda x, slope: np.where(x < 0, x * slope, x),
     "Elu": lambda x, *, alpha=1.0: np.where(x < 0, np.expm1(np.minimum(x, 0)) * alpha, x),
     "Softplus": lambda x: np.logaddexp(x, 0),
+    "Mish": lambda x: x * np.tanh(np.logaddexp(x, 0)),
     "Sigmoid": lambda x, *, how=None: nn.sigmoid(x, **how or {}),
     "HardSigmoid": lambda x, *, alpha=0.2, beta=0.5: clip(x * alpha + beta, 0, 1),
     "HardSwish": _unary(nn.hardswish),
@@ -519,6 +555,8 @@ OPERATORS: dict[str, Operator] = {
     "BatchNormalization": _batch_norm,
     "InstanceNormalization": _instance_norm,
     "LayerNormalization": _layer_norm,
+    "LRN": _local_response_norm,
+    "ScatterND": _scatter_nd,
     "Dropout": lambda x, ratio=None, *, seed=0: x,
     "Concat": lambda *parts, axis: np.concatenate(parts, axis),
     "Split": _split,

@@ -211,9 +211,6 @@ class QuantizedModel(OnnxModel):
         self._placement, self._grids, self._rounded, self._owned = placement, grids, rounded, owned
 
     def __call__(self, *inputs: Any, rounding: Any = None) -> Any:
-        for tensor, x in zip(self.inputs, inputs):
-            if isinstance(x, np.ndarray) and x.dtype.kind == "f" and np.isnan(x.min(initial=0)):
-                raise ValueError(f"input {tensor.name!r} holds NaN, which the network's integers have no code for")
         if self._placement.network.needs_its_batch and len(self._samples(inputs, rounding or "onnxruntime")) > 1:
             raise ValueError(
                 f"the function's results depend on its batch's size, so the model takes only {self.inputs[0].shape}; "

@@ -121,6 +121,29 @@ def test_integer_sums_are_exact_beyond_float32(device, op, offsets, tmp_path):
     np.testing.assert_array_equal(model(x), expected)
 
 
+def test_padding_has_the_offset_that_the_same_call_found(device, tmp_path):
+    """The pool leaves the channels last, so the convolution's kernel makes up the border itself."""
+    b, x = models.Builder(), np.random.default_rng(0).random((2, 16, 12, 12), f32)
+    codes, _, offset = b.DynamicQuantizeLinear(b.MaxPool("x", kernel_shape=[2, 2], strides=[2, 2]), outputs=3)
+    y = b.ConvInteger(codes, b.rng.integers(64, size=(8, 16, 3, 3), dtype=np.uint8), offset, pads=[1] * 4)
+    model = qa.load_model(path := b.save(tmp_path / "q.onnx", {"x": x}, [y]))
+    for given in (x, -x, x - 0.7, x):
+        np.testing.assert_array_equal(model(given), models.run(path, {"x": given})[y])
+
+
+@pytest.mark.parametrize("shape", [["n", 3], ["n", "k"]])
+def test_flat_dumps_of_free_lengths(shape, tmp_path):
+    b, x = models.Builder(), np.arange(6, dtype=f32).reshape(2, 3)
+    names = [b.Neg("x"), b.Transpose("x"), b.ReduceMax("x", keepdims=0), b.Slice(b.Shape("x"), [0], [0])]
+    model = qa.load_model(path := b.save(tmp_path / "f.onnx", {"x": shape}, names))
+    theirs = {name: y.ravel() for name, y in models.run(path, {"x": x}).items()}
+    assert model.compare(x, theirs).first is None
+    theirs[names[1]] = x.ravel()
+    assert model.compare(x, theirs).first.operator == "Transpose"
+    with pytest.raises(ValueError, match="has shape"):
+        model.compare(x, {names[0]: x.ravel()[:5]})
+
+
 def test_shapes_that_keep_changing(tmp_path):
     """Past the first dozen, a shape has no plan, and the layers run one by one."""
     quantization.quantize_dynamic(models.encoder(tmp_path / "e.onnx"), tmp_path / "d.onnx", reduce_range=True)
@@ -158,6 +181,16 @@ FLOATS = {
     ),
     "depth": lambda b: b.Add(b.DepthToSpace("x", blocksize=2), b.DepthToSpace("x", blocksize=2, mode="CRD")),
     "gather": lambda b: b.Gather(b.normal(6, 3), b.ArgMax("x", axis=-1, keepdims=0)),
+    "elements": lambda b: b.GatherElements("x", b.Sub(b.ArgMax("x", axis=2), np.int64(3)), axis=-2),
+    "tuples": lambda b: b.GatherND("x", [[[1, -1], [0, 2], [1, 0]]]),
+    "tuples in a batch": lambda b: b.GatherND(
+        "x", b.ArgMax(b.ReduceMax("x", axes=[3], keepdims=0), axis=2), batch_dims=2
+    ),
+    "scatter": lambda b: b.ScatterND("x", [[1, -1], [0, 2]], b.Gather(b.Gather("x", np.int64(0)), [3, 1])),
+    "scatter by data": lambda b: b.ScatterND(
+        "x", b.ArgMax(b.Reshape(b.ReduceMax("x", axes=[1, 2, 3]), [2])), b.normal(4, 5, 6)
+    ),
+    "responses": lambda b: b.Mish(b.LRN("x", size=3, alpha=0.5, bias=2.0)),
     "reductions": lambda b: b.Add(b.ReduceL2("x", axes=[1]), b.ReduceSum(b.ReduceMean("x", axes=[0]), [2, 3])),
     "where": lambda b: b.Where(b.Less("x", f32(0)), b.Trilu("x", np.int64(1)), b.CumSum("x", np.int64(1))),
     "shapes": lambda b: b.Add("x", b.Cast(b.Div(b.Neg(b.Gather(b.Shape("x"), np.int64(2))), np.int64(2)), to=1)),
@@ -165,7 +198,9 @@ FLOATS = {
 }
 
 
-@pytest.mark.parametrize(("name", "opset"), [*((name, 17) for name in FLOATS), ("softmax", 11)])
+@pytest.mark.parametrize(
+    ("name", "opset"), [*((name, 18 if name == "responses" else 17) for name in FLOATS), ("softmax", 11)]
+)
 def test_float_operators(name, opset, tmp_path):
     b = models.Builder()
     x = np.random.default_rng(0).normal(size=(2, 4, 5, 6)).astype(f32)

@@ -250,11 +250,13 @@ def test_such_a_pool_in_a_file_is_onnx_runtimes(side, size, stride, pad, tmp_pat
     assert qa.load_model(path).compare(x, {"t": theirs["t"]}).first is None
 
 
-def test_zeros_do_not_calibrate_and_nan_has_no_code():
+def test_zeros_do_not_calibrate_and_nan_has_no_code(tmp_path):
     x = np.random.default_rng(0).normal(size=(9, 4)).astype(np.float32)
     with pytest.raises(ValueError, match="the batches are all zeros"):
         qa.quantize_model(lambda x: x @ np.ones((4, 2)), [x * 0, x * 0])
     model = qa.quantize_model(lambda x: x @ np.ones((4, 2)), [x * 0, x])
     x[3, 1] = np.nan
-    with pytest.raises(ValueError, match="input 'input_0' holds NaN"):
-        model(x)
+    model.save(tmp_path / "q.onnx")
+    for each in (model, qa.load_model(tmp_path / "q.onnx")):
+        with pytest.raises(ValueError, match="input 'input_0' holds NaN"):
+            each(x)
