@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .. import nn
 from .._array import QArray
 from .._base import checks
 from .._base.checks import Array, Shape
@@ -96,7 +97,8 @@ def assert_codes_equal(
         if same_grid and unrounded is not None:
             lines += _diagnosis.by_rounding(got, grids[0], unrounded) or ["No rounding rule gives the actual codes."]
         elif example and not found:
-            hint = " None is off by more than 1, so look at the rounding." * int(distance.max() == 1)
+            is_close = distance.max() == 1 and example.call.function is not nn.max_pool2d
+            hint = " None is off by more than 1, so look at the rounding." * int(is_close)
             lines.append(f"None of the usual mistakes gives these codes.{hint}")
         elif same_grid and grids and distance.max() == 1 and not found:
             lines += _diagnosis.by_pattern(got, wanted, grids[0])

@@ -113,6 +113,10 @@ def _of_any(call: Call, expected: QArray) -> Suspects:
     if call.function in (add, subtract) and all(isinstance(x, QArray) for x in (call.a, call.b)):
         a, b = (QArray(x.codes, y.scale, x.offset) for x, y in ((call.a, call.b), (call.b, call.a)))
         yield _changed("the operands' multipliers swapped", call, a=a, b=b)
+        for name, other in ("ab", "ba"):
+            x, z = arguments[name], arguments[other].offset
+            make = lambda x=x, z=z, key=name: call(**{key: QArray(x.codes, x.scale, z)}).codes  # noqa: E731
+            yield Suspect(f"a wrong offset: {name} has that of {other}", make)
 
 
 def _of_channels(call: Call, expected: QArray) -> Suspects:
@@ -180,7 +184,8 @@ def _of_windows(call: Call, expected: QArray) -> Suspects:
         yield Suspect("a wrong offset: the maximum starts from code 0", lambda: np.maximum(expected.codes, 0))
     if window.padding == ((0, 0), (0, 0)):
         return
-    yield Suspect("wrong padding: code 0 in place of the offset", padded())
+    zeros = "code 0 in place of the offset" if call.function is nn.conv2d else "codes of 0, which count"
+    yield Suspect(f"wrong padding: {zeros}", padded())
     yield Suspect("wrong padding: the edge repeated", padded("edge"))
     if call.function is not nn.conv2d:
         yield Suspect("wrong padding: real zeros, which count", padded(constant_values=x.offset))

@@ -106,6 +106,10 @@ def litert(strategy, **options):
     return strategy(rounding="litert", **options).map(lambda call: (call,))
 
 
+def check_sum(bug, layer):
+    assert_codes_equal(layer(b=qa.QArray(layer.b.codes, layer.b.scale, layer.a.offset)).codes, layer)
+
+
 # The strategy, the check, the fewest elements in which the operands can show it, and what the failure says.
 BUGS = {
     "16-bit saturation": (matmul_operands(), check_product, 4, ""),
@@ -122,6 +126,7 @@ BUGS = {
     "rounding twice": (litert(testing.linear_layers), check_layer, 2, "rounding twice"),
     "one rounding": (litert(testing.accumulators), check_rounding, 1, "rounding='single'"),
     "XNNPACK's sum": (litert(testing.elementwise_layers, function=qa.add), check_rounding, 2, "rounding='xnnpack'"),
+    "the other's offset": (litert(testing.elementwise_layers, function=qa.add), check_sum, 2, "b has that of a"),
     "a pool's ties": (
         litert(testing.pool_layers, function=qa.nn.avg_pool2d),
         check_rounding,

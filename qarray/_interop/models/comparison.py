@@ -108,8 +108,7 @@ def compared(layers: Sequence[Layer], values: Values, theirs: Mapping[str, Any],
     doubtful, given, faults = set[Tensor](), {}, dict[Layer, str]()
     for layer in layers:
         doubtful.update(layer.outputs if layer.unsupported or doubtful.intersection(layer.inputs) else ())
-    free = (x for x in made if x.name in theirs and not x._is_fixed and x.shape != (None,))
-    flat = {x for x in free if np.ndim(theirs[x.name]) == 1}
+    flat = {x for x in made if x.name in theirs and not x._is_fixed and np.ndim(theirs[x.name]) == 1}
     for x in (x for x in made if x.name in theirs and x not in flat):
         try:
             given[x] = _theirs(x, theirs[x.name], count)
