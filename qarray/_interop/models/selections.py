@@ -22,12 +22,14 @@ def _alike(given: Operands, *indices: int) -> list[Array]:
 
 
 def _compared(ufunc: np.ufunc, given: Operands) -> Array:
-    """int16 is ordered by its codes."""
+    grids: list[Any] = [given.tensor(i).qtype for i in (0, 1)]
 
     def seen(index: int) -> Array:
-        x, grid = given.codes(index), given.tensor(index).qtype
-        as_codes = ("float32", "int32", *["int16"] * (ufunc not in (np.equal, np.not_equal)))
-        return x if grid is None or grid.storage in as_codes else comparable(x.astype(I64) - grid.offset, grid.scale)
+        x, grid = given.codes(index), grids[index]
+        if grid is None or grid.storage in ("float32", "int32"):
+            return x
+        coarsest = max(each.scale for each in grids if each) if grid.storage == "int16" else None
+        return comparable(x.astype(I64) - grid.offset, grid.scale, coarsest)
 
     return ufunc(*given.aligned(seen(0), seen(1)))
 

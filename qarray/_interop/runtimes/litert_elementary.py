@@ -42,9 +42,11 @@ def elu(x: Array) -> Array:
     return np.where(x < 0, from_c("expm1f", x), x)
 
 
-def comparable(steps: Array, scale: Array) -> Array:
-    """A comparison sees values in 256ths, so nearer ones may be equal."""
-    return _scaled(steps.astype(I64) << 8, scale)
+def comparable(steps: Array, scale: Array, coarsest: Array | None = None) -> Array:
+    """A comparison sees 8-bit values in 256ths, and int16 ones in 8,192ths of the `coarsest` operand's scale."""
+    if coarsest is None:
+        return _scaled(steps.astype(I64) << 8, scale)
+    return _scaled(steps.astype(I64) << 14, scale.astype(F64) / coarsest / 2)
 
 
 def _log(x: Array, out: Side) -> Array:
@@ -120,17 +122,12 @@ def _of_quotient(a: Side, b: Side, out: Side) -> tuple[Array, Array]:
 
 
 def _quotient(a: Expr, b: Expr, multiplier: Expr, shift: Expr) -> Expr:
-    """The dividend is shifted to fill 32 bits, and multiplied by the reciprocal of the divisor's size.
-
-    For a quotient of under two steps, the last shift may pass 31. LiteRT does not guard against that, and the processor
-    then drops the shift's upper bits.
-    """
+    """The dividend is shifted to fill 32 bits, and multiplied by the reciprocal of the divisor's size."""
     a, b = e.select(b < 0, -a, a).to(I64), e.at_least(abs(b), 1).to(I64)
     top, room = _top_bit(b), 31 - _top_bit(e.at_least(abs(a) * 2 - (a < 0).to(I64), 1))
     found = _times(a * (e.constant(1, I64) << room), _reciprocal(b << 30 - top))
     found, shift = _times(found, multiplier.to(I64)), shift.to(I64) + top + room
-    wrapped = (found >> (shift & 31)) + (found > -1).to(I64)
-    return e.select((shift & 32) > 0, wrapped, fixedpoint.shift_half_away(found, shift & 31))
+    return e.select(shift > 31, 0, fixedpoint.shift_half_away(found, shift & 31))
 
 
 def _logarithm(total: Expr) -> Expr:

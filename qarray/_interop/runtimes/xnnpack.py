@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from ..._base.checks import Array
@@ -59,10 +61,15 @@ def _quantized(real: Array, out: Side) -> Array:
     return np.rint(real * (1 / out.scale) + out.offset.astype(F32)) - out.offset
 
 
-def _scaled(x: Side, ratio: Array) -> Array:
-    """By a multiplier in 256ths, with ties up."""
+def _scaled(x: Side, ratio: Array, shift: int = 8) -> Array:
+    """By a multiplier with so many bits after the point, with ties up."""
     require(2**-8 <= abs(ratio) < 2**7, "ratios of scales within 2**-8..128")
-    return (x.steps * int(np.rint(256 * ratio)) + 128) >> 8
+    return (x.steps * int(np.rint(2**shift * ratio)) + (1 << shift - 1)) >> shift
+
+
+def _requantized(x: Side, out: Side) -> Array:
+    ratio = x.scale / out.scale
+    return _scaled(x, ratio, 15 - max(math.frexp(ratio)[1], 0))
 
 
 def _leaky_relu(x: Side, out: Side, slope: Array) -> Array:
@@ -95,7 +102,7 @@ XNNPACK = Runtime(
     "xnnpack",
     {
         "quantize": [by_reciprocal()],
-        "requantize": [by_table(alike(_BOTH, 1), _SHORT, lambda x, out: _scaled(x, x.scale / out.scale))],
+        "requantize": [by_table(alike(_BOTH, 1), "15-bit multiplier, ties up", _requantized)],
         **dict.fromkeys(("conv2d", "conv_transpose2d", "linear"), _PRODUCTS),
         "matmul": [by_ratio("int8 int8 int8", _check_weights)],
         "add": _sums(1),

@@ -175,10 +175,17 @@ def many(net, name):
 
 
 @cases("EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL", "int8 uint8 float32 int32 int64")
-@cases("EQUAL NOT_EQUAL LESS GREATER_EQUAL", "int16")
 def comparison(net, name):
     net.shape = (7, 301)
     return net.add(name, [net.given(net.kind(net.pick(0.1, 4))), net.either(net.kind(net.pick(0.1, 4)))], "bool")
+
+
+@cases("EQUAL NOT_EQUAL LESS GREATER_EQUAL", "int16")
+def comparison_of_near_values(net, name):
+    first, second = net.kind(net.pick(0.1, 4, 1e5)), net.kind(net.pick(0.1, 4, 1e5))
+    a = net.codes(first, (COUNT, 7, 301))
+    b = np.clip(np.rint(a * (first.scale / second.scale)) + net.rng.integers(-2, 3, a.shape), -32768, 32767)
+    return net.add(name, [net.fed(first, a), net.fed(second, b.astype(np.int16))], "bool")
 
 
 @cases("SELECT SELECT_V2", "int8 int16 float32 int32 bool")
