@@ -104,7 +104,7 @@ def sweep(path, seed, *more):
 
 def test_a_sweep_sums_up_the_cases_that_its_seed_draws(tmp_path):
     families = sweep(tmp_path / "all.json", 3)
-    assert len(families) == 8
+    assert len(families) == 9
     for *cases, mean, worst in families.values():
         slowest = min(cases, key=lambda row: row["value"])
         assert mean["value"] == pytest.approx(statistics.geometric_mean(row["value"] for row in cases))

@@ -6,6 +6,7 @@ import pytest
 import qarray as qa
 
 flatbuffers = pytest.importorskip("flatbuffers")
+pytest.importorskip("ai_edge_litert", "2.5")  # whose arithmetic qarray follows
 schema = pytest.importorskip("ai_edge_litert.schema_py_generated")
 litert = pytest.importorskip("ai_edge_litert.interpreter")
 

@@ -6,7 +6,8 @@
 //
 // With WORD_PAIRS, a block of each row and column is then rounded to int16, in the unit that gives it a length of about
 // 2**15, and VNNI multiplies twice as many at once. No sum can overflow, and the error is about 1.3e-5 of the product
-// of the lengths. Should the task's results turn out small beside that, or not finite, it is done again in floats.
+// of the lengths. Should the task's results turn out small beside that, or near the ends of float32's range, it is done
+// again in floats.
 
 #if !defined(HELD_ROWS) && defined(__AVX512F__)
 #define HELD_ROWS 12
@@ -111,7 +112,7 @@ INLINE void multiply(const int height, const REAL *left, const Panel panel, long
 #define EACH_PANEL UNROLL for (int p = 0; p < PANELS; p++)
 
 // The square of a length, which is never so small that squares were lost.
-#define LEAST_SQUARE 0x1p-60f
+#define LEAST_SQUARE 0x1p-120f
 
 INLINE V(float) unit_of(V(float) square) { return SQRT_float(square) * (1.0f / 32700); }
 
@@ -225,7 +226,7 @@ kernel void float_matmul(SLICE, const Sizes s, global const REAL *restrict a, we
         V(float) peak = 0;
         ROLLED for (int j = 0; j < task.columns; j += WIDTH) ROLLED for (int i = 0; i < task.rows; i++)
             EACH_PANEL peak = AT_LEAST(float, ABS_float(totals[j / WIDTH][i][p]), peak);
-        if (256 * greatest(peak * peak) >= squares && squares < INFINITY) break;
+        if (256 * greatest(peak * peak) >= squares && squares > 0x1p-100f && squares < INFINITY) break;
 #endif
     }
     ROLLED for (int i = 0; i < task.rows; i++) {

@@ -451,14 +451,13 @@ def test_types_that_have_no_kernel_are_named_on_loading(host, tmp_path, operator
         loaded(tmp_path, net.finished(net.add(operator, [net.given()] * 2, net.kind(storage=result))))
 
 
-def test_a_rule_gives_the_quotients_that_litert_gets_wrong(host, tmp_path):
+def test_small_quotients(host, tmp_path):
     net, grid, result = Drawn("int8", 0), qa.QType("int8", 0.05), qa.QType("int8", 0.3)
     a, b = np.int8(np.meshgrid(range(-128, 128), range(1, 128)))
     model = loaded(tmp_path, net.finished(net.add("DIV", [net.input(grid, a.shape) for _ in "ab"], result, "Div")))
     exact = np.clip(a / b / 0.3, -128, 127)
-    assert (
-        abs(model(a, b, rounding="half_even").codes - exact).max() < 0.501 and abs(model(a, b).codes - exact).max() > 99
-    )
+    assert abs(model(a, b, rounding="half_even").codes - exact).max() < 0.501
+    assert abs(model(a, b).codes - exact).max() < 0.501
 
 
 def composite(is_endless):

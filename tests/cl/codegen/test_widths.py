@@ -81,7 +81,7 @@ def widest_call(source, flags, features):
         "-xcl",
         "-cl-std=CL1.2",
         "-Xclang",
-        "-cl-ext=+cl_khr_fp64",
+        "-cl-ext=+cl_khr_fp64,+cl_khr_fp16",
         "-S",
         "-emit-llvm",
         "-O0",

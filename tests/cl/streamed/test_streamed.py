@@ -99,7 +99,7 @@ def test_the_largest_exact_sums(nvidia, storage, code):
 
 
 @pytest.mark.parametrize("precision", ["highest", "half"])
-@pytest.mark.parametrize(("rows", "weights"), [(1e30, 1e-25), (1e-30, 1e32), (1e7, 1e7), (1e-12, 1e-12)])
+@pytest.mark.parametrize(("rows", "weights"), [(1e30, 1e-25), (1e-30, 1e32), (1e7, 1e7), (1e-12, 1e-12), (1e-25, 1e-9)])
 def test_nothing_overflows_as_float16_would(opencl, precision, rows, weights):
     """Each row and each column has its own range."""
     rng = np.random.default_rng(0)
