@@ -42,11 +42,11 @@ def shortened(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], lea
     clock, key = writes.clock, [function, settings.current(), *kwargs]
     if not _described((*args, *kwargs.values()) if kwargs else args, OPERANDS.get(function), key, tensors):
         return None
+    shortcut = shortcuts.kept.get(whole := tuple(key))
     if (recorder := recording.recorder.get()) is not None and not (
-        hasattr(recorder, "leaves") and recorder.leaves(function, tensors)
+        hasattr(recorder, "leaves") and recorder.leaves(function, tensors, shortcut)
     ):
         return None
-    shortcut = shortcuts.kept.get(whole := tuple(key))
     found = shortcut and shortcut(*tensors)
     if found is None and learn is not None and shortcuts.is_due(whole):
         found = learn(whole, function, args, kwargs, tensors)

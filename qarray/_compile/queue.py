@@ -34,7 +34,7 @@ from .plans import MOST_SIGNATURES, Plans, Refusal, Thrift
 from .recorder import line
 from .steps import Elementwise, Step, function_of
 
-_MOST_QUEUED = 200
+_MOST_QUEUED, _MOST_LEFT = 200, 1024
 _NEED_NO_VALUE = set(named("where clip round around shape ndim size"))
 _REDUCTIONS = set(named("sum mean var std max amax min amin argmax argmin any all linalg.norm"))
 _serials = itertools.count()
@@ -123,6 +123,7 @@ class Queue:
 
     def __init__(self, pieces: Pieces, splits: list[Split] | None = None) -> None:
         self._pieces, self._splits, self._waiting = pieces, splits, list[weakref.ref[Pending]]()
+        self._left: set[Any] = set()
 
     def during(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._outside = contextvars.copy_context()
@@ -141,9 +142,14 @@ class Queue:
         self.flush(args[0].name if function is evaluate else getattr(function, "__name__", "a compiled function"))
         return self.aside(function, *args, **kwargs)
 
-    def leaves(self, function: Any, tensors: Sequence[Tensor]) -> bool:
-        """Whether a call on arrays that are not queued is as well made at once."""
-        return not (function in UFUNCS or function in _NEED_NO_VALUE) or _are_tiny(tensors)
+    def leaves(self, function: Any, tensors: Sequence[Tensor], shortcut: Any) -> bool:
+        """Whether a call on arrays that are not queued is as well made at once. Its `shortcut` is judged only once."""
+        if shortcut in self._left:
+            return True
+        found = not (function in UFUNCS or function in _NEED_NO_VALUE) or _are_tiny(tensors)
+        if found and shortcut and len(self._left) < _MOST_LEFT:
+            self._left.add(shortcut)
+        return found
 
     def aside(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         token = recording.recorder.set(None)
