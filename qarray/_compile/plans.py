@@ -85,22 +85,24 @@ class Plans:
         return result, trace
 
     def _replayed(self, args: Any, kwargs: Any, insists: bool) -> tuple[tuple[Any, list[Any]], Trace]:
-        while True:
-            trace, call, found = self.prepared(args, kwargs, insists)
-            insists = True  # any further round only finishes what this one began
-            if written := [call.buffers[i] for i in found[0].program.written]:
-                writing.run_queued()
-            if written and (shared := [x for x in owners_of(written) if not x.is_private]):
-                for owner in shared:
-                    owners.own(owner)
-                continue
-            try:
-                result = trace.run(call, *found)
-            except Mispredicted as miss:
-                trace.assume(miss.number, miss.outcome)
-            else:
+        trace = None
+        try:
+            while True:
+                trace, call, found = self.prepared(args, kwargs, insists)
+                insists = True  # any further round only finishes what this one began
+                if written := [call.buffers[i] for i in found[0].program.written]:
+                    writing.run_queued()
+                if written and (shared := [x for x in owners_of(written) if not x.is_private]):
+                    for owner in shared:
+                        owners.own(owner)
+                    continue
+                try:
+                    return trace.run(call, *found), trace
+                except Mispredicted as miss:
+                    trace.assume(miss.number, miss.outcome)
+        finally:
+            if trace is not None:
                 trace.forget_refusals()
-                return result, trace
 
     def prepared(self, args: Any, kwargs: Any, insists: bool) -> tuple[Trace, Call, tuple[Ready, list[Any], list[Any]]]:
         key = None

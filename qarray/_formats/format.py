@@ -238,7 +238,8 @@ def encode(value: Expr, grid: GridForm, rule: str, overflow: str = "saturate", c
 def float_rule(rounding: Any) -> str:
     if isinstance(rounding, str) and rounding in INTEGER_RULES:
         raise ValueError(
-            f"rounding={rounding!r} scales integer accumulators, as in requantize and matmul; "
+            f"rounding={rounding!r} scales integer accumulators, as in requantize, and in matmul of integer QArrays "
+            "with no table, intercept, missing code or signed scale; "
             f"for real values use {', '.join(map(repr, FLOAT_RULES))}"
         )
     return rule_among(FLOAT_RULES, rounding)

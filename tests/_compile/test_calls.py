@@ -42,6 +42,14 @@ def test_what_the_host_made_of_scales_follows_them(device):
         assert_equal(values(found), values(expected))
 
 
+def test_a_call_that_raised_leaves_the_next_one_its_type(device):
+    compiled, x, w = qa.compile(lambda x, w: qa.quantize(x, "uint8") @ w), floats(4, 9), qa.quantize(floats(9, 5))
+    for _ in range(2):
+        assert_equal(compiled(x, w).codes, (qa.quantize(x, "uint8") @ w).codes)
+        with pytest.raises(ValueError, match=r"nan|NaN"):
+            compiled(x * np.nan, w)
+
+
 @pytest.mark.launches_nothing
 def test_shapes_layouts_formats_and_python_values_are_the_signature(host, runs):
     compiled = qa.compile(lambda x, n: x * n, strict=True)

@@ -49,7 +49,7 @@ def method_for(runtime: Runtime, op: str, storages: Sequence[Format | None]) -> 
 
 def _name(storage: Format) -> str:
     is_usual = storage is storage.base and storage.table is None
-    return storage.name if is_usual else f"{storage.name} with a table, intercept or missing code"
+    return storage.name if is_usual else f"{storage.name} with a table, intercept, missing code or signed scale"
 
 
 def _written(signature: Sequence[str | None]) -> str:

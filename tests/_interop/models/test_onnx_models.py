@@ -121,8 +121,10 @@ def test_integer_sums_are_exact_beyond_float32(device, op, offsets, tmp_path):
     np.testing.assert_array_equal(model(x), expected)
 
 
-def test_padding_has_the_offset_that_the_same_call_found(device, tmp_path):
+@pytest.mark.parametrize("lacking", [(), ("direct",)], ids=["directly", "queued"])
+def test_padding_has_the_offset_that_the_same_call_found(opencl, without, lacking, tmp_path):
     """The pool leaves the channels last, so the convolution's kernel makes up the border itself."""
+    without(*lacking)
     b, x = models.Builder(), np.random.default_rng(0).random((2, 16, 12, 12), f32)
     codes, _, offset = b.DynamicQuantizeLinear(b.MaxPool("x", kernel_shape=[2, 2], strides=[2, 2]), outputs=3)
     y = b.ConvInteger(codes, b.rng.integers(64, size=(8, 16, 3, 3), dtype=np.uint8), offset, pads=[1] * 4)
