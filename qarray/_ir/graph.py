@@ -59,12 +59,16 @@ class HostCall:
         self.function, self.buffers = function, [arg.buffer for arg in args if type(arg) is View]
         self.args = tuple(Layout(arg[1:]) if type(arg) is View else arg for arg in args)
         self._readers = [_reader(arg) for arg in args if type(arg) is View]
-        self.remembers, self._name = remembers, token(function, self.args) if remembers else None
+        self._name = token(function, self.args) if remembers else None
+
+    @property
+    def remembers(self) -> bool:
+        return self._name is not None
 
     def run(self, buffers: Sequence[Buffer]) -> tuple[Outcome, list[Buffer]]:
         contents = []
         for buffer in buffers:
-            if buffer.nbytes > REMEMBERED_INPUT or not self.remembers:
+            if buffer.nbytes > REMEMBERED_INPUT or not self._name:
                 return self.answer(buffers)
             contents.append(buffer.content())
         key = (self._name, *contents)
