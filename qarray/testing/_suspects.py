@@ -106,16 +106,14 @@ def _of_any(call: Call, expected: QArray) -> Suspects:
     for name, x in arguments.items():
         if isinstance(x, QArray) and x.qtype.axis is None and x.offset and not Product.takes(call):
             for how, offset in (("left out", 0), ("with the wrong sign", -int(x.offset))):
-                change = lambda x=x, z=offset, key=name: {key: QArray(x.codes, x.scale, z)}  # noqa: E731
-                yield Suspect(f"a wrong offset: that of {name}, {how}", lambda c=change: call(**c()).codes)  # type: ignore[misc]
+                yield Suspect(f"a wrong offset: that of {name}, {how}", partial(_operand_at, call, name, offset))
     if arguments.get("activation") == "relu" and expected.qtype.axis is None:
         yield Suspect("a wrong offset: ReLU at code 0", lambda: np.maximum(call(activation=None).codes, 0))
     if call.function in (add, subtract) and all(isinstance(x, QArray) for x in (call.a, call.b)):
         a, b = (QArray(x.codes, y.scale, x.offset) for x, y in ((call.a, call.b), (call.b, call.a)))
         yield _changed("the operands' multipliers swapped", call, a=a, b=b)
         for name, other in ("ab", "ba"):
-            x, z = arguments[name], arguments[other].offset
-            make = lambda x=x, z=z, key=name: call(**{key: QArray(x.codes, x.scale, z)}).codes  # noqa: E731
+            make = partial(_operand_at, call, name, arguments[other].offset)
             yield Suspect(f"a wrong offset: {name} has that of {other}", make)
 
 
@@ -154,6 +152,11 @@ def _of_channels(call: Call, expected: QArray) -> Suspects:
                 yield Suspect(f"a wrong channel: {how} {what}", partial(scaled, factor), f"{kind} {what}")
         if isinstance(bias, QArray) and bias.shape == each.shape:
             yield Suspect(f"a wrong channel: {how} bias", partial(with_bias, source), f"{kind} bias")
+
+
+def _operand_at(call: Call, name: str, offset: Any) -> Array:
+    x = call._arguments[name]
+    return np.asarray(call(**{name: QArray(x.codes, x.scale, offset)}).codes)
 
 
 def _with_offset(call: Call, expected: QArray, offset: int) -> Array:

@@ -421,21 +421,16 @@ def _resize(
     return x if x.dtype == dtype else x.astype(dtype)
 
 
-def _positions(shape: Any, rank: int) -> list[Any]:
-    """Along each of those leading axes, in shapes of that rank."""
-    return [np.arange(n).reshape(-1, *[1] * (rank - 1 - axis)) for axis, n in enumerate(shape)]
-
-
 def _columns(indices: Any) -> list[Any]:
     return [indices[..., i] for i in range(indices.shape[-1])]
 
 
 def _gather_nd(x: Any, indices: Any, *, batch_dims: int = 0) -> Any:
-    return x[(*_positions(x.shape[:batch_dims], indices.ndim - 1), *_columns(indices))]
+    return x[(*np.indices(indices.shape[:-1], sparse=True)[:batch_dims], *_columns(indices))]
 
 
 def _gather_elements(x: Any, indices: Any, *, axis: int = 0) -> Any:
-    key = _positions(indices.shape, indices.ndim)
+    key = list(np.indices(indices.shape, sparse=True))
     key[axis] = indices
     return x[tuple(key)]
 
