@@ -185,7 +185,7 @@ def comparison_of_near_values(net, name):
     first, second = net.kind(net.pick(0.1, 4, 1e5)), net.kind(net.pick(0.1, 4, 1e5))
     a = net.codes(first, (COUNT, 7, 301))
     b = np.clip(np.rint(a * (first.scale / second.scale)) + net.rng.integers(-2, 3, a.shape), -32768, 32767)
-    return net.add(name, [net.fed(first, a), net.fed(second, b.astype(np.int16))], "bool")
+    return [net.add(name, [net.fed(first, a), net.fed(second, b.astype(np.int16))], "bool"), comparison(net, name)]
 
 
 @cases("SELECT SELECT_V2", "int8 int16 float32 int32 bool")
