@@ -48,9 +48,17 @@ def unpacked(product: FloatProduct) -> Weights | None:
 
 
 def scaled(epilogue: Elementwise, acc: Expr, **units: View | None) -> Elementwise:
-    """The epilogue for a kernel whose sums are still to be multiplied by those."""
+    """The epilogue for a kernel whose sums are still to be multiplied by those, of which the rows' comes first.
+
+    The two factors' units may have a product beyond float32 though the result is not. So the smaller is applied first.
+    """
     given = {name: view for name, view in units.items() if view is not None}
     if not given:
         return epilogue
-    unit = functools.reduce(e.multiply, [e.variable(name, F32) for name in given])
-    return Elementwise(e.substituted(epilogue.exprs, {acc: acc * unit}), epilogue.outputs, {**epilogue.inputs, **given})
+    first, *others = [e.variable(name, F32) for name in given]
+    total = acc * first
+    if others:
+        second = functools.reduce(e.multiply, others)
+        is_less = abs(first) < abs(second)
+        total = acc * e.select(is_less, first, second) * e.select(is_less, second, first)
+    return Elementwise(e.substituted(epilogue.exprs, {acc: total}), epilogue.outputs, {**epilogue.inputs, **given})

@@ -9,7 +9,7 @@
 // An instruction would add up the products of four threads, whose scales differ. So each q gets two of its eight
 // rows to itself, which are zero for the others. Those two SLOTS hold the ROWS, or the two PLANES of float16 whose sum
 // is a float row, in a power of two for each chunk. The rows wait in local memory, a K_BLOCK at a time.
-// If WHOLE, the columns come in fours and the chunks in aligned pairs; with LONG_RUNS a pair also shares its parameters.
+// If WHOLE, the columns come in fours and the chunks in aligned pairs; with LONG_RUNS a pair shares its parameters.
 
 typedef struct { long start, pitch, rows, columns, chunks; } Sizes;  // the first two are in words
 
@@ -149,6 +149,18 @@ INLINE void fetch(Turn *turn, const Sizes s, global const uint *codes, index col
     }
 }
 
+INLINE float row_value(index row, index k, left_PARAMETERS) {
+    V(float) x;
+    left(left_ARGUMENTS, row, k / 4 * 4, 4, &x);
+    return k % 4 == 0 ? x.x : k % 4 == 1 ? x.y : k % 4 == 2 ? x.z : x.w;
+}
+
+INLINE float weight_at(const Sizes s, global const uint *codes, index k, index column, parameters_PARAMETERS) {
+    V(float) scale, offset, intercept;
+    parameters(parameters_ARGUMENTS, k / RUN * RUN, column, 1, &scale, &offset, &intercept);
+    return (raised_code(codes + s.start + column * s.pitch, k, BITS) - offset.x) * scale.x + intercept.x;
+}
+
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void gemv(
     SLICE, const Sizes s, global const uint *restrict codes, left_PARAMETERS, parameters_PARAMETERS,
     epilogue_PARAMETERS) {
@@ -156,7 +168,7 @@ kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void gemv(
     const int me = get_local_id(0), q = me % 4, member = me / 32 % TEAM;
     const index corner = (GROUP_ID * (GROUP / 32 / TEAM) + me / 32 / TEAM) * 16;
     const index column = min(corner + me % 32 / 4 * 2, ((index)s.columns - 1) / 2 * 2);
-    codes += s.start + column * s.pitch;
+    global const uint *line = codes + s.start + column * s.pitch;
     float totals[ROWS][2];
     uint x[16];
     EACH_ROW EACH_COLUMN totals[r][j] = 0;
@@ -166,7 +178,7 @@ kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void gemv(
         Turn turns[AHEAD];
 #define FETCH(i, chunk)   \
     if ((chunk) < chunks) \
-    fetch(turns + i, s, codes, column, first + (chunk) + 2 * q, first + chunks - 1, parameters_ARGUMENTS)
+    fetch(turns + i, s, line, column, first + (chunk) + 2 * q, first + chunks - 1, parameters_ARGUMENTS)
         EACH_TURN FETCH(i, 8 * (member + i * TEAM));
         if (first) barrier(CLK_LOCAL_MEM_FENCE);
         stage_rows(&rows, s, first, chunks, left_ARGUMENTS);
@@ -193,6 +205,9 @@ kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void gemv(
         float4 sums = 0;
         UNROLL for (int i = 0; i < TEAM; i++)
             sums += ((local float4 *)shared)[row * (GROUP / 8) + (me / 32 + i) * 4 + q];
+        if (HAS_INTERCEPT) UNROLL for (int j = 0; j < 4; j++) if (j < count)
+            MEND(LANE(float, sums, j), 32 * s.chunks, row_value(row, k, left_ARGUMENTS),
+                 weight_at(s, codes, k, corner + 4 * q + j, parameters_ARGUMENTS));
         epilogue(epilogue_ARGUMENTS, row, corner + 4 * q, WHOLE ? 4 : count, sums);
     }
 }

@@ -63,7 +63,7 @@ def _lower(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
     ]
     program = writer.program(
         "gemv",
-        ("streamed/gemv.cl",),
+        ("streamed/infinities.cl", "streamed/gemv.cl"),
         tuple(use.function for use in uses),
         GROUP=_GROUP,
         TEAM=team,

@@ -112,7 +112,8 @@ def run(
     lanes = 4 if out.dtype.itemsize >= 4 else 8
     finish = binding.epilogue(lowering.tuning, epilogue, lanes, (acc,), order)
     files = ("codegen/hopper.cl",) * warpgroups + tuple(
-        f"streamed/{name}.cl" for name in ("staging", "weights", "wgmma" if warpgroups else "mma", "streamed")
+        f"streamed/{name}.cl"
+        for name in ("staging", "weights", "wgmma" if warpgroups else "mma", "infinities", "streamed")
     )
     program = writer.program(
         "streamed",

@@ -74,12 +74,45 @@ INLINE bool add_parts(SUM sums[2][ROWS / 2], const Sizes s, const Task task, glo
 #define UNSCALED(x) x
 #endif
 
-INLINE void finish(SUM sums[2][ROWS / 2], const Sizes s, const Task task, local SUM *tile, epilogue_PARAMETERS) {
-    meet();
-    EACH_FOUR UNROLL for (int i = 0; i < 4; i++) {
-        const int row = 2 * r + ME % 4 * 2 + i % 2, column = column_at(ME / 4 * 4 + 2 * m + i / 2);
-        tile[TRANSPOSED ? column * TILE_PITCH + row : row * TILE_PITCH + column] = sums[m][r + i];
+// Where a thread's sums[m][r + i] belongs.
+#define OWN_ROW (2 * r + ME % 4 * 2 + i % 2)
+#define OWN_COLUMN column_at(ME / 4 * 4 + 2 * m + i / 2)
+#define OWN_SUM tile[TRANSPOSED ? OWN_COLUMN * TILE_PITCH + OWN_ROW : OWN_ROW * TILE_PITCH + OWN_COLUMN]
+
+#if HAS_INTERCEPT && !WARPGROUPS
+// Of the first plane, which is the one that may not be finite.
+INLINE float row_value(const Sizes s, const Task task, const Factors f, int row, long k) {
+    global const uint4 *line = f.a + s.a_start + task.matrix * s.a_step + (task.row + row) * s.a_pitch;
+    return BFLOAT ? as_float((uint)((global const ushort *)line)[k] << 16) : vload_half(k, (global const half *)line);
+}
+
+INLINE float weight_at(const Sizes s, const Task task, const Factors f, long k, long column) {
+#define AT_BLOCK(name) \
+    f.name##s[s.name##_start + task.matrix * s.name##_step + column * s.name##_j + k / BLOCK * s.name##_k]
+    const long at = s.start + task.matrix * s.step + (K_CONTIGUOUS ? column * s.pitch + k : k * s.pitch + column);
+    const int code = raised_code(f.codes, at, PACKED_BITS) - (SIGNED << PACKED_BITS - 1);
+    return (code - (HAS_OFFSET ? AT_BLOCK(offset) : 0)) * AT_BLOCK(scale) + AT_BLOCK(intercept);
+}
+
+INLINE void mend(const float sums[2][ROWS / 2], const Sizes s, const Task task, const Factors f, local float *tile) {
+    bool has_nan = false;
+    EACH_FOUR UNROLL for (int i = 0; i < 4; i++) has_nan |= isnan(sums[m][r + i]);
+    if (has_nan) ROLLED for (int n = 0; n < ROWS; n++) {
+        const int m = n / (ROWS / 2), r = n % (ROWS / 2) / 4 * 4, i = n % 4;
+        if (OWN_ROW < task.height && OWN_COLUMN < task.width)
+            MEND(OWN_SUM, s.depth, row_value(s, task, f, OWN_ROW, k),
+                 weight_at(s, task, f, k, task.column + OWN_COLUMN));
     }
+}
+#else
+#define mend(sums, s, task, f, tile)
+#endif
+
+INLINE void finish(SUM sums[2][ROWS / 2], const Sizes s, const Task task, const Factors f, local SUM *tile,
+                   epilogue_PARAMETERS) {
+    meet();
+    EACH_FOUR UNROLL for (int i = 0; i < 4; i++) OWN_SUM = sums[m][r + i];
+    mend(sums, s, task, f, tile);
     meet();
     const int height = TRANSPOSED ? task.width : task.height, width = TRANSPOSED ? task.height : task.width;
     const index top = TRANSPOSED ? task.matrix * s.columns + task.column : task.matrix * s.rows + task.row;
@@ -121,5 +154,5 @@ kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void streamed(
     multiply_task(sums, base, s, task, factors);
     local SUM *tile = (local SUM *)(memory + skipped);
     if (s.parts == 1 || add_parts(sums, s, task, parts, ended, (local uint *)tile))
-        finish(sums, s, task, tile, epilogue_ARGUMENTS);
+        finish(sums, s, task, factors, tile, epilogue_ARGUMENTS);
 }

@@ -78,6 +78,21 @@ def test_an_infinity_does_not_cancel_with_an_intercept(cpu, variant, rows, kind)
         np.testing.assert_array_equal((x @ q)[0], np.inf * w[3])
 
 
+@pytest.mark.parametrize("kind", ["q4_1", "q5_1", "q4_k", "int8_shifted", "uint8_shifted"])
+@pytest.mark.parametrize(("variant", "rows"), [("gemv", 1), ("thin", 1), ("thin", 37)])
+def test_nor_does_one_on_tensor_cores(hopper, variant, rows, kind):
+    rng = np.random.default_rng(0)
+    q, w = weights(rng, ON_TENSOR_CORES[kind], 2304, 131, is_k_contiguous=rows == 1)
+    x = rng.normal(size=(rows, 2304)).astype(F32)
+    for specials in ({1003: np.inf}, {2: -np.inf, 2301: np.inf}, {5: np.inf, 700: np.nan}):
+        y = x.copy()
+        y[-1, list(specials)] = list(specials.values())
+        with qa.options(variant=variant), np.errstate(invalid="ignore"):
+            found, expected = np.asarray(y @ q), (y[:, :, None] * w).sum(1)
+        np.testing.assert_array_equal(found[-1], expected[-1])
+        np.testing.assert_allclose(found[:-1], expected[:-1], atol=1e-5 * abs(x @ w).max())
+
+
 INTEGERS = {name: x for name, x in ON_TENSOR_CORES.items() if "table" not in x and "int" in x["storage"]}
 INTEGERS |= {"int2": {"storage": "int2", "block_size": 64}, "int4": {"storage": "int4"}, "int8": {"storage": "int8"}}
 
