@@ -28,6 +28,7 @@ uint BUILTIN atomic_or(volatile global uint *, uint);
 #define DECLARE_VECTORS(floats, doubles)                               \
     DECLARE_MATH(float##floats) DECLARE_MATH(double##doubles)          \
     float##floats PURE fma(float##floats, float##floats, float##floats); \
+    double##doubles PURE fma(double##doubles, double##doubles, double##doubles); \
     int##floats PURE convert_int##floats##_rte(float##floats);         \
     float##floats BUILTIN vload_half##floats(size_t, const global half *); \
     void BUILTIN vstore_half##floats##_rte(float##floats, size_t, global half *);

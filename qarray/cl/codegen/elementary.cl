@@ -8,17 +8,20 @@
 //     sin(x) = sin(r) or cos(r), with a sign,  r = x - n pi / 2
 //     pow(x, y) = exp2(y log2(x)), with that product in double
 //
-// Anywhere else OWN calls the driver's library, as it does for doubles.
+// Anywhere else OWN calls the driver's library. The functions of doubles are in doubles.cl.
 
 #define OWN(T, f, x) OWN_##T(own_##f, f, x)
 #define OWN_2(T, f, x, y) OWN_2_##T(own_##f, f, x, y)
-#define OWN_double(own, f, x) CALL(double, f, x)
-#define OWN_2_double(own, f, x, y) CALL_2(double, f, x, y)
 
 #if !defined(HAS_POCL) || !defined(HAS_FLOAT64) || !(defined(__FMA__) || defined(__aarch64__))
 #define OWN_float(own, f, x) CALL(float, f, x)
 #define OWN_2_float(own, f, x, y) CALL_2(float, f, x, y)
+#define OWN_double(own, f, x) CALL(double, f, x)
+#define OWN_2_double(own, f, x, y) CALL_2(double, f, x, y)
 #else
+#define HAS_OWN_FUNCTIONS
+#define OWN_double(own, f, x) own##_double(x)
+#define OWN_2_double(own, f, x, y) own##_double(x, y)
 #define OWN_float(own, f, x) own(x)
 #define OWN_2_float(own, f, x, y) own(x, y)
 #define FLOATS(x) SPLAT(float, x)

@@ -48,7 +48,7 @@ _SPECIAL_ACCESS = {
 }
 
 
-_HEADERS = ("target", "builtins", "vector", "library", "elementary", "division", "nvidia", "access")
+_HEADERS = ("target", "builtins", "vector", "library", "elementary", "doubles", "division", "nvidia", "access")
 Call = tuple[Op, DType]
 
 

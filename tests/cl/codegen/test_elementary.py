@@ -1,4 +1,4 @@
-"""The elementary functions over all of float32, beside NumPy's in float64."""
+"""The elementary functions over all of float32 and float64, beside NumPy's in a wider type."""
 
 import math
 
@@ -38,6 +38,48 @@ def test_function(opencl, name):
     is_same = (found == exact.astype(F32)) | (np.isnan(found) & np.isnan(exact))
     assert (abs(found - exact) / np.spacing(abs(exact.astype(F32))) <= MOST[opencl[:3]])[~is_same].all()
     assert (np.signbit(found) == np.signbit(exact))[exact == exact].all()
+
+
+@pytest.mark.parametrize("name", ["power", "cbrt", "expm1", "sinh", "cosh", "log1p", "arctan2"])
+@np.errstate(all="ignore")
+def test_function_of_doubles(opencl, name):
+    rng, function, n = np.random.default_rng(0), getattr(np, name), 20_000
+    special = np.r_[SPECIAL, 5e-324, -1e-310, 1.7e308, 709.7, -710.4, 745, 2.0**52 + 1, 2.0**53 - 1, 2.0**53 + 2]
+    x = np.r_[rng.integers(0, 2**64, n, np.uint64).view(float), rng.normal(size=n), rng.uniform(-750, 750, n)]
+    # The hardest powers are near the ends of the range, of bases whose logarithm is small.
+    bases = np.r_[rng.uniform(0.5, 2, n), 1 + rng.normal(size=n) * 1e-9]
+    given = [
+        np.r_[special.repeat(len(special)), x, x, bases],
+        np.r_[
+            np.tile(special, len(special)),
+            rng.permutation(x),
+            rng.integers(-9, 9, 3 * n),
+            rng.uniform(-745, 709, 2 * n) / np.log(bases),
+        ],
+    ][: function.nin]
+    found, exact = qa.compile(function, strict=True)(*given), function(*[x.astype(np.longdouble) for x in given])
+    is_same = (found == exact.astype(float)) | (np.isnan(found) & np.isnan(exact))
+    assert (abs(found - exact) / np.spacing(abs(exact.astype(float))) <= MOST[opencl[:3]])[~is_same].all()
+    assert (np.signbit(found) == np.signbit(exact))[exact == exact].all()
+
+
+@pytest.mark.parametrize("dtype", [F32, np.float64])
+def test_whole_powers_are_exact(opencl, dtype):
+    if opencl.startswith("gpu"):
+        pytest.skip("a GPU has its driver's pow")
+    pairs = [(x, n) for x in range(-300, 300) for n in range(53) if abs(x**n) < 2 / np.finfo(dtype).eps]
+    found = qa.compile(np.power, strict=True)(*np.array(pairs, dtype).T)
+    assert found.tolist() == [x**n for x, n in pairs]
+
+
+@pytest.mark.parametrize("dtype", [F32, np.float64])
+@np.errstate(all="ignore")
+def test_small_constant_powers(device, dtype):
+    x = np.r_[np.random.default_rng(0).normal(size=999), SPECIAL].astype(dtype)
+    for n in (3, 4.0, 5, 6):
+        found = qa.compile(lambda x, n=n: x**n, strict=True)(x)
+        np.testing.assert_allclose(found, x**n, rtol=3 * np.finfo(dtype).eps)
+        assert found.dtype == dtype and (np.signbit(found) == np.signbit(x**n))[x == x].all()
 
 
 def test_erf(device):
