@@ -127,6 +127,10 @@ def for_program(homes: Iterable[Any]) -> Backend:
     return home if home is NUMPY or (home and not _forked) else _best()
 
 
+def best_cpu() -> Backend | None:
+    return next((named(device) for device in devices() if device.kind == "cpu"), None)
+
+
 def home_of(first: Any, second: Any) -> Any:
     """Where work on arrays of those two homes belongs."""
     return second if first is None or (first is NUMPY and second is not None) else first

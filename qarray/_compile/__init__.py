@@ -20,8 +20,9 @@ from .._formats.qtype import QTypeLike, as_qtype
 from .._ir import recording
 from .._ops.creation import quantize
 from .._options import options
+from . import expressions
 from .explanation import Explanation, Row, Split
-from .plans import MOST_SIGNATURES, Plans, Refusal
+from .plans import LEFT_TO_NUMPY, MOST_SIGNATURES, Plans, Refusal
 from .queue import Pieces, Queue
 from .reach import Unproved, Wrapper
 
@@ -92,6 +93,7 @@ class Compiled(Wrapper):
         self._unproved: set[tuple[type, ...]] = set()
         self._small: set[tuple[Any, ...]] = set()
         self._warned: set[str] = set()
+        self._largest = 0  # of the ndarrays on which its Python has run
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else _Bound(self, instance)
@@ -113,7 +115,7 @@ class Compiled(Wrapper):
         if not self._strict and notices.are_errors_watched():  # kernels do not report floating-point faults
             return self._eagerly(*args, **kwargs)
         try:
-            result, trace = self._plans.run(args, kwargs, self._strict)
+            return self._plans.run(args, kwargs, self._strict)
         except Unproved:
             self._unproved.add((*map(type, args), *map(type, kwargs.values())))
             error = None
@@ -121,10 +123,8 @@ class Compiled(Wrapper):
             if self._strict:
                 raise refusal.error or TypeError(self._described(refusal)) from None
             error = refusal.error and self._described(refusal)
-        else:
-            if trace.is_small and not (self._strict or kwargs) and len(self._small) < MOST_SIGNATURES:
-                self._small |= {_sizes(args)} - {()}
-            return result
+            if refusal.cause is LEFT_TO_NUMPY:
+                return self._left_to_numpy(args, kwargs)
         result = self._queued(args, kwargs)
         if error and error not in self._warned:
             self._warned.add(error)
@@ -141,11 +141,13 @@ class Compiled(Wrapper):
             cause = f"it uses {refusal.cause}" + f", at {refusal.line}" * bool(refusal.line)
         given = rebuilt((args, kwargs), lambda x: copy.copy(x) if isinstance(x, (QArray, np.ndarray)) else x, True)
         splits, ran = list[Split](), collections.Counter[tuple[str, str, str]]()
-        token = tracing.counts.set(ran)
+        token, mark = tracing.counts.set(ran), expressions.explaining.set(splits)
         try:
-            Queue(self._pieces, splits).during(self._eagerly, *given)
+            function = _rewritten(self.__wrapped__)
+            self._during(Queue(self._pieces, splits), function, *given)
         finally:
             tracing.counts.reset(token)
+            expressions.explaining.reset(mark)
         rows = [Row(op, variant, None, []) for op, _, variant in ran.elements()]
         return Explanation(", ".join(sorted({device for _, device, _ in ran})) or "numpy", rows, None, cause, splits)
 
@@ -156,7 +158,24 @@ class Compiled(Wrapper):
         with options(fallback="error") if self._strict else contextlib.nullcontext():
             if notices.are_errors_watched():
                 return self._eagerly(*args, **kwargs)
-            return Queue(self._pieces).during(self._eagerly, args, kwargs)
+            for x in args if self._function else ():
+                if type(x) is np.ndarray and x.size > 2 * self._largest:
+                    self._largest = x.size
+                    self._function.wake()
+            return self._during(Queue(self._pieces), self._function, args, kwargs)
+
+    def _during(self, queue: Queue, function: expressions.Function | None, args: Any, kwargs: Any) -> Any:
+        called = function.instead_of(self.__wrapped__) if function else self.__wrapped__
+        return queue.during(lambda: _rounded(self._qtype, called(*args, **kwargs)))
+
+    @functools.cached_property
+    def _function(self) -> Any:
+        return _rewritten(self.__wrapped__)
+
+    def _left_to_numpy(self, args: Any, kwargs: Any) -> Any:
+        if not kwargs and len(self._small) < MOST_SIGNATURES:
+            self._small |= {_sizes(args)} - {()}
+        return self._eagerly(*args, **kwargs)
 
     def _described(self, refusal: Refusal) -> str:
         file, _, number = refusal.line.rpartition(":")
@@ -172,12 +191,23 @@ def _rounded(qtype: Any, result: Any) -> Any:
     return result if qtype is None else rebuilt(result, leaf)
 
 
+def _rewritten(given: Any) -> expressions.Function | None:
+    function = expressions.function_in(given)
+    return function and expressions.Function(function.__code__, function.__globals__)
+
+
 def _sizes(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """What the time of a call depends on, if it names no device, and has only ndarrays and numbers after any `self`."""
+    """Roughly what a call's time depends on, if it names no device and has only ndarrays and numbers after `self`."""
     owner = [(type(x), id(x)) for x in args[:1] if hasattr(x, "__dict__")]
     if not _SMALL.issuperset(map(type, rest := args[len(owner) :])) or settings.get("device") != "auto":
         return ()
-    return (*owner, *[x.shape if type(x) is np.ndarray else float if type(x) is float else x for x in rest])
+    return (*owner, *map(_rough, rest))
+
+
+def _rough(x: Any) -> Any:
+    if (kind := type(x)) is np.ndarray:
+        return x.itemsize, *map(int.bit_length, x.shape)
+    return x.bit_length() if kind is int else float if kind is float else x
 
 
 class _Bound(Wrapper):

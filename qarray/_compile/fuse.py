@@ -88,7 +88,7 @@ def _run(name: str, steps: tuple[Step, ...], places: tuple[int, ...], operands: 
     if outer is not None:
         return function_of(steps, places)(*operands)
     try:
-        return _plans(name, steps, places).run(operands, {}, True)[0]
+        return _plans(name, steps, places).run(operands, {}, True)
     except Refusal as refusal:
         raise refusal.error or TypeError(f"fuse cannot trace {refusal.cause}") from None
     except Unproved as unproved:

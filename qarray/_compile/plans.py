@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import math
 import traceback
@@ -17,7 +18,10 @@ from .._base import notices, settings
 from .._base.lru import LRU
 from .._engine import owners
 from .._ir import writing
+from .._ir.primitives import Backend
 from .._ir.recording import Untraceable
+from .._reference import HOST
+from .cost import Cost
 from .proof import Proof
 from .reach import Names, Unproved
 from .recorder import Mispredicted
@@ -25,7 +29,8 @@ from .signature import Call
 from .storing import TO_A_CONSTANT, Unprepared
 from .trace import Ready, Trace, owners_of
 
-MOST_SIGNATURES, _MOST_PROOFS = 64, 16
+MOST_SIGNATURES, _MOST_PROOFS, _SMALL_BYTES = 64, 16, 1 << 16
+LEFT_TO_NUMPY = "work that NumPy does sooner"
 
 
 class Refusal(BaseException):
@@ -77,14 +82,14 @@ class Plans:
         self._traces: LRU[Trace | Unprepared | tuple[str, str]] = LRU(MOST_SIGNATURES)
         self._thrift = Thrift()
 
-    def run(self, args: Any, kwargs: Any, insists: bool = False) -> tuple[Any, Trace]:
-        """Unless it `insists`, it refuses what is too new to be worth planning."""
-        (result, assignments), trace = writing.consistently(self._replayed, (args, kwargs, insists), {})
+    def run(self, args: Any, kwargs: Any, insists: bool = False) -> Any:
+        """Unless it `insists`, it refuses what is too new or too small to be worth planning."""
+        result, assignments = writing.consistently(self._replayed, (args, kwargs, insists), {})
         for owner, name, value in assignments:
             object.__setattr__(owner, name, value)
-        return result, trace
+        return result
 
-    def _replayed(self, args: Any, kwargs: Any, insists: bool) -> tuple[tuple[Any, list[Any]], Trace]:
+    def _replayed(self, args: Any, kwargs: Any, insists: bool) -> tuple[Any, list[Any]]:
         trace = None
         try:
             while True:
@@ -97,7 +102,7 @@ class Plans:
                         owners.own(owner)
                     continue
                 try:
-                    return trace.run(call, *found), trace
+                    return trace.run(call, *found)
                 except Mispredicted as miss:
                     trace.assume(miss.number, miss.outcome)
         finally:
@@ -112,15 +117,21 @@ class Plans:
             key = (tuple(call.key), proof, backend, settings.current())
             if (trace := self._traces.get(key)) is None:
                 self._afford(key, insists)
-                self._traces.put(key, trace := self._traced(call, proof, backend), 1)
+                self._traces.put(key, trace := self._traced(call, proof, backend, insists), 1)
                 self._thrift.charge(len(trace.tape))
             elif type(trace) is Trace:
                 self._thrift.earn()
+                if trace.backend is None or (trace.cost and trace.cost.is_small):  # which `explain` may have placed
+                    if (place := self._placed(call, trace.cost, insists)) is None:
+                        raise Refusal(LEFT_TO_NUMPY)
+                    trace.backend = place
             key = None  # it has its entry, and what follows depends on this call's values
             if isinstance(trace, tuple):
                 raise Refusal(*trace)
             if isinstance(trace, Unprepared):
                 raise Unprepared(trace.argument, trace.storage)
+            if trace.backend is None:
+                raise Refusal(LEFT_TO_NUMPY)
             if (found := trace.prepared(call)) is None:
                 self._afford((trace, *[x for x in call.numbers if isinstance(x, np.integer)]), insists)
                 trace.replay(call)
@@ -142,14 +153,15 @@ class Plans:
                 self._traces.put(key, (cause, self._line(error)), 1)
             raise Refusal(cause, self._line(error), error if isinstance(error, Exception) else None) from None
 
-    def _traced(self, call: Call, proof: Proof, backend: Any) -> Trace:
+    def _traced(self, call: Call, proof: Proof, backend: Any, insists: bool) -> Trace:
         """What a function makes for itself is a constant, which it may look at, unless traced values go into that."""
+        placed = functools.partial(self._placed, call, insists=insists)
         try:
-            return Trace(call, proof, self._finish, backend, self._op, makes=False)
+            return Trace(call, proof, self._finish, backend, placed, self._op, makes=False)
         except Untraceable as refusal:
             if str(refusal) not in (IN_AN_NDARRAY, TO_A_CONSTANT):
                 raise
-        return Trace(call, proof, self._finish, backend, self._op, makes=True)
+        return Trace(call, proof, self._finish, backend, placed, self._op, makes=True)
 
     def _taken_apart(self, args: Any, kwargs: Any) -> tuple[Call, Proof]:
         """The whole call, with what the function captures."""
@@ -167,7 +179,21 @@ class Plans:
         call.close()
         return call, proof
 
-    def _backend(self, call: Call) -> Any:
+    def _backend(self, call: Call) -> Backend:
+        """The one to trace for. Small ndarrays may never need a driver to be started."""
+        if call.tensors or self._op or settings.get("device") != "auto":
+            return self._usual(call)
+        return self._usual(call) if sum([x.nbytes for x in call.ndarrays]) > _SMALL_BYTES else HOST
+
+    def _placed(self, call: Call, cost: Cost | None, insists: bool) -> Backend | None:
+        """None leaves the work to NumPy."""
+        if cost is None or self._op or settings.get("device") != "auto":
+            return self._usual(call)
+        if insists:
+            return cost.backend() or self._usual(call)
+        return None if cost.is_small else cost.backend()
+
+    def _usual(self, call: Call) -> Backend:
         if not self._op:
             return _devices.for_program({tensor.codes[0].home for tensor in call.tensors})
         size = math.prod(map(max, itertools.zip_longest(*[x.shape[::-1] for x in call.arrays], fillvalue=1)))

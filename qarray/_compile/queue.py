@@ -112,7 +112,7 @@ class Pieces:
             self._plans.put(key, plans := Plans(function_of(steps, places), op=self._name), 1)
         try:
             if plans is not None:
-                return plans.run(operands, {})[0]
+                return plans.run(operands, {})
         except Refusal:
             pass
         return function_of(steps, places)(*operands)
@@ -125,12 +125,12 @@ class Queue:
         self._pieces, self._splits, self._waiting = pieces, splits, list[weakref.ref[Pending]]()
         self._left: set[Any] = set()
 
-    def during(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def during(self, call: Callable[[], Any]) -> Any:
         self._outside = contextvars.copy_context()
         try:
             recording.recorder.set(self)
             self._inside: contextvars.Context | None = contextvars.copy_context()
-            return function(*args, **kwargs)
+            return call()
         finally:
             self._inside = None
             recording.recorder.set(None)

@@ -112,7 +112,7 @@ class Call:
                 self.kinds.append(x)
             else:
                 raise Unproved(
-                    f"an object of type {kind.__name__}" + f" and dtype {getattr(x, 'dtype', '')}" * (kind in NDARRAYS)
+                    f"an object of type {kind.__name__}" + (f" and dtype {x.dtype}" if kind in NDARRAYS else "")
                 )
 
     def close(self) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import functools
 import threading
-import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +23,7 @@ from .._ir.primitives import Backend
 from .._ir.recording import StandIn, Untraceable
 from .._ir.view import View
 from . import access, lengths, makers, signature, storing
+from .cost import Cost, cost_of
 from .numbers import Number, SymbolicScalars
 from .program import Program
 from .proof import Proof
@@ -33,8 +33,6 @@ from .state import Assignment, Watch
 from .value import AbstractValue, Tracer
 
 MOST_PROGRAMS = 64
-# NumPy takes about as long for so many bytes as for a call, and for so many calls as qarray for one replay.
-_BYTES_IN_A_STEP, _STEPS_IN_A_REPLAY = 20_000, 20
 Recorder.applied, Recorder.write, Recorder.target_of = lengths.applied, storing.write, storing.target_of
 
 
@@ -61,13 +59,23 @@ class Ready(NamedTuple):
 
 
 class Trace:
-    """It `is_small` if NumPy would do all its work sooner than one replay takes."""
+    """It has no `backend`, and so no program, while its work is left to NumPy."""
 
     def __init__(
-        self, call: Call, proof: Proof, finish: Callable[[Any], Any], backend: Backend, op: str, makes: bool
+        self,
+        call: Call,
+        proof: Proof,
+        finish: Callable[[Any], Any],
+        backend: Backend,
+        placed: Callable[[Cost | None], Backend | None],
+        op: str,
+        makes: bool,
     ) -> None:
-        """An `op` names every launch. If it `makes`, the arrays that the function asks NumPy for are traced too."""
-        self._backend, self._scalars, self._op = backend, SymbolicScalars(call.numbers), op
+        """It is traced for `backend`, and then runs where it is `placed`.
+
+        An `op` names every launch. If it `makes`, the arrays that the function asks NumPy for are traced too.
+        """
+        self._scalars, self._op = SymbolicScalars(call.numbers), op
         self._assumed: dict[int, Outcome] = {}
         recorder = Recorder(backend, self._scalars, call.buffers, {})
         self._arguments = [Tracer(recorder, item) for item in call.items(backend.home)]
@@ -91,14 +99,12 @@ class Trace:
         self._families: dict[tuple[int, ...], Any] = {}
         self._programs: collections.OrderedDict[Any, list[Ready]] = collections.OrderedDict()
         self._lock = threading.Lock()
-        program = self._add(recorder, lambda value: value._item)
-        nbytes = program.explanation.peak_bytes + sum(x.nbytes for x in call.ndarrays)
-        is_plain = not call.tensors and all(
-            entry.function.__module__[:6] != "qarray"
-            for entry in self.tape
-            if isinstance(entry.function, types.FunctionType)
-        )
-        self.is_small = is_plain and len(self.tape) * (1 + nbytes / _BYTES_IN_A_STEP) < _STEPS_IN_A_REPLAY
+        self.cost = cost_of(self.tape, call)
+        self.backend = placed(self.cost)
+        if self.backend is backend:
+            self._add(recorder, lambda value: value._item)
+        elif self.backend is not None:
+            self._replay(call)
         recorder.release()
 
     def _kept(self, x: Any) -> Any:
@@ -130,8 +136,9 @@ class Trace:
 
     def _replay(self, call: Call) -> None:
         self._scalars.values = self._scalars.evaluated(call.numbers)
-        recorder = Recorder(self._backend, self._scalars, call.buffers, self._assumed)
-        items = dict(zip(map(id, self._arguments), call.items(self._backend.home)))
+        assert self.backend is not None
+        recorder = Recorder(self.backend, self._scalars, call.buffers, self._assumed)
+        items = dict(zip(map(id, self._arguments), call.items(self.backend.home)))
         for entry in self.tape:
             old, new = list[Any](), list[Any]()
             mapped(old.append, entry.result)
@@ -148,7 +155,7 @@ class Trace:
                         )
         self._add(recorder, lambda value: items[id(value)])
 
-    def _add(self, recorder: Recorder, item_of: Callable[[Tracer], AbstractValue]) -> Program:
+    def _add(self, recorder: Recorder, item_of: Callable[[Tracer], AbstractValue]) -> None:
         own = {id(value): i for i, value in enumerate(self._arguments)}
         entry = Entry(None, tuple(self._results.values()), {}, self._options, "", None)
         items, tensors, roots = zip(*found) if (found := recorder.played(entry, item_of, _finished)) else ((), (), ())
@@ -177,7 +184,6 @@ class Trace:
         alike[:] = [Ready(program, outputs), *alike[:3]]
         if len(self._programs) > MOST_PROGRAMS:
             self._programs.popitem(last=False)
-        return program
 
     def assume(self, number: int, outcome: Outcome) -> None:
         self._assumed = {i: x for i, x in self._assumed.items() if i < number} | {number: outcome}
@@ -199,8 +205,8 @@ class Trace:
         finally:
             for shared in [buffer for buffer in call.buffers if type(buffer) is SharedBuffer]:
                 shared.give_back()
-            if memory and getattr(self._backend, "shares_host", False):
-                self._backend.synchronize()  # the user may change an ndarray as soon as the call returns
+            if memory and self.backend and getattr(self.backend, "shares_host", False):
+                self.backend.synchronize()  # the user may change an ndarray as soon as the call returns
         for place in program.written:
             if place in memory:
                 _write_back(call, place, memory[place])

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -77,7 +77,7 @@ def of_ufunc(ufunc: np.ufunc, inputs: Sequence[Any]) -> Any:
     if types[0].kind == "f":
         if ufunc is np.power and type(inputs[1]) in (int, float) and inputs[1] in (3, 4, 5, 6):
             count = int(inputs[1])  # so few products round no more than `pow` may, and are much quicker
-            return computed(name, lambda x: math.prod([x] * (count - 1), start=x), inputs[:1], [types[0], result])
+            return computed(name, lambda x: reduce(e.multiply, [x] * count), inputs[:1], [types[0], result])
         operation, inputs = operations.for_ufunc(ufunc, tuple(inputs))
         return computed(name, operation.formula, inputs, [*types[: len(inputs)], result])
     divisor = inputs[1] if ufunc in (np.floor_divide, np.remainder) else 1

@@ -1,0 +1,73 @@
+"""What NumPy's own run of a tape would cost, and so where a plan for it repays."""
+
+from __future__ import annotations
+
+import math
+import operator
+import types
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import _devices
+from .._array.handlers import named
+from .._ir.primitives import Backend
+from .recorder import Entry, mapped
+from .signature import Call
+from .value import Tracer
+
+# In the bytes that NumPy passes over in the same time: one of its calls, making a view, and a replay.
+_CALL, _VIEW, _REPLAY = 40_000, 10_000, 2_500_000
+# How much longer NumPy takes over each byte in its slow functions, and how much longer a GPU's bus does.
+_SLOW_FACTOR, _BUS_FACTOR = 8, 32
+_SLOW = {*named("where sin cos remainder fmod floor_divide hypot logaddexp std var cumsum sort argsort")}
+_PRODUCTS = {*named("matmul dot vdot inner tensordot einsum vecdot matvec vecmat linalg.matmul linalg.multi_dot")}
+_INDEXING = {operator.getitem, operator.setitem, np.take}
+
+
+class Cost(NamedTuple):
+    """`work` is in bytes, as above. `steps` are the calls that make more than a view."""
+
+    work: int
+    steps: int
+    has_products: bool
+    given_bytes: int
+
+    @property
+    def is_small(self) -> bool:
+        return self.work < _REPLAY
+
+    def backend(self) -> Backend | None:
+        """Where the plan runs under `"auto"`, if any device would do it sooner than NumPy."""
+        best = _devices.for_program(())
+        if best.device.kind == "gpu" and not self.has_products and self.work < _BUS_FACTOR * self.given_bytes:
+            return _devices.best_cpu()
+        return None if best.device == "numpy" else best
+
+
+def cost_of(tape: Sequence[Entry], call: Call) -> Cost | None:
+    """None if it has quantized work, which only qarray can do."""
+    functions = {entry.function for entry in tape}
+    if call.tensors or any(type(x) is types.FunctionType and x.__module__.startswith("qarray") for x in functions):
+        return None
+    work = steps = 0
+    for entry in tape:
+        operands, results = _arrays((entry.args, entry.kwargs)), _arrays(entry.result)
+        if not isinstance(entry.function, np.ufunc) and results and _buffers(results) <= _buffers(operands):
+            work += _VIEW
+            continue
+        passed = [*operands[entry.function in _INDEXING :], *results]
+        nbytes = max([math.prod(x.shape) * x.dtype.itemsize for x in passed], default=0)
+        work, steps = work + _CALL + nbytes * (_SLOW_FACTOR if entry.function in _SLOW else 1), steps + 1
+    return Cost(work, steps, not _PRODUCTS.isdisjoint(functions), sum(x.nbytes for x in call.ndarrays))
+
+
+def _arrays(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    mapped(found.append, tree)
+    return [x._item for x in found if type(x) is Tracer]
+
+
+def _buffers(items: list[Any]) -> set[Any]:
+    return {x.tensor.codes.buffer for x in items}
