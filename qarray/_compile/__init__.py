@@ -22,7 +22,7 @@ from .._ops.creation import quantize
 from .._options import options
 from . import expressions
 from .explanation import Explanation, Row, Split
-from .plans import LEFT_TO_NUMPY, MOST_SIGNATURES, Plans, Refusal
+from .plans import MOST_SIGNATURES, TOO_SMALL, Plans, Refusal
 from .queue import Pieces, Queue
 from .reach import Unproved, Wrapper
 
@@ -123,7 +123,7 @@ class Compiled(Wrapper):
             if self._strict:
                 raise refusal.error or TypeError(self._described(refusal)) from None
             error = refusal.error and self._described(refusal)
-            if refusal.cause is LEFT_TO_NUMPY:
+            if refusal.cause is TOO_SMALL:
                 return self._left_to_numpy(args, kwargs)
         result = self._queued(args, kwargs)
         if error and error not in self._warned:

@@ -21,29 +21,31 @@ from .value import Tracer
 _CALL, _VIEW, _REPLAY = 40_000, 10_000, 2_500_000
 # How much longer NumPy takes over each byte in its slow functions, and how much longer a GPU's bus does.
 _SLOW_FACTOR, _BUS_FACTOR = 8, 32
+# BLAS multiplies and adds so many terms while NumPy passes over one element.
+_TERMS_IN_AN_ELEMENT = 12
 _SLOW = {*named("where sin cos remainder fmod floor_divide hypot logaddexp std var cumsum sort argsort")}
-_PRODUCTS = {*named("matmul dot vdot inner tensordot einsum vecdot matvec vecmat linalg.matmul linalg.multi_dot")}
+_PRODUCTS = {*named("matmul dot vdot inner tensordot vecdot matvec vecmat linalg.matmul linalg.multi_dot")}
 _INDEXING = {operator.getitem, operator.setitem, np.take}
 
 
 class Cost(NamedTuple):
-    """`work` is in bytes, as above. `steps` are the calls that make more than a view."""
+    """The work of the `products`, and all other `work`, in bytes as above. `steps` make more than a view."""
 
     work: int
+    products: int
     steps: int
-    has_products: bool
     given_bytes: int
 
     @property
     def is_small(self) -> bool:
-        return self.work < _REPLAY
+        return self.work + self.products < _REPLAY
 
     def backend(self) -> Backend | None:
-        """Where the plan runs under `"auto"`, if any device would do it sooner than NumPy."""
+        """Where the plan runs under `"auto"`, if any device would do it sooner than NumPy. No CPU's beats BLAS."""
         best = _devices.for_program(())
-        if best.device.kind == "gpu" and not self.has_products and self.work < _BUS_FACTOR * self.given_bytes:
-            return _devices.best_cpu()
-        return None if best.device == "numpy" else best
+        if best.device.kind == "gpu" and self.work + self.products > _BUS_FACTOR * self.given_bytes:
+            return best
+        return _devices.best_cpu() if self.products < self.work else None
 
 
 def cost_of(tape: Sequence[Entry], call: Call) -> Cost | None:
@@ -51,7 +53,7 @@ def cost_of(tape: Sequence[Entry], call: Call) -> Cost | None:
     functions = {entry.function for entry in tape}
     if call.tensors or any(type(x) is types.FunctionType and x.__module__.startswith("qarray") for x in functions):
         return None
-    work = steps = 0
+    work = products = steps = 0
     for entry in tape:
         operands, results = _arrays((entry.args, entry.kwargs)), _arrays(entry.result)
         if not isinstance(entry.function, np.ufunc) and results and _buffers(results) <= _buffers(operands):
@@ -59,8 +61,14 @@ def cost_of(tape: Sequence[Entry], call: Call) -> Cost | None:
             continue
         passed = [*operands[entry.function in _INDEXING :], *results]
         nbytes = max([math.prod(x.shape) * x.dtype.itemsize for x in passed], default=0)
-        work, steps = work + _CALL + nbytes * (_SLOW_FACTOR if entry.function in _SLOW else 1), steps + 1
-    return Cost(work, steps, not _PRODUCTS.isdisjoint(functions), sum(x.nbytes for x in call.ndarrays))
+        if entry.function in _PRODUCTS:
+            # In a product of matrices, each of the three sizes is in two of the three arrays.
+            terms = math.isqrt(math.prod(math.prod(x.shape) for x in passed[-3:]))
+            products += max(nbytes, terms * passed[-1].dtype.itemsize // _TERMS_IN_AN_ELEMENT)
+        else:
+            work += nbytes * (_SLOW_FACTOR if entry.function in _SLOW else 1)
+        work, steps = work + _CALL, steps + 1
+    return Cost(work, products, steps, sum(x.nbytes for x in call.ndarrays))
 
 
 def _arrays(tree: Any) -> list[Any]:

@@ -21,7 +21,7 @@ from .._ir.primitives import Backend
 from .._reference import HOST
 from .cost import Cost
 from .explanation import Split
-from .plans import LEFT_TO_NUMPY, Plans, Refusal
+from .plans import TOO_SMALL, Plans, Refusal
 from .reach import Unproved
 from .rewriting import rewritten
 from .signature import Call
@@ -142,13 +142,14 @@ class _Plans(Plans):
 
     def _backend(self, call: Call) -> Backend:
         if call.tensors or not any([x.nbytes >= _LEAST_BYTES for x in call.ndarrays]):
-            raise Refusal(LEFT_TO_NUMPY)
+            raise Refusal(TOO_SMALL)
         return HOST
 
     def _placed(self, call: Call, cost: Cost | None, insists: bool) -> Backend | None:
-        """One step, or a product, is no quicker here than in NumPy. A GPU's bus would cost more than it saved."""
-        device = settings.get("device")
-        if cost is None or cost.is_small or cost.steps < 2 or cost.has_products or device.startswith(("gpu", "numpy")):
+        """One step, or a large product, is no quicker here than in NumPy, and a GPU's bus costs more than it saves."""
+        if (device := settings.get("device")).startswith(("gpu", "numpy")):
+            return None
+        if cost is None or cost.is_small or cost.steps < 2 or cost.products > cost.work:
             return None
         self._work += cost.work
         self.is_waiting = self._work < _WORK_FIRST and explaining.get() is None

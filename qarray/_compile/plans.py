@@ -8,7 +8,7 @@ import itertools
 import math
 import traceback
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -30,7 +30,7 @@ from .storing import TO_A_CONSTANT, Unprepared
 from .trace import Ready, Trace, owners_of
 
 MOST_SIGNATURES, _MOST_PROOFS, _SMALL_BYTES = 64, 16, 1 << 16
-LEFT_TO_NUMPY = "work that NumPy does sooner"
+TOO_SMALL = "too little work to repay a replay"
 
 
 class Refusal(BaseException):
@@ -38,6 +38,10 @@ class Refusal(BaseException):
 
     def __init__(self, cause: str, line: str = "", error: Exception | None = None) -> None:
         self.cause, self.line, self.error = cause, line, error
+
+
+def _left_to_numpy(trace: Trace) -> NoReturn:
+    raise Refusal(TOO_SMALL if trace.cost and trace.cost.is_small else "work that NumPy does as quickly")
 
 
 class Thrift:
@@ -80,7 +84,7 @@ class Plans:
         self._proofs: LRU[Proof] = LRU(_MOST_PROOFS)
         # For each signature: its trace, what its arguments need first, or why it has none.
         self._traces: LRU[Trace | Unprepared | tuple[str, str]] = LRU(MOST_SIGNATURES)
-        self._thrift = Thrift()
+        self._thrift, self._has_insisted = Thrift(), False
 
     def run(self, args: Any, kwargs: Any, insists: bool = False) -> Any:
         """Unless it `insists`, it refuses what is too new or too small to be worth planning."""
@@ -121,17 +125,15 @@ class Plans:
                 self._thrift.charge(len(trace.tape))
             elif type(trace) is Trace:
                 self._thrift.earn()
-                if trace.backend is None or (trace.cost and trace.cost.is_small):  # which `explain` may have placed
-                    if (place := self._placed(call, trace.cost, insists)) is None:
-                        raise Refusal(LEFT_TO_NUMPY)
-                    trace.backend = place
+                if trace.backend is None or (trace.cost and self._has_insisted):
+                    trace.backend = self._placed(call, trace.cost, insists) or _left_to_numpy(trace)
             key = None  # it has its entry, and what follows depends on this call's values
             if isinstance(trace, tuple):
                 raise Refusal(*trace)
             if isinstance(trace, Unprepared):
                 raise Unprepared(trace.argument, trace.storage)
             if trace.backend is None:
-                raise Refusal(LEFT_TO_NUMPY)
+                _left_to_numpy(trace)
             if (found := trace.prepared(call)) is None:
                 self._afford((trace, *[x for x in call.numbers if isinstance(x, np.integer)]), insists)
                 trace.replay(call)
@@ -160,6 +162,9 @@ class Plans:
             return Trace(call, proof, self._finish, backend, placed, self._op, makes=False)
         except Untraceable as refusal:
             if str(refusal) not in (IN_AN_NDARRAY, TO_A_CONSTANT):
+                raise
+        except ValueError as error:  # NumPy's, when one element of an ndarray is assigned to
+            if not isinstance(error.__cause__, Untraceable):
                 raise
         return Trace(call, proof, self._finish, backend, placed, self._op, makes=True)
 
@@ -190,6 +195,7 @@ class Plans:
         if cost is None or self._op or settings.get("device") != "auto":
             return self._usual(call)
         if insists:
+            self._has_insisted = True
             return cost.backend() or self._usual(call)
         return None if cost.is_small else cost.backend()
 
