@@ -17,7 +17,7 @@ from .._array import QArray, lifted, wrap
 from .._base.checks import Shape
 from .._engine import results
 from .._engine.grid import Grid
-from .._engine.job import Formula, values
+from .._engine.job import Formula, plain, values
 from .._engine.tensor import Tensor
 from .._formats.table import FLOAT32
 from .._ir import expr as e
@@ -145,6 +145,20 @@ def filled_beyond(recorder: Recorder, x: AbstractValue, axes: Sequence[int], fil
     return AbstractValue(
         wrap(Tensor(found, Grid.unit(FLOAT32)) if x.is_quantized else Tensor.plain(found)), lengths=x.lengths
     )
+
+
+def zeroed_beyond(recorder: Recorder, x: AbstractValue, axis: int) -> AbstractValue:
+    """`filled_beyond` with zeros, which stay codes if one scale serves the whole axis."""
+    tensor = materialized(recorder, x)._tensor
+    if not tensor.format.is_affine or axis in tensor.varying or results.unrounded(tensor) is not tensor:
+        return filled_beyond(recorder, x, [axis], 0)
+    within, codes, grid = inside(recorder, x.shape, x.lengths, [axis]), plain(tensor.codes), tensor.grid
+    assert within is not None
+    masked = codes.then(
+        e.select(within.expr, codes.expr, grid.form("zero").offset), {**within.inputs, **grid.inputs("zero", x.shape)}
+    )
+    found = Tensor(recorder.job("mask").compute(masked, tensor.codes.dtype), grid)
+    return AbstractValue(wrap(found, False), lengths=x.lengths)
 
 
 def materialized(recorder: Recorder, x: AbstractValue) -> QArray:

@@ -17,7 +17,10 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from .. import nn
 from .._array.handlers import named, parameters_of
 from .._base import settings
+from .._engine import rules
+from .._engine.tensor import Tensor
 from .._ir.expr import I64
+from .._ir.fixedpoint import INT32_MAX
 from .._ops import creation
 from .._ops.elementwise import evaluate
 from .._ops.matmul import matmul
@@ -162,12 +165,20 @@ def _multiplied(recorder: Recorder, function: Any, args: Args, kwargs: Options) 
     depths = [x.each_length[axis] for x, axis in zip((a, b), axes)]
     outer = [*a.each_length[-2:-1], *(b.each_length[-1:] if b.ndim > 1 else ())]
     lengths = tidy([*[None] * (max(a.ndim, b.ndim, 2) - 2), *outer])
-    if depths[0] is not depths[1]:
+    depth = min(x.shape[axis] for x, axis in zip((a, b), axes))
+    if depths[0] is not depths[1] or _is_exact_only_at(recorder, [a.tensor, b.tensor], depths[0], depth):
         a, b = (access.fixed(recorder, x, [axis]) for x, axis in zip((a, b), axes))
     elif depths[0] is not None:
-        depth = min(x.shape[axis] for x, axis in zip((a, b), axes))
-        a, b = (access.filled_beyond(recorder, access.cut(x, axis, depth), [axis], 0) for x, axis in zip((a, b), axes))
+        a, b = (access.zeroed_beyond(recorder, access.cut(x, axis, depth), axis) for x, axis in zip((a, b), axes))
     return called(recorder, function, (a, b), {})._replace(lengths=lengths)
+
+
+def _is_exact_only_at(recorder: Recorder, factors: Sequence[Tensor], length: Number | None, bucket: int) -> bool:
+    """Whether int32 holds the sums of that many terms, but not those of the whole bucket."""
+    if length is None or not all(x.format.is_affine for x in factors):
+        return False
+    longest = INT32_MAX // rules.most_of_sums(factors, 1)
+    return bucket > longest and recorder.holds(operator.le, length, longest)
 
 
 @_rule(nn.softmax)

@@ -104,9 +104,10 @@ def product_scale(a: Array, b: Array) -> tuple[Array | None]:
     return (None if _if_normal(abs(found)) is None else found,)
 
 
-def hold_product(a: Array, b: Array) -> tuple[bool]:
-    """Whether float32 holds the product of any scale of `a` with any of `b`."""
-    return (not (a.size and b.size) or _if_normal(np.array([a.min() * b.min(), a.max() * b.max()])) is not None,)
+def hold_product(a: Array, b: Array) -> tuple[Array | None]:
+    """A factor of 1, if float32 holds the product of any scale of `a` with any of `b`."""
+    holds = not (a.size and b.size) or _if_normal(np.array([a.min() * b.min(), a.max() * b.max()])) is not None
+    return (np.ones((), np.float32) if holds else None,)
 
 
 def sum_scale(a: Array, b: Array, a_reach: int, b_reach: int) -> tuple[Array | None]:
@@ -205,4 +206,4 @@ def _if_normal(scale: Array) -> Array | None:
 
 
 # These give parameters. A compiled function may make them among its launches, on values that it has computed.
-OF_SCALES = (by_number, magnitude, product_scale, sum_scale, accumulators)
+OF_SCALES = (by_number, magnitude, product_scale, hold_product, sum_scale, accumulators)

@@ -31,8 +31,12 @@ def is_exact(a: Tensor, b: Tensor) -> bool:
     return is_plain and product.is_exact(a, b) and rules.most_of_sums(factors, a.shape[-1]) <= INT32_MAX
 
 
-def best(job: Job, a: Tensor, b: Tensor, mask: View | None, indices: View, largest: bool, exact: bool) -> Tensor:
-    """Of `a @ b`, for factors of one rank. It fills `indices`, and gives their values: if `exact`, as accumulators."""
+def best(job: Job, a: Tensor, b: Tensor, mask: View | None, indices: View, largest: bool, unit: View | None) -> Tensor:
+    """Of `a @ b`, for factors of one rank. It fills `indices`, and gives their values.
+
+    Those are accumulators if there is a `unit`, from `decisions.hold_product`. Using it makes a compiled call check it.
+    """
+    exact = unit is not None
     (*batch, rows, k), columns, last = indices.shape, b.shape[-1], indices.ndim - 1
     grid = rules.of_product([a, b]) or rules.floating([])
     if exact:
@@ -63,7 +67,7 @@ def best(job: Job, a: Tensor, b: Tensor, mask: View | None, indices: View, large
             known = {"key": keys.sliced(*place), "left": View.of(left, I64)}
             job.store(ranking.picked(part, position, known), held.sliced(*place))
         _finish(job, keys, held, indices.sliced(last - 1, top, bottom), codes.sliced(last - 1, top, bottom))
-    return Tensor(codes, _grid_of_sums(job, a.grid.scale, b.grid.scale, indices) if exact else grid)
+    return Tensor(codes, grid if unit is None else _grid_of_sums(job, a.grid.scale, b.grid.scale, unit, indices))
 
 
 def _from_signs(job: Job, a: Tensor, b: Tensor, mask: View | None, indices: View, found: View, largest: bool) -> bool:
@@ -125,10 +129,11 @@ def _finish(job: Job, keys: View, held: View, indices: View, codes: View) -> Non
     job.map(job.op, Elementwise(exprs, (indices, codes), known))
 
 
-def _grid_of_sums(job: Job, a_scale: View, b_scale: View, indices: View) -> Grid:
+def _grid_of_sums(job: Job, a_scale: View, b_scale: View, unit: View, indices: View) -> Grid:
     right = plain(b_scale, "b_scale")
     if b_scale.shape[-1:] > (1,):
         right = ranking.picked(b_scale, e.variable("index", I64), {"index": indices})
     shape = checks.broadcast(a=a_scale.shape, b=right.shape)
-    scale = job.compute(right.then(e.variable("a_scale", F32) * right.expr, {"a_scale": a_scale})._replace(shape=shape))
+    both = e.variable("a_scale", F32) * right.expr * e.variable("unit", F32)
+    scale = job.compute(right.then(both, {"a_scale": a_scale, "unit": unit})._replace(shape=shape))
     return Grid(INT32, scale, None).changed(lambda view: view, tuple(int(n != 1) for n in shape))

@@ -132,11 +132,10 @@ def matmul_topk(
     job = Job.on("topk", [left, right], product.work(full, left.shape[-1]))
     indices = job.allocate((*full[:-1], k), I64)
 
-    def best(is_exact: bool) -> Tensor:
-        return planned(_best, left, right, allowed, indices, bool(largest), is_exact, job.backend)
-
-    is_exact = search.is_exact(left, right) and graph.can_read(left.grid.scale, right.grid.scale)
-    found = best(is_exact and graph.on_host(decisions.hold_product, left.grid.scale, right.grid.scale)[0])
+    unit, scales = None, (left.grid.scale, right.grid.scale)
+    if search.is_exact(left, right) and graph.can_decide(*scales):
+        (unit,) = graph.on_host(decisions.hold_product, *scales)
+    found = planned(_best, left, right, allowed, indices, bool(largest), unit, job.backend)
     if is_vector:
         found = found.indexed([*map(range, full[:-2]), 0, range(k)])
     return TopK(delivered(found), delivered(Tensor.plain(indices.reshape(found.shape))))
@@ -184,8 +183,8 @@ def _scores(a: Any, vectors: Any, candidates: Any) -> Any:
     return np.concatenate(found).reshape(candidates.shape)
 
 
-def _best(a: Tensor, b: Tensor, mask: View | None, indices: View, largest: bool, exact: bool, backend: Any) -> Tensor:
-    return search.best(Job("topk", backend), a, b, mask, indices, largest, exact)
+def _best(a: Tensor, b: Tensor, mask: View | None, indices: View, largest: bool, unit: Any, backend: Any) -> Tensor:
+    return search.best(Job("topk", backend), a, b, mask, indices, largest, unit)
 
 
 def _mask(where: Any, shape: tuple[int, ...], k: int) -> View:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from conftest import OPENCL
-from truth import F32, assert_equal, saturates, values
+from truth import F32, assert_equal, saturates, steps, values
 
 import qarray as qa
 from qarray import _devices
@@ -122,6 +122,31 @@ def test_a_prefix_costs_its_length(device):
         assert_equal(doubled, x[:n] * 2)
         close(mean, x[:n].astype(float).mean(), 1e-4)
         assert compiled.explain(x, np.int64(n)).peak_bytes < 8 * n + 512
+
+
+@pytest.mark.parametrize(("storage", "axis"), [("int8", None), ("uint8", None), ("uint4", None), ("int8", 1)])
+def test_a_product_over_a_prefix_keeps_its_exact_sums(device, storage, axis):
+    """They pass 2**24. Of uint8, int32 holds the sums of 33,000 terms, but not those of their bucket."""
+    x = np.random.default_rng(0).uniform(-0.1, 1, (40_000, 3)).astype(F32)
+    a, b = qa.quantize(x, storage), qa.quantize(x[:, ::-1], storage, axis=axis)
+    compiled = qa.compile(lambda n: a[:n].T @ b[:n], strict=True)
+    for n in (5, 3001, 4000, 33_000):
+        found = compiled(np.int64(n))
+        assert found.qtype == (a[:n].T @ b[:n]).qtype
+        assert_equal(found.codes, steps(a[:n]).T @ steps(b[:n]))
+
+
+def test_a_search_with_queries_quantized_inside_keeps_its_exact_sums(device):
+    def search(x, index):
+        return qa.matmul_topk(qa.quantize(x, axis=0), index, 3)
+
+    x, compiled = np.random.default_rng(0).normal(size=(5, 64)).astype(F32), qa.compile(search, strict=True)
+    index = qa.quantize(np.random.default_rng(1).normal(size=(64, 99)) * 1e-20, axis=1)
+    for gain, storage in ((1, "int32"), (1e-15, "float32"), (2, "int32")):
+        found, expected = compiled(x * F32(gain), index), search(x * F32(gain), index)
+        assert found.values.qtype.storage == expected.values.qtype.storage == storage
+        assert_equal(found.indices, expected.indices)
+        assert_equal(np.asarray(found.values), np.asarray(expected.values))
 
 
 def test_slices_clip_and_wrap_as_numpy_does(host, runs):
