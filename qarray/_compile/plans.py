@@ -28,6 +28,7 @@ from .recorder import Mispredicted
 from .signature import Call
 from .storing import TO_A_CONSTANT, Unprepared
 from .trace import Ready, Trace, owners_of
+from .uploads import Uploads
 
 MOST_SIGNATURES, _MOST_PROOFS, _SMALL_BYTES = 64, 16, 1 << 16
 TOO_SMALL = "too little work to repay a replay"
@@ -84,7 +85,7 @@ class Plans:
         self._proofs: LRU[Proof] = LRU(_MOST_PROOFS)
         # For each signature: its trace, what its arguments need first, or why it has none.
         self._traces: LRU[Trace | Unprepared | tuple[str, str]] = LRU(MOST_SIGNATURES)
-        self._thrift, self._has_insisted = Thrift(), False
+        self._thrift, self._uploads, self._has_insisted = Thrift(), Uploads(), False
 
     def run(self, args: Any, kwargs: Any, insists: bool = False) -> Any:
         """Unless it `insists`, it refuses what is too new or too small to be worth planning."""
@@ -105,6 +106,8 @@ class Plans:
                     for owner in shared:
                         owners.own(owner)
                     continue
+                if call.spans and trace.backend and trace.backend.device.kind == "gpu":
+                    self._uploads.put_in(found[1], call, {*found[0].program.written, *found[0].program.kept})
                 try:
                     return trace.run(call, *found)
                 except Mispredicted as miss:

@@ -192,7 +192,7 @@ def test_single_steps_and_products_stay_numpys():
     def function(x):
         return float(x[0, 0]), np.exp(x), x @ x + 1
 
-    assert not launched(lambda: qa.compile(function)(drawn(n=(40, 40))))[1]
+    assert not launched(lambda: qa.compile(function)(drawn(n=(300, 300))))[1]
 
 
 def test_explain_lists_them():

@@ -149,6 +149,26 @@ def test_a_search_with_queries_quantized_inside_keeps_its_exact_sums(device):
         assert_equal(np.asarray(found.values), np.asarray(expected.values))
 
 
+def test_small_ndarrays_are_read_anew_on_every_call(device):
+    """A GPU keeps its copies of those that have not changed."""
+
+    def step(bias, total):
+        total += bias
+        return w * bias + total, bias[1:]
+
+    compiled, w = qa.compile(step, strict=True), qa.quantize(np.ones(3), "float32")
+    bias, total = F32([1, 2, 3]), np.zeros(3, F32)
+    scaled, sums = qa.compile(lambda bias: w * bias, strict=True), np.zeros(3, F32)
+    for change in (0, 0, 5, 0, -5, 0):
+        bias[1] += change
+        sums += bias
+        found, view = compiled(bias, total)
+        assert_equal(found, bias + sums)
+        assert_equal(scaled(bias), bias)
+        assert_equal(total, sums)
+        assert np.shares_memory(view, bias)
+
+
 def test_slices_clip_and_wrap_as_numpy_does(host, runs):
     def function(x, i, j):
         x[i:j] += 1

@@ -67,7 +67,7 @@ def test_function_of_doubles(opencl, name):
 def test_whole_powers_are_exact(opencl, dtype):
     if opencl.startswith("gpu"):
         pytest.skip("a GPU has its driver's pow")
-    pairs = [(x, n) for x in range(-300, 300) for n in range(53) if abs(x**n) < 2 / np.finfo(dtype).eps]
+    pairs = [(x, n) for x in range(-300, 300) for n in range(53) if abs(x**n) < 2 ** (np.finfo(dtype).nmant + 1)]
     found = qa.compile(np.power, strict=True)(*np.array(pairs, dtype).T)
     assert found.tolist() == [x**n for x, n in pairs]
 
