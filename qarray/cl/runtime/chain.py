@@ -82,13 +82,15 @@ class Queued(Chain):
         links = [x._replace(kernel=cl.Kernel(x.kernel.program, x.kernel.function_name)) for x in links]
         super().__init__(links)
         self._table: list[Any] = [None] * len(self._entries)
-        self._users: list[list[tuple[Any, int, Any, list[int]]]] = [[] for _ in self._table]
+        # For each entry: how to set the arguments that have it, their entries, and the bytes that follow those.
+        self._users: list[list[tuple[Callable[[Any], Any], tuple[int, ...], Any]]] = [[] for _ in self._table]
         for link in links:
             for position, arg in enumerate(link.args):
+                put = _setter(link.kernel, position, arg)
                 if not (entries := self.entries(link, arg)):
-                    link.kernel.set_arg(position, arg.rest if type(arg) is Struct else arg)
+                    put(arg.rest if type(arg) is Struct else arg)
                 for entry in entries:
-                    self._users[entry].append((link.kernel, position, getattr(arg, "rest", None), entries))
+                    self._users[entry].append((put, tuple(entries), getattr(arg, "rest", None)))
         self.launches = [_launch(queue, link) for link in links]
 
     def bind(self, handles: list[Any], numbers: list[bytes]) -> list[Any]:
@@ -96,9 +98,9 @@ class Queued(Chain):
         table = [*[handle.memory for handle in handles], *numbers]
         now = [*map(weakref.ref, handles), *numbers]  # an address could come to mean other memory
         before, self._table = self._table, [None] * len(now)
-        for entry in itertools.compress(itertools.count(), map(operator.is_not, now, before)):
-            for kernel, position, rest, entries in self._users[entry]:
-                kernel.set_arg(position, table[entry] if rest is None else b"".join([table[i] for i in entries]) + rest)
+        changed = itertools.compress(self._users, map(operator.is_not, now, before))
+        for put, entries, rest in set(itertools.chain.from_iterable(changed)):
+            put(table[entries[0]] if rest is None else b"".join([table[i] for i in entries]) + rest)
         self._table = now
         return table
 
@@ -110,8 +112,17 @@ class Enqueue(NamedTuple):
     usual: Callable[[], Any]
 
 
+def _setter(kernel: Any, position: int, arg: Any) -> Callable[[Any], Any]:
+    """pyopencl takes bytes only after trying other types, which lasts longer than a launch."""
+    usual, function = functools.partial(kernel.set_arg, position), _loader_function("clSetKernelArg")
+    if function is None or type(arg) not in (Struct, bytes):
+        return usual
+    handle = ctypes.c_void_p(kernel.int_ptr)
+    return lambda value: function(handle, position, ctypes.c_size_t(len(value)), value) and usual(value)
+
+
 def _launch(queue: Any, link: Link) -> Enqueue:
-    group, function = link.work.group, _enqueue_function()
+    group, function = link.work.group, _loader_function("clEnqueueNDRangeKernel")
     items = link.work.groups * group
     usual = functools.partial(cl.enqueue_nd_range_kernel, queue, link.kernel, (items,), (group,))
     if function is None:
@@ -122,9 +133,9 @@ def _launch(queue: Any, link: Link) -> Enqueue:
 
 
 @functools.cache
-def _enqueue_function() -> Any:
+def _loader_function(name: str) -> Any:
     """In the very loader that pyopencl uses, where the system finds a library's symbols through what links to it."""
     try:
-        return ctypes.CDLL(cl._cl.__file__).clEnqueueNDRangeKernel
+        return getattr(ctypes.CDLL(cl._cl.__file__), name)
     except (AttributeError, OSError):
         return None
