@@ -26,8 +26,10 @@ from .reach import Unproved
 from .rewriting import rewritten
 from .signature import Call
 
-# Smaller arrays are not worth a trace, even if they broadcast. A kernel is compiled once NumPy has done so much work.
+# Smaller arrays are not worth a trace, even if they broadcast. An expression is NumPy's for so much work at first.
 _LEAST_BYTES, _WORK_FIRST = 2048, 1 << 28
+# The work that NumPy does while a kernel is compiled, and about how many steps make a kernel.
+_KERNEL_WORK, _KERNEL_STEPS = 1 << 32, 8
 _MOST_DEPTH, _MOST_CALLEES = 4, 8
 # How many answers are True and False in turn: the first two, the fourth, the eighth and so on are True.
 _RUNS = (2, *itertools.chain.from_iterable((2**i - 1, 1) for i in range(1, 62)))
@@ -40,12 +42,28 @@ def _ever_rarer() -> Callable[[], bool]:
     return itertools.chain.from_iterable(map(itertools.repeat, itertools.cycle((True, False)), _RUNS)).__next__
 
 
+class Budget:
+    """After the first two kernels, compiling may take only as long as NumPy has spent on what waits to be fused."""
+
+    def __init__(self) -> None:
+        self._work = 2 * _KERNEL_WORK
+
+    def earn(self, cost: Cost) -> None:
+        self._work += cost.work
+
+    def buys(self, cost: Cost) -> bool:
+        if has_some := self._work > 0:
+            self._work -= _KERNEL_WORK * min(1 + cost.steps // _KERNEL_STEPS, 8)  # a long loop repeats its kernels
+        return has_some
+
+
 class Function:
     """The rewritten form of a function's code. It is used ever more rarely, unless one of its expressions repays."""
 
     def __init__(self, code: types.CodeType, scope: dict[str, Any], caller: Expression | None = None) -> None:
         self.scope, self.caller = scope, caller
         self.depth: int = caller.function.depth + 1 if caller else 0
+        self.budget: Budget = caller.function.budget if caller else Budget()
         self._original, self._expressions = code, list[Expression]()
         self._is_due, self._has_slept, self._code = _ever_rarer(), False, None
         if found := rewritten(code, code.co_filename):
@@ -86,7 +104,7 @@ class Expression:
     """It `is_due` to be tried, and if it is outermost it `is_awake` for that or for the expressions inside it."""
 
     def __init__(self, body: Callable[..., Any], function: Function, outer: Expression | None) -> None:
-        self.function, self._outer, self._plans = function, outer, _Plans(body)
+        self.function, self._outer, self._plans = function, outer, _Plans(body, function.budget)
         self._line = f"{body.__code__.co_filename}:{body.__code__.co_firstlineno}"
         self._callees: dict[types.CodeType, Function] = {}
         self.is_due, self.is_awake = _ever_rarer(), _ever_rarer()
@@ -138,7 +156,9 @@ class Expression:
 class _Plans(Plans):
     """It `is_waiting` if it has just refused what would repay, had that recurred enough."""
 
-    is_waiting, _work = False, 0
+    def __init__(self, body: Callable[..., Any], budget: Budget) -> None:
+        super().__init__(body)
+        self.is_waiting, self._budget, self._work, self._is_bought = False, budget, 0, False
 
     def _backend(self, call: Call) -> Backend:
         if call.tensors or not any([x.nbytes >= _LEAST_BYTES for x in call.ndarrays]):
@@ -152,5 +172,7 @@ class _Plans(Plans):
         if cost is None or cost.is_small or cost.steps < 2 or cost.products > cost.work:
             return None
         self._work += cost.work
-        self.is_waiting = self._work < _WORK_FIRST and explaining.get() is None
+        self._budget.earn(cost)
+        self._is_bought = self._is_bought or (self._work >= _WORK_FIRST and self._budget.buys(cost))
+        self.is_waiting = not self._is_bought and explaining.get() is None
         return None if self.is_waiting else _devices.best_cpu() if device == "auto" else _devices.named(device)

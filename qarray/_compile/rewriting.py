@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 _FEATURES = sum(getattr(__future__, name).compiler_flag for name in ("annotations", "barry_as_FLUFL"))
 _STEPS = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.Call)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-_SCOPES = (*_DEFINITIONS, ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _BOUND_TO_THE_FRAME = (ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Await)
 
 
@@ -41,7 +41,13 @@ class Rewritten(NamedTuple):
     def with_expressions(self, expressions: list[Any]) -> types.CodeType:
         """One for each of the sources."""
         marks = {_mark(i): x for i, x in enumerate(expressions)}
-        return self.code.replace(co_consts=tuple(marks.get(x, x) if type(x) is str else x for x in self.code.co_consts))
+
+        def filled(x: Any) -> Any:
+            if type(x) is types.CodeType:
+                return x.replace(co_consts=tuple(map(filled, x.co_consts)))
+            return marks.get(x, x) if type(x) is str else x
+
+        return filled(self.code)
 
 
 def _mark(number: int) -> str:
@@ -121,11 +127,16 @@ class _Rewriter(ast.NodeTransformer):
         self.sources: list[Source] = []
 
     def visit(self, node: Any) -> Any:
-        if isinstance(node, _SCOPES):
+        if isinstance(node, (*_DEFINITIONS, ast.Lambda)):
+            return node
+        if isinstance(node, _COMPREHENSIONS):
+            around = self._locals
+            self._locals = around | {x.id for loop in node.generators for x in _names(loop.target)}
+            node, self._locals = self.generic_visit(node), around
             return node
         if not _may_repay(node):
             return self.generic_visit(node)
-        names = sorted({x.id for x in ast.walk(node) if type(x) is ast.Name} & self._locals)
+        names = sorted({x.id for x in _names(node)} & self._locals)
         outer, number, original = self._outer, len(self.sources), copy.deepcopy(node)
         function = ast.Expression(_filled(f"lambda {', '.join(names)}: _hole_0_", node, original))
         (code,) = (x for x in compile(function, self._code.co_filename, "eval").co_consts if type(x) is types.CodeType)
@@ -138,6 +149,10 @@ class _Rewriter(ast.NodeTransformer):
         values = "".join(f"{name}, " for name in names)
         either = f"({mark}.is_due() and {mark}.fused(lambda: ({values})) or (_hole_0_,))[0]"
         return _filled(either + f" if {mark}.is_awake() else _hole_1_" * (outer is None), node, node, original)
+
+
+def _names(node: ast.AST) -> list[ast.Name]:
+    return [x for x in ast.walk(node) if isinstance(x, ast.Name)]
 
 
 def _may_repay(node: ast.AST) -> bool:

@@ -38,7 +38,7 @@ class Operation:
         return evaluate((self.formula(*variables),), {f"x{i}": x for i, x in enumerate(args)})[0]
 
 
-_floor, _fmod = e.library(np.floor, "floor"), e.library(np.fmod, "fmod")
+_floor, _fmod = e.library(np.floor, "floor"), Op("fmod", np.fmod, "FMOD({T}, {0}, {1})", built_in="fmod")
 _copysign = e.library(np.copysign, "copysign")
 _exp2, _log1p = e.library(np.exp2, "exp2"), e.library(np.log1p, "log1p")
 

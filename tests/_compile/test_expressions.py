@@ -19,6 +19,7 @@ GAIN = 2.0
 @pytest.fixture(autouse=True)
 def at_once(monkeypatch):
     monkeypatch.setattr(expressions, "_WORK_FIRST", 0)
+    monkeypatch.setattr(expressions, "_KERNEL_WORK", 0)
     monkeypatch.setattr(cost, "_REPLAY", 0)
 
 
@@ -82,6 +83,11 @@ def with_a_closure(x):
     return inner(x), inner(x + 1), total
 
 
+def with_a_comprehension(x):
+    GAIN = 3.0  # noqa: F841
+    return np.array([np.fft.rfft(x * GAIN + 1) for x in (x, x + 1) for GAIN in (1.0, 5.0)])
+
+
 def with_odd_syntax(x):
     match len(x) > 3:
         case -1 + 2j:
@@ -93,7 +99,15 @@ def with_odd_syntax(x):
 
 @pytest.mark.parametrize(
     ("function", "least"),
-    [(relax, 6), (spectrum, 1), (noisy, 1), (with_helpers, 2), (with_a_closure, 2), (with_odd_syntax, 3)],
+    [
+        (relax, 6),
+        (spectrum, 1),
+        (noisy, 1),
+        (with_helpers, 2),
+        (with_a_closure, 2),
+        (with_a_comprehension, 4),
+        (with_odd_syntax, 3),
+    ],
 )
 def test_it_gives_the_eager_result_from_fused_kernels(function, least):
     compiled = qa.compile(function)
@@ -186,6 +200,19 @@ def test_only_work_that_is_large_and_recurs_waits_for_a_kernel(monkeypatch):
     assert not any(launched(lambda: compiled(small))[1] for _ in range(300))
     counts = [launched(lambda: compiled(large))[1] for _ in range(10)]
     assert counts == sorted(counts) and (counts[0], counts[-1]) == (0, 1)
+
+
+def test_a_short_run_waits_for_few_kernels(monkeypatch):
+    def function(x):
+        float(x[0])
+        return x * 2 + 1, x * 3 - 1, x / 4 + 1, x / 5 - 1, x * x + x, x * x - x
+
+    monkeypatch.undo()
+    compiled, x = qa.compile(function), drawn(n=1 << 20)
+    counts = [launched(lambda: compiled(x))[1] for _ in range(25)]
+    assert counts[-1] == 3
+    monkeypatch.setattr(compiled._function.budget, "_work", 1 << 40)
+    assert launched(lambda: compiled(x))[1] == 6
 
 
 def test_single_steps_and_products_stay_numpys():

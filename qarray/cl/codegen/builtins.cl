@@ -24,7 +24,7 @@ uint BUILTIN atomic_or(volatile global uint *, uint);
     T PURE exp(T), PURE exp2(T), PURE expm1(T), PURE log(T), PURE log2(T), PURE log10(T), PURE log1p(T);   \
     T PURE sin(T), PURE cos(T), PURE tan(T), PURE sinh(T), PURE cosh(T), PURE tanh(T);                     \
     T PURE asin(T), PURE acos(T), PURE atan(T), PURE asinh(T), PURE acosh(T), PURE atanh(T);               \
-    T PURE atan2(T, T), PURE hypot(T, T), PURE pow(T, T), PURE fmod(T, T), PURE copysign(T, T);
+    T PURE atan2(T, T), PURE hypot(T, T), PURE pow(T, T), PURE copysign(T, T);
 #define DECLARE_VECTORS(floats, doubles)                               \
     DECLARE_MATH(float##floats) DECLARE_MATH(double##doubles)          \
     float##floats PURE fma(float##floats, float##floats, float##floats); \

@@ -187,13 +187,6 @@ INLINE V(float) own_cbrt(V(float) x) {
     return (size > 0) & (size < INFINITY) ? WITH_SIGN_OF(x, root) : x;
 }
 
-INLINE bool is_any(V(int) truths) {
-    V(char) bytes = CONVERT(char, truths);
-    int any = 0;
-    UNROLL for (int i = 0; i < LANES / 4; i++) any |= LANE(int, bytes, i);
-    return any != 0;
-}
-
 // Of what is left after `n` quarter turns. Three floats hold enough of pi / 2 for angles up to 2^13, and only larger
 // ones go to the library: beside such an angle, PoCL 3.1 gets a tiny one wrong.
 INLINE void sine_and_cosine(V(float) x, V(int) *n, V(float) *sine, V(float) *cosine) {

@@ -116,6 +116,15 @@ UNALIGNED(double)
 #define ABS_float(x) AS(float, AS(int, x) & 0x7fffffff)
 #define ABS_double(x) AS(double, AS(long, x) & 0x7fffffffffffffffL)
 
+#ifdef HAS_POCL
+INLINE bool is_any(V(int) truths) {
+    V(char) bytes = CONVERT(char, truths);
+    int any = 0;
+    UNROLL for (int i = 0; i < LANES / 4; i++) any |= LANE(int, bytes, i);
+    return any != 0;
+}
+#endif
+
 // The entry of the table that the low four bits of each lane name.
 INLINE V(float) picked(const float16 table, const V(int) i) {
 #if defined(HAS_AVX2) && defined(__AVX512F__) && LANES == 16

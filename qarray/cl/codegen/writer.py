@@ -48,7 +48,18 @@ _SPECIAL_ACCESS = {
 }
 
 
-_HEADERS = ("target", "builtins", "vector", "library", "elementary", "doubles", "division", "nvidia", "access")
+_HEADERS = (
+    "target",
+    "builtins",
+    "vector",
+    "library",
+    "elementary",
+    "doubles",
+    "remainder",
+    "division",
+    "nvidia",
+    "access",
+)
 Call = tuple[Op, DType]
 
 

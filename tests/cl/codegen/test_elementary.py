@@ -63,6 +63,18 @@ def test_function_of_doubles(opencl, name):
     assert (np.signbit(found) == np.signbit(exact))[exact == exact].all()
 
 
+@pytest.mark.parametrize("name", ["fmod", "remainder", "floor_divide"])
+@pytest.mark.parametrize("dtype", [F32, np.float64])
+@np.errstate(all="ignore")
+def test_remainders_beside_values_that_are_not_finite(opencl, name, dtype):
+    rng, function, limits = np.random.default_rng(0), getattr(np, name), np.finfo(dtype)
+    x, y = rng.normal(0, 99, (2, 200_000)).astype(dtype)
+    for operand in (x, y):
+        operand[rng.integers(0, len(x), 9999)] = rng.choice([*SPECIAL, limits.max, limits.smallest_subnormal], 9999)
+    x[:9999], y[:9999] = rng.integers(0, 256, (2, 9999 * x.itemsize), np.uint8).view(dtype)
+    np.testing.assert_array_equal(qa.compile(function, strict=True)(x, y), function(x, y))
+
+
 @pytest.mark.parametrize("dtype", [F32, np.float64])
 def test_whole_powers_are_exact(opencl, dtype):
     if opencl.startswith("gpu"):
