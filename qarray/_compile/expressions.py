@@ -29,7 +29,7 @@ from .signature import Call
 # Smaller arrays are not worth a trace, even if they broadcast. An expression is NumPy's for so much work at first.
 _LEAST_BYTES, _WORK_FIRST = 2048, 1 << 28
 # The work that NumPy does while a kernel is compiled, and about how many steps make a kernel.
-_KERNEL_WORK, _KERNEL_STEPS = 1 << 32, 8
+_KERNEL_WORK, _KERNEL_STEPS = 1 << 31, 8
 _MOST_DEPTH, _MOST_CALLEES = 4, 8
 # How many answers are True and False in turn: the first two, the fourth, the eighth and so on are True.
 _RUNS = (2, *itertools.chain.from_iterable((2**i - 1, 1) for i in range(1, 62)))
@@ -43,10 +43,10 @@ def _ever_rarer() -> Callable[[], bool]:
 
 
 class Budget:
-    """After the first two kernels, compiling may take only as long as NumPy has spent on what waits to be fused."""
+    """After the first few kernels, compiling may take only as long as NumPy has spent on what waits to be fused."""
 
     def __init__(self) -> None:
-        self._work = 2 * _KERNEL_WORK
+        self._work = 3 * _KERNEL_WORK
 
     def earn(self, cost: Cost) -> None:
         self._work += cost.work
@@ -104,7 +104,7 @@ class Expression:
     """It `is_due` to be tried, and if it is outermost it `is_awake` for that or for the expressions inside it."""
 
     def __init__(self, body: Callable[..., Any], function: Function, outer: Expression | None) -> None:
-        self.function, self._outer, self._plans = function, outer, _Plans(body, function.budget)
+        self.function, self._outer, self._body, self._plans = function, outer, body, _Plans(body, function.budget)
         self._line = f"{body.__code__.co_filename}:{body.__code__.co_firstlineno}"
         self._callees: dict[types.CodeType, Function] = {}
         self.is_due, self.is_awake = _ever_rarer(), _ever_rarer()
@@ -138,19 +138,23 @@ class Expression:
         if notices.are_errors_watched() or any([issubclass(type(x), QArray) for x in values]):
             return None
         token, began = recording.recorder.set(None), time.perf_counter()
-        self._plans.is_waiting, found = False, None
+        self._plans.is_waiting = False
         try:
-            found = (self._plans.run(values, {}),)
+            found = self._plans.run(values, {})
+            is_replayed = True
         except (Refusal, Unproved):
             if not self._plans.is_waiting:
                 return None
+            is_replayed = False
         finally:
             recording.recorder.reset(token)
-        if found and (splits := explaining.get()) is not None:
-            splits.append(Split(self._line, "the end of an expression on ndarrays", time.perf_counter() - began))
         self.is_due = _ever_rarer()
         self.keep_awake()
-        return found
+        if not is_replayed:  # the expressions inside it need not be tried meanwhile
+            return (self._body(*values),)
+        if (splits := explaining.get()) is not None:
+            splits.append(Split(self._line, "the end of an expression on ndarrays", time.perf_counter() - began))
+        return (found,)
 
 
 class _Plans(Plans):

@@ -209,8 +209,8 @@ def test_a_short_run_waits_for_few_kernels(monkeypatch):
 
     monkeypatch.undo()
     compiled, x = qa.compile(function), drawn(n=1 << 20)
-    counts = [launched(lambda: compiled(x))[1] for _ in range(25)]
-    assert counts[-1] == 3
+    counts = [launched(lambda: compiled(x))[1] for _ in range(20)]
+    assert counts[-1] == 4
     monkeypatch.setattr(compiled._function.budget, "_work", 1 << 40)
     assert launched(lambda: compiled(x))[1] == 6
 
