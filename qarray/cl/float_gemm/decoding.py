@@ -46,7 +46,10 @@ def panels(lowering: Lowering, chosen: Choice, op: str, gemm: Any) -> None:
     defines = {"TILE_ROWS": tile.rows, "TILE_COLUMNS": tile.columns, "CODES_CACHE": 1}
     readers = [_reader("weights", product.b, product, cut)]
     files, name = ("float_gemm/cpu.cl", "float_gemm/panels.cl"), chosen.variant.name
-    defines["WORD_PAIRS"] = int(name == "int16")
+    defines["WORD_PAIRS"], defines["ONE_PANEL"] = int(name == "int16"), int(cut.columns <= cpu.LANES)
+    *_, pitch, step = cut.left.strides
+    # Rows that are half pages apart would crowd into two sets of the first cache.
+    defines["IN_PLACE"] = int(name == "panels" and step == 1 and pitch * cut.left.dtype.itemsize % 2048 > 0)
     kernel = cpu.Kernel(name, ("gemm/vnni.cl",) * (name == "int16") + files, [cut.left.buffer], readers, (2, 4))
     cpu.launch(lowering, op, gemm, cut, kernel, K_CONTIGUOUS=int(_is_k_contiguous(product)), **defines)
 
@@ -58,6 +61,11 @@ def suits_gemv(gemm: Any) -> bool:
 
 def may_round(gemm: Any) -> bool:
     return bool(gemm.product.is_half and gemm.product.b.dtype == e.F32)
+
+
+def repays_rounding(gemm: Any) -> bool:
+    """Rounding a row takes longer than multiplying it by a few columns."""
+    return bool(gemm.product.columns > 2 * cpu.LANES)
 
 
 def _codes(product: FloatProduct) -> View:

@@ -2,6 +2,7 @@
 //
 // For each K_BLOCK, the task's rows are copied into `left`, and a SLAB of columns at a time is dequantized
 // into panels [k][PANELS vectors]. A microkernel then keeps HELD_ROWS x PANELS vectors of sums in registers.
+// Rows that lie well are read IN_PLACE instead. With ONE_PANEL a single vector holds all the columns.
 // Each K block is summed by itself, which keeps the rounding error of a long sum small.
 //
 // With WORD_PAIRS, a block of each row and column is then rounded to int16, in the unit that gives it a length of about
@@ -14,7 +15,7 @@
 #elif !defined(HELD_ROWS)
 #define HELD_ROWS 6
 #endif
-#define PANELS (HELD_ROWS / 6)
+#define PANELS (ONE_PANEL ? 1 : HELD_ROWS / 6)
 #define THIRD (HELD_ROWS / 3)
 #define WIDTH (PANELS * LANES)
 #define K_BLOCK 256
@@ -96,14 +97,32 @@ INLINE void dequantize(weights_PARAMETERS, const Task task, index first, int len
 #endif
 }
 
+#if IN_PLACE
+typedef struct { global const REAL *first; long pitch; int last; } Rows;  // those past the last repeat it
+#else
+typedef const REAL *Rows;
+#endif
+
 // `height` is a constant wherever this is inlined.
-INLINE void multiply(const int height, const REAL *left, const Panel panel, long length, bool adds,
+INLINE void multiply(const int height, const Rows left, const Panel panel, long length, bool adds,
                      V(REAL) (*totals)[PANELS]) {
     #pragma OPENCL FP_CONTRACT ON
     V(REAL) sums[HELD_ROWS][PANELS];
-#define EACH_SUM UNROLL for (int r = 0; r < HELD_ROWS; r++) UNROLL for (int p = 0; p < PANELS; p++) if (r < height)
+#define EACH_ROW UNROLL for (int r = 0; r < HELD_ROWS; r++) if (r < height)
+#define EACH_SUM EACH_ROW UNROLL for (int p = 0; p < PANELS; p++)
     EACH_SUM sums[r][p] = 0;
+#if IN_PLACE
+    global const REAL *rows[HELD_ROWS];
+    EACH_ROW rows[r] = left.first + min(r, left.last) * left.pitch;
+    long k = 0;
+    ROLLED for (; k + 16 <= length; k += 16) {
+        EACH_ROW PREFETCH(rows[r] + k + HELD_ROWS * left.pitch);
+        _Pragma("unroll 8") for (long i = k; i < k + 16; i++) EACH_SUM sums[r][p] += rows[r][i] * panel[i][p];
+    }
+    ROLLED for (; k < length; k++) EACH_SUM sums[r][p] += rows[r][k] * panel[k][p];
+#else
     _Pragma("unroll 4") for (long k = 0; k < length; k++) EACH_SUM sums[r][p] += left[r * A_PITCH + k] * panel[k][p];
+#endif
     if (adds) EACH_SUM sums[r][p] += totals[r][p];
     EACH_SUM totals[r][p] = sums[r][p];
 }
@@ -178,6 +197,10 @@ INLINE void multiply_pairs(const int height, const REAL *left, const Panel panel
 #define MULTIPLY(height) multiply(height, rows, slab[at], length, adds, total)
 #endif
 
+#define EACH_OUTPUT                                                \
+    ROLLED for (int r = i; r < min(i + height, task.rows); r++) \
+        UNROLL for (int c = j; c < j + WIDTH; c += LANES) if (c < task.columns)
+
 kernel void float_matmul(SLICE, const Sizes s, global const REAL *restrict a, weights_PARAMETERS, epilogue_PARAMETERS) {
     RETURN_IF_IDLE;
     const Task task = task_at(s, GROUP_ID);
@@ -190,8 +213,8 @@ kernel void float_matmul(SLICE, const Sizes s, global const REAL *restrict a, we
 #endif
         ROLLED for (index first = task.first; first < task.end; first += K_BLOCK) {
             const int length = min((index)K_BLOCK, task.end - first);
-            const bool adds = first > task.first;
-            copy_rows(s, a + task.a + first * s.depth_stride, task.rows, length, (REAL *)left);
+            const bool adds = first > task.first, is_last = first + length == task.end;
+            if (!IN_PLACE) copy_rows(s, a + task.a + first * s.depth_stride, task.rows, length, (REAL *)left);
 #if WORD_PAIRS
             float row_square = rounds ? round_rows((float *)left, task.rows, length, row_units) : 0, column_square = 0;
 #endif
@@ -208,8 +231,13 @@ kernel void float_matmul(SLICE, const Sizes s, global const REAL *restrict a, we
                     // A lone third keeps too few sums in flight, so four thirds go as two and two.
                     const int thirds = CEIL_DIV(task.rows - i, THIRD);
                     height = THIRD * (WORD_PAIRS && !rounds ? 1 : thirds == 4 ? 2 : min(thirds, 3));
-                    const REAL *rows = (const REAL *)left + i * A_PITCH;
+#if IN_PLACE
+                    const Rows rows = {a + task.a + i * s.row_stride + first, s.row_stride, task.rows - 1 - i};
+#else
+                    const Rows rows = (const REAL *)left + i * A_PITCH;
+#endif
                     V(REAL) (*total)[PANELS] = totals[j / WIDTH] + i;
+                    if (is_last) EACH_OUTPUT epilogue_ahead(epilogue_ARGUMENTS, task.row + r, task.column + c);
                     if (WORD_PAIRS && !rounds) multiply(THIRD, rows, slab[at], length, adds, total);
                     else if (height == HELD_ROWS) MULTIPLY(HELD_ROWS);
                     else if (height > THIRD) MULTIPLY(2 * THIRD);

@@ -57,6 +57,7 @@ def test_any_shape_on_a_cpu(opencl, monkeypatch, variant, storage, block_size, t
         pytest.skip("about CPUs")
     guards, rng, is_half = Guards(opencl, monkeypatch), np.random.default_rng(0), variant == "int16"
     shapes = [(4, 7, 5), (7, 4501, 37), (8, 70001, 3), (12, 37, 8501), (199, 533, 291), (2, 3, 4, 301, 83)]
+    shapes += [(199, 533, 16), (37, 300, 17), (25, 511, 99)]
     for *batch, m, k, n in shapes:
         shape, summed = ((*batch, n + 2, k), -1) if transposed else ((*batch, k, n + 2), -2)
         if storage == "float16":
