@@ -135,4 +135,4 @@ def test_the_trial_covers_every_function_that_kernels_may_call():
     declared = writer.kernel_file("codegen/builtins.cl").partition("#define DECLARE_MATH")[2].partition("#define")[0]
     for dtype in map(np.dtype, ("float32", "float64")):
         tried = {check.name.split()[0] for check in conformance.functions(conformance.every_call(dtype))}
-        assert tried | {"sqrt"} == set(re.findall(r"PURE (\w+)\(", declared))
+        assert tried | {"sqrt"} == {*re.findall(r"PURE (\w+)\(", declared), "fmod"}  # PoCL has remainder.cl for that
