@@ -17,7 +17,7 @@ from .buffer import Buffer, SharedBuffer
 from .expr import DType
 
 # Copying this little costs less than waiting for a device to finish with a user's memory.
-_COPY_BYTES = 1 << 16
+_COPY_BYTES, _LONG_ROW = 1 << 16, 32
 _BYTE = np.dtype(np.uint8)
 _NOTHING = Buffer(4, np.zeros(4, np.uint8))
 
@@ -78,6 +78,10 @@ class View(NamedTuple):
         dense = array.transpose(order)
         if dense.nbytes > _COPY_BYTES and dense.flags.c_contiguous and dense.flags.aligned and dense.dtype.isnative:
             view = View.over(dense)
+            view.buffer.borrowed = True
+        elif dense.nbytes > _COPY_BYTES and _has_few_gaps(dense):
+            view = View.share(dense)
+            view = view._replace(buffer=Buffer(view.buffer.nbytes, view.buffer.host))
             view.buffer.borrowed = True
         else:
             view = View.of(dense, dense.dtype.newbyteorder("="))
@@ -287,6 +291,13 @@ def _overlaps(shape: Shape, strides: Shape) -> bool:
             return 0 not in shape
         reach += stride * (n - 1)
     return False
+
+
+def _has_few_gaps(array: Array) -> bool:
+    """Whether it is long rows, in order, that fill half the memory which they span, as most slices of a table do."""
+    size, span = array.itemsize, sum((n - 1) * stride for n, stride in zip(array.shape, array.strides))
+    is_regular = array.flags.aligned and array.dtype.isnative and all(x > 0 and x % size == 0 for x in array.strides)
+    return is_regular and array.strides[-1] == size and array.shape[-1] >= _LONG_ROW and span <= 2 * array.nbytes
 
 
 def _is_frozen(owner: Any) -> bool:

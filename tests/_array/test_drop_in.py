@@ -3,9 +3,10 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from truth import assert_equal, values
+from truth import F32, assert_equal, values
 
 import qarray as qa
+from qarray._ir.view import View
 
 X = np.random.default_rng(0).normal(size=(6, 6))
 
@@ -170,3 +171,21 @@ def test_errstate_raises_as_in_numpy(call, wrapper):
 def test_a_list_of_weights_that_cannot_be_stacked_stays_a_list():
     first, second, bias = qa.quantize([X, X[:, :2], X[0]], axis=1)
     assert (first.scale.shape, second.scale.shape, type(bias)) == ((6,), (2,), np.ndarray)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_large_slice_of_an_ndarray_is_read_where_it_lies(device, transposed):
+    rng = np.random.default_rng(0)
+    whole = rng.normal(size=(3, 101, 77)).astype(F32)
+    x = whole[:, 2:-1, 1:-3].T if transposed else whole[:, 2:-1, 1:-3]
+    w, kept = qa.quantize(rng.normal(size=(x.shape[-1], 5))), qa.quantize(x, "float32")
+    assert np.shares_memory(View.borrow(x).buffer.host, whole)
+    for _ in range(4):  # a call that recurs takes a shortcut
+        before, copy = np.array(kept), x.copy()
+        whole += 1
+        assert_equal(np.asarray(kept), before)
+        kept, copy = qa.quantize(x, "float32"), copy + 1
+        assert_equal(np.asarray(kept), copy)
+        assert_equal(kept + x, copy * 2)
+        assert_equal(qa.quantize(x, axis=1).codes, qa.quantize(copy, axis=1).codes)
+        np.testing.assert_allclose(x @ w, copy @ np.asarray(w), rtol=1e-5, atol=1e-4)
