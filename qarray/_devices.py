@@ -127,6 +127,10 @@ def for_program(homes: Iterable[Any]) -> Backend:
     return home if home is NUMPY or (home and not _forked) else _best()
 
 
+def is_forked() -> bool:
+    return _forked
+
+
 def best_cpu() -> Backend | None:
     return next((named(device) for device in devices() if device.kind == "cpu"), None)
 

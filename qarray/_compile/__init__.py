@@ -92,7 +92,7 @@ class Compiled(Wrapper):
         # The arguments' types for which the Python must run, and the small ndarrays on which NumPy is quicker.
         self._unproved: set[tuple[type, ...]] = set()
         self._small: set[tuple[Any, ...]] = set()
-        self._warned: set[str] = set()
+        self._doubts_small, self._warned = expressions.ever_rarer(), set[str]()
         self._largest = 0  # of the ndarrays on which its Python has run
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -108,6 +108,8 @@ class Compiled(Wrapper):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if (outer := recording.recorder.get()) is not None:
             return outer(self, args, kwargs) if type(outer) is Queue else self._eagerly(*args, **kwargs)
+        if self._small and self._doubts_small():  # an array that is no argument may have grown
+            self._small.clear()
         if self._small and not kwargs and _sizes(args) in self._small:
             return self._eagerly(*args)
         if self._unproved and (*map(type, args), *map(type, kwargs.values())) in self._unproved:

@@ -19,6 +19,7 @@ from .value import Tracer
 
 # In the bytes that NumPy passes over in the same time: one of its calls, making a view, and a replay.
 _CALL, _VIEW, _REPLAY = 40_000, 10_000, 2_500_000
+_ARRAYS_IN_A_REPLAY = 16  # so many more arguments than three double its time
 # How much longer NumPy takes over each byte in its slow functions, and how much longer a GPU's bus does.
 _SLOW_FACTOR, _BUS_FACTOR = 8, 32
 # BLAS multiplies and adds so many terms while NumPy passes over one element.
@@ -35,17 +36,23 @@ class Cost(NamedTuple):
     products: int
     steps: int
     given_bytes: int
+    replay: int
 
     @property
     def is_small(self) -> bool:
-        return self.work + self.products < _REPLAY
+        return self.work + self.products < self.replay
+
+    @property
+    def is_for_blas(self) -> bool:
+        """No CPU's kernel multiplies floats sooner than NumPy does."""
+        return self.products >= self.work
 
     def backend(self) -> Backend | None:
-        """Where the plan runs under `"auto"`, if any device would do it sooner than NumPy. No CPU's beats BLAS."""
+        """Where the plan runs under `"auto"`, if any device would do it sooner than NumPy."""
         best = _devices.for_program(())
         if best.device.kind == "gpu" and self.work + self.products > _BUS_FACTOR * self.given_bytes:
             return best
-        return _devices.best_cpu() if self.products < self.work else None
+        return None if self.is_for_blas else _devices.best_cpu()
 
 
 def cost_of(tape: Sequence[Entry], call: Call) -> Cost | None:
@@ -68,7 +75,8 @@ def cost_of(tape: Sequence[Entry], call: Call) -> Cost | None:
         else:
             work += nbytes * (_SLOW_FACTOR if entry.function in _SLOW else 1)
         work, steps = work + _CALL, steps + 1
-    return Cost(work, products, steps, sum(x.nbytes for x in call.ndarrays))
+    replay = _REPLAY + _REPLAY // _ARRAYS_IN_A_REPLAY * max(len(call.ndarrays) - 3, 0)
+    return Cost(work, products, steps, sum(x.nbytes for x in call.ndarrays), replay)
 
 
 def _arrays(tree: Any) -> list[Any]:

@@ -1,7 +1,8 @@
 """Fuses the expressions on ndarrays in a function whose Python must run.
 
-Each is treated as a function of its own: it is replayed where that is proved right, and repays. Otherwise the user's
-code evaluates it; see `rewriting.py`. What is tried when depends on counts alone, so a program's results repeat.
+Each is treated as a function of its own: it is replayed where that is proved right, and repays. While it waits for
+a kernel that function is called, and otherwise the user's code evaluates it; see `rewriting.py`. What is tried when
+depends on counts alone, so a program's results repeat.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import contextvars
 import itertools
 import time
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -30,14 +32,14 @@ from .signature import Call
 _LEAST_BYTES, _WORK_FIRST = 2048, 1 << 28
 # The work that NumPy does while a kernel is compiled, and about how many steps make a kernel.
 _KERNEL_WORK, _KERNEL_STEPS = 1 << 31, 8
-_MOST_DEPTH, _MOST_CALLEES = 4, 8
+_MOST_CALLEES, _LONGEST_KEY = 256, 4096
 # How many answers are True and False in turn: the first two, the fourth, the eighth and so on are True.
 _RUNS = (2, *itertools.chain.from_iterable((2**i - 1, 1) for i in range(1, 62)))
 # While `explain` runs, its splits. No expression then waits to recur.
 explaining: contextvars.ContextVar[list[Split] | None] = contextvars.ContextVar("explaining", default=None)
 
 
-def _ever_rarer() -> Callable[[], bool]:
+def ever_rarer() -> Callable[[], bool]:
     """Asking it runs no Python."""
     return itertools.chain.from_iterable(map(itertools.repeat, itertools.cycle((True, False)), _RUNS)).__next__
 
@@ -58,19 +60,22 @@ class Budget:
 
 
 class Function:
-    """The rewritten form of a function's code. It is used ever more rarely, unless one of its expressions repays."""
+    """The rewritten form of a function's code. It is used ever more rarely, unless one of its expressions repays.
 
-    def __init__(self, code: types.CodeType, scope: dict[str, Any], caller: Expression | None = None) -> None:
-        self.scope, self.caller = scope, caller
-        self.depth: int = caller.function.depth + 1 if caller else 0
-        self.budget: Budget = caller.function.budget if caller else Budget()
-        self._original, self._expressions = code, list[Expression]()
-        self._is_due, self._has_slept, self._code = _ever_rarer(), False, None
+    The functions that it calls, however deep, are shared through the `root`, which is the compiled one.
+    """
+
+    def __init__(self, code: types.CodeType, scope: dict[str, Any], root: Function | None = None) -> None:
+        self._scope, self._original, self._root = scope, code, root or self
+        self._callees = {code: self} if root is None else {}
+        self.budget: Budget = root.budget if root else Budget()
+        self._is_due, self._has_slept, self.has_repaid = ever_rarer(), False, False
+        self._code, self._expressions = None, list[Expression]()
         if found := rewritten(code, code.co_filename):
             for source in found.sources:
                 outer = None if source.outer is None else self._expressions[source.outer]
                 self._expressions.append(Expression(types.FunctionType(source.code, scope), self, outer))
-            self._code = found.with_expressions(self._expressions)
+            self._code = found.with_switches([x.switch for x in self._expressions])
 
     def instead_of(self, given: Any) -> Any:
         """What to call for a function that has this code, or for a method of one."""
@@ -81,18 +86,26 @@ class Function:
         if self._has_slept:
             self._has_slept = False
             for expression in self._expressions:
-                expression.restart()
-        made = types.FunctionType(self._code, self.scope, None, function.__defaults__, function.__closure__)
+                expression.switch.restart()
+        made = types.FunctionType(self._code, self._scope, None, function.__defaults__, function.__closure__)
         made.__kwdefaults__, made.__qualname__ = function.__kwdefaults__, function.__qualname__
         return made if function is given else types.MethodType(made, given.__self__)
 
+    def callee(self, given: Any) -> Function | None:
+        """For a function of the same module."""
+        found, known = function_in(given), self._root._callees
+        if found is None or found.__globals__ is not self._scope:
+            return None
+        if found.__code__ not in known and len(known) < _MOST_CALLEES:
+            known[found.__code__] = Function(found.__code__, self._scope, self._root)
+        return known.get(found.__code__)
+
     def wake(self) -> None:
-        self._is_due, self._has_slept = _ever_rarer(), True
+        for function in list(self._root._callees.values()):
+            function._is_due, function._has_slept = ever_rarer(), True
 
     def repaid(self) -> None:
-        self._is_due = _ever_rarer()
-        if self.caller:
-            self.caller.keep_awake()
+        self._is_due, self.has_repaid = ever_rarer(), True
 
 
 def function_in(x: Any) -> types.FunctionType | None:
@@ -100,34 +113,43 @@ def function_in(x: Any) -> types.FunctionType | None:
     return x if type(x) is types.FunctionType else None
 
 
-class Expression:
-    """It `is_due` to be tried, and if it is outermost it `is_awake` for that or for the expressions inside it."""
+class Switch:
+    """An expression as the rewritten code has it. Python collects no cycle that passes through code, so it is weak.
 
-    def __init__(self, body: Callable[..., Any], function: Function, outer: Expression | None) -> None:
-        self.function, self._outer, self._body, self._plans = function, outer, body, _Plans(body, function.budget)
-        self._line = f"{body.__code__.co_filename}:{body.__code__.co_firstlineno}"
-        self._callees: dict[types.CodeType, Function] = {}
-        self.is_due, self.is_awake = _ever_rarer(), _ever_rarer()
+    It `is_due` to be tried, and if it is outermost it `is_awake` for that or for the expressions inside it.
+    """
+
+    def __init__(self, expression: Expression) -> None:
+        self._expression = weakref.ref(expression)
+        self.restart()
 
     def restart(self) -> None:
-        self.is_due, self.is_awake = _ever_rarer(), _ever_rarer()
-        for callee in list(self._callees.values()):
-            callee.wake()
-
-    def keep_awake(self) -> None:
-        if self._outer:
-            return self._outer.keep_awake()
-        self.is_awake = _ever_rarer()
-        return self.function.repaid()
+        self.is_due, self.is_awake = ever_rarer(), ever_rarer()
 
     def entered(self, callee: Any) -> Any:
-        """A function of the same module is rewritten too."""
-        found = function_in(callee)
-        if found is None or found.__globals__ is not self.function.scope or self.function.depth == _MOST_DEPTH:
+        return expression.entered(callee) if (expression := self._expression()) else callee
+
+    def fused(self, read: Callable[[], tuple[Any, ...]]) -> tuple[Any] | None:
+        return expression.fused(read) if (expression := self._expression()) else None
+
+
+class Expression:
+    def __init__(self, body: Callable[..., Any], function: Function, outer: Expression | None) -> None:
+        self._function, self._outer, self._body, self._plans = function, outer, body, _Plans(body, function.budget)
+        self._line, self.switch = f"{body.__code__.co_filename}:{body.__code__.co_firstlineno}", Switch(self)
+
+    def _keep_awake(self) -> None:
+        if self._outer:
+            return self._outer._keep_awake()
+        self.switch.is_awake = ever_rarer()
+        return self._function.repaid()
+
+    def entered(self, callee: Any) -> Any:
+        if (function := self._function.callee(callee)) is None:
             return callee
-        if (code := found.__code__) not in self._callees and len(self._callees) < _MOST_CALLEES:
-            self._callees[code] = Function(code, found.__globals__, self)
-        return self._callees[code].instead_of(callee) if code in self._callees else callee
+        if function.has_repaid:
+            self._keep_awake()
+        return function.instead_of(callee)
 
     def fused(self, read: Callable[[], tuple[Any, ...]]) -> tuple[Any] | None:
         """Its value in a tuple, or None. It has then had no effect."""
@@ -135,7 +157,7 @@ class Expression:
             values = read()
         except NameError:  # which the user's code raises in its own time, if at all
             return None
-        if notices.are_errors_watched() or any([issubclass(type(x), QArray) for x in values]):
+        if notices.are_errors_watched() or any(map(_is_unfit, values)):
             return None
         token, began = recording.recorder.set(None), time.perf_counter()
         self._plans.is_waiting = False
@@ -148,13 +170,18 @@ class Expression:
             is_replayed = False
         finally:
             recording.recorder.reset(token)
-        self.is_due = _ever_rarer()
-        self.keep_awake()
+        self.switch.is_due = ever_rarer()
+        self._keep_awake()
         if not is_replayed:  # the expressions inside it need not be tried meanwhile
             return (self._body(*values),)
         if (splits := explaining.get()) is not None:
             splits.append(Split(self._line, "the end of an expression on ndarrays", time.perf_counter() - began))
         return (found,)
+
+
+def _is_unfit(x: Any) -> bool:
+    """QArrays are the queue's. A plan for a function that one call has made would keep that call's arrays alive."""
+    return issubclass(type(x), QArray) or (type(x) is types.FunctionType and "<locals>" in x.__qualname__)
 
 
 class _Plans(Plans):
@@ -165,7 +192,7 @@ class _Plans(Plans):
         self.is_waiting, self._budget, self._work, self._is_bought = False, budget, 0, False
 
     def _backend(self, call: Call) -> Backend:
-        if call.tensors or not any([x.nbytes >= _LEAST_BYTES for x in call.ndarrays]):
+        if call.tensors or len(call.key) > _LONGEST_KEY or not any([x.nbytes >= _LEAST_BYTES for x in call.ndarrays]):
             raise Refusal(TOO_SMALL)
         return HOST
 
@@ -173,7 +200,7 @@ class _Plans(Plans):
         """One step, or a large product, is no quicker here than in NumPy, and a GPU's bus costs more than it saves."""
         if (device := settings.get("device")).startswith(("gpu", "numpy")):
             return None
-        if cost is None or cost.is_small or cost.steps < 2 or cost.products > cost.work:
+        if cost is None or cost.is_small or cost.steps < 2 or cost.is_for_blas:
             return None
         self._work += cost.work
         self._budget.earn(cost)

@@ -121,7 +121,7 @@ class Plans:
         try:
             call, proof = self._taken_apart(args, kwargs)
             backend = self._backend(call)
-            key = (tuple(call.key), proof, backend, settings.current())
+            key = (tuple(call.key), proof, backend, _devices.is_forked(), settings.current())
             if (trace := self._traces.get(key)) is None:
                 self._afford(key, insists)
                 self._traces.put(key, trace := self._traced(call, proof, backend, insists), 1)

@@ -104,7 +104,11 @@ class Copier:
         is_container, is_bound = is_plain_container(x), type(x) in (types.MethodType, functools.partial)
         made: Any = None if is_container or is_bound else object.__new__(type(x))
         self.made[id(x)] = made
-        new = {key: self(item, self._names.numbers_in(x, key, numbers)) for key, item in old.items()}
+        inner = self._names.numbers_in(x, None, numbers)
+        new = {
+            key: self(item, self._names.numbers_in(x, key, numbers) if key in self._names.stored else inner)
+            for key, item in old.items()
+        }
         if is_container:
             made = trees.with_parts(x, new)
         elif type(x) is types.MethodType:
@@ -131,6 +135,6 @@ def outline(x: Any, names: Collection[str]) -> list[Any]:
     found, seen = [x], {id(x)}
     for item in found:
         new = {id(part): part for part in (parts(item, names) or {}).values() if id(part) not in seen}
-        seen |= new.keys()
+        seen.update(new)
         found += new.values()
     return found

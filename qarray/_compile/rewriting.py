@@ -1,11 +1,11 @@
 """Makes a function's code again from its source, with a way to take the place of each expression that computes.
 
-`a * b + f(c)` becomes this, in which each `E` is a constant that stands for one expression's `Expression`:
+`a * b + f(c)` becomes this, in which each `E` is a constant that is one expression's `Switch`:
 
     (E.is_due() and E.fused(lambda: (a, b, c)) or (a * b + E.entered(f)(c),))[0] if E.is_awake() else a * b + f(c)
 
-The expressions inside it are treated likewise. So whatever is not fused is evaluated by the user's own code, in its own
-frame and at its own line. The source counts only if it compiles to the very code that the function has.
+The expressions inside it are treated likewise. So whatever a switch declines is evaluated by the user's own code, in
+its own frame and at its own line. The source counts only if it compiles to the very code that the function has.
 """
 
 from __future__ import annotations
@@ -38,9 +38,9 @@ class Rewritten(NamedTuple):
     code: types.CodeType
     sources: list[Source]
 
-    def with_expressions(self, expressions: list[Any]) -> types.CodeType:
+    def with_switches(self, switches: list[Any]) -> types.CodeType:
         """One for each of the sources."""
-        marks = {_mark(i): x for i, x in enumerate(expressions)}
+        marks = {_mark(i): x for i, x in enumerate(switches)}
 
         def filled(x: Any) -> Any:
             if type(x) is types.CodeType:
@@ -57,6 +57,8 @@ def _mark(number: int) -> str:
 @functools.lru_cache(maxsize=256)
 def rewritten(code: types.CodeType, file: str) -> Rewritten | None:
     """None if it has no such expression, or no source. The code's `file` is given since equal code may have another."""
+    if {"locals", "vars"}.intersection(code.co_names):  # which would list the variables in another order
+        return None
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the source has had its warnings
@@ -113,15 +115,24 @@ def _place(code: types.CodeType) -> tuple[str, int]:
 
 
 def _changed(module: ast.Module, function: Any, code: types.CodeType) -> Rewritten | None:
-    rewriter = _Rewriter(code)
+    rewriter = _Rewriter(code, _shadowed(function, code))
     body = function.body
     function.body = list(map(rewriter.visit, body)) if type(body) is list else rewriter.visit(body)
     (made,) = _compiled(ast.fix_missing_locations(module), code)
     return Rewritten(made, rewriter.sources) if rewriter.sources and made.co_freevars == code.co_freevars else None
 
 
+def _shadowed(function: ast.AST, code: types.CodeType) -> set[str]:
+    """The variables whose names a comprehension binds too. Some Pythons confuse the two once a lambda reads either."""
+    targets = {x for loop in ast.walk(function) if isinstance(loop, ast.comprehension) for x in _names(loop.target)}
+    own = {x.id for x in _names(function) if type(x.ctx) is ast.Store and x not in targets}
+    own |= {x.arg for x in ast.walk(function) if isinstance(x, ast.arg)}
+    return {x.id for x in targets} & {*own, *code.co_freevars}
+
+
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, code: types.CodeType) -> None:
+    def __init__(self, code: types.CodeType, shadowed: set[str]) -> None:
+        self._shadowed = shadowed
         self._code, self._locals = code, {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
         self._outer: int | None = None
         self.sources: list[Source] = []
@@ -134,7 +145,7 @@ class _Rewriter(ast.NodeTransformer):
             self._locals = around | {x.id for loop in node.generators for x in _names(loop.target)}
             node, self._locals = self.generic_visit(node), around
             return node
-        if not _may_repay(node):
+        if not _may_repay(node) or any(x.id in self._shadowed for x in _names(node)):
             return self.generic_visit(node)
         names = sorted({x.id for x in _names(node)} & self._locals)
         outer, number, original = self._outer, len(self.sources), copy.deepcopy(node)

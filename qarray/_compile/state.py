@@ -7,6 +7,7 @@ import itertools
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from . import reach
 from .reach import Unproved
@@ -40,8 +41,8 @@ class Watch:
         made = [result, *(value for _, _, value in found)]
         made += [y for x in reach.outline(made, ())[1:] for y in (reach.parts(x, ()) or {}).values()]
         counts = collections.Counter(id(x) for x in [*made, *(x for x, _ in self._before)] if _is_mutable(x))
-        constants = [x for x in made if type(x) is np.ndarray]
-        is_shared = bool(found) and any(np.may_share_memory(*pair) for pair in itertools.combinations(constants, 2))
+        spans = sorted(byte_bounds(x) for x in made if type(x) is np.ndarray and x.size)
+        is_shared = any(later < end for (_, end), (later, _) in itertools.pairwise(spans))
         if is_shared or max(counts.values(), default=0) > 1:
             raise Unproved("a list, dict, object or array that is kept in two places")
         return found

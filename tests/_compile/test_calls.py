@@ -87,6 +87,21 @@ def test_numpy_does_what_is_too_small_to_repay_a_launch():
         assert len(ran.events) == launches
 
 
+def test_an_attribute_that_grows_is_not_left_to_numpy():
+    class Model:
+        @qa.compile
+        def step(self):
+            return self.u * 2 + 1
+
+    model = Model()
+    for size, launches in ((10, 0), (1 << 20, 1)):
+        model.u = floats(size)
+        for _ in range(5):
+            with qa.trace() as ran:
+                assert_equal(model.step(), model.u * 2 + 1)
+        assert len(ran.events) == launches
+
+
 def test_containers_go_in_and_come_out(host, runs):
     Pair = collections.namedtuple("Pair", "x k")
 

@@ -1,15 +1,18 @@
 """Where a function's Python must run, its expressions on ndarrays are fused, and nothing else about it changes."""
 
 import functools
+import gc
 import linecache
 import threading
 import traceback
+import weakref
 
 import numpy as np
 import pytest
 from conftest import OPENCL
 
 import qarray as qa
+from qarray import _devices
 from qarray._compile import cost, expressions
 
 pytestmark = pytest.mark.skipif("cpu" not in OPENCL, reason="only a CPU's kernels take them")
@@ -84,8 +87,22 @@ def with_a_closure(x):
 
 
 def with_a_comprehension(x):
-    GAIN = 3.0  # noqa: F841
-    return np.array([np.fft.rfft(x * GAIN + 1) for x in (x, x + 1) for GAIN in (1.0, 5.0)])
+    def inner():
+        return [shared * x + 1 for shared in range(2)], shared
+
+    shared = 7
+    return np.array([np.fft.rfft(y * GAIN + 1) for y in inner()[0] for GAIN in (1.0, 5.0)]), inner()[1]
+
+
+def _with_views(x):
+    z = np.zeros(3)
+    return np.sin(x) * 2 + 1, z, z[1:]
+
+
+def with_shared_results(x):
+    y, z, view = _with_views(x)
+    view[0] = float(y[0])
+    return z
 
 
 def with_odd_syntax(x):
@@ -94,7 +111,7 @@ def with_odd_syntax(x):
             return None
     if (y := x * 2 + 1)[0] > 99 or f"{(x * x).sum():.0f}" == "":
         return None
-    return [*(v + 1 for v in y[:2])][1], max(*(y - x * 3)[:4]), sorted(locals())[0] == "x"
+    return [*(v + 1 for v in y[:2])][1], max(*(y - x * 3)[:4])
 
 
 @pytest.mark.parametrize(
@@ -106,6 +123,7 @@ def with_odd_syntax(x):
         (with_helpers, 2),
         (with_a_closure, 2),
         (with_a_comprehension, 4),
+        (with_shared_results, 1),
         (with_odd_syntax, 3),
     ],
 )
@@ -169,6 +187,14 @@ def test_effects_and_errors_come_in_their_order_and_at_their_line():
         assert places[0] == places[1]
 
 
+def test_locals_keep_their_order():
+    def function(b, a=1):
+        c = b * 2 + 1
+        return list(locals()), float(c[0])
+
+    assert qa.compile(function)(drawn()) == function(drawn())
+
+
 def test_errstate_is_obeyed_inside_the_function():
     def function(x):
         float(x[0])
@@ -226,6 +252,46 @@ def test_explain_lists_them():
     explanation = qa.compile(relax).explain(drawn())
     lines = {int(split.line.rpartition(":")[2]) - relax.__code__.co_firstlineno for split in explanation.splits}
     assert lines == {3, 4} and explanation.device == "cpu" and "on ndarrays" in str(explanation)
+
+
+def test_nothing_outlives_the_function_or_a_call():
+    arrays = []
+
+    def function(x):
+        def inner(y):
+            return y * local + 1
+
+        local = x + float(x[0])
+        arrays.append(weakref.ref(local))
+        return inner(x), (x * i + 1 for i in range(3))
+
+    compiled = qa.compile(function)
+    (_, later), count = launched(lambda: compiled(drawn()))
+    gc.collect()
+    assert count and arrays[0]() is None
+    rewritten, compiled = weakref.ref(compiled._function), None
+    gc.collect()
+    assert rewritten() is None
+    assert_alike(list(later)[2], drawn() * 2 + 1)
+
+
+def _halved(x, depth):
+    return _halved(x * 2 + 1, depth - 1) + _halved(x - 1, depth - 1) if depth and x[0] < 1e9 else x
+
+
+def test_recursion_rewrites_a_function_once():
+    compiled = qa.compile(_halved)
+    assert_alike(compiled(drawn(), 4), _halved(drawn(), 4))
+    assert len(compiled._function._callees) == 1
+
+
+def test_a_forked_child_leaves_its_parents_plans(monkeypatch):
+    compiled = qa.compile(spectrum)
+    assert launched(lambda: compiled(drawn()))[1]
+    monkeypatch.setattr(_devices, "_forked", True)
+    found, count = launched(lambda: compiled(drawn()))
+    assert_alike(found, spectrum(drawn()))
+    assert not count
 
 
 def test_threads_share_one_function():
