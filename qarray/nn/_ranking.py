@@ -96,10 +96,11 @@ def matmul_topk(
     largest
         False finds the smallest.
     where
-        Booleans that broadcast to the product, such as one for each column. Only what they mark is chosen.
+        Booleans that broadcast to the product, such as one for each column. Only what they mark is chosen,
+        and each row must have ``k`` of those.
     rescore
-        A more precise copy of the matrix ``b``, by which the candidates that ``b`` finds are ranked. Only their columns
-        are read, so it may be memory-mapped.
+        A more precise copy of the matrix ``b``, by which the candidates that ``b`` finds are ranked, in float32. Only
+        their columns are read, so it may be memory-mapped.
     oversample
         With ``rescore``, ``k * oversample`` candidates are found.
 
@@ -116,12 +117,17 @@ def matmul_topk(
     """
     if rescore is not None:
         return _rescored(a, b, k, bool(largest), where, rescore, checks.integer("oversample", oversample, 1))
+    return _searched(a, b, k, bool(largest), where, k)
+
+
+def _searched(a: Any, b: Any, k: Any, largest: bool, where: Any, least: Any) -> TopK:
+    """`where` must leave `least` columns in each row. If that is fewer than `k`, the others found are not allowed."""
     left, right = operand("a", a), operand("b", b)
     shape = result_shape(left.shape, right.shape)
     if not shape:
         raise ValueError("the product of two vectors is one number, which has no axis to rank")
     k = checks.integer("k", k, 0, shape[-1])
-    mask = None if where is None else _mask(where, shape, k)
+    mask = None if where is None else _mask(where, shape, min(least, k))
     if len(right.shape) == 1:  # it is the rows of `a` that are ranked
         left, right = right, left.transposed([*range(len(shape) - 1), len(shape), len(shape) - 1])
     is_vector, (left, right) = len(left.shape) == 1, product.matrices(left, right)
@@ -135,7 +141,7 @@ def matmul_topk(
     unit, scales = None, (left.grid.scale, right.grid.scale)
     if search.is_exact(left, right) and graph.can_decide(*scales):
         (unit,) = graph.on_host(decisions.hold_product, *scales)
-    found = planned(_best, left, right, allowed, indices, bool(largest), unit, job.backend)
+    found = planned(_best, left, right, allowed, indices, largest, unit, job.backend)
     if is_vector:
         found = found.indexed([*map(range, full[:-2]), 0, range(k)])
     return TopK(delivered(found), delivered(Tensor.plain(indices.reshape(found.shape))))
@@ -146,9 +152,8 @@ def _rescored(a: Any, b: Any, k: Any, largest: bool, where: Any, rescore: Any, o
     if b.ndim != 2 or rescore.shape != b.shape:
         raise ValueError(f"rescore must be a finer copy of the matrix b, of shape {b.shape}; got {rescore.shape}")
     shape = result_shape(a.shape, b.shape)
-    k, room = checks.integer("k", k, 0, shape[-1]), shape[-1]
-    if where is not None:
-        room = _fewest(_mask(where, shape, k).read(), shape[-1])
+    k, columns = checks.integer("k", k, 0, shape[-1]), shape[-1]
+    allowed, count = None if where is None else _mask(where, shape, k).read(), min(k * oversample, columns)
     rough = a
     if (
         is_quantized(b)
@@ -159,10 +164,18 @@ def _rescored(a: Any, b: Any, k: Any, largest: bool, where: Any, rescore: Any, o
         rows = np.nan_to_num(a.reshape(-1, a.shape[-1]), posinf=_INFINITE, neginf=-_INFINITE)
         rough = quantize(rows, "int4", axis=0)  # more bits would take more passes over b
         where = where if where is None else np.broadcast_to(where, shape).reshape(-1, shape[-1])
-    found = matmul_topk(rough, b, min(k * oversample, room), largest=largest, where=where).indices
-    candidates = np.sort(found.reshape(*shape[:-1], found.shape[-1]))  # so that ties go to the lower index
-    values, places = topk(_scores(a, rescore.T, candidates), k, largest=largest)
-    return TopK(values, np.take_along_axis(candidates, places, -1))
+    found = _searched(rough, b, count, largest, where, k).indices.reshape(*shape[:-1], count)
+    if allowed is None or _fewest(allowed, columns) >= count:
+        candidates = np.sort(found)  # so that ties go to the lower index
+        values, places = topk(_scores(a, rescore.T, candidates), k, largest=largest)
+        return TopK(values, np.take_along_axis(candidates, places, -1))
+    # Those that only fill a row come last, and get the worst score.
+    fills, candidates = np.divmod(
+        np.sort(found + columns * ~np.take_along_axis(np.broadcast_to(allowed, shape), found, -1)), columns
+    )
+    scores = _scores(a, rescore.T, candidates)
+    places = topk(np.where(fills > 0, -np.inf if largest else np.nan, scores), k, largest=largest).indices
+    return TopK(*(np.take_along_axis(x, places, -1) for x in (scores, candidates)))
 
 
 def _scores(a: Any, vectors: Any, candidates: Any) -> Any:

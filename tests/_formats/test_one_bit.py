@@ -133,6 +133,22 @@ def test_the_best_signs_are_picked_as_they_are_multiplied(without, left, largest
             assert ("matmul" not in {event.op for event in ran.events}) == ("pocl" in backend.features)
 
 
+@pytest.mark.parametrize("largest", [True, False])
+def test_a_narrow_filter_on_one_query_takes_no_candidates_from_the_others(device, largest):
+    rng = np.random.default_rng(0)
+    x, queries = rng.normal(size=(500, 64)).astype(np.float32), abs(rng.normal(size=(7, 64))).astype(np.float32)
+    signs, allowed = qa.quantize(x, "binary").T, rng.random((7, 500)) < 0.5
+    allowed[0], allowed[0, 495:] = False, True
+    x[499] = -np.inf if largest else np.inf  # the worst score, which still beats what is not allowed
+    with np.errstate(invalid="ignore"):
+        found = qa.matmul_topk(queries, signs, 5, largest=largest, where=allowed, rescore=x.T, oversample=80)
+        scores = queries @ x.T
+    for row, indices, marks in zip(scores, found.indices, allowed):
+        (marked,) = np.nonzero(marks)
+        assert indices.tolist() == marked[np.argsort(-row[marked] if largest else row[marked])[:5]].tolist()
+    np.testing.assert_allclose(found.values, np.take_along_axis(scores, found.indices, -1), rtol=1e-4)
+
+
 def test_many_queries_are_rescored_in_pieces(host):
     x, queries = RNG.normal(size=(300, 512)).astype(F32), RNG.normal(size=(2, 21, 512)).astype(F32)
     for vectors in (x.T, np.ascontiguousarray(x.T)):
