@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import math
+import re
 import tracemalloc
 from fractions import Fraction
 
@@ -29,7 +30,7 @@ def random_codes(rng, storage, shape):
     """Uniform, with one in eight at an extreme."""
     low, high = limits(storage)
     codes = np.where(rng.random(shape) < 1 / 8, rng.choice([low, high], shape), rng.integers(low, high + 1, shape))
-    return codes.astype(storage.replace("4", "8"))
+    return codes.astype(re.sub("int[2-7]$", "int8", storage))
 
 
 def random_qtype(rng, storage, shape=(), axis=None, block_size=None, offset=True):

@@ -37,11 +37,11 @@ class Watch:
             if isinstance(x, _MUTABLE) and (changed or list(new) != list(old)):
                 raise Unproved(f"a change to a {type(x).__name__}")
             found += [(numbers[id(x)], name, new[name]) for name in changed]
-        # Each call gets its own copies of these, so none may be reached in two ways.
+        # Each call gets its own copies of these. So no container may be reached in two ways, and no arrays overlap.
         made = [result, *(value for _, _, value in found)]
         made += [y for x in reach.outline(made, ())[1:] for y in (reach.parts(x, ()) or {}).values()]
         counts = collections.Counter(id(x) for x in [*made, *(x for x, _ in self._before)] if _is_mutable(x))
-        spans = sorted(byte_bounds(x) for x in made if type(x) is np.ndarray and x.size)
+        spans = sorted({id(x): byte_bounds(x) for x in made if type(x) is np.ndarray and x.size}.values())
         is_shared = any(later < end for (_, end), (later, _) in itertools.pairwise(spans))
         if is_shared or max(counts.values(), default=0) > 1:
             raise Unproved("a list, dict, object or array that is kept in two places")

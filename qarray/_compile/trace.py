@@ -94,7 +94,8 @@ class Trace:
         finally:
             recording.recorder.set(None)
         self._results: dict[int, Tracer] = {}
-        self._template, self._assignments = rebuilt((result, watch.assignments(result)), self._kept, always=True)
+        kept = functools.partial(self._kept, {})
+        self._template, self._assignments = rebuilt((result, watch.assignments(result)), kept, always=True)
         self.tape, self._options = recorder.tape, settings.overrides.get()
         self._families: dict[tuple[int, ...], Any] = {}
         self._programs: collections.OrderedDict[Any, list[Ready]] = collections.OrderedDict()
@@ -107,11 +108,11 @@ class Trace:
             self._replay(call)
         recorder.release()
 
-    def _kept(self, x: Any) -> Any:
+    def _kept(self, copies: dict[int, Any], x: Any) -> Any:
         if type(x) is Tracer:
             self._results[id(x)] = x
         elif not isinstance(x, StandIn) and isinstance(x, np.ndarray):
-            return x.copy("K")
+            return _copy_in(copies, x)
         elif not isinstance(x, (StandIn, str, bytes, int, float, complex, np.generic, type(None), type, np.dtype)):
             raise Untraceable(f"a result of type {type(x).__name__}")
         return x
@@ -234,7 +235,12 @@ def owners_of(buffers: Iterable[Buffer]) -> set[owners.Owner]:
 def _leaf(made: dict[int, Any], numbers: list[Any], x: Any) -> Any:
     if isinstance(x, StandIn):
         return numbers[x._place] if type(x) is Number else made[id(x)]
-    return x.copy("K") if isinstance(x, np.ndarray) else x
+    return _copy_in(made, x) if isinstance(x, np.ndarray) else x
+
+
+def _copy_in(copies: dict[int, Any], x: Any) -> Any:
+    """One for each array, however often it comes."""
+    return copies[id(x)] if id(x) in copies else copies.setdefault(id(x), x.copy("K"))
 
 
 def _has_shape(recorder: Recorder, item: AbstractValue, seen: AbstractValue) -> bool:

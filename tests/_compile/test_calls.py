@@ -102,6 +102,14 @@ def test_an_attribute_that_grows_is_not_left_to_numpy():
         assert len(ran.events) == launches
 
 
+def test_a_constant_that_is_returned_twice_is_one_new_array(host):
+    compiled = qa.compile(lambda x: (x + 1, *[np.arange(3)] * 2), strict=True)
+    for _ in range(3):
+        _, first, second = compiled(floats(3))
+        assert first is second and first.tolist() == [0, 1, 2]
+        first += 1
+
+
 def test_containers_go_in_and_come_out(host, runs):
     Pair = collections.namedtuple("Pair", "x k")
 
