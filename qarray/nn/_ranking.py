@@ -99,8 +99,8 @@ def matmul_topk(
         Booleans that broadcast to the product, such as one for each column. Only what they mark is chosen,
         and each row must have ``k`` of those.
     rescore
-        A more precise copy of the matrix ``b``, by which the candidates that ``b`` finds are ranked, in float32. Only
-        their columns are read, so it may be memory-mapped.
+        A more precise copy of the matrix ``b``, by which the candidates that ``b`` finds are ranked. Only their columns
+        are read, so it may be memory-mapped.
     oversample
         With ``rescore``, ``k * oversample`` candidates are found.
 
@@ -167,15 +167,24 @@ def _rescored(a: Any, b: Any, k: Any, largest: bool, where: Any, rescore: Any, o
     found = _searched(rough, b, count, largest, where, k).indices.reshape(*shape[:-1], count)
     if allowed is None or _fewest(allowed, columns) >= count:
         candidates = np.sort(found)  # so that ties go to the lower index
-        values, places = topk(_scores(a, rescore.T, candidates), k, largest=largest)
+        values, places = _best_scores(_scores(a, rescore.T, candidates), k, largest)
         return TopK(values, np.take_along_axis(candidates, places, -1))
     # Those that only fill a row come last, and get the worst score.
     fills, candidates = np.divmod(
         np.sort(found + columns * ~np.take_along_axis(np.broadcast_to(allowed, shape), found, -1)), columns
     )
     scores = _scores(a, rescore.T, candidates)
-    places = topk(np.where(fills > 0, -np.inf if largest else np.nan, scores), k, largest=largest).indices
+    places = _best_scores(np.where(fills > 0, -np.inf if largest else np.nan, scores), k, largest).indices
     return TopK(*(np.take_along_axis(x, places, -1) for x in (scores, candidates)))
+
+
+def _best_scores(scores: Any, k: int, largest: bool) -> TopK:
+    """`topk`, which would rank float64 as float32."""
+    if scores.dtype != np.float64:
+        return topk(scores, k, largest=largest)
+    order = np.argsort(scores[..., ::-1] if largest else scores, kind="stable")
+    places = (scores.shape[-1] - 1 - order[..., ::-1] if largest else order)[..., :k]
+    return TopK(np.take_along_axis(scores, places, -1), places)
 
 
 def _scores(a: Any, vectors: Any, candidates: Any) -> Any:

@@ -149,6 +149,18 @@ def test_a_narrow_filter_on_one_query_takes_no_candidates_from_the_others(device
     np.testing.assert_allclose(found.values, np.take_along_axis(scores, found.indices, -1), rtol=1e-4)
 
 
+@pytest.mark.parametrize("wrapped", [lambda f: f, qa.compile], ids=["eager", "compiled"])
+@pytest.mark.parametrize(("largest", "expected"), [(True, [4, 1, 3, 2]), (False, [0, 2, 1, 3])])
+def test_float64_is_rescored_in_float64(device, wrapped, largest, expected):
+    """Ties go to the lower index, and NaN is the largest, as in `topk`."""
+    x, signs = np.zeros((5, 32)), qa.quantize(np.ones((5, 32)), "binary").T
+    x[:, 0] = 1 + np.array([1, 3, 2, 3, np.nan]) * 1e-9
+    search = wrapped(lambda query, x: qa.matmul_topk(query, signs, 4, largest=largest, rescore=x.T))
+    values, indices = search(np.ones(32), x)
+    assert indices.tolist() == expected == qa.topk(np.float32([1, 3, 2, 3, np.nan]), 4, largest=largest)[1].tolist()
+    np.testing.assert_array_equal(values, x[expected, 0])
+
+
 def test_many_queries_are_rescored_in_pieces(host):
     x, queries = RNG.normal(size=(300, 512)).astype(F32), RNG.normal(size=(2, 21, 512)).astype(F32)
     for vectors in (x.T, np.ascontiguousarray(x.T)):
