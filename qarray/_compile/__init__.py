@@ -93,7 +93,6 @@ class Compiled(Wrapper):
         self._unproved: set[tuple[type, ...]] = set()
         self._small: set[tuple[Any, ...]] = set()
         self._doubts_small, self._warned = expressions.ever_rarer(), set[str]()
-        self._largest = 0  # of the ndarrays on which its Python has run
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else _Bound(self, instance)
@@ -160,10 +159,8 @@ class Compiled(Wrapper):
         with options(fallback="error") if self._strict else contextlib.nullcontext():
             if notices.are_errors_watched():
                 return self._eagerly(*args, **kwargs)
-            for x in args if self._function else ():
-                if type(x) is np.ndarray and x.size > 2 * self._largest:
-                    self._largest = x.size
-                    self._function.wake()
+            if self._function:
+                self._function.wake_for(args)
             return self._during(Queue(self._pieces), self._function, args, kwargs)
 
     def _during(self, queue: Queue, function: expressions.Function | None, args: Any, kwargs: Any) -> Any:
@@ -171,7 +168,7 @@ class Compiled(Wrapper):
         return queue.during(lambda: _rounded(self._qtype, called(*args, **kwargs)))
 
     @functools.cached_property
-    def _function(self) -> Any:
+    def _function(self) -> expressions.Function | None:
         return _rewritten(self.__wrapped__)
 
     def _left_to_numpy(self, args: Any, kwargs: Any) -> Any:

@@ -15,6 +15,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from .. import _devices
 from .._array import QArray
 from .._base import notices, settings
@@ -70,7 +72,7 @@ class Function:
         self._callees = {code: self} if root is None else {}
         self.budget: Budget = root.budget if root else Budget()
         self._is_due, self._has_slept, self.has_repaid = ever_rarer(), False, False
-        self._code, self._expressions = None, list[Expression]()
+        self._code, self._expressions, self._largest = None, list[Expression](), 0
         if found := rewritten(code, code.co_filename):
             for source in found.sources:
                 outer = None if source.outer is None else self._expressions[source.outer]
@@ -100,9 +102,13 @@ class Function:
             known[found.__code__] = Function(found.__code__, self._scope, self._root)
         return known.get(found.__code__)
 
-    def wake(self) -> None:
-        for function in list(self._root._callees.values()):
-            function._is_due, function._has_slept = ever_rarer(), True
+    def wake_for(self, args: tuple[Any, ...]) -> None:
+        """Of the root. An ndarray over twice as large as any before gives every function a new turn."""
+        for x in args:
+            if type(x) is np.ndarray and x.size > 2 * self._largest:
+                self._largest = x.size
+                for function in list(self._callees.values()):
+                    function._is_due, function._has_slept = ever_rarer(), True
 
     def repaid(self) -> None:
         self._is_due, self.has_repaid = ever_rarer(), True
