@@ -87,6 +87,13 @@ def test_numpy_does_what_is_too_small_to_repay_a_launch():
         assert len(ran.events) == launches
 
 
+def test_numpy_does_a_large_product_of_ndarrays():
+    x = floats(400, 400)
+    with qa.trace() as ran:
+        assert_equal(qa.compile(lambda x: x @ x + 1)(x), x @ x + 1)
+    assert not ran.events
+
+
 def test_an_attribute_that_grows_is_not_left_to_numpy():
     class Model:
         @qa.compile

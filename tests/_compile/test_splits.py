@@ -37,6 +37,12 @@ def in_place_on_plain_zeros(x, t):
     return y
 
 
+def one_element_of_plain_zeros(x, t):
+    y = np.zeros(3)
+    y[1] = x.max()
+    return y
+
+
 def math_module(x, t):
     return x * math.exp(t)
 
@@ -101,7 +107,7 @@ def test_strict_names_the_line(host, function):
 
 
 @pytest.mark.parametrize("make", [np.array, qa.quantize], ids=["ndarray", "QArray"])
-@pytest.mark.parametrize("function", [plain_zeros, in_place_on_plain_zeros, after_a_write])
+@pytest.mark.parametrize("function", [plain_zeros, in_place_on_plain_zeros, one_element_of_plain_zeros, after_a_write])
 def test_arrays_that_it_makes_split_nothing(device, function, make):
     ours, theirs = (make(F32([1, -2, 4])) for _ in range(2))
     for _ in range(2):
