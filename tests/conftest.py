@@ -15,6 +15,7 @@ import subprocess
 import zlib
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -193,6 +194,12 @@ def runs(monkeypatch):
     found, start = [], Trace.__init__
     monkeypatch.setattr(Trace, "__init__", lambda *args, **how: found.append(1) or start(*args, **how))
     return found
+
+
+@pytest.fixture
+def rng():
+    """A generator of the test's own. One in a module would give data that depend on which tests ran before."""
+    return np.random.default_rng(0)
 
 
 @pytest.fixture

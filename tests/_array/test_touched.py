@@ -11,9 +11,8 @@ import qarray as qa
 from qarray._engine import masking
 
 GRIDS = [("uint8", {}), ("int4", {}), ("int16", {"axis": 0}), ("uint4", {"axis": 1, "block_size": 16}), ("float16", {})]
-RNG = np.random.default_rng(0)
-X = RNG.normal(size=(77, 77))
-FEW = RNG.random(X.shape) < 0.05
+X = np.random.default_rng(0).normal(size=(77, 77))
+FEW = np.random.default_rng(1).random(X.shape) < 0.05
 
 
 def values(q):
@@ -26,7 +25,7 @@ def rounded(x, like):
 
 @pytest.mark.parametrize(("storage", "layout"), GRIDS)
 @saturates
-def test_a_large_mask(device, monkeypatch, storage, layout):
+def test_a_large_mask(device, monkeypatch, storage, layout, rng):
     monkeypatch.setattr(masking._devices, "TINY", 50)
     q = qa.quantize(X[:20], storage, **layout)
     for view in (q, q.T, q[::-1, 3:]):
@@ -35,7 +34,7 @@ def test_a_large_mask(device, monkeypatch, storage, layout):
             assert view[mask].qtype.storage == storage
             assert_equal(values(view[mask]), x[mask])
     x, mask = values(q), X[20:40] > 0
-    for new in (0.5, RNG.normal(size=mask.sum()), q[~mask][:1]):
+    for new in (0.5, rng.normal(size=mask.sum()), q[~mask][:1]):
         q[mask], x[mask] = new, np.asarray(new)
         assert_equal(values(q), rounded(x, q))
     with pytest.raises(ValueError, match="cannot broadcast value"):
@@ -101,8 +100,8 @@ def test_memory_follows_what_is_touched(storage):
             assert peak(lambda: q.__setitem__(mask, 0)) < 3 * q.size
 
 
-def test_the_calibrator_takes_a_batch_in_bounded_memory():
-    batch = RNG.normal(size=(3, 2_000_000))
+def test_the_calibrator_takes_a_batch_in_bounded_memory(rng):
+    batch = rng.normal(size=(3, 2_000_000))
     for qtype in ("int8", qa.QType("uint8", axis=0)):
         whole, parts = qa.Calibrator(qtype, "mse"), qa.Calibrator(qtype, "mse")
         assert peak(lambda: whole.update(batch)) < batch.nbytes // 3  # noqa: B023

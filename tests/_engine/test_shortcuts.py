@@ -13,7 +13,6 @@ from qarray._array import handlers
 from qarray._engine import planning, shortcuts
 from qarray._ir.operations import UFUNCS
 
-RNG = np.random.default_rng(0)
 STORAGES = [
     "int8",
     "uint8",
@@ -76,8 +75,8 @@ def test_a_function(name, layout):
 
 
 @pytest.mark.parametrize("storage", STORAGES)
-def test_every_ufunc_on_rows_and_columns_with_changing_numbers(storage):
-    q = qa.quantize(RNG.normal(size=(5, 5)), storage)
+def test_every_ufunc_on_rows_and_columns_with_changing_numbers(storage, rng):
+    q = qa.quantize(rng.normal(size=(5, 5)), storage)
     with np.errstate(all="ignore"):
         for ufunc in UFUNCS:
             for i, number in enumerate((0.5, -3, np.float64(0.1), 0.0, -0.0)):
@@ -89,21 +88,21 @@ def test_every_ufunc_on_rows_and_columns_with_changing_numbers(storage):
 @pytest.mark.parametrize(
     "line", ["a[i] + a[j]", "a[i, :4] @ a[j, :4]", "a[:, i].sum()", "np.stack([a[i], a[j]])", "a[i] * (j + 1.5)"]
 )
-def test_one_shortcut_serves_every_row(line, monkeypatch):
-    a = qa.quantize(RNG.normal(size=(20, 20)), "int16")
+def test_one_shortcut_serves_every_row(line, monkeypatch, rng):
+    a = qa.quantize(rng.normal(size=(20, 20)), "int16")
     call, plain = eval(f"lambda a, i, j: {line}"), values(a)
     np.asarray(call(a, 0, 1))
     monkeypatch.setattr(planning, "run", None)
-    for i, j in RNG.integers(20, size=(30, 2)).tolist():
+    for i, j in rng.integers(20, size=(30, 2)).tolist():
         np.testing.assert_allclose(np.asarray(call(a, i, j)), call(plain, i, j), 1e-5, 1e-5)
 
 
 @pytest.mark.parametrize("storage", ["int8", "int4", "float32"])
 @pytest.mark.parametrize("scale", [None, 1.0])
-def test_writes_that_overlap_or_do_not(storage, scale):
-    x = RNG.integers(-1, 2, (12, 9)).astype(F32)
+def test_writes_that_overlap_or_do_not(storage, scale, rng):
+    x = rng.integers(-1, 2, (12, 9)).astype(F32)
     q = qa.quantize(x.astype(int), storage, **{} if storage == "float32" else {"scale": scale})
-    for i, j, k in RNG.integers(6, size=(200, 3)).tolist():
+    for i, j, k in rng.integers(6, size=(200, 3)).tolist():
         for a in (q, x):
             a[i, :4] = a[j, k : k + 4]
             np.minimum(a[k : k + 3, i], a[j : j + 3, i], out=a[i : i + 3, i])
@@ -111,8 +110,8 @@ def test_writes_that_overlap_or_do_not(storage, scale):
         assert_equal(values(q), x)
 
 
-def test_a_shortcut_follows_scales_options_and_elasticity():
-    x = RNG.normal(size=8).astype(F32)
+def test_a_shortcut_follows_scales_options_and_elasticity(rng):
+    x = rng.normal(size=8).astype(F32)
     a, b = qa.quantize(x), qa.quantize(x)
     for factor in (1, 1, 1e-6, 1, 1e6):
         b *= factor
@@ -124,8 +123,8 @@ def test_a_shortcut_follows_scales_options_and_elasticity():
     assert [np.copy(q).elastic for q in (a, a, fixed, fixed, a)] == [True, True, False, False, True]
 
 
-def test_results_share_nothing():
-    q = qa.quantize(RNG.normal(size=8))
+def test_results_share_nothing(rng):
+    q = qa.quantize(rng.normal(size=8))
     for call in (lambda: q * 2, lambda: np.zeros_like(q), lambda: np.exp(q), q.dequantize, lambda: np.pad(q, 1)):
         first, second, third = (call() for _ in range(3))
         before = np.array(second)
@@ -135,8 +134,8 @@ def test_results_share_nothing():
         assert_equal(np.array(call()), before)
 
 
-def test_a_view_from_a_shortcut_follows_its_array():
-    q = qa.quantize(RNG.normal(size=(3, 4)), axis=0)
+def test_a_view_from_a_shortcut_follows_its_array(rng):
+    q = qa.quantize(rng.normal(size=(3, 4)), axis=0)
     views = [q.T for _ in range(3)]
     views[-1][0, 0] = 10
     assert abs(q[0, 0] - 10) < 0.1
@@ -162,17 +161,17 @@ def test_warnings_and_errors_come_every_time():
 
 @pytest.mark.parametrize("storage", STORAGES)
 @pytest.mark.parametrize("more", [{}, {"missing": True}, {"include_zero": False}])
-def test_single_elements(storage, more):
+def test_single_elements(storage, more, rng):
     if more and "int" not in storage:
         pytest.skip("only integers have these")
-    q = qa.quantize(RNG.normal(size=(7, 5)) + 3 * ("include_zero" in more), storage, **more)
+    q = qa.quantize(rng.normal(size=(7, 5)) + 3 * ("include_zero" in more), storage, **more)
     q = qa.quantize(np.array(q), q.qtype)[::-1, 1:]
     expected = np.array(q)
     assert [[q[i, np.int64(j)] for j in range(-4, 0)] for i in range(7)] == expected.tolist()
     assert type(q[0, 0]) is F32
     with np.errstate(all="ignore"):
         for i, j in np.ndindex(q.shape):
-            q[i, j] = number = float(expected[6 - i, j]) * RNG.uniform(0.8, 1.1)
+            q[i, j] = number = float(expected[6 - i, j]) * rng.uniform(0.8, 1.1)
             assert q[i, j] == np.array(qa.quantize([number], q.qtype))[0]
 
 

@@ -8,34 +8,32 @@ from truth import F32, assert_equal, random_qarray, steps
 
 import qarray as qa
 
-RNG = np.random.default_rng(0)
-
 
 def signs_of(x, axis=-1):
     return np.where(x > 0, 1, -1) * abs(x).mean(axis, keepdims=True)
 
 
 @pytest.mark.parametrize("shape", [(5, 37), (70, 256), (33,)])
-def test_bits_are_kept_and_written(device, shape):
-    bits = RNG.random(shape) < 0.5
+def test_bits_are_kept_and_written(device, shape, rng):
+    bits = rng.random(shape) < 0.5
     q = qa.quantize(bits, "uint1")
     assert q.nbytes == -(-bits.size // 8)
-    q[..., 3:-2] = bits[..., 3:-2] = RNG.random(bits[..., 3:-2].shape) < 0.5
+    q[..., 3:-2] = bits[..., 3:-2] = rng.random(bits[..., 3:-2].shape) < 0.5
     assert_equal(np.array(q[..., ::-1]), bits[..., ::-1].astype(F32))
     assert q.sum() == bits.sum()
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((7, 301), None), ((3, 4, 64), None), ((50,), None), ((40, 9), 0)])
-def test_binary_is_signs_times_their_mean_size(device, shape, axis):
-    x = RNG.normal(size=shape).astype(F32)
+def test_binary_is_signs_times_their_mean_size(device, shape, axis, rng):
+    x = rng.normal(size=shape).astype(F32)
     x[0] = 0
     np.testing.assert_allclose(
         np.array(qa.quantize(x, "binary", axis=axis)), signs_of(x, -1 if axis is None else 0), 1e-5
     )
 
 
-def test_files_and_pickles(tmp_path):
-    for q in (qa.quantize(RNG.normal(size=(3, 37)), kind) for kind in ("binary", "uint1")):
+def test_files_and_pickles(tmp_path, rng):
+    for q in (qa.quantize(rng.normal(size=(3, 37)), kind) for kind in ("binary", "uint1")):
         qa.save(tmp_path / "q.safetensors", {"q": q})
         for back in (qa.load(tmp_path / "q.safetensors")["q"], pickle.loads(pickle.dumps(q))):
             assert back.qtype == q.qtype
@@ -50,13 +48,13 @@ def test_one_bit_has_no_code_to_spare(keywords):
 
 @pytest.mark.parametrize("storage", ["int8", "uint8", "int4", "uint1"])
 @pytest.mark.parametrize("depth", [32, 384, 1056])
-def test_population_counts_are_exact(opencl, storage, depth):
+def test_population_counts_are_exact(opencl, storage, depth, rng):
     a = (
-        qa.QArray(RNG.integers(0, 2, (2, 3, depth)), 1, 1, storage=storage)
+        qa.QArray(rng.integers(0, 2, (2, 3, depth)), 1, 1, storage=storage)
         if storage == "uint1"
-        else random_qarray(RNG, storage, (2, 3, depth))
+        else random_qarray(rng, storage, (2, 3, depth))
     )
-    b = qa.QArray(RNG.integers(0, 2, (1101, depth)), np.ones(1101), RNG.integers(0, 2, 1101), axis=0, storage="uint1")[
+    b = qa.QArray(rng.integers(0, 2, (1101, depth)), np.ones(1101), rng.integers(0, 2, 1101), axis=0, storage="uint1")[
         2:
     ]
     with qa.options(variant="popcount"):
@@ -64,17 +62,17 @@ def test_population_counts_are_exact(opencl, storage, depth):
     assert_equal(found, steps(a) @ steps(b).T)
 
 
-def test_population_counts_without_the_instruction(without):
+def test_population_counts_without_the_instruction(without, rng):
     without("popcount", "vbmi")
-    a, bits = random_qarray(RNG, "uint8", (3, 1056)), np.r_[RNG.integers(0, 2, (20, 1056)), np.ones((1, 1056), int)]
+    a, bits = random_qarray(rng, "uint8", (3, 1056)), np.r_[rng.integers(0, 2, (20, 1056)), np.ones((1, 1056), int)]
     with qa.options(variant="popcount"):
         assert_equal((a @ qa.QArray(bits, 1, storage="uint1").T).codes, steps(a) @ bits.T)
 
 
 @pytest.mark.parametrize("left", ["binary", "uint8", "int16", "float32"])
 @pytest.mark.parametrize("shape", [(64,), (2, 5, 64), (3, 70)])
-def test_products_with_signs(device, left, shape):
-    a, b = qa.quantize(RNG.normal(0.3, size=shape), left), qa.quantize(RNG.normal(size=(45, shape[-1])), "binary")
+def test_products_with_signs(device, left, shape, rng):
+    a, b = qa.quantize(rng.normal(0.3, size=shape), left), qa.quantize(rng.normal(size=(45, shape[-1])), "binary")
     expected = np.array(a, float) @ np.array(b, float).T
     np.testing.assert_allclose(np.array(a @ b.T), expected, 0, 1e-5 * abs(expected).max())
     np.testing.assert_allclose(
@@ -84,13 +82,17 @@ def test_products_with_signs(device, left, shape):
 
 @pytest.mark.parametrize("kind", ["binary", "int2"])
 @pytest.mark.parametrize("largest", [True, False])
-def test_rescoring(device, tmp_path, kind, largest):
-    x, queries = RNG.normal(size=(3000, 96)).astype(F32), RNG.normal(size=(2, 3, 96)).astype(F32)
+def test_rescoring(device, tmp_path, kind, largest, rng):
+    x, queries = rng.normal(size=(3000, 96)).astype(F32), rng.normal(size=(2, 3, 96)).astype(F32)
     np.save(tmp_path / "x.npy", x)
     coarse, mapped = qa.quantize(x, kind).T, np.load(tmp_path / "x.npy", "r").T
-    scores, allowed = (queries @ x.T) * (1 if largest else -1), RNG.random(3000) < 0.01
+    scores, allowed = (queries @ x.T) * (1 if largest else -1), rng.random(3000) < 0.01
     values, found = qa.matmul_topk(queries, coarse, 5, largest=largest, rescore=mapped, oversample=100)
-    assert np.mean([np.isin(ours, np.argsort(-row)[:5]).mean() for ours, row in zip(found[0], scores[0])]) > 0.8
+    # The best five are all found, unless the coarse scores put one near the end of the 500 candidates or beyond it.
+    rough, best = (queries @ np.array(coarse, float)) * (1 if largest else -1), np.argsort(-scores)[..., :5]
+    places = np.take_along_axis(np.argsort(np.argsort(-rough)), best, -1)
+    assert (best[..., None] == found[..., None, :]).any(-1)[places < 300].all()
+    assert ((places >= 5) & (places < 300)).any()
     np.testing.assert_allclose(values, np.take_along_axis(queries @ x.T, found, -1), 1e-4)
     # Where every allowed column is a candidate, the answer is exact.
     found = qa.matmul_topk(
@@ -161,8 +163,8 @@ def test_float64_is_rescored_in_float64(device, wrapped, largest, expected):
     np.testing.assert_array_equal(values, x[expected, 0])
 
 
-def test_many_queries_are_rescored_in_pieces(host):
-    x, queries = RNG.normal(size=(300, 512)).astype(F32), RNG.normal(size=(2, 21, 512)).astype(F32)
+def test_many_queries_are_rescored_in_pieces(host, rng):
+    x, queries = rng.normal(size=(300, 512)).astype(F32), rng.normal(size=(2, 21, 512)).astype(F32)
     for vectors in (x.T, np.ascontiguousarray(x.T)):
         found = qa.matmul_topk(queries, qa.quantize(x, "binary").T, 3, rescore=vectors, oversample=100)
         assert_equal(found.indices, np.argsort(-queries @ x.T)[..., :3])

@@ -7,8 +7,7 @@ from pages import Page
 
 import qarray as qa
 
-RNG = np.random.default_rng(0)
-FIELD, NOISE = RNG.normal(280, 5, (40, 64)), RNG.normal(size=(40, 64))
+FIELD, NOISE = np.random.default_rng(0).normal(280, 5, (40, 64)), np.random.default_rng(1).normal(size=(40, 64))
 
 
 def error_with(function, inputs, qtypes):
@@ -79,20 +78,25 @@ def test_an_input_that_must_be_an_ndarray_stays_one(host):
 
 @pytest.mark.parametrize(
     ("function", "options", "words"),
-    [(abs, {"tolerance": 0}, "tolerance"), (lambda x: None, {}, "nothing to compare"), (RNG.permutation, {}, "random")],
+    [(abs, {"tolerance": 0}, "tolerance"), (lambda x: None, {}, "nothing to compare")],
 )
 def test_errors(function, options, words):
     with pytest.raises(ValueError, match=words):
         qa.advise(function, NOISE, **options)
 
 
-def test_weights_in_a_list_are_advised_on(host):
+def test_a_random_function_is_refused(rng):
+    with pytest.raises(ValueError, match="random"):
+        qa.advise(rng.permutation, NOISE)
+
+
+def test_weights_in_a_list_are_advised_on(host, rng):
     def forward(x, layers):
         for w, bias in layers:
             x = np.tanh(x @ w + bias)
         return x
 
-    layers = [(RNG.normal(size=(64, 64)) / 8, RNG.normal(size=64)) for _ in range(3)]
+    layers = [(rng.normal(size=(64, 64)) / 8, rng.normal(size=64)) for _ in range(3)]
     advice = qa.advise(forward, NOISE, layers, tolerance=0.02)
     assert list(advice.trials) == ["x", *(f"layers[{i}][{j}]" for i in range(3) for j in range(2))]
     x, small = advice.quantize(NOISE, layers)

@@ -12,7 +12,6 @@ import qarray as qa
 
 CASES = Path(__file__).parents[4] / "shared/cases/tflite"
 NAMES = ("litert-default", "tflite-micro")
-RNG = np.random.default_rng(0)
 
 
 def check(path, name, count=3):
@@ -45,10 +44,11 @@ def test_other_peoples_models(host, file, name):
 
 def weighted(operator, table, storage, shape, result, **options):
     def add(build):
+        rng = np.random.default_rng(0)
         x = build.input(qa.QType(storage, 0.11 / (1 if storage == "int8" else 256)), (1, 9, 9, 8))
-        w = qa.QArray(RNG.integers(-127, 128, shape, np.int8), 0.003)
+        w = qa.QArray(rng.integers(-127, 128, shape, np.int8), 0.003)
         count = shape[-1 if operator == "DEPTHWISE_CONV_2D" else 0]
-        bias = qa.QArray(RNG.integers(-999, 999, count, np.int32), build.graph.tensors[x].quantization.scale[0] * 0.003)
+        bias = qa.QArray(rng.integers(-999, 999, count, np.int32), build.graph.tensors[x].quantization.scale[0] * 0.003)
         inputs = [list(result), w, x, bias] if operator == "TRANSPOSE_CONV" else [x, w, bias]
         grid = qa.QType(storage, 0.11 * 0.003 * 128 / (1 if storage == "int8" else 256))
         return build.add(operator, inputs, grid, table, result, **options)
