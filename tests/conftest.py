@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 import qarray as qa
 from qarray import _devices
@@ -33,6 +34,9 @@ settings.register_profile(
 )
 settings.register_profile("long", settings.get_profile("quick"), derandomize=False, max_examples=200)
 settings.load_profile(os.environ.get("QARRAY_TEST_PROFILE", "quick"))
+if settings().derandomize:
+    # Hypothesis also draws the constants of the project's imported modules, which depend on the tests that ran before.
+    providers.is_local_module_file = lambda path: False
 
 # Few tests repeat a call as often as a program does. So shortcuts come sooner, after any plan has been made again.
 shortcuts.HOT = int(os.environ.get("QARRAY_TEST_HOT", 3 if planning.REPLANS else 2))
