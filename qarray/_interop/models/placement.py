@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -17,6 +17,21 @@ from .steps import ON_INTEGERS, bounds_of
 from .weights import Rounded
 
 
+class Term(NamedTuple):
+    """A tensor that matters only in `clip(it + other, low, high)`."""
+
+    other: str | None
+    low: float | None
+    high: float | None
+
+    def needed(self, x: Array, values: Mapping[str, Array]) -> Array:
+        """`x`, cut back as far as that result stays the same, even if the other is cut back too."""
+        other = 0 if self.other is None else values[self.other]
+        least = -np.inf if self.low is None else np.fmin(self.low - other, min(self.low, 0), dtype=x.dtype)
+        most = np.inf if self.high is None else np.fmax(self.high - other, max(self.high, 0), dtype=x.dtype)
+        return np.clip(x, least, most)
+
+
 class Placement:
     """The input of each product with weights is quantized for that product. The network's outputs are not rounded.
 
@@ -25,13 +40,16 @@ class Placement:
 
     `roots` has each quantized tensor, with the one whose grid it shares, since a move keeps its input's grid.
     `owners` has the node that is answerable for a tensor: the last product, or the last meeting of two branches.
+    `terms` has each held tensor that only a clip or a clipped sum reads, and whose root leads nowhere else.
     """
 
     def __init__(self, network: Network, kinds: Mapping[str, Kind]) -> None:
         self.network, self.products = network, {x.name: x for x in network.nodes if has_weights(x, network)}
         self.held, self.roots, self.owners = set[str](), dict[str, str](), dict[str, str]()
         uses, unrounded = network.uses(), set[str]()
-        clipped = {x.inputs[0] for x in network.nodes if bounds_of(x, network) and uses[x.inputs[0]] == 1}
+        clips = {x.inputs[0]: bounds_of(x, network) for x in network.nodes if x.inputs and uses[x.inputs[0]] == 1}
+        clipped = {name: bounds for name, bounds in clips.items() if bounds}
+        self.terms, unshared = dict[str, Term](), set[str]()
         for node in network.nodes:
             floats = [name for name in node.inputs if name and kinds[name].dtype == np.float32]
             owners = {self.owners.get(name) for name in floats if name not in network.constants}
@@ -41,6 +59,11 @@ class Placement:
             if node.name in self.products:
                 self.roots.setdefault(first, first)
             is_clip = bounds_of(node, network) is not None
+            if is_clip and first in unshared:
+                self.terms[first] = Term(None, *clipped[first])
+            elif node.op == "Add" and result in clipped:
+                pairs = zip(node.inputs, reversed(node.inputs))
+                self.terms |= {name: Term(other, *clipped[result]) for name, other in pairs if name in unshared}
             is_move = node.op in MOVES and first in self.held
             is_integer = node.op in (*ON_INTEGERS, "Concat") and bool(floats) and self.held.issuperset(floats)
             is_integer |= (node.op == "Conv" and node.name in self.products) or is_move
@@ -53,6 +76,8 @@ class Placement:
             else:
                 self.held.add(result)
                 self.roots[result] = self.roots[first] if is_move else result
+                if uses[result] == len(node.outputs) == 1 and (first in unshared or not is_move):
+                    unshared.add(result)
 
     def reads_codes(self, node: Node, index: int) -> bool:
         return node.inputs[index] in self.held or (index == 0 and node.name in self.products)

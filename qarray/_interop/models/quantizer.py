@@ -103,7 +103,7 @@ def quantize_model(
     rounded = {}
     with notices.progress("Quantizing the network", len(runs) + len(products)) as advance:
         for run in runs:
-            _calibrate(floats, run, calibrators, products)
+            _calibrate(placement, run, calibrators, products)
             advance(1)
         grids = {root: calibrator.qtype for root, calibrator in calibrators.items()}
         for name in list(products):
@@ -179,21 +179,25 @@ def _chosen(
 
 
 def _calibrate(
-    network: Network, batch: Batch, calibrators: dict[str, Calibrator], products: dict[str, Product]
+    placement: Placement, batch: Batch, calibrators: dict[str, Calibrator], products: dict[str, Product]
 ) -> None:
-    floats, uses = Floats(network), network.uses()
-    values = floats.start(batch)
+    floats, uses, terms = Floats(placement.network), placement.network.uses(), placement.terms
+    values, later = floats.start(batch), {placement.roots[name] for name in terms}
 
     def seen(found: Mapping[str, Any]) -> None:
         for name in filter(calibrators.__contains__, found):
             if not np.isfinite(found[name]).all():
                 raise ValueError(f"the batches give NaN or an infinity in tensor {name!r}, so no grid fits it")
-            calibrators[name].update(found[name])
+            if name not in later:
+                calibrators[name].update(found[name])
 
     seen(values)
     for index, node in enumerate(step.node for step in floats.steps):
         if node.name in products:
             products[node.name].update(values[node.inputs[0]])
+        for name in node.inputs:
+            if name in terms and placement.roots[name] in calibrators:
+                calibrators[placement.roots[name]].update(terms[name].needed(values[name], values))
         seen(found := floats.run(index, [values[name] for name in node.inputs]))
         values |= found
         uses.subtract(node.inputs)

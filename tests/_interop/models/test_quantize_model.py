@@ -11,8 +11,9 @@ import onnx
 import onnx_models as models
 import onnxruntime
 
-f32, RNG = np.float32, np.random.default_rng(0)
-IMAGES, TOKENS = RNG.normal(size=(5, 16, 3, 12, 12)).astype(f32), RNG.normal(size=(5, 8, 7, 16)).astype(f32)
+f32 = np.float32
+IMAGES = np.random.default_rng(0).normal(size=(5, 16, 3, 12, 12)).astype(f32)
+TOKENS = np.random.default_rng(1).normal(size=(5, 8, 7, 16)).astype(f32)
 B = models.Builder()
 FILTERS, DENSE = [B.normal(8, 3, 3, 3), B.normal(8, 8, 3, 3), B.normal(8, 8, 3, 3)], B.normal(5, 8)
 
@@ -86,6 +87,40 @@ def test_a_function(function, tmp_path):
     unchanged = qa.quantize_model(function, data[0], weights="float32", activations="float32")
     np.testing.assert_allclose(unchanged(x), function(x), atol=1e-5)
     assert [x.name for x in unchanged.layers] == [x.name for x in model.layers][: len(unchanged.layers)]
+
+
+@pytest.mark.parametrize(("low", "high"), [(0, None), (0, 6), (-1, 1), (1, 3), (None, -2)])
+def test_no_codes_are_spent_on_what_a_clip_discards_from_a_sum(low, high, tmp_path):
+    """Channels go far past the clip in one term, the other, or both. In the last, a term undoes the other."""
+    far = -300 if high is None else 300 if low is None else 300 * (-1) ** np.arange(8)
+    biases = f32([[1, 0, 1, 1, 0, 0, 0, 0], [0, 1, 1, 1, 0, 0, 0, 0]] * np.array(far) + [[0] * 7 + [-4], [0] * 7 + [4]])
+
+    def function(x):
+        a, b = (nn.conv2d(x, w, bias) for w, bias in zip((FILTERS[0], FILTERS[0][::-1]), biases))
+        return nn.conv2d(np.clip(a + b, low, high), np.eye(8, dtype=f32)[..., None, None])
+
+    model, x = qa.quantize_model(function, list(IMAGES)), IMAGES[0]
+    for found in (model(x), exported(model, x, tmp_path)):
+        np.testing.assert_allclose(found, function(x), atol=0.15)
+
+
+@pytest.mark.parametrize("is_sum", [False, True])
+@pytest.mark.parametrize("move", [lambda a: nn.max_pool2d(a, 2), lambda a: a.transpose(0, 2, 3, 1)[:, ::2]])
+def test_nor_where_moves_come_before_the_clip(move, is_sum):
+    def function(x):
+        a = move(nn.conv2d(x, FILTERS[0], f32([-300] + [0] * 7)))
+        return np.maximum(a + move(nn.conv2d(x, FILTERS[0][::-1])) if is_sum else a, 0)
+
+    np.testing.assert_allclose(qa.quantize_model(function, list(IMAGES))(IMAGES[0]), function(IMAGES[0]), atol=0.15)
+
+
+@pytest.mark.parametrize("move", [lambda a: a, lambda a: a[..., ::-1]])
+def test_a_term_that_is_read_elsewhere_keeps_its_range(move):
+    def function(x):
+        a = nn.conv2d(x, FILTERS[0], np.full(8, -20, f32))
+        return np.maximum(move(a) + nn.conv2d(x, FILTERS[0][::-1]), 0) + np.tanh(a / 20)
+
+    np.testing.assert_allclose(qa.quantize_model(function, list(IMAGES))(IMAGES[0]), function(IMAGES[0]), atol=0.05)
 
 
 def test_lengths_that_differ_between_batches_stay_free():
@@ -190,7 +225,7 @@ def test_a_reader_may_fill_one_buffer_again():
             buffer[:] = TOKENS[0] * gain
             yield buffer
 
-    w = B.normal(16, 4)
+    w = models.Builder().normal(16, 4)
     model = qa.quantize_model(lambda x: x @ w, reader(np.empty_like(TOKENS[0])))
     assert sqnr(10 * TOKENS[0] @ w, model(10 * TOKENS[0])) > 35
 
@@ -200,7 +235,7 @@ def test_onnx_runtime_keeps_the_bias_of_a_16_bit_layer(types, tmp_path):
     def function(x):
         return np.maximum(x @ w + 2, 0) @ DENSE.T
 
-    x, w = abs(TOKENS[0, :, 0]) / 4, B.normal(16, 8) / 4
+    x, w = abs(TOKENS[0, :, 0]) / 4, models.Builder().normal(16, 8) / 4
     assert sqnr(function(x), exported(qa.quantize_model(function, [x], **types), x, tmp_path)) > 35
 
 
@@ -211,8 +246,8 @@ def test_onnx_runtime_keeps_the_bias_of_a_16_bit_layer(types, tmp_path):
         lambda x: x @ DENSE.T / len(x),
     ],
 )
-def test_a_function_of_its_batch_size_refuses_another(function):
-    x = RNG.normal(size=(128, 8)).astype(f32)
+def test_a_function_of_its_batch_size_refuses_another(function, rng):
+    x = rng.normal(size=(128, 8)).astype(f32)
     model = qa.quantize_model(function, [x[:32]])
     assert sqnr(function(x[:32]), model(x[:32])) > 30
     with pytest.raises(ValueError, match="depend on its batch's size"):
