@@ -199,3 +199,18 @@ def windows(x, size, stride=(1, 1), padding=((0, 0), (0, 0)), dilation=(1, 1), f
 def convolution(x, w, groups=1, **geometry):
     pairs = zip(np.split(windows(x, w.shape[2:], **geometry), groups, 1), np.split(w, groups))
     return np.concatenate([np.einsum("ncyxij,ocij->noyx", patches, filters) for patches, filters in pairs], 1)
+
+
+def _field(x, other, align=False):
+    records = np.zeros(x.shape, np.dtype([("other", other), ("x", F32)], align=align))
+    records["x"] = x
+    return records["x"]
+
+
+# Ways to hold small whole numbers that files give, and that kernels cannot read as they are.
+UNUSUAL = {code: lambda x, code=code: x.astype(code) for code in (">f4", ">f8", ">i2", "uint32", "uint64", "g")} | {
+    "unaligned": lambda x: _field(x, np.uint8),
+    "field": lambda x: _field(x, np.float64, True),
+    "subclass": lambda x: x.astype(F32).view(np.recarray),
+    "memoryview": lambda x: memoryview(x.astype(F32)),
+}

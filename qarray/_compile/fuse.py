@@ -9,8 +9,9 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from .._array import QArray
+from .._array import QArray, is_number
 from .._base import checks
+from .._base.checks import Array
 from .._formats.format import OVERFLOWS, float_rule
 from .._formats.qtype import QTypeLike, as_qtype
 from .._ir import recording
@@ -21,6 +22,7 @@ from .._ops.ndarrays import ON_TRUTH
 from .plans import Plans, Refusal
 from .queue import Queue
 from .reach import Unproved
+from .recorder import TYPES
 from .steps import Elementwise, Step, function_of
 
 
@@ -116,8 +118,18 @@ class _Tape:
             return x.place
         if x is None:
             return (None,)
-        self.operands.append(float(x) if type(x) is int else np.asarray(x) if type(x) in (list, tuple) else x)
+        if type(x) in (int, np.longdouble):
+            x = float(x)
+        self.operands.append(x if isinstance(x, QArray) or is_number(x) else self._readable(x))
         return -len(self.operands)
+
+    def _readable(self, given: Any) -> Array:
+        """As a plan can read it. It is copied if it is unaligned, of a rare type, or overlaps one of another type."""
+        x = checks.real_array("a fused function's operand", given)
+        if (dtype := x.dtype.newbyteorder("=")) not in TYPES:
+            dtype = np.dtype(np.int64 if dtype == np.uint32 else np.float64)
+        others = [y for y in self.operands if type(y) is np.ndarray and y.dtype != x.dtype]
+        return x.astype(dtype, copy=not x.flags.aligned or any([np.may_share_memory(x, y) for y in others]))
 
     def add(self, function: Any, args: Sequence[Any], options: Mapping[str, Any], name: str) -> _Traced:
         for key in (key for key, value in options.items() if value is not None):

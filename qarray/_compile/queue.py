@@ -31,6 +31,7 @@ from .._ir.operations import UFUNCS
 from .._ops.elementwise import evaluate, gives_truth
 from .explanation import Split
 from .plans import MOST_SIGNATURES, Plans, Refusal, Thrift
+from .reach import Unproved
 from .recorder import line
 from .steps import Elementwise, Step, function_of
 
@@ -113,7 +114,7 @@ class Pieces:
         try:
             if plans is not None:
                 return plans.run(operands, {})
-        except Refusal:
+        except (Refusal, Unproved):
             pass
         return function_of(steps, places)(*operands)
 

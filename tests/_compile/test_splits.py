@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 from pages import Page
-from truth import F32, assert_equal
+from truth import F32, UNUSUAL, assert_equal
 
 import qarray as qa
 from qarray._compile import recorder
@@ -187,6 +187,17 @@ def test_errors_are_the_plain_ones(host):
 @pytest.mark.parametrize("x", [np.ones(2, complex), np.ones(2, ">f4"), np.ma.masked_array([1.0, 2.0], [0, 1])], ids=str)
 def test_arrays_of_other_kinds(host, x):
     assert repr(qa.compile(lambda x: x + 1)(x)) == repr(x + 1)
+
+
+@pytest.mark.parametrize("kind", UNUSUAL)
+def test_queued_work_meets_an_unusual_array(host, rng, kind):
+    def function(q, x):
+        return np.exp(q) * x + 1
+
+    q, x = qa.quantize(rng.normal(size=(300, 300))), UNUSUAL[kind](rng.integers(9, size=(300, 300)))
+    found, expected = qa.compile(function)(q, x), function(q, x)
+    assert (type(found), found.dtype) == (type(expected), expected.dtype)
+    np.testing.assert_allclose(found, expected, 1e-5)
 
 
 def test_a_loop_of_any_length(host, monkeypatch):

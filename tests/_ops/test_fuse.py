@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 import truth
-from truth import F32, assert_equal, assert_within_half_a_step, random_qarray, values
+from truth import F32, UNUSUAL, assert_equal, assert_within_half_a_step, random_qarray, values
 
 import qarray as qa
 from qarray import _devices
@@ -108,3 +108,16 @@ def test_long_chains_of_many_arrays(host):
     q = qa.quantize([1, 2])
     assert_equal(values(qa.fuse(lambda x: sum([x] * 300))(q)), [300, 600])
     assert_equal(values(qa.fuse(lambda *xs: sum(xs))(*[q.copy() for _ in range(17)])), [17, 34])
+
+
+@pytest.mark.parametrize("kind", UNUSUAL)
+def test_an_unusual_array(device, rng, kind):
+    q, x = qa.quantize(rng.normal(size=(7, 33))), rng.integers(9, size=(7, 33))
+    found = qa.fuse(lambda q, x: np.exp(q) * x + 1)(q, UNUSUAL[kind](x))
+    np.testing.assert_allclose(found, np.exp(np.array(q, float)) * x + 1, 1e-5)
+
+
+def test_fields_of_one_record_array(device):
+    records = np.array([(1.5, 2), (-3, 4)], [("x", np.float32), ("n", np.int32)])
+    found = qa.fuse(lambda q, x, n: q * x + n)(qa.quantize([2, 1]), records["x"], records["n"])
+    assert found.tolist() == [5, 1]
