@@ -28,9 +28,15 @@ def as_array(value: Any) -> NDArray[Any]:
     return array.astype(np.uint8 if name.startswith("uint") else np.int8 if name.startswith("int") else np.float32)
 
 
+def dtype_name(value: Any) -> str:
+    """Such as "float32", for any library's array and either byte order. It is empty for what has no dtype."""
+    dtype = getattr(value, "dtype", "")
+    return dtype.name if isinstance(dtype, np.dtype) else str(dtype).rpartition(".")[2]
+
+
 def as_codes(value: Any, storage: Any) -> NDArray[Any]:
     """Floats of 8 bits or fewer stay as they are, unless they are for another storage: their bits are the codes."""
-    name = str(getattr(value, "dtype", "")).rpartition(".")[2]
+    name = dtype_name(value)
     if not name.startswith(("float8", "float4")) or storage not in (None, name):
         return as_array(value)
     import ml_dtypes

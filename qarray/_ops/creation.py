@@ -151,7 +151,7 @@ def quantize(  # type: ignore[misc]
 
 def _is_weight(x: Any) -> bool:
     is_array = getattr(x, "ndim", 0) >= 2 and not isinstance(foreign.unlabelled(x), QArray)
-    return is_array and "float" in str(getattr(x, "dtype", ""))
+    return is_array and "float" in foreign.dtype_name(x)
 
 
 def _is_tree(x: Any) -> bool:
@@ -231,11 +231,7 @@ def _integers(x: Any) -> View | None:
     x = foreign.unlabelled(x)
     if isinstance(x, Plain):
         return x._held.codes if x.dtype.kind in "biu" else None
-    if (
-        isinstance(x, (QArray, StandIn))
-        or np.ma.is_masked(x)
-        or not re.search("int|bool", str(getattr(x, "dtype", "")))
-    ):
+    if isinstance(x, (QArray, StandIn)) or np.ma.is_masked(x) or not re.search("int|bool", foreign.dtype_name(x)):
         return None
     array = np.asarray(checks.real_array("x", x))
     if array.dtype.kind == "u" and array.itemsize >= 4:  # kernels have no such types

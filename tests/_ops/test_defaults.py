@@ -194,6 +194,8 @@ def test_ctrl_c_waits_for_a_refit(host, monkeypatch, run):
         (np.arange(1990, 2030), "int8"),
         (np.uint32([0, 65535]), "int16"),
         (np.int64([[-(2**24), 3], [7, 2**24]]), "int32"),
+        (np.array([-7, 3, 1000], ">i2"), "int16"),
+        (np.array([7, 3, 100], ">u4"), "int8"),
     ],
 )
 def test_integers_stay_exact(device, x, storage):
@@ -227,6 +229,7 @@ def test_a_tree_has_its_matrices_quantized(host):
     assert type(found["more"][0]) is qa.QArray and found["more"][1] is ids and found["more"][2:] == ("name", None)
     assert type(qa.quantize([(w, b)])[0][0]) is qa.QArray and qa.quantize([w, w]).shape == (2, 4, 6)
     assert qa.quantize(([1.0, 2], [3, 4])).shape == (2, 2)
+    assert_equal(qa.quantize({"w": w.astype(">f8")})["w"].codes, qa.quantize(w).codes)
 
 
 @pytest.mark.parametrize("tolerance", [0.2, 0.01, 1e-3, 1e-9])
