@@ -23,7 +23,7 @@ from hypothesis.internal.conjecture import providers
 import qarray as qa
 from qarray import _devices
 from qarray._base import tracing
-from qarray._engine import planning, shortcuts
+from qarray._engine import elastic, planning, shortcuts
 from qarray._reference import HOST
 from qarray.cl import discovery, tuning
 from qarray.cl.drivers import folders, installed
@@ -204,6 +204,12 @@ def runs(monkeypatch):
 def rng():
     """A generator of the test's own. One in a module would give data that depend on which tests ran before."""
     return np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True)
+def same_searches():
+    """Some tests count how much of an array a write looks at, which must not depend on earlier tests either."""
+    elastic._chance.seed(0)
 
 
 @pytest.fixture
