@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..._base import checks, notices
+from ..._base.checks import Array
 from ..._formats.qtype import QType
 from ..._formats.table import name_of
 from ..._ops.calibrator import Calibrator
@@ -29,6 +30,7 @@ _TYPES = {
 }
 # How each method calibrates the activations.
 _METHODS = {"minmax": "minmax", "percentile": "percentile", "mse": "mse", "search": "mse", "gptq": "mse"}
+_MOST_ERROR = 1 / 3  # of the outputs, before a warning
 
 Overrides = Mapping[int | str, str | Mapping[str, str]]
 
@@ -103,7 +105,7 @@ def quantize_model(
     rounded = {}
     with notices.progress("Quantizing the network", len(runs) + len(products)) as advance:
         for run in runs:
-            _calibrate(placement, run, calibrators, products)
+            expected = _calibrate(placement, run, calibrators, products)
             advance(1)
         grids = {root: calibrator.qtype for root, calibrator in calibrators.items()}
         for name in list(products):
@@ -113,7 +115,21 @@ def quantize_model(
             scale = None if grid is None else float(grid.scale)
             rounded[name] = products.pop(name).rounded(storage, method, scale)
             advance(1)
-    return QuantizedModel(placement, grids, rounded, owned)
+    model = QuantizedModel(placement, grids, rounded, owned)
+    _warn_if_far(expected, model(*runs[-1]))
+    return model
+
+
+def _warn_if_far(expected: list[Array], found: Any) -> None:
+    """Only finite floats count, and no output whose shape depends on the values."""
+    pairs = zip(expected, map(np.asarray, found if isinstance(found, tuple) else [found]))
+    kept = [(x[np.isfinite(x)], y[np.isfinite(x)]) for x, y in pairs if x.dtype.kind == "f" and x.shape == y.shape]
+    if kept and (error := sensitivity.relative_error(*zip(*kept))) > _MOST_ERROR:
+        notices.warn(
+            f"the quantized network is far from the float one: on the last batch its RMS error is {error:.0%} of the "
+            "outputs. model.sensitivity(batches) names the layers that need a wider type",
+            notices.RangeWarning,
+        )
 
 
 def _checked(types: Mapping[str, Any]) -> dict[str, str]:
@@ -180,7 +196,8 @@ def _chosen(
 
 def _calibrate(
     placement: Placement, batch: Batch, calibrators: dict[str, Calibrator], products: dict[str, Product]
-) -> None:
+) -> list[Array]:
+    """Gives the float network's outputs."""
     floats, uses, terms = Floats(placement.network), placement.network.uses(), placement.terms
     values, later = floats.start(batch), {placement.roots[name] for name in terms}
 
@@ -203,6 +220,7 @@ def _calibrate(
         uses.subtract(node.inputs)
         for name in {name for name in node.inputs if name and not uses[name]}:
             del values[name]
+    return [values[name] for name in placement.network.outputs]
 
 
 class QuantizedModel(OnnxModel):

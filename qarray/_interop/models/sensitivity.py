@@ -85,7 +85,7 @@ class Part(NamedTuple):
     grids: Mapping[str, QType]
 
 
-def _relative_error(expected: Any, found: Any) -> float:
+def relative_error(expected: Any, found: Any) -> float:
     pairs = list(zip(expected, found)) if isinstance(expected, tuple) else [(expected, found)]
     error = sum(np.square(x.astype(np.float64) - y).sum() for x, y in pairs)
     return math.sqrt(error / (sum(np.square(x, dtype=np.float64).sum() for x, _ in pairs) or 1))
@@ -106,7 +106,7 @@ def _outputs(floats: Floats, placement: Placement, values: dict[str, Any], part:
 
 
 def measured(placement: Placement, parts: list[Part], batches: list[Batch], metric: Metric | None) -> Sensitivity:
-    floats, measure = Floats(placement.network), metric or _relative_error
+    floats, measure = Floats(placement.network), metric or relative_error
     totals, shares = np.zeros(len(parts) + 1), np.array([len(np.atleast_1d(batch[0])) for batch in batches])
     with notices.progress("Measuring each layer", len(batches) * len(parts)) as advance:
         for batch, share in zip(batches, shares / shares.sum()):

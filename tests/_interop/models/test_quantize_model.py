@@ -123,6 +123,19 @@ def test_a_term_that_is_read_elsewhere_keeps_its_range(move):
     np.testing.assert_allclose(qa.quantize_model(function, list(IMAGES))(IMAGES[0]), function(IMAGES[0]), atol=0.05)
 
 
+def test_a_ruined_network_is_reported():
+    def function(x):
+        return chain(x, [FILTERS[0] * gains[:, None, None, None], FILTERS[1] / gains[:, None, None]])
+
+    gains = f32([1000] + [1] * 7)
+    with pytest.warns(qa.RangeWarning, match="far from the float one.*sensitivity") as caught:
+        model = qa.quantize_model(function, list(IMAGES))
+    error = 10 ** (-sqnr(function(IMAGES[-1]), model(IMAGES[-1])) / 20)
+    assert caught[0].filename == __file__ and f"is {error:.0%} of" in str(caught[0].message)
+    mended = qa.quantize_model(function, list(IMAGES), weights="int16", activations="int16")
+    assert sqnr(function(IMAGES[0]), mended(IMAGES[0])) > 25
+
+
 def test_lengths_that_differ_between_batches_stay_free():
     def function(x):
         return (x @ FILTERS[1].reshape(16, -1)).reshape(*x.shape[:2], 4, 9).reshape(len(x), -1)
