@@ -111,10 +111,7 @@ class QArray(Methods):
     ) -> None:
         if scale is None:
             raise TypeError("scale is needed to give the codes their values")
-        given, mask = (
-            codes,
-            np.ma.getmaskarray(codes) if np.ma.isMaskedArray(codes) and np.ma.is_masked(codes) else None,
-        )
+        given, mask = codes, checks.mask_of(codes)
         codes = foreign.as_codes(codes, name_of(storage)) if hasattr(codes, "__dlpack__") else codes
         own = FORMATS.get(np.asarray(codes).dtype.name, INT32)
         kind = format_of(storage if storage is not None else "int32" if own.is_float else own.name, table=table)

@@ -14,6 +14,7 @@ from . import foreign
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
+_NESTED = (list, tuple, np.ndarray)
 Ints = int | Sequence[int]
 
 
@@ -56,8 +57,20 @@ def shape_of(value: Any) -> Shape:
     return tuple(integer("shape", extent, 0) for extent in (value if np.iterable(value) else (value,)))
 
 
+def mask_of(value: Any) -> Array | None:
+    """If any element is masked: in NumPy's masked array, in a subclass that imitates it, or in a list of those."""
+    if isinstance(value, np.ndarray):
+        return np.ma.getmaskarray(value) if type(value) is not np.ndarray and np.ma.is_masked(value) else None
+    if not isinstance(value, (list, tuple)) or not any([issubclass(x, _NESTED) for x in set(map(type, value))]):
+        return None
+    masks = list(map(mask_of, value))
+    if all([mask is None for mask in masks]):
+        return None
+    return np.array([np.zeros(np.shape(x), bool) if mask is None else mask for x, mask in zip(value, masks)])
+
+
 def unmasked(name: str, value: Any) -> None:
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+    if mask_of(value) is not None:
         raise TypeError(
             f"{name} has masked elements, which need a missing code; quantize with missing=True, or fill them"
         )
@@ -65,9 +78,9 @@ def unmasked(name: str, value: Any) -> None:
 
 def filled(value: Any) -> Any:
     """With NaN for any masked elements."""
-    if not isinstance(value, np.ma.MaskedArray) or value.dtype.kind not in "biuf":
+    if (mask := mask_of(value)) is None or (data := np.asarray(value)).dtype.kind not in "biuf":
         return value
-    return np.ma.filled(value.astype(np.promote_types(value.dtype, np.float32)), np.nan)
+    return np.where(mask, np.nan, data.astype(np.promote_types(data.dtype, np.float32), copy=False))
 
 
 def real_array(name: str, value: Any) -> Array:

@@ -120,7 +120,7 @@ class _Tape:
             return (None,)
         if type(x) in (int, np.longdouble):
             x = float(x)
-        self.operands.append(x if isinstance(x, QArray) or is_number(x) else self._readable(x))
+        self.operands.append(x if isinstance(x, (QArray, recording.StandIn)) or is_number(x) else self._readable(x))
         return -len(self.operands)
 
     def _readable(self, given: Any) -> Array:

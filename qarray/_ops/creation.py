@@ -206,7 +206,8 @@ def _quantize(
 ) -> Any:
     """`is_symmetric` and `include_zero` are as the caller gave them: integers overrule the defaults."""
     how = clipping.checked_method(method, percentile, _BY_INPUTS)
-    x = np.asarray(x) if type(x) in (list, tuple, int, bool, range) and not graph.recorder() else x
+    if type(x) in (list, tuple, int, bool, range) and not graph.recorder():
+        x = np.asarray(x) if (mask := checks.mask_of(x)) is None else np.ma.array(np.asarray(x), mask=mask)
     found = None
     if qtype.scale is None and method == "minmax" and inputs is input_axis is None and (whole := _integers(x)):
         found = conversion.exactly(whole, qtype, rounding, is_symmetric, bool(include_zero))

@@ -46,7 +46,7 @@ def dispatch(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict
     if is_simple and method == "__call__" and ufunc in UFUNCS:  # as from an in-place operator
         return _call(ufunc, inputs, outputs[0])
     if any(map(_is_foreign, inputs + outputs)):
-        if any(map(_is_pandas, inputs)) and any(isinstance(x, QArray) and x.__pandas_priority__ for x in inputs):
+        if any(map(_is_pandas, inputs)):  # which would only hand most ufuncs back
             return fallback.run(f"np.{ufunc.__name__}", getattr(ufunc, method), inputs, kwargs, outputs)
         return getattr(ufunc, method)(*inputs, **kwargs) if dask.register() else NotImplemented
     name = f"np.{ufunc.__name__}" + ("" if method == "__call__" else f".{method}")

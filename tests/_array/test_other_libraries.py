@@ -121,6 +121,41 @@ def test_pandas_arithmetic():
     assert (frame[0] * Q[:, 0]).equals(frame[0] * X[:, 0])
 
 
+@pytest.mark.parametrize("ufunc", [np.subtract, np.greater, np.maximum, np.hypot, np.arctan2])
+def test_ufuncs_with_a_series(ufunc):
+    series = pytest.importorskip("pandas").Series(X[:, 1], index=np.arange(60)[::-1])
+    assert ufunc(Q[:, 0], series).equals(ufunc(X[:, 0], series))
+    assert ufunc(series, Q[:, 0]).equals(ufunc(series, X[:, 0]))
+
+
+def test_a_series_is_added_in_place():
+    q = qa.quantize([1.0, 2.0], "float32")
+    view = q[:]
+    q += pytest.importorskip("pandas").Series([10.0, 20.0])
+    assert np.array(view).tolist() == np.array(q).tolist() == [11, 22]
+
+
+class Masked(np.ndarray):
+    """As astropy's is: no MaskedArray, but with a mask where `numpy.ma` looks for one."""
+
+    _mask = np.array([False, True, False])
+
+
+ROW = np.ma.masked_equal([1, -9999, 3], -9999)
+
+
+@pytest.mark.parametrize("x", [ROW.data.view(Masked), [ROW, ROW], (ROW, [1, 2, 3]), [[ROW * 1.0], [ROW * 1.0]]])
+def test_no_mask_is_dropped(x):
+    expected = np.where(np.asarray(x) < 0, np.nan, np.asarray(x))
+    np.testing.assert_allclose(qa.quantize(x, missing=True), expected, atol=0.02)
+    (calibrator := qa.Calibrator(qa.QType("int8", missing=True))).update(x)
+    assert calibrator.qtype.scale < 0.03
+    if np.asarray(x).dtype.kind == "i":
+        np.testing.assert_array_equal(qa.QArray(x, 1, storage="int16"), expected)
+    with pytest.raises(TypeError, match="has masked elements"):
+        qa.quantize(x)
+
+
 def test_xarray_indexes_by_points_and_writes_outer_products():
     xarray = pytest.importorskip("xarray")
     ours, plain = (xarray.DataArray(x.copy(), dims=("time", "band")) for x in (Q, X))
