@@ -88,6 +88,7 @@ def test_rescoring(device, tmp_path, kind, largest, rng):
     coarse, mapped = qa.quantize(x, kind).T, np.load(tmp_path / "x.npy", "r").T
     scores, allowed = (queries @ x.T) * (1 if largest else -1), rng.random(3000) < 0.01
     values, found = qa.matmul_topk(queries, coarse, 5, largest=largest, rescore=mapped, oversample=100)
+    assert np.mean([np.isin(ours, np.argsort(-row)[:5]).mean() for ours, row in zip(found[0], scores[0])]) > 0.8
     # The best five are all found, unless the coarse scores put one near the end of the 500 candidates or beyond it.
     rough, best = (queries @ np.array(coarse, float)) * (1 if largest else -1), np.argsort(-scores)[..., :5]
     places = np.take_along_axis(np.argsort(np.argsort(-rough)), best, -1)
