@@ -14,8 +14,8 @@ from . import foreign
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
-_NESTED = (list, tuple, np.ndarray)
 Ints = int | Sequence[int]
+_NESTED = (list, tuple, np.ndarray)
 
 
 def one_of(name: str, value: object, choices: Collection[str]) -> str:

@@ -69,7 +69,7 @@ def check(name: Any, array: Any, what: str) -> None:
         raise TypeError(f"{what} must be a QArray or an ndarray; got {type(array).__name__}")
     if array.dtype.name not in safetensors.TAGS:
         raise TypeError(f"{what} has dtype {array.dtype}; a file can hold {', '.join(safetensors.TAGS)}")
-    if type(array) is not np.ndarray and np.ma.is_masked(array):
+    if checks.mask_of(array) is not None:
         raise TypeError(f"{what} has masked elements, which a file cannot hold; fill them first")
 
 
